@@ -1,0 +1,31 @@
+"""Cutting arrays into blocks that are small enough to stream."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+Shape = tuple[int, ...]
+Index = tuple[slice, ...]  # one slice an axis, with explicit start and stop
+
+
+def index_shape(index: Index) -> Shape:
+    return tuple(part.stop - part.start for part in index)
+
+
+def tiles(shape: Shape, block: Shape) -> Iterator[Index]:
+    """The blocks that cover an array, in row-major order."""
+    return itertools.product(
+        *(
+            [slice(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(shape, block, strict=True)
+        )
+    )
+
+
+def leading_block(shape: Shape, max_items: int) -> Shape:
+    """`shape` with its leading axes halved until it is small enough, so that a block is contiguous."""
+    block = [max(size, 1) for size in shape]
+    for axis in range(len(block)):
+        while block[axis] > 1 and math.prod(block) > max_items:
+            block[axis] = -(-block[axis] // 2)
+    return tuple(block)

@@ -1,0 +1,133 @@
+"""How the tensors of a safetensors checkpoint become the leaves of a tree, and back."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from checkpoints_convert.blocks import Index, Shape, index_shape
+from checkpoints_convert.errors import CheckpointError, some_of
+
+DTYPES: dict[str, np.dtype] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
+
+
+class TensorInfo(NamedTuple):
+    dtype: str  # as safetensors spells it
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An array of the tree. A stacked leaf takes one tensor for each entry of its first axis."""
+
+    path: str  # keys joined by dots
+    shape: Shape
+    tensors: tuple[str, ...]
+    stacked: bool = False
+    first_row: int = 0  # where it starts in a fused tensor; rows are the last axis but one
+    sharded_axis: int | None = None  # the axis that devices most often split
+
+    @property
+    def part_shape(self) -> Shape:
+        return self.shape[self.stacked :]
+
+
+class Weights:
+    """A checkpoint in either format, which reads as tensors and as leaves.
+
+    A subclass overrides the one reader that its format stores, and gets the other from the mapping.
+    """
+
+    def __init__(
+        self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object
+    ) -> None:
+        """Accounts for every tensor: it feeds `leaves`, or matches the pattern `carried`, or is refused."""
+        self.tensors = tensors
+        expected = _tensor_shapes(leaves)
+        unmapped = [name for name in tensors if name not in expected]
+        _check(tensors, expected, [name for name in unmapped if not re.fullmatch(carried, name)], where)
+        self.leaves = leaves + [Leaf(f"carried.{name}", tensors[name].shape, (name,)) for name in unmapped]
+
+    def dtype(self, leaf: Leaf) -> np.dtype:
+        """Layers stored in different dtypes are stacked in float32, which holds each of them exactly."""
+        stored = {self.tensors[name].dtype for name in leaf.tensors}
+        return DTYPES[stored.pop() if len(stored) == 1 else "F32"]
+
+    def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
+        result = np.empty(index_shape(index), dtype)
+        names, layers = (leaf.tensors[index[0]], result) if leaf.stacked else (leaf.tensors, result[None])
+        for layer, name in enumerate(names):
+            layers[layer] = self.read_tensor(name, _shift_rows(index[leaf.stacked :], leaf.first_row))
+        return result
+
+    def read_tensor(self, name: str, index: Index) -> np.ndarray:
+        pieces = list(self._pieces(name, index))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-2)
+
+    def _pieces(self, name: str, index: Index) -> Iterator[np.ndarray]:
+        dtype = DTYPES[self.tensors[name].dtype]
+        for leaf, layer in self._places[name]:
+            part = _shift_rows(index, -leaf.first_row)
+            if len(part) >= 2:
+                rows = slice(max(part[-2].start, 0), min(part[-2].stop, leaf.shape[-2]))
+                if rows.start >= rows.stop:
+                    continue
+                part = (*part[:-2], rows, part[-1])
+            leading = (slice(layer, layer + 1),) if leaf.stacked else ()
+            yield self.read_leaf(leaf, leading + part, dtype).reshape(index_shape(part))
+
+    @cached_property
+    def _places(self) -> dict[str, list[tuple[Leaf, int]]]:
+        places: dict[str, list[tuple[Leaf, int]]] = {name: [] for name in self.tensors}
+        for leaf in sorted(self.leaves, key=lambda leaf: leaf.first_row):
+            for layer, name in enumerate(leaf.tensors):
+                places[name].append((leaf, layer))
+        return places
+
+
+def _shift_rows(index: Index, rows: int) -> Index:
+    return (*index[:-2], slice(index[-2].start + rows, index[-2].stop + rows), index[-1]) if rows else index
+
+
+def _tensor_shapes(leaves: list[Leaf]) -> dict[str, Shape]:
+    shapes = {}
+    for leaf in sorted(leaves, key=lambda leaf: leaf.first_row):  # so that a fused tensor's last part decides
+        whole = _shift_rows(tuple(slice(0, size) for size in leaf.part_shape), leaf.first_row)
+        shapes.update(dict.fromkeys(leaf.tensors, tuple(part.stop for part in whole)))
+    return shapes
+
+
+def _check(
+    tensors: dict[str, TensorInfo], expected: dict[str, Shape], extra: list[str], where: object
+) -> None:
+    for name, info in tensors.items():
+        if info.dtype not in DTYPES:
+            raise CheckpointError(
+                f"{where}: tensor {name} is {info.dtype}, and only {', '.join(DTYPES)} are read. "
+                "If the checkpoint is quantized, use the unquantized release."
+            )
+    faults = []
+    if missing := expected.keys() - tensors.keys():
+        faults.append(f"missing tensors: {some_of(missing)}")
+    if extra:
+        faults.append(f"unexpected tensors: {some_of(extra)}")
+    if wrong := [
+        name for name, shape in expected.items() if name in tensors and tensors[name].shape != shape
+    ]:
+        shapes = (f"{name} is {list(tensors[name].shape)}, not {list(expected[name])}" for name in wrong)
+        faults.append(f"wrong shapes: {some_of(shapes)}")
+    if faults:
+        raise CheckpointError(f"{where} does not match its config.json: {'; '.join(faults)}.")

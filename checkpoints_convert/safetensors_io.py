@@ -1,0 +1,149 @@
+"""Reading and writing Hugging Face weight files a block at a time."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from checkpoints_convert.blocks import Index, leading_block, tiles
+from checkpoints_convert.errors import CheckpointError, some_of
+from checkpoints_convert.mapping import DTYPES, Leaf, TensorInfo, Weights
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+BLOCK_BYTES = 64 * 2**20
+FILE_BYTES = 5 * 10**9
+_MAX_HEADER_BYTES = 100 * 10**6  # the format's own limit
+
+
+class SafetensorsWeights(Weights):
+    """`model.safetensors`, or the files that the index names. Nothing else in the folder is opened."""
+
+    def __init__(self, folder: Path, leaves: list[Leaf], carried: str) -> None:
+        tensors: dict[str, TensorInfo] = {}
+        self._offsets: dict[str, tuple[Path, int]] = {}
+        # As in transformers, a single file wins over an index that an earlier save left behind.
+        index = {} if (folder / SINGLE_FILE).exists() else read_index(folder)
+        for file in sorted(set(index.values())) or [SINGLE_FILE]:
+            path = folder / file
+            if not path.is_file():
+                raise CheckpointError(_absent(path, indexed=bool(index)))
+            header, data_start = _read_header(path)
+            if twice := header.keys() & tensors.keys():
+                raise CheckpointError(f"{path} repeats tensors of another shard: {some_of(twice)}.")
+            for name, entry in header.items():
+                tensors[name] = TensorInfo(entry["dtype"], tuple(entry["shape"]))
+                self._offsets[name] = (path, data_start + entry["data_offsets"][0])
+        super().__init__(leaves, carried, tensors, folder)
+
+    def read_tensor(self, name: str, index: Index) -> np.ndarray:
+        # Mapped anew for each read, so that pages already copied leave this process's resident set.
+        (path, offset), info = self._offsets[name], self.tensors[name]
+        return (
+            np.memmap(path, np.uint8, "r", offset, info.nbytes)
+            .view(DTYPES[info.dtype])
+            .reshape(info.shape)[index]
+        )
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Tensor name to file name, or nothing if the folder has no index."""
+    path = folder / INDEX_FILE
+    if not path.exists():
+        return {}
+    try:
+        files = dict(json.loads(path.read_bytes())["weight_map"].items())
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{path} is not an index with a weight_map: {error!r}.") from None
+    for file in files.values():
+        # Judged by name, because the hub's cache holds every file as a link to another folder.
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise CheckpointError(f"{path} names {file!r}, which is outside its folder.")
+        if not file.endswith(".safetensors"):
+            raise CheckpointError(f"{path} names {file!r}, which is not a safetensors file.")
+    return files
+
+
+def _absent(path: Path, *, indexed: bool) -> str:
+    if indexed:
+        return f"Shard {path} is missing, though {INDEX_FILE} names it. Download it again."
+    others = [file.name for file in path.parent.iterdir()]
+    if pickles := [
+        name for name in others if name.endswith((".bin", ".pt", ".pth", ".ckpt", ".bin.index.json"))
+    ]:
+        return (
+            f"{path.parent} holds only pickled weights ({some_of(pickles, 2)}), which can run code and are "
+            "never opened. Save them as safetensors first."
+        )
+    return f"{path.parent} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickle and GGUF weights are not read."
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        prefix = file.read(8)
+        if prefix == b"version ":
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        length = int.from_bytes(prefix, "little")
+        text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
+    try:
+        with safetensors.safe_open(path, "numpy"):  # checks offsets against shapes and the file's size
+            header = json.loads(text)
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(
+            f"{path} is truncated or corrupt ({size:,} bytes; {error}). Download it again."
+        ) from None
+    header.pop("__metadata__", None)
+    return header, 8 + length
+
+
+def write_safetensors(weights: Weights, folder: Path, advance: Callable[[int], object]) -> None:
+    """Creates `folder`, with one file or several and an index. `advance` is told the bytes of each block."""
+    folder.mkdir()
+    files = _share_out(weights.tensors)
+    weight_map = {}
+    for number, tensors in enumerate(files, 1):
+        name = SINGLE_FILE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        _write_file(weights, tensors, folder / name, advance)
+        weight_map.update(dict.fromkeys(tensors, name))
+    if len(files) > 1:
+        metadata = {"total_size": sum(info.nbytes for info in weights.tensors.values())}
+        (folder / INDEX_FILE).write_text(
+            json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2)
+        )
+
+
+def _share_out(tensors: dict[str, TensorInfo]) -> list[dict[str, TensorInfo]]:
+    files: list[dict[str, TensorInfo]] = []
+    room = 0
+    # Wider dtypes go first, which keeps every tensor aligned.
+    for name, info in sorted(tensors.items(), key=lambda item: -DTYPES[item[1].dtype].itemsize):
+        if not files or info.nbytes > room:
+            files.append({})
+            room = FILE_BYTES
+        files[-1][name] = info
+        room -= info.nbytes
+    return files
+
+
+def _write_file(
+    weights: Weights, tensors: dict[str, TensorInfo], path: Path, advance: Callable[[int], object]
+) -> None:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, info in tensors.items():
+        header[name] = {**info._asdict(), "data_offsets": [offset, offset + info.nbytes]}
+        offset += info.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, info in tensors.items():
+            for index in tiles(
+                info.shape, leading_block(info.shape, BLOCK_BYTES // DTYPES[info.dtype].itemsize)
+            ):
+                block = np.ascontiguousarray(weights.read_tensor(name, index))
+                advance(file.write(block.reshape(-1).view(np.uint8).data))

@@ -1,0 +1,45 @@
+"""PLaMo 3 and Llama in JAX. The names in `__all__` are the public interface; all else may change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jaxllm.errors import JaxLLMError
+
+if TYPE_CHECKING:
+    from jaxllm.api import LanguageModel, load, load_tokenizer, random_model
+    from jaxllm.checkpoints.convert import convert, export
+    from jaxllm.inference.functional import decode, init_cache, prefill
+    from jaxllm.inference.request import Completion
+
+__all__ = [
+    "Completion",
+    "JaxLLMError",
+    "LanguageModel",
+    "convert",
+    "decode",
+    "export",
+    "init_cache",
+    "load",
+    "load_tokenizer",
+    "prefill",
+    "random_model",
+]
+
+# Imported on first use, so that `jaxllm --help` does not wait for JAX.
+_EXPORTS = {
+    "api": ("LanguageModel", "load", "load_tokenizer", "random_model"),
+    "checkpoints.convert": ("convert", "export"),
+    "inference.functional": ("decode", "init_cache", "prefill"),
+    "inference.request": ("Completion",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"jaxllm.{module}"), name)
+    raise AttributeError(f"module 'jaxllm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

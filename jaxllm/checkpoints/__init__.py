@@ -1,0 +1,1 @@
+"""Finding a checkpoint, loading it onto devices, converting it and exporting it."""

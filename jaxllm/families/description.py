@@ -1,0 +1,36 @@
+"""What a family makes of a config.json."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, PositiveInt
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Description:
+    spec: ModelSpec
+    # Parameter path to source tensor. Parameters that name one tensor are its rows, in this order.
+    model_tensors: dict[str, str]
+    block_tensors: dict[str, str]  # "{}" stands for the layer
+    carried: str  # a regular expression for tensors that are not run, but travel with the checkpoint
+    portable_config: dict[str, Any]  # the config as exported: the same, plus spellings that others need
+
+
+class DecoderConfig(BaseModel, protected_namespaces=(), allow_inf_nan=False):
+    """The keys that every family shares. Published files hold many more, so unknown ones are no error."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+
+
+def check_heads(heads: int, kv_heads: int, head_dim: int, where: str) -> None:
+    if heads % kv_heads:
+        raise JaxLLMError(f"{where}: num_key_value_heads {kv_heads} must divide num_attention_heads {heads}.")
+    if head_dim % 2 or not head_dim:
+        raise JaxLLMError(f"{where}: head_dim is {head_dim}, but RoPE needs a positive even size.")

@@ -1,0 +1,93 @@
+"""From a config's RoPE parameters to a table of frequencies."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from jaxtyping import Float
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
+
+from jaxllm.errors import JaxLLMError, validated
+from jaxllm.spec import RopeSpec
+
+Frequencies = Float[np.ndarray, " half"]
+Theta = Annotated[float, Field(gt=1)]
+
+
+class _Parameters(BaseModel, allow_inf_nan=False):
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+        "default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: Theta
+    partial_rotary_factor: Annotated[float, Field(ge=1, le=1)] = 1.0
+
+
+class _Scaled(_Parameters):
+    factor: PositiveFloat
+
+
+class _Llama3(_Scaled):
+    original_max_position_embeddings: PositiveInt
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+
+
+class _Yarn(_Scaled):
+    original_max_position_embeddings: PositiveInt
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+
+def rope_spec(parameters: dict[str, Any], head_dim: int, where: str) -> RopeSpec:
+    """`parameters` are spelled as in transformers' `rope_parameters`."""
+    parameters = {key: value for key, value in parameters.items() if value is not None}
+    where = f"{where}, RoPE parameters"
+    basic = validated(_Parameters, parameters, where)
+    frequencies, amplitude = _base_frequencies(basic.rope_theta, head_dim), 1.0
+    if basic.rope_type == "linear":
+        frequencies = frequencies / validated(_Scaled, parameters, where).factor
+    elif basic.rope_type == "llama3":
+        frequencies = _llama3(frequencies, validated(_Llama3, parameters, where), where)
+    elif basic.rope_type == "yarn":
+        frequencies, amplitude = _yarn(frequencies, validated(_Yarn, parameters, where))
+    return RopeSpec(tuple(frequencies.astype(np.float32).tolist()), amplitude)
+
+
+def _base_frequencies(theta: float, head_dim: int) -> Frequencies:
+    # Rounded to float32 where the publishers round: at position 262,143 the last bit is 0.016 radians.
+    exponents = (np.arange(0, head_dim, 2) / head_dim).astype(np.float32)
+    powers = (theta ** exponents.astype(np.float64)).astype(np.float32)
+    return (1 / powers).astype(np.float64)
+
+
+def _llama3(frequencies: Frequencies, rope: _Llama3, where: str) -> Frequencies:
+    low, high = rope.low_freq_factor, rope.high_freq_factor
+    if high <= low:
+        raise JaxLLMError(f"{where}: high_freq_factor {high} must exceed low_freq_factor {low}.")
+    turns = rope.original_max_position_embeddings * frequencies / math.tau
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return frequencies * (kept + (1 - kept) / rope.factor)
+
+
+def _yarn(frequencies: Frequencies, rope: _Yarn) -> tuple[Frequencies, float]:
+    half = len(frequencies)
+
+    def lane_that_turns(times: float) -> float:
+        return half * math.log(rope.original_max_position_embeddings / (math.tau * times), rope.rope_theta)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+
+    low, high = lane_that_turns(rope.beta_fast), lane_that_turns(rope.beta_slow)
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * half - 1)
+    ramp = np.clip((np.arange(half) - low) / ((high - low) or 1e-3), 0, 1)
+    amplitude = (
+        gain(rope.mscale) / gain(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else gain(1)
+    )
+    return frequencies * (1 - ramp + ramp / rope.factor), rope.attention_factor or amplitude

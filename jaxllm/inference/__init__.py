@@ -1,0 +1,1 @@
+"""Prefill and decode, and the engine that schedules them."""

@@ -1,0 +1,163 @@
+"""Jitted, sharded prefill and decode, for scripts that run their own loop."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxllm.errors import JaxLLMError, positive_int
+from jaxllm.inference.memory import check_fits
+from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_array
+from jaxllm.kernels.blockwise import Ring, Span
+from jaxllm.model.cache import RING_AXES, Cache, allocate, cache_shapes
+from jaxllm.model.decoder import Decoder
+from jaxllm.sharding import constrain
+from jaxllm.spec import ModelSpec
+
+
+def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
+    """An empty cache on the model's devices, for `batch_size` rows of up to `max_length` tokens."""
+    shapes = cache_shapes(
+        model, positive_int("batch_size", batch_size), checked_max_length(model.spec, max_length)
+    )
+    check_fits(model, shapes, "Lower batch_size or max_length")
+    return allocate(shapes)
+
+
+def prefill(
+    model: Decoder,
+    cache: Cache,
+    tokens: Int[Any, "batch time"],
+    lengths: Int[Any, " batch"] | None = None,
+    *,
+    chunk_size: int | None = None,
+) -> tuple[Float[Array, "batch vocab"], Cache]:
+    """Appends the first `lengths` tokens of each row, and gives the float32 logits after the last of them.
+
+    It consumes `cache`. A row of length 0 is left as it is, and gets zeros. A row that would pass
+    `max_length` is left as it is too, and gets NaN.
+    """
+    tokens = _as_array(tokens, "tokens", ("batch", "time"))
+    batch, time = tokens.shape
+    lengths = _as_array(np.full(batch, time) if lengths is None else lengths, "lengths", ("batch",))
+    _check_rows(cache, tokens=batch, lengths=len(lengths))
+    if isinstance(lengths, np.ndarray):
+        if lengths.min() < 0 or lengths.max() > time:
+            raise JaxLLMError(
+                f"lengths must be from 0 to {time}, the width of tokens, not {lengths.tolist()}."
+            )
+        if lengths.max() > cache.max_length:
+            raise JaxLLMError(
+                f"A row has {lengths.max()} tokens, and the cache's max_length is {cache.max_length}."
+            )
+        if isinstance(tokens, np.ndarray):
+            check_vocabulary(tokens[np.arange(time) < lengths[:, None]], model.spec.vocab_size)
+    if chunk_size is None:
+        chunk_size = min(model.backend.prefill_chunks[-1], _power_of_two(max(time, 16)))
+    # A power of two of chunks bounds the compiled shapes. The chunks past the longest row are not run.
+    width = positive_int("chunk_size", chunk_size) * _power_of_two(-(-time // chunk_size))
+    padded = (np if isinstance(tokens, np.ndarray) else jnp).pad(tokens, ((0, 0), (0, width - time)))
+    return _prefill(model, cache, padded, lengths, time, chunk_size)
+
+
+def decode(
+    model: Decoder, cache: Cache, tokens: Int[Any, " batch"]
+) -> tuple[Float[Array, "batch vocab"], Cache]:
+    """Appends one token to each row, and gives the float32 logits after it. It consumes `cache`.
+
+    A full row is left as it is, and gets NaN.
+    """
+    tokens = _as_array(tokens, "tokens", ("batch",))
+    _check_rows(cache, tokens=len(tokens))
+    if isinstance(tokens, np.ndarray):
+        check_vocabulary(tokens, model.spec.vocab_size)
+    return _decode(model, cache, tokens)
+
+
+def checked_max_length(spec: ModelSpec, max_length: int) -> int:
+    if positive_int("max_length", max_length) > spec.context_length:
+        raise JaxLLMError(
+            f"max_length is {max_length}, but the model's context is {spec.context_length} tokens."
+        )
+    return int(max_length)
+
+
+def run_chunk(
+    model: Decoder, rings: list[Ring], tokens: Int[Array, "batch time"], span: Span
+) -> tuple[Float[Array, "batch 1 dim"], list[Ring]]:
+    """One forward pass, reduced to each row's last token so that the head runs on nothing else."""
+    real = jnp.arange(tokens.shape[1]) < span.lengths[:, None]
+    hidden, rings, _ = model.forward(jnp.where(real, tokens, 0), span, rings)
+    last = jnp.maximum(span.lengths - 1, 0)[:, None, None]
+    rings = jax.tree.map(lambda half: constrain(half, model.backend.mesh, *RING_AXES), rings)
+    return jnp.take_along_axis(hidden, last, axis=1, mode="clip"), rings
+
+
+@partial(jax.jit, static_argnums=5, donate_argnums=1)
+def _prefill(
+    model: Decoder, cache: Cache, tokens: Array, lengths: Array, width: Array, chunk_size: int
+) -> tuple[Array, Cache]:
+    return _append(model, cache, tokens, lengths, (lengths >= 0) & (lengths <= width), chunk_size)
+
+
+@partial(jax.jit, donate_argnums=1)
+def _decode(model: Decoder, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
+    return _append(model, cache, tokens[:, None], jnp.ones_like(tokens), jnp.bool(True), 1)
+
+
+def _append(
+    model: Decoder,
+    cache: Cache,
+    tokens: Int[Array, "batch time"],
+    lengths: Int[Array, " batch"],
+    accepted: Bool[Array, "#batch"],
+    chunk_size: int,
+) -> tuple[Float[Array, "batch vocab"], Cache]:
+    batch, time = tokens.shape
+    mesh, tokens, lengths = model.backend.mesh, tokens.astype(jnp.int32), lengths.astype(jnp.int32)
+    # Values on a device cannot be refused without stalling it, so a bad row is skipped and marked instead.
+    unknown = ((tokens < 0) | (tokens >= model.spec.vocab_size)) & (jnp.arange(time) < lengths[:, None])
+    accepted &= ~unknown.any(axis=1) & (cache.lengths + lengths <= cache.max_length)
+    lengths = jnp.where(accepted, lengths, 0)
+
+    def step(index: Array, carry: tuple[Array, list[Ring]]) -> tuple[Array, list[Ring]]:
+        done = jnp.minimum(index * chunk_size, lengths)
+        span = Span(
+            jnp.arange(batch, dtype=jnp.int32), cache.lengths + done, jnp.minimum(lengths - done, chunk_size)
+        )
+        last, rings = run_chunk(
+            model, carry[1], lax.dynamic_slice_in_dim(tokens, index * chunk_size, chunk_size, 1), span
+        )
+        return jnp.where(span.lengths[:, None, None] > 0, last, carry[0]), rings
+
+    start = (jnp.zeros((batch, 1, model.spec.dim), model.dtype), cache.rings)
+    if time == chunk_size:
+        last, rings = step(jnp.int32(0), start)
+    else:
+        last, rings = lax.fori_loop(0, -(-lengths.max() // chunk_size), step, start)
+    logits = jnp.where(accepted[:, None], model.logits(last)[:, 0], jnp.nan)
+    return logits, replace(cache, rings=rings, lengths=constrain(cache.lengths + lengths, mesh))
+
+
+def _as_array(values: Any, name: str, axes: tuple[str, ...]) -> Any:
+    if not isinstance(values, jax.Array):
+        return integer_array(values, name, axes)
+    check_layout(values, name, axes)
+    return values
+
+
+def _check_rows(cache: Cache, **counts: int) -> None:
+    if not isinstance(cache.lengths, jax.core.Tracer) and cache.lengths.is_deleted():
+        raise JaxLLMError("This cache was consumed by an earlier call. Use the cache that the call returned.")
+    for name, count in counts.items():
+        if count != len(cache.lengths):
+            raise JaxLLMError(f"{name} has {count} rows, and the cache has {len(cache.lengths)}.")
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

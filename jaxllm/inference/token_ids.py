@@ -1,0 +1,31 @@
+"""Checks on the host for token ids, which JAX would otherwise clamp or wrap without a word."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxllm.errors import JaxLLMError
+
+
+def integer_array(values: Any, name: str, axes: tuple[str, ...]) -> Int[np.ndarray, "..."]:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise JaxLLMError(f"The rows of {name} differ in length. Pad them on the right.") from None
+    check_layout(array, name, axes)
+    return array
+
+
+def check_layout(array: Any, name: str, axes: tuple[str, ...]) -> None:
+    if array.size == 0:
+        raise JaxLLMError(f"{name} is empty.")
+    if array.ndim != len(axes) or not np.issubdtype(array.dtype, np.integer):
+        raise JaxLLMError(
+            f"{name} must be integers of shape [{', '.join(axes)}], not {array.dtype} of shape {list(array.shape)}."
+        )
+
+
+def check_vocabulary(ids: Int[np.ndarray, "..."], vocab_size: int) -> None:
+    if (bad := ids[(ids < 0) | (ids >= vocab_size)]).size:
+        raise JaxLLMError(f"Token id {bad[0]} is out of range: the vocabulary has {vocab_size} ids, from 0.")

@@ -1,0 +1,154 @@
+"""Causal attention, with or without a cache, on whichever back end the model was given."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels import attention_cudnn, attention_xla
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.blockwise import Partial, Ring, Span, Tiling, block_size, merge
+from jaxllm.kernels.cpu_bfloat16 import to_storage
+from jaxllm.sharding import mesh_axes, shard_count
+
+
+# Jitted so that the local blocks of a period are traced once between them.
+@partial(jax.jit, static_argnames=("window", "scale", "backend"))
+def attention(
+    queries: Float[Array, "batch time heads dim"],
+    keys: Float[Array, "batch time kv_heads dim"],
+    values: Float[Array, "batch time kv_heads dim"],
+    ring: Ring | None,
+    layer: Int[Array, ""],
+    span: Span,
+    *,
+    window: int | None,
+    scale: float,
+    backend: Backend,
+) -> tuple[Float[Array, "batch time heads dim"], Ring | None]:
+    """Attends over the new keys and those in one layer of `ring`, and adds the new ones to it.
+
+    Each device works on its own rows and heads, so `span.rows` must name, for each share of the batch,
+    rows in the same share of the cache.
+    """
+    mesh = backend.mesh
+    rows = len(queries) if ring is None else ring.keys.shape[1]
+    batch, heads = mesh_axes(mesh, "batch", rows) or None, mesh_axes(mesh, "heads", keys.shape[2]) or None
+    tokens, stored = PartitionSpec(batch, None, heads), PartitionSpec(None, batch, heads)
+    on_device = jax.shard_map(
+        partial(_on_device, window=window, scale=scale, backend=backend),
+        mesh=mesh,
+        in_specs=(tokens, tokens, tokens, stored, PartitionSpec(), PartitionSpec(batch)),
+        out_specs=(tokens, stored),
+        check_vma=False,
+    )
+    span = span._replace(rows=span.rows % (rows // shard_count(mesh, "batch", rows)))
+    return on_device(queries, keys, values, ring, layer, span)
+
+
+def _on_device(
+    queries: Float[Array, "batch time heads dim"],
+    keys: Float[Array, "batch time kv_heads dim"],
+    values: Float[Array, "batch time kv_heads dim"],
+    ring: Ring | None,
+    layer: Int[Array, ""],
+    span: Span,
+    *,
+    window: int | None,
+    scale: float,
+    backend: Backend,
+) -> tuple[Float[Array, "batch time heads dim"], Ring | None]:
+    batch, time, heads, _ = queries.shape
+    group = heads // keys.shape[2]
+    query_block = min(time, _query_block(backend, group))
+    # A chunk could overwrite keys that its own first queries need, so a local ring is read before the write.
+    write_first = time == 1 or window is None
+    if ring is not None and write_first:
+        ring = _write(ring, keys, values, layer, span)
+
+    def over(source: Ring, layer: Array, span: Span, key_ends: Array) -> Partial:
+        tiling = Tiling(
+            group, query_block, block_size(source.keys.shape[3], backend.key_block), window, scale
+        )
+        folded = _fold(_pad_time(queries, query_block), group)
+        if backend.attention == "pallas":
+            from jaxllm.kernels import attention_pallas  # slow to import
+
+            interpret = backend.platform != "tpu"
+            return attention_pallas.attend(folded, source, layer, span, key_ends, tiling, interpret=interpret)
+        if backend.platform == "cpu":
+            folded = folded.astype(jnp.float32)
+        return attention_xla.attend(
+            folded, source, layer, span, key_ends, tiling, differentiable=ring is None
+        )
+
+    def over_new_keys() -> Partial:
+        new = Ring(*(_pad_time(x, min(time, backend.key_block)).swapaxes(1, 2)[None] for x in (keys, values)))
+        own = Span(jnp.arange(batch, dtype=jnp.int32), jnp.zeros_like(span.starts), span.lengths)
+        return over(new, jnp.int32(0), own, span.lengths)
+
+    def blockwise() -> Float[Array, "batch time heads dim"]:
+        if ring is None:
+            folded = over_new_keys().output
+        elif write_first:
+            folded = over(ring, layer, span, span.starts + span.lengths).output
+        else:
+            folded = merge(over(ring, layer, span, span.starts), over_new_keys())
+        return _unfold(folded.astype(queries.dtype), group)[:, :time]
+
+    if backend.attention == "cudnn" and attention_cudnn.applies(queries, backend):
+        fused = partial(attention_cudnn.attend, queries, keys, values, window, scale)
+        output = fused() if ring is None else lax.cond((span.starts == 0).all(), fused, blockwise)
+    else:
+        output = blockwise()
+
+    if ring is not None and not write_first:
+        # Orders the write after the read, so that XLA need not copy the ring.
+        output, keys, values = lax.optimization_barrier((output, keys, values))
+        ring = _write(ring, keys, values, layer, span)
+    return output, ring
+
+
+def _write(
+    ring: Ring,
+    keys: Float[Array, "batch time heads dim"],
+    values: Float[Array, "batch time heads dim"],
+    layer: Int[Array, ""],
+    span: Span,
+) -> Ring:
+    _, time, heads, _ = keys.shape
+    capacity = ring.keys.shape[3]
+    steps = jnp.arange(time, dtype=jnp.int32)
+    remaining = span.lengths[:, None] - steps
+    # Padding, and tokens that this same chunk would overwrite, aim past the end and are dropped.
+    slots = jnp.where(
+        (remaining > 0) & (remaining <= capacity), (span.starts[:, None] + steps) % capacity, capacity
+    )
+    # On TPU a dynamic_update_slice, or a scatter that leaves the heads as a slice, copies the whole cache.
+    where = (layer, span.rows[:, None, None], jnp.arange(heads), slots[:, :, None])
+    pairs = zip(ring, (keys, values), strict=True)
+    return Ring(*(old.at[where].set(to_storage(new, old.dtype), mode="drop") for old, new in pairs))
+
+
+def _query_block(backend: Backend, group: int) -> int:
+    """Fewer queries a block for a large group, which keeps a block's scores the same size."""
+    return max(backend.query_block >> max((group - 1).bit_length() - 2, 0), min(backend.query_block, 16))
+
+
+def _pad_time(
+    x: Float[Array, "batch time heads dim"], multiple: int
+) -> Float[Array, "batch padded heads dim"]:
+    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % multiple), (0, 0), (0, 0)))
+
+
+def _fold(x: Float[Array, "batch time heads dim"], group: int) -> Float[Array, "batch kv_heads lines dim"]:
+    batch, time, _, dim = x.shape
+    return x.reshape(batch, time, -1, group, dim).swapaxes(1, 2).reshape(batch, -1, time * group, dim)
+
+
+def _unfold(x: Float[Array, "batch kv_heads lines dim"], group: int) -> Float[Array, "batch time heads dim"]:
+    batch, kv_heads, _, dim = x.shape
+    return x.reshape(batch, kv_heads, -1, group, dim).swapaxes(1, 2).reshape(batch, -1, kv_heads * group, dim)

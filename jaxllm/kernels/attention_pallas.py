@@ -1,0 +1,115 @@
+"""Blockwise attention as a Pallas TPU kernel, for prefill and decode.
+
+The kernel takes the whole stacked cache and the layer's index, since XLA would copy a slice to hand it over.
+Its last grid axis is sized at run time, so a step costs what the rows hold, not what they could hold.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels.blockwise import Partial, Ring, Softmax, Span, Tiling
+from jaxllm.kernels.cpu_bfloat16 import from_storage
+
+Ref = Any
+_STEP_BYTES = 2**20  # for a step's keys, and for its scores; the buffers then fit 16 MB of VMEM
+
+
+def attend(
+    queries: Float[Array, "batch heads lines dim"],
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    key_ends: Int[Array, " batch"],
+    tiling: Tiling,
+    *,
+    interpret: bool,
+) -> Partial:
+    """Attention over the positions before `key_ends` in one layer of `ring`."""
+    batch, heads, lines, dim = queries.shape
+    size = tiling.key_block
+    ring_blocks = ring.keys.shape[3] // size
+    block_lines = tiling.query_block * tiling.group
+    query_blocks = lines // block_lines
+    firsts, counts = tiling.visits(span, key_ends, query_blocks)
+    # Decode has few lines, so it takes several heads a step to spread the step's fixed cost.
+    head_bytes = max(size * dim * ring.keys.dtype.itemsize, block_lines * max(size, dim) * 4)
+    step_heads = max(
+        n for n in range(1, heads + 1) if heads % n == 0 and (n == 1 or n * head_bytes <= _STEP_BYTES)
+    )
+
+    def query_index(entry: Array, head: Array, block: Array, *_: Ref) -> tuple[Array | int, ...]:
+        return entry, head, block, 0
+
+    def key_index(
+        entry: Array, head: Array, block: Array, step: Array, *scalars: Ref
+    ) -> tuple[Array | int, ...]:
+        layer, rows, _, _, firsts, counts = scalars
+        at = entry * query_blocks + block
+        # Steps past the last needed block name it again, which fetches nothing.
+        position_block = firsts[at] + jnp.maximum(jnp.minimum(step, counts[at] - 1), 0)
+        return layer[0], rows[entry], head, lax.rem(position_block, jnp.int32(ring_blocks)), 0
+
+    wide, column = (step_heads, block_lines, dim), (step_heads, block_lines, 1)
+    key_spec = pl.BlockSpec((None, None, step_heads, size, dim), key_index)
+    call = pl.pallas_call(
+        partial(_kernel, tiling, query_blocks),
+        out_shape=[
+            jax.ShapeDtypeStruct(queries.shape, jnp.float32),
+            jax.ShapeDtypeStruct((batch, heads, lines, 1), jnp.float32),
+        ],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=6,
+            grid=(batch, heads // step_heads, query_blocks, jnp.maximum(counts.max(), 1)),
+            in_specs=[pl.BlockSpec((None, *wide), query_index), key_spec, key_spec],
+            out_specs=[pl.BlockSpec((None, *shape), query_index) for shape in (wide, column)],
+            scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in (column, column, wide)],
+        ),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")
+        ),
+        interpret=interpret,
+        name="decode_attention" if lines == tiling.group else "prefill_attention",
+    )
+    scalars = (layer[None], span.rows, span.starts, key_ends, firsts.ravel(), counts.ravel())
+    return Partial(*call(*scalars, queries, *ring))
+
+
+def _kernel(tiling: Tiling, query_blocks: int, *refs: Ref) -> None:
+    _, _, starts, key_ends, firsts, counts, queries, keys, values, output, log_total, *running = refs
+    entry, block, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
+    at = entry * query_blocks + block
+
+    def load() -> Softmax:
+        return Softmax(*(ref[...] for ref in running))
+
+    def store(state: Softmax) -> None:
+        for ref, value in zip(running, state, strict=True):
+            ref[...] = value
+
+    @pl.when(step == 0)
+    def _start() -> None:
+        store(Softmax.empty(queries.shape))
+
+    @pl.when(step < counts[at])
+    def _visit() -> None:
+        shape = (1, queries.shape[1], tiling.key_block)
+        mask = tiling.visible(
+            lax.broadcasted_iota(jnp.int32, shape, 1),
+            lax.broadcasted_iota(jnp.int32, shape, 2) + (firsts[at] + step) * tiling.key_block,
+            starts[entry] + block * tiling.query_block,
+            key_ends[entry],
+        )
+        store(
+            tiling.accumulate(load(), queries[...], from_storage(keys[...]), from_storage(values[...]), mask)
+        )
+
+    @pl.when(step == pl.num_programs(3) - 1)
+    def _finish() -> None:
+        output[...], log_total[...] = load().finish()

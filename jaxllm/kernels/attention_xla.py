@@ -1,0 +1,68 @@
+"""Blockwise attention in plain XLA, for every platform."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from jaxllm.kernels.blockwise import Partial, Ring, Softmax, Span, Tiling
+from jaxllm.kernels.cpu_bfloat16 import from_storage
+
+
+def attend(
+    queries: Float[Array, "batch heads lines dim"],
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    key_ends: Int[Array, " batch"],
+    tiling: Tiling,
+    *,
+    differentiable: bool,
+) -> Partial:
+    """Attention over the positions before `key_ends` in one layer of `ring`."""
+    batch, heads, lines, dim = queries.shape
+    size = tiling.key_block
+    ring_blocks = ring.keys.shape[3] // size
+    block_lines = tiling.query_block * tiling.group
+    query_blocks = lines // block_lines
+    firsts, counts = tiling.visits(span, key_ends, query_blocks)
+
+    def read(stack: Shaped[Array, "..."], blocks: Int[Array, " batch"]) -> Float[Array, "merged keys dim"]:
+        def one(row: Array, block: Array) -> Array:
+            zero = jnp.int32(0)
+            corner = (layer, row, zero, block % ring_blocks * size, zero)
+            return lax.dynamic_slice(stack, corner, (1, 1, heads, size, dim), allow_negative_indices=False)
+
+        found = one(span.rows[0], blocks[0]) if batch == 1 else jax.vmap(one)(span.rows, blocks)
+        return from_storage(found).reshape(batch * heads, size, dim).astype(queries.dtype)
+
+    def attend_block(step: tuple[Array, Array, Array, Array]) -> Partial:
+        block_queries, offset, first, count = step
+
+        def visit(index: Array, state: Softmax) -> Softmax:
+            blocks = first + index
+            mask = tiling.visible(
+                jnp.arange(block_lines)[:, None],
+                (blocks * size)[:, None, None] + jnp.arange(size),
+                (span.starts + offset)[:, None, None],
+                key_ends[:, None, None],
+            )
+            mask = jnp.repeat(mask, heads, axis=0)
+            return tiling.accumulate(
+                state, block_queries, read(ring.keys, blocks), read(ring.values, blocks), mask
+            )
+
+        def visit_if_needed(index: Array, state: Softmax) -> Softmax:
+            return lax.cond(index < count.max(), visit, lambda _, state: state, index, state)
+
+        empty = Softmax.empty(block_queries.shape)
+        if not differentiable:
+            return lax.fori_loop(0, count.max(), visit, empty).finish()
+        # Reverse mode needs a trip count that is known when compiling.
+        most = (tiling.window + tiling.query_block) // size + 2 if tiling.window else ring_blocks
+        return lax.fori_loop(0, min(most, ring_blocks), visit_if_needed, empty).finish()
+
+    blocked = queries.reshape(batch * heads, query_blocks, block_lines, dim).swapaxes(0, 1)
+    offsets = jnp.arange(query_blocks, dtype=jnp.int32) * tiling.query_block
+    parts = lax.map(attend_block, (blocked, offsets, firsts.T, counts.T))
+    return Partial(*(part.swapaxes(0, 1).reshape(batch, heads, lines, -1) for part in parts))

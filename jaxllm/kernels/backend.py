@@ -1,0 +1,32 @@
+"""Where a model runs, and with which kernels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+
+@dataclass(frozen=True)
+class Backend:
+    mesh: Mesh
+    attention: Literal["xla", "pallas", "cudnn"]
+    query_block: int  # attention works on this many queries and keys at a time
+    key_block: int
+    prefill_chunks: tuple[int, int]  # tokens a prefill step takes: of a short prompt, and of a long one
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    @property
+    def compiler_options(self) -> dict[str, int]:
+        # Merging the Q, K and V products would concatenate, and so copy, their weights on every step.
+        return {"xla_gpu_dot_merger_threshold_mb": 0} if self.platform == "gpu" else {}
+
+
+def precision_for(dtype: DTypeLike) -> jax.lax.Precision:
+    """Accelerators round the operands of a float32 product unless told not to."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT

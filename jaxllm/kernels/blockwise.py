@@ -1,0 +1,125 @@
+"""What the blockwise attention kernels share: which blocks to visit, their masks, and a running softmax.
+
+Keys lie in a ring, position p in slot `p % capacity`; a global layer's ring never wraps. Kernels walk
+blocks of *positions* and mask by position, so nothing depends on where the ring currently starts.
+The query heads of one KV head are folded into the time axis: line r is head `r % group` at time `r // group`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from jaxllm.kernels.backend import precision_for
+
+MASKED = -1e30  # finite, so that a query with no visible key gives zeros rather than NaN
+
+
+class Ring(NamedTuple):
+    """The keys and values of one stack of layers."""
+
+    keys: Shaped[Array, "stack rows heads capacity dim"]
+    values: Shaped[Array, "stack rows heads capacity dim"]
+
+
+class Span(NamedTuple):
+    """Batch entry i adds `lengths[i]` tokens to cache row `rows[i]`, which holds `starts[i]` so far."""
+
+    rows: Int[Array, " batch"]
+    starts: Int[Array, " batch"]
+    lengths: Int[Array, " batch"]
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys, with the log of its softmax's denominator."""
+
+    output: Float[Array, "batch heads lines dim"]
+    log_total: Float[Array, "batch heads lines 1"]
+
+
+class Softmax(NamedTuple):
+    """A softmax-weighted sum of values, part way through the keys."""
+
+    peak: Float[Array, "... lines 1"]
+    total: Float[Array, "... lines 1"]
+    weighted: Float[Array, "... lines dim"]
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Softmax":
+        column = jnp.zeros((*shape[:-1], 1), jnp.float32)
+        return cls(column + MASKED, column, jnp.zeros(shape, jnp.float32))
+
+    def finish(self) -> Partial:
+        # The peak's own term makes the total at least 1, unless no key was visible.
+        total = jnp.where(self.total > 0, self.total, 1.0)
+        return Partial(self.weighted / total, self.peak + jnp.log(total))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    group: int  # query heads for each KV head
+    query_block: int
+    key_block: int
+    window: int | None
+    scale: float
+
+    def visits(
+        self, span: Span, key_ends: Int[Array, " batch"], query_blocks: int
+    ) -> tuple[Int[Array, "batch query_blocks"], Int[Array, "batch query_blocks"]]:
+        """For each block of queries, the first block of key positions that it sees, and how many."""
+        offsets = jnp.arange(query_blocks, dtype=jnp.int32) * self.query_block
+        first_query = span.starts[:, None] + offsets
+        query_end = jnp.minimum(first_query + self.query_block, (span.starts + span.lengths)[:, None])
+        key_end = jnp.minimum(query_end, key_ends[:, None])
+        first_key = jnp.maximum(first_query - self.window + 1, 0) if self.window else first_query * 0
+        first = first_key // self.key_block
+        needed = (query_end > first_query) & (key_end > first_key)
+        return first, jnp.where(needed, (key_end - 1) // self.key_block - first + 1, 0)
+
+    def visible(
+        self, lines: Int[Array, "..."], keys: Int[Array, "..."], first_query: Array, key_end: Array
+    ) -> Bool[Array, "..."]:
+        """Whether a line of the query block at `first_query` sees a key position. All four broadcast."""
+        # Comparing in units of lines saves the TPU a vector division.
+        ahead = (keys - first_query) * self.group
+        mask = (ahead <= lines) & (keys < key_end)
+        return mask & (lines < ahead + self.window * self.group) if self.window else mask
+
+    def accumulate(
+        self,
+        state: Softmax,
+        queries: Float[Array, "heads lines dim"],
+        keys: Float[Array, "heads keys dim"],
+        values: Float[Array, "heads keys dim"],
+        mask: Bool[Array, "#heads lines keys"],
+    ) -> Softmax:
+        """`state` after one more block of keys."""
+        scores = jnp.where(mask, _product("hqd,hkd->hqk", queries, keys) * self.scale, MASKED)
+        peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
+        # Under this floor masked scores weigh 0 even on a line that has seen no key yet.
+        weights = jnp.exp(scores - jnp.maximum(peak, MASKED / 2))
+        decay = jnp.exp(state.peak - peak)
+        return Softmax(
+            peak,
+            state.total * decay + weights.sum(axis=-1, keepdims=True),
+            state.weighted * decay + _product("hqk,hkd->hqd", weights.astype(values.dtype), values),
+        )
+
+
+def _product(subscripts: str, left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Array, "..."]:
+    precision = precision_for(left.dtype)
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def merge(first: Partial, second: Partial) -> Float[Array, "batch heads lines dim"]:
+    """Attention over the union of two sets of keys."""
+    share = jax.nn.sigmoid(first.log_total - second.log_total)
+    return first.output * share + second.output * (1 - share)
+
+
+def block_size(length: int, preferred: int) -> int:
+    """A block that divides `length`, and is at most `preferred`."""
+    return length if length <= preferred else math.gcd(length, preferred)

@@ -1,0 +1,51 @@
+"""Products with weights, and the loop that hands out stacked weights a layer at a time."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels import cpu_bfloat16
+from jaxllm.kernels.backend import Backend, precision_for
+
+Carry = TypeVar("Carry")
+Weights = TypeVar("Weights")
+
+
+def linear(
+    x: Float[Array, "*batch inputs"],
+    weight: Float[Array, "outputs inputs"],
+    backend: Backend,
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "*batch outputs"]:
+    """`x @ weight.T` in `dtype`, which defaults to that of `x`."""
+    dtype = dtype or x.dtype
+    if not cpu_bfloat16.applies(backend, weight.dtype):
+        precision = precision_for(weight.dtype)
+        return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
+    # The CPU's BF16 kernel needs a float32 result and two rows. Otherwise the weight is widened first.
+    rows = x.reshape(-1, x.shape[-1])
+    padded = jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
+    product = jnp.einsum("bi,oi->bo", padded, weight, preferred_element_type=jnp.float32)
+    return product[: len(rows)].reshape(*x.shape[:-1], -1).astype(dtype)
+
+
+def scan_stacks(
+    body: Callable[[Carry, Weights, Int[Array, ""]], tuple[Carry, Any]],
+    carry: Carry,
+    stacks: Weights,
+    backend: Backend,
+) -> tuple[Carry, Any]:
+    """`lax.scan` over the leading axis of `stacks`, with the index as the body's third argument."""
+    leaves = jax.tree.leaves(stacks)
+    indices = jnp.arange(len(leaves[0]), dtype=jnp.int32)
+    if not all(cpu_bfloat16.applies(backend, leaf.dtype) for leaf in leaves):
+        return jax.lax.scan(lambda carry, step: body(carry, *step), carry, (stacks, indices))
+
+    def step(carry: Carry, index: Int[Array, ""]) -> tuple[Carry, Any]:
+        return body(carry, jax.tree.map(lambda stack: cpu_bfloat16.take_layer(stack, index), stacks), index)
+
+    return jax.lax.scan(step, carry, indices)

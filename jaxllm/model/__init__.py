@@ -1,0 +1,1 @@
+"""The decoder, as Flax NNX modules that hold parameters and nothing else."""

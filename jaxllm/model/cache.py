@@ -1,0 +1,65 @@
+"""The KV cache: a ring for each stack of layers, window-sized where they are local."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from jaxllm.kernels.blockwise import Ring
+from jaxllm.kernels.cpu_bfloat16 import storage_dtype
+from jaxllm.model.decoder import Decoder
+from jaxllm.sharding import sharding_for, stored_kv_heads
+
+RING_AXES = ("batch", "heads", None, None)
+Tree = TypeVar("Tree")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Cache:
+    """Only `lengths` and `max_length` are public. Keys are held after RoPE."""
+
+    rings: list[Ring]
+    lengths: Int[Array, " batch"]
+    max_length: int = field(metadata={"static": True})
+
+
+def ring_capacity(keys: int) -> int:
+    """`keys` rounded up to whole attention blocks: 2048 stays, and 2049, which does not tile, becomes 2304."""
+    if keys <= 128:
+        return keys
+    block = min(max(128, 2 ** (keys.bit_length() - 4)), 1024)
+    return -(-keys // block) * block
+
+
+def cache_shapes(model: Decoder, batch_size: int, max_length: int) -> Cache:
+    """A cache of shapes and shardings, without values."""
+    mesh, dtype = model.backend.mesh, storage_dtype(model.backend, model.dtype)
+    rings = []
+    for block, layers in model.spec.stacks:
+        layer = block.attention
+        capacity = ring_capacity(min(layer.window or max_length, max_length))
+        shape = (len(layers), batch_size, stored_kv_heads(layer.kv_heads, mesh), capacity, layer.head_dim)
+        half = placeholder(shape, dtype, sharding_for(mesh, shape, RING_AXES))
+        rings.append(Ring(half, half))
+    return Cache(rings, placeholder((batch_size,), jnp.int32, sharding_for(mesh)), max_length)
+
+
+def placeholder(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> Any:
+    """Stands where an array will be."""
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def allocate(shapes: Tree) -> Tree:
+    """Zeros for each placeholder, made on the devices that hold them."""
+    return jax.tree.map(lambda leaf: _zeros(leaf.shape, leaf.dtype, leaf.sharding), shapes)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> Array:
+    return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), sharding)

@@ -1,0 +1,119 @@
+"""The whole model: embedding, a scan over the attention period, and the head."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.blockwise import Ring, Span
+from jaxllm.kernels.matmul import linear, scan_stacks
+from jaxllm.model.attention import Context
+from jaxllm.model.block import Block
+from jaxllm.model.norm import RMSNorm
+from jaxllm.model.parameters import declare, named_parameters
+from jaxllm.model.rope import Rotation
+from jaxllm.sharding import constrain, sharding_for
+from jaxllm.spec import ModelSpec
+
+Rings = list[Ring | None]
+Carry = tuple[Float[Array, "batch time dim"], Rings]
+
+
+class Forward(NamedTuple):
+    hidden: Float[Array, "batch time dim"]  # before the final norm
+    rings: list[Ring]
+    block_outputs: Float[Array, "layers batch time dim"]  # costs nothing under jit unless it is used
+
+
+class Decoder(nnx.Module):
+    """`blocks[i]` holds every layer of `spec.stacks[i]`, along the first axis of each of its parameters."""
+
+    backend: Backend
+
+    def __init__(self, spec: ModelSpec) -> None:
+        """A decoder of shapes alone, which `placed` assigns to devices and a loader fills."""
+        self.spec = spec
+        self.embedding = declare((spec.vocab_size, spec.dim), ("vocab", "embed"))
+        self.blocks = nnx.List(
+            [_stacked(Block(block, spec.dim), len(layers)) for block, layers in spec.stacks]
+        )
+        self.final_norm = RMSNorm(spec.final_norm, spec.dim)
+        if spec.head_rows:
+            self.head = declare((spec.head_rows, spec.dim), ("vocab", "embed"))
+
+    @classmethod
+    def placed(cls, spec: ModelSpec, backend: Backend, dtype: DTypeLike) -> "Decoder":
+        """A decoder whose parameters have a dtype and a sharding but no values. That is enough to compile."""
+        model = cls(spec)
+        model.backend = backend
+        for parameter in named_parameters(model).values():
+            shape = parameter.get_value().shape
+            sharding = sharding_for(backend.mesh, shape, parameter.axes)
+            parameter.set_value(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
+        return model
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.embedding.get_value().dtype
+
+    def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:
+        """Logits at every position, without a cache."""
+        return self.logits(self.forward(tokens).hidden)
+
+    def forward(
+        self, tokens: Int[Array, "batch time"], span: Span | None = None, rings: Sequence[Ring] = ()
+    ) -> Forward:
+        """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew."""
+        batch, time = tokens.shape
+        if span is None:
+            rows = jnp.arange(batch, dtype=jnp.int32)
+            span = Span(rows, jnp.zeros_like(rows), jnp.full_like(rows, time))
+        positions = span.starts[:, None] + jnp.arange(time)
+        ropes = dict.fromkeys(block.attention.rope for block, _ in self.spec.stacks)
+        context = partial(Context, self.backend, span, {rope: Rotation.at(positions, rope) for rope in ropes})
+
+        # The blocks of a period are written out and the cache rides in the carry. A nested scan would copy
+        # the weights on every step, and a cache passed as scan inputs and outputs would be copied too.
+        def run_period(carry: Carry, blocks: list[Block], layer: Int[Array, ""]) -> tuple[Carry, Array]:
+            x, rings = carry
+            written, outputs = [], []
+            for block, ring in zip(blocks, rings, strict=True):
+                x, ring = block(x, ring, context(layer))
+                written.append(ring)
+                outputs.append(x)
+            return (x, written), jnp.stack(outputs)
+
+        x, blocks, length = self.embed(tokens), list(self.blocks), len(self.spec.period)
+        held: Rings = list(rings) or [None] * len(blocks)
+        outputs = []
+        for part in (slice(length), slice(length, None)):  # the period, then the tail
+            if blocks[part]:
+                (x, held[part]), stacked = scan_stacks(
+                    run_period, (x, held[part]), blocks[part], self.backend
+                )
+                outputs.append(stacked.reshape(-1, *x.shape))
+        return Forward(x, [ring for ring in held if ring is not None], jnp.concatenate(outputs))
+
+    @jax.named_scope("embed")
+    def embed(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time dim"]:
+        # An id out of range gives NaN, where JAX would silently read another row.
+        x = self.embedding.get_value().at[tokens].get(mode="fill", wrap_negative_indices=False)
+        return constrain(
+            x * jnp.asarray(self.spec.embedding_scale, x.dtype), self.backend.mesh, "batch", None, None
+        )
+
+    @jax.named_scope("head")
+    def logits(self, hidden: Float[Array, "batch time dim"]) -> Float[Array, "batch time vocab"]:
+        weight = self.head if self.spec.head_rows else self.embedding
+        logits = linear(self.final_norm(hidden), weight.get_value(), self.backend, jnp.float32)
+        return constrain(logits[..., : self.spec.vocab_size], self.backend.mesh, "batch", None, "vocab")
+
+
+def _stacked(block: Block, layers: int) -> Block:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((layers, *leaf.shape), leaf.dtype), block)

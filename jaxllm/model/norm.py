@@ -1,0 +1,31 @@
+"""RMS normalisation."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxllm.model.parameters import declare
+from jaxllm.spec import NormSpec
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, spec: NormSpec, dim: int) -> None:
+        self.spec = spec
+        self.weight = declare((dim,), (None,))
+
+    def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        wide = x.astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.spec.epsilon)
+        # Folding the offset into the weight would lose bits in BF16, and move weight decay's target to 0.
+        gain = self.spec.offset + self.weight.get_value().astype(jnp.float32)
+        return (unit * gain).astype(x.dtype)
+
+
+class Identity(nnx.Module):
+    def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+        return x
+
+
+def optional_norm(spec: NormSpec | None, dim: int) -> RMSNorm | Identity:
+    return RMSNorm(spec, dim) if spec else Identity()

@@ -1,0 +1,100 @@
+"""A decoder described as data. Families write a spec; everything else only reads it."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from jaxllm.errors import JaxLLMError, positive_int
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Lane j pairs with lane j + d/2 and turns by `frequencies[j]` radians a position."""
+
+    frequencies: tuple[float, ...] = field(repr=False)
+    amplitude: float = 1.0  # multiplies cos and sin
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """An RMSNorm whose gain is `offset + weight`."""
+
+    epsilon: float
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: RopeSpec
+    window: int | None = None  # keys that a query sees, its own included; None is global
+    qk_norm: NormSpec | None = None
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    attention: AttentionSpec
+    mlp_dim: int
+    pre_attention_norm: NormSpec
+    pre_mlp_norm: NormSpec
+    post_attention_norm: NormSpec | None = None
+    post_mlp_norm: NormSpec | None = None
+
+
+class Stack(NamedTuple):
+    """The layers whose parameters share arrays, one layer for each entry of the leading axis."""
+
+    block: BlockSpec
+    layers: range
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocab_size: int
+    dim: int
+    context_length: int
+    period: tuple[BlockSpec, ...]
+    repeats: int
+    final_norm: NormSpec
+    tail: tuple[BlockSpec, ...] = ()  # layers after the last whole period
+    head_rows: int | None = None  # None ties the head to the embedding; rows past vocab_size are padding
+    embedding_scale: float = 1.0
+
+    @property
+    def stacks(self) -> tuple[Stack, ...]:
+        """One stack for each place in the period, then one of a single layer for each tail block."""
+        step = len(self.period)
+        end = step * self.repeats
+        return (
+            *(Stack(block, range(i, end, step)) for i, block in enumerate(self.period)),
+            *(Stack(block, range(i, i + 1)) for i, block in enumerate(self.tail, end)),
+        )
+
+    @property
+    def window(self) -> int | None:
+        """The local layers' window, or None if every layer is global."""
+        return next((s.block.attention.window for s in self.stacks if s.block.attention.window), None)
+
+    def with_window(self, window: int) -> "ModelSpec":
+        window = positive_int("window", window)
+        if self.window is None:
+            raise JaxLLMError(f"window={window} was given, but this model has no local layers. Leave it out.")
+
+        def changed(block: BlockSpec) -> BlockSpec:
+            local = block.attention.window is not None
+            return replace(block, attention=replace(block.attention, window=window)) if local else block
+
+        return replace(self, period=tuple(map(changed, self.period)), tail=tuple(map(changed, self.tail)))
+
+
+def split_into_periods(
+    layers: list[BlockSpec], length: int
+) -> tuple[tuple[BlockSpec, ...], int, tuple[BlockSpec, ...]]:
+    """The period of `length` layers, how often it repeats from the start, and the layers left over."""
+    period = layers[:length]
+    repeats = 1
+    while layers[repeats * length : (repeats + 1) * length] == period:
+        repeats += 1
+    return tuple(period), repeats, tuple(layers[repeats * length :])
