@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.inference.memory import check_fits
+from jaxllm.inference.memory import fits, too_large
 from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_array
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.model.cache import RING_AXES, Cache, allocate, cache_shapes
@@ -25,7 +25,8 @@ def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
     shapes = cache_shapes(
         model, positive_int("batch_size", batch_size), checked_max_length(model.spec, max_length)
     )
-    check_fits(model, shapes, "Lower batch_size or max_length")
+    if not fits(model, shapes):
+        raise too_large(model, shapes, "Lower batch_size or max_length")
     return allocate(shapes)
 
 

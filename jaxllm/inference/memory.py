@@ -49,10 +49,8 @@ def fits(model: Decoder, cache: Any) -> bool:
     return weight_bytes(model) + shard_bytes(cache) <= _USABLE * device_capacity(model.backend.mesh)
 
 
-def check_fits(model: Decoder, cache: Any, smaller_cache: str) -> None:
+def too_large(model: Decoder, cache: Any, smaller_cache: str) -> JaxLLMError:
     """`smaller_cache` is the advice to give when the weights alone would fit."""
-    if fits(model, cache):
-        return
     mesh = model.backend.mesh
     advice = [smaller_cache] if fits(model, ()) else []
     advice.append("Use a mesh with more devices on tp or fsdp")
@@ -62,7 +60,7 @@ def check_fits(model: Decoder, cache: Any, smaller_cache: str) -> None:
         advice.append(
             "Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, since JAX takes only 75% of a card by default"
         )
-    raise JaxLLMError(
+    return JaxLLMError(
         f"The model does not fit in memory: on mesh {describe_mesh(mesh)}, each device needs "
         f"{weight_bytes(model) / 2**30:.2f} GiB for {model.dtype} weights and {shard_bytes(cache) / 2**30:.2f} GiB "
         f"for the cache, and can use {_USABLE * device_capacity(mesh) / 2**30:.2f} GiB. "

@@ -1,0 +1,201 @@
+"""`load`, and the object that it returns."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, overload
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from jaxllm.checkpoints.fill import fill_from, fill_randomly
+from jaxllm.checkpoints.source import Location, find_folder, open_source
+from jaxllm.errors import JaxLLMError
+from jaxllm.families import describe
+from jaxllm.families.presets import config_path
+from jaxllm.files import read_json
+from jaxllm.inference.compile_cache import enable_compile_cache
+from jaxllm.inference.engine import Engine
+from jaxllm.inference.options import GenerationDefaults, generation_defaults
+from jaxllm.inference.placement import Placement, place
+from jaxllm.inference.request import Completion, Request
+from jaxllm.inference.token_ids import check_vocabulary, integer_array
+from jaxllm.model.decoder import Decoder
+from jaxllm.text.chat_template import Messages
+from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
+
+Prompt = str | Sequence[int]
+
+_logits = jax.jit(Decoder.__call__)
+_block_outputs = jax.jit(lambda model, tokens: model.forward(tokens).block_outputs)
+
+
+class LanguageModel:
+    """A model on its devices, with its tokenizer and engine. `load` and `random_model` make one."""
+
+    def __init__(
+        self, placement: Placement, tokenizer: Tokenizer | None, defaults: GenerationDefaults
+    ) -> None:
+        self._model, self.max_batch_size, self.max_length = placement
+        self.tokenizer = tokenizer
+        self._options = defaults.options
+        self._engine = Engine(self._model, tokenizer, defaults, placement.slots, placement.max_length)
+
+    @property
+    def model(self) -> Decoder:
+        """The NNX module, for `prefill` and `decode`."""
+        return self._model
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._model.backend.mesh
+
+    def logits(self, token_ids: Int[Any, "batch time"]) -> Float[Array, "batch time vocab"]:
+        """In float32, at every position, without a cache."""
+        return _logits(self._model, self._checked_batch(token_ids))
+
+    def block_outputs(self, token_ids: Int[Any, "batch time"]) -> Float[Array, "layers batch time dim"]:
+        """The residual stream after each layer."""
+        return _block_outputs(self._model, self._checked_batch(token_ids))
+
+    @overload
+    def generate(self, prompts: Prompt, **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]: ...
+
+    def generate(self, prompts: Any, **options: Any) -> Completion | list[Completion]:
+        """One completion for one prompt, as text or ids, and a list for a list. Every prompt is checked first."""
+        single = _is_one_prompt(prompts)
+        completions = list(self._complete(self._prepare([prompts] if single else list(prompts), options)))
+        return completions[0] if single else completions
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its slot."""
+        self._need_tokenizer()
+        return self._pieces(self._prepare([prompt], options)[0])
+
+    def chat(self, messages: Messages, **options: Any) -> Completion:
+        """The assistant's next turn, through the checkpoint's chat template."""
+        return self.generate(self._need_tokenizer().encode_chat(messages), **options)
+
+    def _prepare(self, prompts: list[Prompt], options: Mapping[str, Any]) -> list[Request]:
+        settings, requests = self._options.updated(options), []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                requests.append(self._engine.prepare(prompt, settings))
+            except JaxLLMError as error:
+                raise JaxLLMError(f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+        return requests
+
+    def _complete(self, requests: list[Request]) -> Iterator[Completion]:
+        with self._engine.running(requests):
+            for request in requests:
+                while not request.done:
+                    self._engine.step()
+                yield request.completion()
+
+    def _pieces(self, request: Request) -> Iterator[str]:
+        with self._engine.running([request]):
+            while not request.done or request.unread:
+                if request.unread:
+                    yield request.unread.popleft()
+                else:
+                    self._engine.step()
+            request.completion()  # raises if it failed
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise JaxLLMError(f"This model {NO_TOKENIZER}. Use generate with token ids.")
+        return self.tokenizer
+
+    def _checked_batch(self, token_ids: Any) -> Int[np.ndarray, "batch time"]:
+        ids, spec = integer_array(token_ids, "token_ids", ("batch", "time")), self._model.spec
+        check_vocabulary(ids, spec.vocab_size)
+        if ids.shape[1] > spec.context_length:
+            raise JaxLLMError(
+                f"token_ids has {ids.shape[1]} tokens a row, and the context is {spec.context_length}."
+            )
+        return ids.astype(np.int32)
+
+
+def load(
+    source: Location,
+    *,
+    dtype: Any = None,
+    mesh: Mesh | str | None = None,
+    max_length: int | None = None,
+    max_batch_size: int | None = None,
+    revision: str | None = None,
+    window: int | None = None,
+) -> LanguageModel:
+    """Loads a hub id, a Hugging Face folder or a converted checkpoint onto the devices.
+
+    `mesh` is like "dp=2,tp=4". `max_length` bounds a prompt plus its reply, and `max_batch_size` is how
+    many requests run at once. `window` is the keys that a local query sees, and overrides the checkpoint.
+    """
+    enable_compile_cache()
+    opened = open_source(source, revision, window)
+    config, tokenizer = opened.description.portable_config, read_tokenizer(opened.folder)
+    generation_config = read_json(opened.folder / "generation_config.json", optional=True)
+    defaults = generation_defaults(generation_config, config, tokenizer.eos_id if tokenizer else None)
+    placement = place(
+        opened.description.spec,
+        dtype=dtype,
+        mesh=mesh,
+        max_length=max_length,
+        max_batch_size=max_batch_size,
+        stored_as_bfloat16=(config.get("dtype") or config.get("torch_dtype")) == "bfloat16",
+    )
+    fill_from(placement.model, opened.open_weights())
+    return LanguageModel(placement, tokenizer, defaults)
+
+
+def random_model(
+    config: str | Path | Mapping[str, Any],
+    *,
+    seed: int = 0,
+    dtype: Any = None,
+    mesh: Mesh | str | None = None,
+    max_length: int | None = None,
+    max_batch_size: int | None = None,
+    window: int | None = None,
+) -> LanguageModel:
+    """A model with random weights and no tokenizer, from a preset's name, a config's path or a config."""
+    if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+        raise JaxLLMError(f"seed must be an integer from 0 to 2**32 - 1, not {seed!r}.")
+    enable_compile_cache()
+    if isinstance(config, Mapping):
+        description = describe(dict(config), "The config", window=window)
+    else:
+        path = config_path(config)
+        description = describe(read_json(path), str(path), path.parent, window)
+    placement = place(
+        description.spec,
+        dtype=dtype,
+        mesh=mesh,
+        max_length=max_length,
+        max_batch_size=max_batch_size,
+        stored_as_bfloat16=True,
+    )
+    fill_randomly(placement.model, seed)
+    return LanguageModel(placement, None, generation_defaults({}, description.portable_config, None))
+
+
+def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenizer:
+    """The tokenizer alone. No weights are downloaded, and the folder needs no config.json."""
+    if (tokenizer := read_tokenizer(find_folder(source, revision)[0])) is None:
+        raise JaxLLMError(f"{source} {NO_TOKENIZER}.")
+    return tokenizer
+
+
+def _is_one_prompt(prompts: Any) -> bool:
+    if isinstance(prompts, str | bytes | Mapping):
+        return True
+    if hasattr(prompts, "ndim"):
+        return prompts.ndim < 2 and prompts.dtype.kind not in "OU"
+    if isinstance(prompts, Sequence):
+        return bool(prompts) and isinstance(prompts[0], Integral)
+    return not isinstance(prompts, Iterable)

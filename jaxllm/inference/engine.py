@@ -1,0 +1,168 @@
+"""Continuous batching: requests join and leave a fixed set of slots between steps."""
+
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.inference.options import GenerationDefaults, SamplingOptions
+from jaxllm.inference.request import Request
+from jaxllm.inference.runner import Runner
+from jaxllm.inference.sampling import Sampled
+from jaxllm.inference.scheduler import Scheduler, Step
+from jaxllm.inference.token_ids import check_vocabulary, integer_array
+from jaxllm.model.decoder import Decoder
+from jaxllm.sharding import shard_count
+from jaxllm.text.streaming import TextStream
+from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer
+
+
+@dataclass
+class Statistics:
+    """Totals so far. A request's first token comes from prefill, so decode does not count it."""
+
+    compile_seconds: float = 0.0
+    prefill_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_tokens: int = 0
+    decode_seconds: float = 0.0
+
+
+class Engine:
+    """Has no thread of its own: whoever waits for a request calls `step`, which advances all of them."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        tokenizer: Tokenizer | None,
+        defaults: GenerationDefaults,
+        slots: int,
+        max_length: int,
+    ) -> None:
+        self.statistics = Statistics()
+        self._model, self._tokenizer, self._defaults, self._max_length = (
+            model,
+            tokenizer,
+            defaults,
+            max_length,
+        )
+        ids = np.arange(model.spec.vocab_size)
+        allowed = (ids < (tokenizer.vocab_size if tokenizer else len(ids))) & ~np.isin(
+            ids, [*defaults.suppressed_ids]
+        )
+        self._runner = Runner(model, slots, max_length, allowed)
+        short, long = model.backend.prefill_chunks
+        chunks = (short, long if max_length > long // 2 else short)
+        self._scheduler = Scheduler(slots, shard_count(model.backend.mesh, "batch", slots), chunks)
+        self._in_flight: deque[tuple[Step, Sampled]] = deque()
+        self._lock = threading.RLock()
+        self._compiled = False
+        self._clock = 0.0
+
+    def prepare(self, prompt: Any, options: SamplingOptions) -> Request:
+        """Checks a prompt, as text or ids, and changes nothing."""
+        ids = self._prompt_ids(prompt)
+        if len(ids) >= self._max_length:
+            context = self._model.spec.context_length
+            advice = f"Raise max_length (the model allows {context})" if len(ids) < context else "Shorten it"
+            raise JaxLLMError(
+                f"The prompt has {len(ids)} tokens, and max_length is {self._max_length} for it and the reply. {advice}."
+            )
+        if options.stop and not self._tokenizer:
+            raise JaxLLMError(f"Stop strings need a tokenizer, and this model {NO_TOKENIZER}.")
+        if options.seed is None:
+            options = options.model_copy(update={"seed": secrets.randbits(64)})
+        return Request(
+            ids,
+            options,
+            limit=min(options.max_new_tokens, self._max_length - len(ids)),
+            stop_ids=frozenset() if options.ignore_eos else self._defaults.stop_ids,
+            text=TextStream(self._tokenizer, ids, options.stop) if self._tokenizer else None,
+        )
+
+    @contextmanager
+    def running(self, requests: list[Request]) -> Iterator[None]:
+        """Queues the requests. On leaving, any that is unfinished is cancelled and gives up its slot."""
+        try:
+            with self._lock:
+                for request in requests:
+                    self._scheduler.add(request)
+            yield
+        finally:
+            for request in requests:
+                request.fail("The request was cancelled.")
+
+    def compile(self) -> None:
+        """Compiles every shape that a step can have, so that no later request waits for the compiler."""
+        with self._lock:
+            if not self._compiled:
+                start = time.perf_counter()
+                self._runner.compile(self._scheduler.shapes)
+                self._compiled = True
+                self.statistics.compile_seconds = time.perf_counter() - start
+
+    def step(self) -> None:
+        """Queues the next steps, then reads the earlier ones, so that the device is busy while the host works.
+
+        The price is one wasted decode step for a request that stops before its limit.
+        """
+        with self._lock:
+            self.compile()
+            try:
+                earlier = len(self._in_flight)
+                if not earlier:
+                    self._clock = time.perf_counter()
+                for step in self._scheduler.plan():
+                    self._in_flight.append((step, self._runner.dispatch(step)))
+                for _ in range(earlier):
+                    self._collect(*self._in_flight[0])
+                    self._in_flight.popleft()
+            except BaseException as error:  # Ctrl-C too: the host and the device may now disagree
+                self._abandon(error)
+                raise
+
+    def _collect(self, step: Step, sampled: Sampled) -> None:
+        tokens, logprobs, top_logprobs, top_tokens = (part.tolist() for part in jax.device_get(sampled))
+        count = 0
+        for row, entry in enumerate(step.entries):
+            if entry.request and not entry.request.done:
+                count += entry.length
+                if entry.samples:
+                    top = zip(
+                        top_tokens[row][: entry.request.options.logprobs or 0],
+                        top_logprobs[row],
+                        strict=False,
+                    )
+                    entry.request.accept(tokens[row], logprobs[row], dict(top))
+        before, self._clock = self._clock, time.perf_counter()
+        if step.prefill:
+            self.statistics.prefill_tokens += count
+            self.statistics.prefill_seconds += self._clock - before
+        elif count:
+            self.statistics.decode_tokens += count
+            self.statistics.decode_seconds += self._clock - before
+
+    def _abandon(self, error: BaseException) -> None:
+        flying = [entry.request for step, _ in self._in_flight for entry in step.entries if entry.request]
+        self._in_flight.clear()
+        for request in (*flying, *self._scheduler.drop_all()):
+            request.fail(f"Generation was interrupted by {error!r}.")
+
+    def _prompt_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            if not prompt:
+                raise JaxLLMError("The prompt is empty.")
+            if not self._tokenizer:
+                raise JaxLLMError(f"This model {NO_TOKENIZER}. Give token ids instead of text.")
+            prompt = self._tokenizer.encode_prompt(prompt)
+        ids = integer_array(prompt, "The prompt", ("time",))
+        check_vocabulary(ids, self._model.spec.vocab_size)
+        return ids.tolist()

@@ -1,0 +1,84 @@
+"""A checkpoint's Jinja chat template, run in a sandbox with the helpers that transformers gives it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.files import read_json, read_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def find_template(folder: Path, configured: str | list[dict[str, str]] | None) -> str | None:
+    """A file of its own wins over the entry in tokenizer_config.json, which may be a list of named ones."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return read_text(path)
+    if isinstance(configured, list):
+        return next((entry.get("template") for entry in configured if entry.get("name") == "default"), None)
+    return configured or read_json(folder / "chat_template.json", optional=True).get("chat_template")
+
+
+def checked_messages(messages: Messages) -> list[dict[str, Any]]:
+    """Content given as a list of text parts is joined, since most templates expect a string."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise JaxLLMError(
+            'messages must be a list like [{"role": "user", "content": "Hello"}], and not empty.'
+        )
+    checked = []
+    for number, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise JaxLLMError(f"messages[{number}] must be a dict with a role and content, not {message!r}.")
+        content = message.get("content")
+        if isinstance(content, list) and all(map(_is_text_part, content)):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(content, str):
+            raise JaxLLMError(f"The content of messages[{number}] must be text, or a list of text parts.")
+        checked.append({**message, "content": content})
+    return checked
+
+
+def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+    try:
+        return _compile(template).render(messages=messages, **variables)
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise JaxLLMError(f"The chat template failed: {error}") from error
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks an answer for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+@lru_cache(maxsize=8)
+def _compile(template: str) -> jinja2.Template:
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    # Jinja's own tojson escapes HTML and everything outside ASCII.
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(template)

@@ -1,0 +1,112 @@
+"""PLaMo's `tokenizer.jsonl`: a unigram model with byte fallback.
+
+The Unigram model of `tokenizers` cannot stand in for it, because that breaks ties the other way.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.files import read_text
+
+_MARKER = re.compile(r"<\|plamo:[^|\s]{0,64}\|>")
+_CUT = "\uee00"  # the publisher's own mark for a cut, which is dropped from the input too
+_SCORE_UNITS = 10_000
+_UNCOVERED_SCORE = -10_000_000
+_KINDS = ("NORMAL", "CONTROL", "UNKNOWN", "BYTE")
+
+# Every prefix of a piece, to its score and id. A prefix that is no piece itself has an empty entry.
+PrefixTable = dict[str, tuple[int, ...]]
+
+
+class JsonlCodec:
+    def __init__(self, path: Path, repeat_threshold: int | None, space_threshold: int | None) -> None:
+        """Runs of one character, and of spaces, are cut from their neighbours once they reach a threshold."""
+        self.prefix: list[int] = []
+        self.suffix: list[int] = []
+        self.special_tokens: dict[str, int] = {}
+        self._pieces: PrefixTable = {}
+        self._bytes: list[bytes] = []
+        self._byte_ids: dict[int, int] = {}
+        for id_, line in enumerate(read_text(path).rstrip("\n").split("\n")):
+            try:
+                self._add_row(id_, *json.loads(line)[:3])
+            except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+                raise JaxLLMError(
+                    f"{path}, line {id_ + 1}: expected [piece, score, kind] ({error})."
+                ) from None
+        if len(self._byte_ids) != 256:
+            raise JaxLLMError(f"{path} has {len(self._byte_ids)} of the 256 BYTE pieces. Is it truncated?")
+        self.vocab_size = len(self._bytes)
+        self._table = _with_prefixes(self._pieces)
+        runs = [rf"(.)\1{{{repeat_threshold - 1},}}"] if repeat_threshold else []
+        runs += [rf" {{{space_threshold},}}"] if space_threshold else []
+        self._runs = re.compile("|".join(runs) or "(?!)")
+
+    def encode(self, text: str, *, match_special: bool = True) -> list[int]:
+        table = self._table if match_special else self._literal_table
+        return [id_ for segment in self._segments(text) for id_ in self._best_division(segment, table)]
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(self._bytes[id_] for id_ in ids).decode(errors="replace")
+
+    def token_id(self, token: str) -> int | None:
+        return self._pieces[token][1] if token in self._pieces else None
+
+    def _add_row(self, id_: int, piece: str, score: float, kind: str = "NORMAL") -> None:
+        if kind not in _KINDS:
+            raise ValueError(f"kind {kind!r} is none of {', '.join(_KINDS)}")
+        if kind == "BYTE":
+            byte = int(piece.removeprefix("<0x").removesuffix(">"), 16)
+            self._byte_ids[byte] = id_
+            self._bytes.append(bytes([byte]))
+            return
+        self._pieces[piece] = (round(score * _SCORE_UNITS), id_)
+        self._bytes.append(piece.encode())
+        if kind != "NORMAL":
+            self.special_tokens[piece] = id_
+
+    @cached_property
+    def _literal_table(self) -> PrefixTable:
+        return self._table | dict.fromkeys(self.special_tokens, ())
+
+    def _segments(self, text: str) -> Iterator[str]:
+        for part in _MARKER.sub(_between_cuts, text).split(_CUT):
+            yield from self._runs.sub(_between_cuts, part).split(_CUT)
+
+    def _best_division(self, text: str, table: PrefixTable) -> list[int]:
+        """Works from the end, so that among equal totals the longest first piece wins."""
+        length, lookup = len(text), table.get
+        totals = [0] * (length + 1)
+        ends, ids = [0] * length, [0] * length
+        for start in range(length - 1, -1, -1):
+            end = best_end = start + 1
+            best, best_id = totals[end] + _UNCOVERED_SCORE, -1
+            while end <= length and (entry := lookup(text[start:end])) is not None:
+                if entry and (total := entry[0] + totals[end]) >= best:
+                    best, best_end, best_id = total, end, entry[1]
+                end += 1
+            totals[start], ends[start], ids[start] = best, best_end, best_id
+        division, start = [], 0
+        while start < length:
+            if ids[start] >= 0:
+                division.append(ids[start])
+            else:
+                division.extend(self._byte_ids[byte] for byte in text[start].encode())
+            start = ends[start]
+        return division
+
+
+def _between_cuts(match: re.Match[str]) -> str:
+    return _CUT + match[0] + _CUT
+
+
+def _with_prefixes(pieces: PrefixTable) -> PrefixTable:
+    table = dict(pieces)
+    for piece in pieces:
+        while (piece := piece[:-1]) and piece not in table:
+            table[piece] = ()
+    return table
