@@ -51,9 +51,7 @@ class Weights:
     A subclass overrides the one reader that its format stores, and gets the other from the mapping.
     """
 
-    def __init__(
-        self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object
-    ) -> None:
+    def __init__(self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object) -> None:
         """Accounts for every tensor: it feeds `leaves`, or matches the pattern `carried`, or is refused."""
         self.tensors = tensors
         expected = _tensor_shapes(leaves)
@@ -110,9 +108,7 @@ def _tensor_shapes(leaves: list[Leaf]) -> dict[str, Shape]:
     return shapes
 
 
-def _check(
-    tensors: dict[str, TensorInfo], expected: dict[str, Shape], extra: list[str], where: object
-) -> None:
+def _check(tensors: dict[str, TensorInfo], expected: dict[str, Shape], extra: list[str], where: object) -> None:
     for name, info in tensors.items():
         if info.dtype not in DTYPES:
             raise CheckpointError(
@@ -124,9 +120,7 @@ def _check(
         faults.append(f"missing tensors: {some_of(missing)}")
     if extra:
         faults.append(f"unexpected tensors: {some_of(extra)}")
-    if wrong := [
-        name for name, shape in expected.items() if name in tensors and tensors[name].shape != shape
-    ]:
+    if wrong := [name for name, shape in expected.items() if name in tensors and tensors[name].shape != shape]:
         shapes = (f"{name} is {list(tensors[name].shape)}, not {list(expected[name])}" for name in wrong)
         faults.append(f"wrong shapes: {some_of(shapes)}")
     if faults:

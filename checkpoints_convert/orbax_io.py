@@ -26,9 +26,7 @@ _WRITES_IN_FLIGHT = 8
 
 
 class OrbaxWeights(Weights):
-    def __init__(
-        self, folder: Path, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo]
-    ) -> None:
+    def __init__(self, folder: Path, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo]) -> None:
         super().__init__(leaves, carried, tensors, folder)
         self._folder = folder
         self._arrays = {leaf.path: self._open(leaf) for leaf in self.leaves}
@@ -106,9 +104,7 @@ def _write_metadata(leaves: list[Leaf], folder: Path) -> None:
     class FilledLater(ocp.type_handlers.NumpyHandler):
         """Records a leaf as a NumPy array, and writes none of it."""
 
-        async def serialize(
-            self, values: Sequence[Leaf], infos: Sequence[Any], args: Any = None
-        ) -> list[Any]:
+        async def serialize(self, values: Sequence[Leaf], infos: Sequence[Any], args: Any = None) -> list[Any]:
             return []
 
     tree: dict[str, Any] = {}
@@ -135,6 +131,4 @@ def _naming(fault: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:  # how TensorStore reports everything, with its state after " ["
-        raise CheckpointError(
-            f"{fault}: {str(error).split(' [source')[0].split(' [tensorstore')[0]}"
-        ) from None
+        raise CheckpointError(f"{fault}: {str(error).split(' [source')[0].split(' [tensorstore')[0]}") from None

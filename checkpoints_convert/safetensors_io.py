@@ -42,11 +42,7 @@ class SafetensorsWeights(Weights):
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
         # Mapped anew for each read, so that pages already copied leave this process's resident set.
         (path, offset), info = self._offsets[name], self.tensors[name]
-        return (
-            np.memmap(path, np.uint8, "r", offset, info.nbytes)
-            .view(DTYPES[info.dtype])
-            .reshape(info.shape)[index]
-        )
+        return np.memmap(path, np.uint8, "r", offset, info.nbytes).view(DTYPES[info.dtype]).reshape(info.shape)[index]
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -71,9 +67,7 @@ def _absent(path: Path, *, indexed: bool) -> str:
     if indexed:
         return f"Shard {path} is missing, though {INDEX_FILE} names it. Download it again."
     others = [file.name for file in path.parent.iterdir()]
-    if pickles := [
-        name for name in others if name.endswith((".bin", ".pt", ".pth", ".ckpt", ".bin.index.json"))
-    ]:
+    if pickles := [name for name in others if name.endswith((".bin", ".pt", ".pth", ".ckpt", ".bin.index.json"))]:
         return (
             f"{path.parent} holds only pickled weights ({some_of(pickles, 2)}), which can run code and are "
             "never opened. Save them as safetensors first."
@@ -93,9 +87,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
         with safetensors.safe_open(path, "numpy"):  # checks offsets against shapes and the file's size
             header = json.loads(text)
     except safetensors.SafetensorError as error:
-        raise CheckpointError(
-            f"{path} is truncated or corrupt ({size:,} bytes; {error}). Download it again."
-        ) from None
+        raise CheckpointError(f"{path} is truncated or corrupt ({size:,} bytes; {error}). Download it again.") from None
     header.pop("__metadata__", None)
     return header, 8 + length
 
@@ -111,9 +103,7 @@ def write_safetensors(weights: Weights, folder: Path, advance: Callable[[int], o
         weight_map.update(dict.fromkeys(tensors, name))
     if len(files) > 1:
         metadata = {"total_size": sum(info.nbytes for info in weights.tensors.values())}
-        (folder / INDEX_FILE).write_text(
-            json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2)
-        )
+        (folder / INDEX_FILE).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
 
 
 def _share_out(tensors: dict[str, TensorInfo]) -> list[dict[str, TensorInfo]]:
@@ -129,9 +119,7 @@ def _share_out(tensors: dict[str, TensorInfo]) -> list[dict[str, TensorInfo]]:
     return files
 
 
-def _write_file(
-    weights: Weights, tensors: dict[str, TensorInfo], path: Path, advance: Callable[[int], object]
-) -> None:
+def _write_file(weights: Weights, tensors: dict[str, TensorInfo], path: Path, advance: Callable[[int], object]) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, info in tensors.items():
@@ -142,8 +130,6 @@ def _write_file(
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, info in tensors.items():
-            for index in tiles(
-                info.shape, leading_block(info.shape, BLOCK_BYTES // DTYPES[info.dtype].itemsize)
-            ):
+            for index in tiles(info.shape, leading_block(info.shape, BLOCK_BYTES // DTYPES[info.dtype].itemsize)):
                 block = np.ascontiguousarray(weights.read_tensor(name, index))
                 advance(file.write(block.reshape(-1).view(np.uint8).data))

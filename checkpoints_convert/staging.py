@@ -14,9 +14,7 @@ def check_target(target: Path, *, overwrite: bool) -> None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if not overwrite:
-        raise CheckpointError(
-            f"{target} already exists. Choose another path, or replace it with --overwrite."
-        )
+        raise CheckpointError(f"{target} already exists. Choose another path, or replace it with --overwrite.")
     if not (target / "config.json").is_file():
         raise CheckpointError(
             f"{target} is not a checkpoint (it has no config.json), so --overwrite will not delete it. "
@@ -68,9 +66,7 @@ def _locked(workspace: Path, target: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             held = os.path.samestat(os.fstat(descriptor), workspace.stat())
         if not held:
-            raise CheckpointError(
-                f"Another process is writing {target}. Wait for it, or choose another path."
-            )
+            raise CheckpointError(f"Another process is writing {target}. Wait for it, or choose another path.")
         yield
     finally:
         os.close(descriptor)

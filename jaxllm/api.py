@@ -20,7 +20,7 @@ from jaxllm.inference.compile_cache import enable_compile_cache
 from jaxllm.inference.engine import Engine
 from jaxllm.inference.options import GenerationDefaults, generation_defaults
 from jaxllm.inference.placement import Placement, place
-from jaxllm.inference.request import Completion, Request
+from jaxllm.inference.request import Completion
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
 from jaxllm.model.decoder import Decoder
 from jaxllm.text.chat_template import Messages
@@ -35,12 +35,9 @@ _block_outputs = jax.jit(lambda model, tokens: model.forward(tokens).block_outpu
 class LanguageModel:
     """A model on its devices, with its tokenizer and engine. `load` and `random_model` make one."""
 
-    def __init__(
-        self, placement: Placement, tokenizer: Tokenizer | None, defaults: GenerationDefaults
-    ) -> None:
+    def __init__(self, placement: Placement, tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> None:
         self._model, self.max_batch_size, self.max_length = placement
         self.tokenizer = tokenizer
-        self._options = defaults.options
         self._engine = Engine(self._model, tokenizer, defaults, placement.slots, placement.max_length)
 
     @property
@@ -61,7 +58,7 @@ class LanguageModel:
         return _block_outputs(self._model, self._checked_batch(token_ids))
 
     @overload
-    def generate(self, prompts: Prompt, **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: Prompt, **options: Any) -> Completion: ...
 
     @overload
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]: ...
@@ -69,42 +66,25 @@ class LanguageModel:
     def generate(self, prompts: Any, **options: Any) -> Completion | list[Completion]:
         """One completion for one prompt, as text or ids, and a list for a list. Every prompt is checked first."""
         single = _is_one_prompt(prompts)
-        completions = list(self._complete(self._prepare([prompts] if single else list(prompts), options)))
+        requests = self._engine.prepare([prompts] if single else list(prompts), options)
+        with self._engine.running(requests):
+            completions = [self._engine.wait(request) for request in requests]
         return completions[0] if single else completions
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its slot."""
         self._need_tokenizer()
-        return self._pieces(self._prepare([prompt], options)[0])
+        requests = self._engine.prepare([prompt], options)  # here, so that a bad prompt fails at the call
+
+        def pieces() -> Iterator[str]:
+            with self._engine.running(requests):
+                yield from self._engine.pieces(requests[0])
+
+        return pieces()
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """The assistant's next turn, through the checkpoint's chat template."""
         return self.generate(self._need_tokenizer().encode_chat(messages), **options)
-
-    def _prepare(self, prompts: list[Prompt], options: Mapping[str, Any]) -> list[Request]:
-        settings, requests = self._options.updated(options), []
-        for number, prompt in enumerate(prompts, 1):
-            try:
-                requests.append(self._engine.prepare(prompt, settings))
-            except JaxLLMError as error:
-                raise JaxLLMError(f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
-        return requests
-
-    def _complete(self, requests: list[Request]) -> Iterator[Completion]:
-        with self._engine.running(requests):
-            for request in requests:
-                while not request.done:
-                    self._engine.step()
-                yield request.completion()
-
-    def _pieces(self, request: Request) -> Iterator[str]:
-        with self._engine.running([request]):
-            while not request.done or request.unread:
-                if request.unread:
-                    yield request.unread.popleft()
-                else:
-                    self._engine.step()
-            request.completion()  # raises if it failed
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -115,9 +95,7 @@ class LanguageModel:
         ids, spec = integer_array(token_ids, "token_ids", ("batch", "time")), self._model.spec
         check_vocabulary(ids, spec.vocab_size)
         if ids.shape[1] > spec.context_length:
-            raise JaxLLMError(
-                f"token_ids has {ids.shape[1]} tokens a row, and the context is {spec.context_length}."
-            )
+            raise JaxLLMError(f"token_ids has {ids.shape[1]} tokens a row, and the context is {spec.context_length}.")
         return ids.astype(np.int32)
 
 

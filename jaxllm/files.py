@@ -15,9 +15,7 @@ def decode_text(data: bytes, origin: object) -> str:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise JaxLLMError(
-            f"{origin}, line {line}: not UTF-8 (Shift_JIS or Windows-1252?). Save it as UTF-8."
-        ) from None
+        raise JaxLLMError(f"{origin}, line {line}: not UTF-8 (Shift_JIS or Windows-1252?). Save it as UTF-8.") from None
     if "\0" in text:
         raise JaxLLMError(f"{origin} holds NUL bytes (binary, or UTF-16 without a BOM?). Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

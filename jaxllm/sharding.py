@@ -103,18 +103,13 @@ def _parse(text: str) -> dict[str, int]:
     for item in text.split(","):
         match = re.fullmatch(r"\s*(\w+)\s*=\s*([1-9][0-9]*)\s*", item)
         if not match or match[1] in sizes:
-            raise JaxLLMError(
-                f"Cannot read mesh {text!r}. Give dp, fsdp and tp at most once each, like 'dp=2,tp=4'."
-            )
+            raise JaxLLMError(f"Cannot read mesh {text!r}. Give dp, fsdp and tp at most once each, like 'dp=2,tp=4'.")
         sizes[match[1]] = int(match[2])
     return sizes
 
 
 def _spell(sizes: dict[str, int]) -> str:
-    return (
-        ",".join(f"{name}={size}" for name, size in sizes.items() if size > 1 or name not in MESH_AXES)
-        or "tp=1"
-    )
+    return ",".join(f"{name}={size}" for name, size in sizes.items() if size > 1 or name not in MESH_AXES) or "tp=1"
 
 
 def _fault(spec: ModelSpec, sizes: dict[str, int], devices: int) -> str | None:

@@ -54,9 +54,7 @@ def _write(
         target = Path(destination).expanduser().resolve()
         source = open_source(location, revision, window)
         if source.folder.resolve().is_relative_to(target):
-            raise JaxLLMError(
-                f"Writing {target} would replace the source, {source.folder}. Choose another path."
-            )
+            raise JaxLLMError(f"Writing {target} would replace the source, {source.folder}. Choose another path.")
         check_target(target, overwrite=overwrite)  # before a long download
         weights, side_files = source.open_weights(), source.side_files()
         size = sum(info.nbytes for info in weights.tensors.values())
@@ -68,9 +66,7 @@ def _write(
         )
         write, label = (write_orbax, "Converting") if kind == "orbax" else (write_safetensors, "Exporting")
         with (
-            staged(
-                target, size + sum(path.stat().st_size for path in side_files), overwrite=overwrite
-            ) as folder,
+            staged(target, size + sum(path.stat().st_size for path in side_files), overwrite=overwrite) as folder,
             byte_progress(label, size, shown=progress) as advance,
         ):
             write(weights, folder, advance)
@@ -79,7 +75,5 @@ def _write(
                     shutil.copyfile(path, folder / path.name)
             (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(exclude_defaults=True), "utf-8")
             # Last, because nothing loads without it: the remains of a killed run are never taken for a checkpoint.
-            (folder / "config.json").write_text(
-                json.dumps(source.description.portable_config, indent=2) + "\n"
-            )
+            (folder / "config.json").write_text(json.dumps(source.description.portable_config, indent=2) + "\n")
     return target

@@ -38,16 +38,12 @@ def fill_from(model: Decoder, weights: Weights) -> None:
                 continue
             sharding, holders = parameters[leaf.path].get_value().sharding, defaultdict(list)
             for device, index in sharding.addressable_devices_indices_map(leaf.shape).items():
-                holders[
-                    tuple(part.indices(size) for part, size in zip(index, leaf.shape, strict=True))
-                ].append(device)
+                holders[tuple(part.indices(size) for part, size in zip(index, leaf.shape, strict=True))].append(device)
             reads.append((leaf, sharding, [pool.submit(read_shard, leaf, *item) for item in holders.items()]))
         with as_refusals("read the weights"):
             for leaf, sharding, futures in reads:
                 shards = [shard for future in futures for shard in future.result()]
-                parameters[leaf.path].set_value(
-                    jax.make_array_from_single_device_arrays(leaf.shape, sharding, shards)
-                )
+                parameters[leaf.path].set_value(jax.make_array_from_single_device_arrays(leaf.shape, sharding, shards))
     finally:
         pool.shutdown(cancel_futures=True)
 

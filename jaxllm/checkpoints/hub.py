@@ -30,9 +30,7 @@ def download_weights(repo: str, folder: Path) -> None:
 def _explain(repo: str, revision: str | None, error: Exception) -> str:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
-        return (
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
-        )
+        return f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo} has no revision {revision!r} on the hub."
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):

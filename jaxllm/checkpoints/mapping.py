@@ -22,9 +22,7 @@ def tensor_mapping(description: Description) -> list[Leaf]:
             continue  # such as a tied head
         shape = parameter.get_value().shape
         split = [at for at, axis in enumerate(parameter.axes, int(stacked)) if "tp" in RULES[axis]]
-        leaves.append(
-            Leaf(PREFIX + path, shape, tensors, stacked, rows_taken[tensors], min(split, default=None))
-        )
+        leaves.append(Leaf(PREFIX + path, shape, tensors, stacked, rows_taken[tensors], min(split, default=None)))
         rows_taken[tensors] += shape[-2] if len(parameter.axes) > 1 else 0
     assert not parameters, f"the family names no tensor for {list(parameters)}"
     return leaves

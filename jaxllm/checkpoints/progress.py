@@ -14,9 +14,7 @@ def byte_progress(label: str, total: int, *, shown: bool) -> Iterator[Callable[[
     console = Console(stderr=True)
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
     drawn = shown and console.is_terminal
-    with progress.Progress(
-        label, *columns, progress.TimeRemainingColumn(), console=console, disable=not drawn
-    ) as bar:
+    with progress.Progress(label, *columns, progress.TimeRemainingColumn(), console=console, disable=not drawn) as bar:
         task = bar.add_task(label, total=total)
         done = 0
 

@@ -60,12 +60,8 @@ def open_source(source: Location, revision: str | None = None, window: int | Non
         raise JaxLLMError(f"{hub_id or folder} has no config.json, so it is not a checkpoint.")
     manifest = read_manifest(folder)
     if hub_id and manifest.weights == "orbax":
-        raise JaxLLMError(
-            f"{hub_id} is a converted checkpoint. Fetch it with `hf download`, and give its folder."
-        )
-    description = describe(
-        read_json(config), str(config), folder, manifest.window if window is None else window
-    )
+        raise JaxLLMError(f"{hub_id} is a converted checkpoint. Fetch it with `hf download`, and give its folder.")
+    description = describe(read_json(config), str(config), folder, manifest.window if window is None else window)
     return Source(folder, hub_id, manifest, description)
 
 

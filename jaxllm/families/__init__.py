@@ -11,9 +11,7 @@ from jaxllm.families.description import Description
 _FAMILIES = {"plamo3": plamo3.describe, "llama": llama.describe}
 
 
-def describe(
-    config: dict[str, Any], where: str, folder: Path | None = None, window: int | None = None
-) -> Description:
+def describe(config: dict[str, Any], where: str, folder: Path | None = None, window: int | None = None) -> Description:
     """`where` names the config in errors, `folder` holds the files beside it, and `window` overrides both."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in _FAMILIES:

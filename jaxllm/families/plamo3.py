@@ -93,9 +93,7 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
         repeats=repeats,
         tail=tail,
         final_norm=norm,
-        head_rows=None
-        if config.tie_word_embeddings
-        else config.vocab_size + -config.vocab_size % _HEAD_PADDING,
+        head_rows=None if config.tie_word_embeddings else config.vocab_size + -config.vocab_size % _HEAD_PADDING,
         embedding_scale=config.hidden_size**0.5 if config.scale_embedding else 1.0,
     )
     blocks = {path: f"model.layers.layers.{{}}.{name}.weight" for path, name in _BLOCK_TENSORS.items()}
@@ -138,9 +136,7 @@ def _global_rope(config: _Config, where: str) -> RopeSpec:
     if not (theta := config.rope_theta or config.rope_global_theta or nested.get("rope_theta")):
         raise JaxLLMError(f"{where}: rope_theta is missing. Engines disagree on its default, so add it.")
     if nested.get("rope_type", "yarn") not in ("yarn", "default"):
-        raise JaxLLMError(
-            f"{where}: PLaMo 3 has no rope_type {nested['rope_type']!r}, only yarn and default."
-        )
+        raise JaxLLMError(f"{where}: PLaMo 3 has no rope_type {nested['rope_type']!r}, only yarn and default.")
     if config.yarn_factor in (None, 1):
         return rope_spec({"rope_theta": theta}, config.head_dim, where)
     if not (original := config.initial_context_length or nested.get("original_max_position_embeddings")):

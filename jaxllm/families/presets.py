@@ -19,7 +19,5 @@ def config_path(name: str | Path) -> Path:
         return _FOLDER / f"{name}.json"
     path = Path(name).expanduser()
     if not path.exists():
-        raise JaxLLMError(
-            f"{str(name)!r} is neither a path nor a preset. Presets: {', '.join(preset_names())}."
-        )
+        raise JaxLLMError(f"{str(name)!r} is neither a path nor a preset. Presets: {', '.join(preset_names())}.")
     return path / "config.json" if path.is_dir() else path

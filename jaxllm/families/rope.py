@@ -87,7 +87,5 @@ def _yarn(frequencies: Frequencies, rope: _Yarn) -> tuple[Frequencies, float]:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * half - 1)
     ramp = np.clip((np.arange(half) - low) / ((high - low) or 1e-3), 0, 1)
-    amplitude = (
-        gain(rope.mscale) / gain(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else gain(1)
-    )
+    amplitude = gain(rope.mscale) / gain(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else gain(1)
     return frequencies * (1 - ramp + ramp / rope.factor), rope.attention_factor or amplitude

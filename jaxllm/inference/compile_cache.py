@@ -17,9 +17,7 @@ def enable_compile_cache() -> None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxllm" / "xla"
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:
-        warnings.warn(
-            f"Compiled programs will not be kept: {error}. Set JAX_COMPILATION_CACHE_DIR.", stacklevel=2
-        )
+        warnings.warn(f"Compiled programs will not be kept: {error}. Set JAX_COMPILATION_CACHE_DIR.", stacklevel=2)
         return
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has a cache

@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.inference.options import GenerationDefaults, SamplingOptions
-from jaxllm.inference.request import Request
+from jaxllm.inference.request import Completion, Request
 from jaxllm.inference.runner import Runner
 from jaxllm.inference.sampling import Sampled
 from jaxllm.inference.scheduler import Scheduler, Step
@@ -55,9 +55,7 @@ class Engine:
             max_length,
         )
         ids = np.arange(model.spec.vocab_size)
-        allowed = (ids < (tokenizer.vocab_size if tokenizer else len(ids))) & ~np.isin(
-            ids, [*defaults.suppressed_ids]
-        )
+        allowed = (ids < (tokenizer.vocab_size if tokenizer else len(ids))) & ~np.isin(ids, [*defaults.suppressed_ids])
         self._runner = Runner(model, slots, max_length, allowed)
         short, long = model.backend.prefill_chunks
         chunks = (short, long if max_length > long // 2 else short)
@@ -67,26 +65,15 @@ class Engine:
         self._compiled = False
         self._clock = 0.0
 
-    def prepare(self, prompt: Any, options: SamplingOptions) -> Request:
-        """Checks a prompt, as text or ids, and changes nothing."""
-        ids = self._prompt_ids(prompt)
-        if len(ids) >= self._max_length:
-            context = self._model.spec.context_length
-            advice = f"Raise max_length (the model allows {context})" if len(ids) < context else "Shorten it"
-            raise JaxLLMError(
-                f"The prompt has {len(ids)} tokens, and max_length is {self._max_length} for it and the reply. {advice}."
-            )
-        if options.stop and not self._tokenizer:
-            raise JaxLLMError(f"Stop strings need a tokenizer, and this model {NO_TOKENIZER}.")
-        if options.seed is None:
-            options = options.model_copy(update={"seed": secrets.randbits(64)})
-        return Request(
-            ids,
-            options,
-            limit=min(options.max_new_tokens, self._max_length - len(ids)),
-            stop_ids=frozenset() if options.ignore_eos else self._defaults.stop_ids,
-            text=TextStream(self._tokenizer, ids, options.stop) if self._tokenizer else None,
-        )
+    def prepare(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> list[Request]:
+        """Checks the options and every prompt, as text or ids, and starts nothing."""
+        settings, requests = self._defaults.options.updated(options), []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                requests.append(self._request(prompt, settings))
+            except JaxLLMError as error:
+                raise JaxLLMError(f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+        return requests
 
     @contextmanager
     def running(self, requests: list[Request]) -> Iterator[None]:
@@ -99,6 +86,21 @@ class Engine:
         finally:
             for request in requests:
                 request.fail("The request was cancelled.")
+
+    def wait(self, request: Request) -> Completion:
+        while not request.done:
+            self.step()
+        return request.completion()
+
+    def pieces(self, request: Request) -> Iterator[str]:
+        while True:
+            done = request.done  # read first: another thread's step may add the last piece at any time
+            while request.unread:
+                yield request.unread.popleft()
+            if done:
+                request.completion()  # raises if it failed
+                return
+            self.step()
 
     def compile(self) -> None:
         """Compiles every shape that a step can have, so that no later request waits for the compiler."""
@@ -155,6 +157,26 @@ class Engine:
         self._in_flight.clear()
         for request in (*flying, *self._scheduler.drop_all()):
             request.fail(f"Generation was interrupted by {error!r}.")
+
+    def _request(self, prompt: Any, options: SamplingOptions) -> Request:
+        ids = self._prompt_ids(prompt)
+        if len(ids) >= self._max_length:
+            context = self._model.spec.context_length
+            advice = f"Raise max_length (the model allows {context})" if len(ids) < context else "Shorten it"
+            raise JaxLLMError(
+                f"The prompt has {len(ids)} tokens, but max_length is {self._max_length}, reply included. {advice}."
+            )
+        if options.stop and not self._tokenizer:
+            raise JaxLLMError(f"Stop strings need a tokenizer, and this model {NO_TOKENIZER}.")
+        if options.seed is None:
+            options = options.model_copy(update={"seed": secrets.randbits(64)})
+        return Request(
+            ids,
+            options,
+            limit=min(options.max_new_tokens, self._max_length - len(ids)),
+            stop_ids=frozenset() if options.ignore_eos else self._defaults.stop_ids,
+            text=TextStream(self._tokenizer, ids, options.stop) if self._tokenizer else None,
+        )
 
     def _prompt_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

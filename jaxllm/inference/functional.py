@@ -22,9 +22,7 @@ from jaxllm.spec import ModelSpec
 
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
     """An empty cache on the model's devices, for `batch_size` rows of up to `max_length` tokens."""
-    shapes = cache_shapes(
-        model, positive_int("batch_size", batch_size), checked_max_length(model.spec, max_length)
-    )
+    shapes = cache_shapes(model, positive_int("batch_size", batch_size), checked_max_length(model.spec, max_length))
     if not fits(model, shapes):
         raise too_large(model, shapes, "Lower batch_size or max_length")
     return allocate(shapes)
@@ -49,13 +47,9 @@ def prefill(
     _check_rows(cache, tokens=batch, lengths=len(lengths))
     if isinstance(lengths, np.ndarray):
         if lengths.min() < 0 or lengths.max() > time:
-            raise JaxLLMError(
-                f"lengths must be from 0 to {time}, the width of tokens, not {lengths.tolist()}."
-            )
+            raise JaxLLMError(f"lengths must be from 0 to {time}, the width of tokens, not {lengths.tolist()}.")
         if lengths.max() > cache.max_length:
-            raise JaxLLMError(
-                f"A row has {lengths.max()} tokens, and the cache's max_length is {cache.max_length}."
-            )
+            raise JaxLLMError(f"A row has {lengths.max()} tokens, and the cache's max_length is {cache.max_length}.")
         if isinstance(tokens, np.ndarray):
             check_vocabulary(tokens[np.arange(time) < lengths[:, None]], model.spec.vocab_size)
     if chunk_size is None:
@@ -66,9 +60,7 @@ def prefill(
     return _prefill(model, cache, padded, lengths, time, chunk_size)
 
 
-def decode(
-    model: Decoder, cache: Cache, tokens: Int[Any, " batch"]
-) -> tuple[Float[Array, "batch vocab"], Cache]:
+def decode(model: Decoder, cache: Cache, tokens: Int[Any, " batch"]) -> tuple[Float[Array, "batch vocab"], Cache]:
     """Appends one token to each row, and gives the float32 logits after it. It consumes `cache`.
 
     A full row is left as it is, and gets NaN.
@@ -82,9 +74,7 @@ def decode(
 
 def checked_max_length(spec: ModelSpec, max_length: int) -> int:
     if positive_int("max_length", max_length) > spec.context_length:
-        raise JaxLLMError(
-            f"max_length is {max_length}, but the model's context is {spec.context_length} tokens."
-        )
+        raise JaxLLMError(f"max_length is {max_length}, but the model's context is {spec.context_length} tokens.")
     return int(max_length)
 
 
@@ -128,9 +118,7 @@ def _append(
 
     def step(index: Array, carry: tuple[Array, list[Ring]]) -> tuple[Array, list[Ring]]:
         done = jnp.minimum(index * chunk_size, lengths)
-        span = Span(
-            jnp.arange(batch, dtype=jnp.int32), cache.lengths + done, jnp.minimum(lengths - done, chunk_size)
-        )
+        span = Span(jnp.arange(batch, dtype=jnp.int32), cache.lengths + done, jnp.minimum(lengths - done, chunk_size))
         last, rings = run_chunk(
             model, carry[1], lax.dynamic_slice_in_dim(tokens, index * chunk_size, chunk_size, 1), span
         )

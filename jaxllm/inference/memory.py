@@ -57,13 +57,9 @@ def too_large(model: Decoder, cache: Any, smaller_cache: str) -> JaxLLMError:
     if model.dtype.itemsize > 2:
         advice.append("Use dtype bfloat16")
     if model.backend.platform == "gpu":
-        advice.append(
-            "Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, since JAX takes only 75% of a card by default"
-        )
+        advice.append("Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, since JAX takes only 75% of a card by default")
     return JaxLLMError(
         f"The model does not fit in memory: on mesh {describe_mesh(mesh)}, each device needs "
         f"{weight_bytes(model) / 2**30:.2f} GiB for {model.dtype} weights and {shard_bytes(cache) / 2**30:.2f} GiB "
-        f"for the cache, and can use {_USABLE * device_capacity(mesh) / 2**30:.2f} GiB. "
-        + ". ".join(advice)
-        + "."
+        f"for the cache, and can use {_USABLE * device_capacity(mesh) / 2**30:.2f} GiB. " + ". ".join(advice) + "."
     )

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt
 from jaxllm.errors import JaxLLMError, validated
 
 MAX_LOGPROBS = 20
+DEFAULT_SLOTS = 8  # requests that run at once
 
 # Settings of transformers' generate that change its output and have no counterpart here, with their "off".
 _UNSUPPORTED = {
@@ -35,15 +36,15 @@ def _listed(value: Any) -> Any:
 
 class SamplingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     max_new_tokens: NonNegativeInt = 256
-    temperature: float = Field(0.0, ge=0)  # 0 is greedy
-    top_k: int = Field(0, ge=0, lt=2**31)  # 0 is off
-    top_p: float = Field(1.0, gt=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=1e-6, le=1e6)
-    seed: int | None = Field(None, ge=0, lt=2**64)
+    temperature: float = Field(default=0.0, ge=0)  # 0 is greedy
+    top_k: int = Field(default=0, ge=0, lt=2**31)  # 0 is off
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=1e-6, le=1e6)
+    seed: int | None = Field(default=None, ge=0, lt=2**64)
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)] = ()
     ignore_eos: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
     def updated(self, options: Mapping[str, Any]) -> "SamplingOptions":
         """These options with `options` on top. None keeps the value here."""

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.inference.functional import checked_max_length
 from jaxllm.inference.memory import fits, too_large
+from jaxllm.inference.options import DEFAULT_SLOTS
 from jaxllm.inference.runner import slot_shapes
 from jaxllm.kernels.choose import checked_backend, preferred_backend
 from jaxllm.model.decoder import Decoder
@@ -21,7 +22,6 @@ from jaxllm.sharding import candidate_meshes
 from jaxllm.spec import ModelSpec
 
 DEFAULT_MAX_LENGTH = 4096
-DEFAULT_SLOTS = 8
 _SHORTEST_DEFAULT = 512
 _FITS_IN_CPU_CACHE = 8 * 10**6  # parameters
 
@@ -54,14 +54,10 @@ def place(
     raise too_large(model, state, "Lower max_length or max_batch_size")
 
 
-def _engine_sizes(
-    spec: ModelSpec, mesh: Mesh, max_length: int | None, slots: int | None
-) -> Iterator[tuple[int, int]]:
+def _engine_sizes(spec: ModelSpec, mesh: Mesh, max_length: int | None, slots: int | None) -> Iterator[tuple[int, int]]:
     """Slots are given up first, because fewer of them only queue requests."""
     length = (
-        min(spec.context_length, DEFAULT_MAX_LENGTH)
-        if max_length is None
-        else checked_max_length(spec, max_length)
+        min(spec.context_length, DEFAULT_MAX_LENGTH) if max_length is None else checked_max_length(spec, max_length)
     )
     groups = mesh.shape["dp"] * mesh.shape["fsdp"]
     count = groups * -(-DEFAULT_SLOTS // groups) if slots is None else positive_int("max_batch_size", slots)
@@ -85,9 +81,7 @@ def _default_dtypes(spec: ModelSpec, mesh: Mesh, stored_as_bfloat16: bool) -> li
     narrow, wide = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
     if mesh.devices.flat[0].platform != "cpu":
         return [narrow]
-    parameters = sum(
-        math.prod(parameter.get_value().shape) for parameter in named_parameters(Decoder(spec)).values()
-    )
+    parameters = sum(math.prod(parameter.get_value().shape) for parameter in named_parameters(Decoder(spec)).values())
     # BF16 wins only where the CPU multiplies it natively, and is not worth rounding other weights for.
     if stored_as_bfloat16 and parameters > _FITS_IN_CPU_CACHE and _cpu_multiplies_bfloat16():
         return [narrow]

@@ -38,9 +38,7 @@ def slot_shapes(model: Decoder, slots: int, max_length: int) -> Slots:
 
 
 class Runner:
-    def __init__(
-        self, model: Decoder, slots: int, max_length: int, allowed: Bool[np.ndarray, " vocab"]
-    ) -> None:
+    def __init__(self, model: Decoder, slots: int, max_length: int, allowed: Bool[np.ndarray, " vocab"]) -> None:
         self._model, self._allowed = model, allowed
         # Flattened once: doing it on every call costs as much as a small model's step.
         self._weights, self._structure = jax.tree.flatten(model)
@@ -55,9 +53,7 @@ class Runner:
         options: dict[str, Any] = self._model.backend.compiler_options
         with ThreadPoolExecutor() as pool:
             forward = {shape: pool.submit(self.lower_forward(*shape).compile, options) for shape in shapes}
-            samplers = {
-                rows: pool.submit(self.lower_sample(rows).compile) for rows in {rows for rows, _ in shapes}
-            }
+            samplers = {rows: pool.submit(self.lower_sample(rows).compile) for rows in {rows for rows, _ in shapes}}
         self._forward = {shape: future.result() for shape, future in forward.items()}
         self._sample = {rows: future.result() for rows, future in samplers.items()}
 
@@ -69,9 +65,7 @@ class Runner:
             if request and step.prefill:
                 tokens[row, :length] = request.prompt[start : start + length]
         places = np.array([(entry.slot, entry.start, entry.length) for entry in step.entries], np.int32).T
-        options = RowOptions.of(
-            [e.request.options if e.request and e.samples else _IDLE for e in step.entries]
-        )
+        options = RowOptions.of([e.request.options if e.request and e.samples else _IDLE for e in step.entries])
         # The state is donated. If a call fails it stays unset, and the next step starts from a fresh one.
         state, self._state = self._state or allocate(self._shapes), None
         logits, state = self._forward[rows, step.width](self._weights, state, tokens, places)
@@ -82,13 +76,11 @@ class Runner:
 
     def lower_forward(self, rows: int, width: int) -> Lowered:
         def forward(weights: list[Array], state: Slots, tokens: Array, places: Array) -> tuple[Array, Slots]:
-            return _forward(self._structure.unflatten(weights), state, tokens, Span(*places))
+            return _forward(jax.tree.unflatten(self._structure, weights), state, tokens, Span(*places))
 
         kept = jax.tree.map(lambda shape: shape.sharding, self._shapes)
         program = jax.jit(forward, donate_argnums=1, out_shardings=(self._logits(rows).sharding, kept))
-        return program.lower(
-            self._weights, self._shapes, self._integers(rows, width), self._integers(3, rows)
-        )
+        return program.lower(self._weights, self._shapes, self._integers(rows, width), self._integers(3, rows))
 
     def lower_sample(self, rows: int) -> Lowered:
         def choose(
@@ -99,9 +91,7 @@ class Runner:
             sampled = sample(logits, jnp.asarray(self._allowed), seen[slots], starts + lengths, options)
             return sampled, last.at[slots].set(jnp.where(lengths > 0, sampled.tokens, last[slots]))
 
-        options = jax.tree.map(
-            lambda x: placeholder(x.shape, x.dtype, self._everywhere), RowOptions.of([_IDLE] * rows)
-        )
+        options = jax.tree.map(lambda x: placeholder(x.shape, x.dtype, self._everywhere), RowOptions.of([_IDLE] * rows))
         arguments = (
             self._logits(rows),
             self._shapes.seen,
@@ -116,9 +106,7 @@ class Runner:
 
     def _logits(self, rows: int) -> Any:
         shape = (rows, self._model.spec.vocab_size)
-        return placeholder(
-            shape, jnp.float32, sharding_for(self._model.backend.mesh, shape, ("batch", "vocab"))
-        )
+        return placeholder(shape, jnp.float32, sharding_for(self._model.backend.mesh, shape, ("batch", "vocab")))
 
 
 def _forward(

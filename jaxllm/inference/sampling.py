@@ -62,9 +62,7 @@ def sample(
     scores = jnp.where(allowed, scores, -jnp.inf)
     greedy = options.temperature[:, 0] == 0
     best = scores.argmax(axis=-1)
-    tokens = lax.cond(
-        greedy.all(), lambda: best, lambda: jnp.where(greedy, best, _draw(scores, positions, options))
-    )
+    tokens = lax.cond(greedy.all(), lambda: best, lambda: jnp.where(greedy, best, _draw(scores, positions, options)))
 
     logprobs = jax.nn.log_softmax(logits)
     top = (len(logits), min(MAX_LOGPROBS, logits.shape[1]))
@@ -115,6 +113,4 @@ def _nearest(
         return jnp.where(below < target, raised, threshold)
 
     steps = jnp.where(enabled.any(), 31, 0).astype(jnp.int32)
-    return ~enabled | (
-        ranks <= lax.fori_loop(jnp.int32(0), steps, settle_bit, jnp.zeros(target.shape, jnp.int32))
-    )
+    return ~enabled | (ranks <= lax.fori_loop(jnp.int32(0), steps, settle_bit, jnp.zeros(target.shape, jnp.int32)))

@@ -58,9 +58,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         while self._waiting:
-            free = max(
-                ([slot for slot in group if slot not in self._running] for group in self._groups), key=len
-            )
+            free = max(([slot for slot in group if slot not in self._running] for group in self._groups), key=len)
             if not free:
                 return
             if _wants_more(request := self._waiting.popleft()):

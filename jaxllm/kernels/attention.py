@@ -70,20 +70,16 @@ def _on_device(
         ring = _write(ring, keys, values, layer, span)
 
     def over(source: Ring, layer: Array, span: Span, key_ends: Array) -> Partial:
-        tiling = Tiling(
-            group, query_block, block_size(source.keys.shape[3], backend.key_block), window, scale
-        )
+        tiling = Tiling(group, query_block, block_size(source.keys.shape[3], backend.key_block), window, scale)
         folded = _fold(_pad_time(queries, query_block), group)
         if backend.attention == "pallas":
             from jaxllm.kernels import attention_pallas  # slow to import
 
             interpret = backend.platform != "tpu"
             return attention_pallas.attend(folded, source, layer, span, key_ends, tiling, interpret=interpret)
-        if backend.platform == "cpu":
-            folded = folded.astype(jnp.float32)
-        return attention_xla.attend(
-            folded, source, layer, span, key_ends, tiling, differentiable=ring is None
-        )
+        if backend.platform == "cpu" and min(query_block, tiling.key_block) < 64:
+            folded = folded.astype(jnp.float32)  # small BF16 products are slower than float32 there
+        return attention_xla.attend(folded, source, layer, span, key_ends, tiling, differentiable=ring is None)
 
     def over_new_keys() -> Partial:
         new = Ring(*(_pad_time(x, min(time, backend.key_block)).swapaxes(1, 2)[None] for x in (keys, values)))
@@ -124,9 +120,7 @@ def _write(
     steps = jnp.arange(time, dtype=jnp.int32)
     remaining = span.lengths[:, None] - steps
     # Padding, and tokens that this same chunk would overwrite, aim past the end and are dropped.
-    slots = jnp.where(
-        (remaining > 0) & (remaining <= capacity), (span.starts[:, None] + steps) % capacity, capacity
-    )
+    slots = jnp.where((remaining > 0) & (remaining <= capacity), (span.starts[:, None] + steps) % capacity, capacity)
     # On TPU a dynamic_update_slice, or a scatter that leaves the heads as a slice, copies the whole cache.
     where = (layer, span.rows[:, None, None], jnp.arange(heads), slots[:, :, None])
     pairs = zip(ring, (keys, values), strict=True)
@@ -138,9 +132,7 @@ def _query_block(backend: Backend, group: int) -> int:
     return max(backend.query_block >> max((group - 1).bit_length() - 2, 0), min(backend.query_block, 16))
 
 
-def _pad_time(
-    x: Float[Array, "batch time heads dim"], multiple: int
-) -> Float[Array, "batch padded heads dim"]:
+def _pad_time(x: Float[Array, "batch time heads dim"], multiple: int) -> Float[Array, "batch padded heads dim"]:
     return jnp.pad(x, ((0, 0), (0, -x.shape[1] % multiple), (0, 0), (0, 0)))
 
 

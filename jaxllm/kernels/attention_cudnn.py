@@ -8,9 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels.backend import Backend
 
-IMPLEMENTATION: Literal["cudnn", "xla"] = (
-    "cudnn"  # JAX's other one takes the same arguments, and runs anywhere
-)
+IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"  # JAX's other one takes the same arguments, and runs anywhere
 
 
 def applies(queries: Float[Array, "batch time heads dim"], backend: Backend) -> bool:

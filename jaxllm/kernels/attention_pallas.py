@@ -40,16 +40,12 @@ def attend(
     firsts, counts = tiling.visits(span, key_ends, query_blocks)
     # Decode has few lines, so it takes several heads a step to spread the step's fixed cost.
     head_bytes = max(size * dim * ring.keys.dtype.itemsize, block_lines * max(size, dim) * 4)
-    step_heads = max(
-        n for n in range(1, heads + 1) if heads % n == 0 and (n == 1 or n * head_bytes <= _STEP_BYTES)
-    )
+    step_heads = max(n for n in range(1, heads + 1) if heads % n == 0 and (n == 1 or n * head_bytes <= _STEP_BYTES))
 
     def query_index(entry: Array, head: Array, block: Array, *_: Ref) -> tuple[Array | int, ...]:
         return entry, head, block, 0
 
-    def key_index(
-        entry: Array, head: Array, block: Array, step: Array, *scalars: Ref
-    ) -> tuple[Array | int, ...]:
+    def key_index(entry: Array, head: Array, block: Array, step: Array, *scalars: Ref) -> tuple[Array | int, ...]:
         layer, rows, _, _, firsts, counts = scalars
         at = entry * query_blocks + block
         # Steps past the last needed block name it again, which fetches nothing.
@@ -71,9 +67,7 @@ def attend(
             out_specs=[pl.BlockSpec((None, *shape), query_index) for shape in (wide, column)],
             scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in (column, column, wide)],
         ),
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")
-        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")),
         interpret=interpret,
         name="decode_attention" if lines == tiling.group else "prefill_attention",
     )
@@ -106,9 +100,7 @@ def _kernel(tiling: Tiling, query_blocks: int, *refs: Ref) -> None:
             starts[entry] + block * tiling.query_block,
             key_ends[entry],
         )
-        store(
-            tiling.accumulate(load(), queries[...], from_storage(keys[...]), from_storage(values[...]), mask)
-        )
+        store(tiling.accumulate(load(), queries[...], from_storage(keys[...]), from_storage(values[...]), mask))
 
     @pl.when(step == pl.num_programs(3) - 1)
     def _finish() -> None:

@@ -48,9 +48,7 @@ def attend(
                 key_ends[:, None, None],
             )
             mask = jnp.repeat(mask, heads, axis=0)
-            return tiling.accumulate(
-                state, block_queries, read(ring.keys, blocks), read(ring.values, blocks), mask
-            )
+            return tiling.accumulate(state, block_queries, read(ring.keys, blocks), read(ring.values, blocks), mask)
 
         def visit_if_needed(index: Array, state: Softmax) -> Softmax:
             return lax.cond(index < count.max(), visit, lambda _, state: state, index, state)

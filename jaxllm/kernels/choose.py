@@ -24,7 +24,7 @@ def preferred_backend(mesh: Mesh) -> Backend:
     if platform == "gpu":
         # Each step of an XLA loop is several launches here, so the blocks are large.
         return Backend(mesh, "cudnn", query_block=1024, key_block=1024, prefill_chunks=(128, 2048))
-    return Backend(mesh, "xla", query_block=128, key_block=128, prefill_chunks=(64, 512))
+    return Backend(mesh, "xla", query_block=256, key_block=256, prefill_chunks=(64, 512))
 
 
 def checked_backend(backend: Backend, spec: ModelSpec, dtype: DTypeLike) -> Backend:

@@ -59,6 +59,4 @@ class Attention(nnx.Module):
         self, x: Float[Array, "batch time features"], backend: Backend
     ) -> Float[Array, "batch time heads dim"]:
         x = constrain(x, backend.mesh, "batch", None, "heads")
-        return constrain(
-            x.reshape(*x.shape[:2], -1, self.spec.head_dim), backend.mesh, "batch", None, "heads", None
-        )
+        return constrain(x.reshape(*x.shape[:2], -1, self.spec.head_dim), backend.mesh, "batch", None, "heads", None)

@@ -40,9 +40,7 @@ class Decoder(nnx.Module):
         """A decoder of shapes alone, which `placed` assigns to devices and a loader fills."""
         self.spec = spec
         self.embedding = declare((spec.vocab_size, spec.dim), ("vocab", "embed"))
-        self.blocks = nnx.List(
-            [_stacked(Block(block, spec.dim), len(layers)) for block, layers in spec.stacks]
-        )
+        self.blocks = nnx.List([_stacked(Block(block, spec.dim), len(layers)) for block, layers in spec.stacks])
         self.final_norm = RMSNorm(spec.final_norm, spec.dim)
         if spec.head_rows:
             self.head = declare((spec.head_rows, spec.dim), ("vocab", "embed"))
@@ -94,9 +92,7 @@ class Decoder(nnx.Module):
         outputs = []
         for part in (slice(length), slice(length, None)):  # the period, then the tail
             if blocks[part]:
-                (x, held[part]), stacked = scan_stacks(
-                    run_period, (x, held[part]), blocks[part], self.backend
-                )
+                (x, held[part]), stacked = scan_stacks(run_period, (x, held[part]), blocks[part], self.backend)
                 outputs.append(stacked.reshape(-1, *x.shape))
         return Forward(x, [ring for ring in held if ring is not None], jnp.concatenate(outputs))
 
@@ -104,9 +100,7 @@ class Decoder(nnx.Module):
     def embed(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time dim"]:
         # An id out of range gives NaN, where JAX would silently read another row.
         x = self.embedding.get_value().at[tokens].get(mode="fill", wrap_negative_indices=False)
-        return constrain(
-            x * jnp.asarray(self.spec.embedding_scale, x.dtype), self.backend.mesh, "batch", None, None
-        )
+        return constrain(x * jnp.asarray(self.spec.embedding_scale, x.dtype), self.backend.mesh, "batch", None, None)
 
     @jax.named_scope("head")
     def logits(self, hidden: Float[Array, "batch time dim"]) -> Float[Array, "batch time vocab"]:

@@ -1,6 +1,7 @@
 """The gated feed-forward layer."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -19,5 +20,6 @@ class MLP(nnx.Module):
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "batch time dim"], backend: Backend) -> Float[Array, "batch time dim"]:
         gate, up = linear(x, self.gate.get_value(), backend), linear(x, self.up.get_value(), backend)
-        hidden = constrain(jax.nn.silu(gate) * up, backend.mesh, "batch", None, "mlp")
+        hidden = (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype)
+        hidden = constrain(hidden, backend.mesh, "batch", None, "mlp")
         return constrain(linear(hidden, self.down.get_value(), backend), backend.mesh, "batch", None, None)

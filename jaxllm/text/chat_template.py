@@ -30,9 +30,7 @@ def find_template(folder: Path, configured: str | list[dict[str, str]] | None) -
 def checked_messages(messages: Messages) -> list[dict[str, Any]]:
     """Content given as a list of text parts is joined, since most templates expect a string."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise JaxLLMError(
-            'messages must be a list like [{"role": "user", "content": "Hello"}], and not empty.'
-        )
+        raise JaxLLMError('messages must be a list like [{"role": "user", "content": "Hello"}], and not empty.')
     checked = []
     for number, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -76,9 +74,7 @@ def _compile(template: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     # Jinja's own tojson escapes HTML and everything outside ASCII.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(template)

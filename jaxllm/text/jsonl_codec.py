@@ -35,9 +35,7 @@ class JsonlCodec:
             try:
                 self._add_row(id_, *json.loads(line)[:3])
             except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
-                raise JaxLLMError(
-                    f"{path}, line {id_ + 1}: expected [piece, score, kind] ({error})."
-                ) from None
+                raise JaxLLMError(f"{path}, line {id_ + 1}: expected [piece, score, kind] ({error}).") from None
         if len(self._byte_ids) != 256:
             raise JaxLLMError(f"{path} has {len(self._byte_ids)} of the 256 BYTE pieces. Is it truncated?")
         self.vocab_size = len(self._bytes)

@@ -17,9 +17,7 @@ from jaxllm.text.jsonl_codec import JsonlCodec
 
 NO_TOKENIZER = "has no tokenizer.json or tokenizer.jsonl (a SentencePiece tokenizer.model is not read)"
 
-Token = Annotated[
-    str | None, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)
-]
+Token = Annotated[str | None, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)]
 
 
 class _Config(BaseModel):
@@ -59,9 +57,7 @@ class Tokenizer:
         except TypeError:
             raise JaxLLMError("decode takes one sequence of integer token ids.") from None
         if bad := [id_ for id_ in checked if not 0 <= id_ < self.vocab_size]:
-            raise JaxLLMError(
-                f"Token id {bad[0]} is out of range: the tokenizer has {self.vocab_size} ids, from 0."
-            )
+            raise JaxLLMError(f"Token id {bad[0]} is out of range: the tokenizer has {self.vocab_size} ids, from 0.")
         if skip_special_tokens:
             special = set(self._codec.special_tokens.values())
             checked = [id_ for id_ in checked if id_ not in special]
@@ -74,13 +70,9 @@ class Tokenizer:
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
         """Ids of a rendered chat. Only the template makes special tokens, so a message cannot forge a turn."""
         if self.chat_template is None:
-            raise JaxLLMError(
-                "This checkpoint has no chat template. Use generate with a plain prompt instead."
-            )
+            raise JaxLLMError("This checkpoint has no chat template. Use generate with a plain prompt instead.")
         special = self._codec.special_tokens
-        pattern = re.compile(
-            f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})"
-        )
+        pattern = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
         # A mark inside each special token's text carries it through the template unrecognised.
         mark = secrets.token_hex(16)
         variables = {"add_generation_prompt": add_generation_prompt, **self._named_tokens}
@@ -90,9 +82,7 @@ class Tokenizer:
         ids = []
         for part in pattern.split(text):
             ids += (
-                [special[part]]
-                if part in special
-                else self._codec.encode(part.replace(mark, ""), match_special=False)
+                [special[part]] if part in special else self._codec.encode(part.replace(mark, ""), match_special=False)
             )
         return self._with_one_prefix(ids)
 
@@ -138,7 +128,5 @@ def _checked_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise JaxLLMError(
-            f"The text is not valid Unicode at character {error.start}. Was it read as UTF-8?"
-        ) from None
+        raise JaxLLMError(f"The text is not valid Unicode at character {error.start}. Was it read as UTF-8?") from None
     return text

@@ -1,0 +1,1 @@
+"""Tools for checking a model, as opposed to running it."""

@@ -1,0 +1,42 @@
+"""The `jaxllm` command: a file for each verb. They import JAX only when they run, so `--help` is quick."""
+
+import io
+import os
+import sys
+
+import typer
+
+from jaxllm.cli.chat import chat
+from jaxllm.cli.convert import convert, export
+from jaxllm.cli.generate import generate
+from jaxllm.errors import JaxLLMError
+
+
+def main() -> None:
+    app = _app()
+    app.info.help = "Convert and run language models in JAX."
+    for verb in (convert, export, generate, chat):
+        app.command()(verb)
+    _run(app)
+
+
+def convert_main() -> None:
+    app = _app()
+    app.command()(convert)
+    _run(app)
+
+
+def _app() -> typer.Typer:
+    return typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _run(app: typer.Typer) -> None:
+    # JAX's default, 75% of a card, is just too little for the 31B on an H100.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        app()
+    except JaxLLMError as error:
+        sys.exit(f"Error: {error}")

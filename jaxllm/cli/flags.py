@@ -1,0 +1,60 @@
+"""Flags that several verbs share. Each is a Python argument's name, with hyphens."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(help="A hub id, a Hugging Face folder or a converted checkpoint.")]
+Revision = Annotated[str | None, Option(help="Branch, tag or commit of a hub id.")]
+Window = Annotated[int | None, Option(help="Keys that a local query sees. Overrides the checkpoint.")]
+
+
+def _sampling(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Sampling (defaults come from the checkpoint)")
+
+
+LOADING = {
+    "dtype": Annotated[str | None, Option(help="bfloat16 or float32.")],
+    "mesh": Annotated[str | None, Option(help="Such as dp=2,tp=4. By default, the best over all devices.")],
+    "max_length": Annotated[int | None, Option(help="Most tokens in a prompt plus its reply. By default, 4096.")],
+    "max_batch_size": Annotated[int | None, Option(help="Prompts that run at once.")],
+    "revision": Revision,
+    "window": Window,
+}
+SAMPLING = {
+    "max_new_tokens": Annotated[int | None, _sampling("Most tokens in a reply.")],
+    "temperature": Annotated[float | None, _sampling("0 is greedy.")],
+    "top_k": Annotated[int | None, _sampling("Keep the k likeliest tokens. 0 is off.")],
+    "top_p": Annotated[float | None, _sampling("Keep the likeliest tokens that reach this probability.")],
+    "min_p": Annotated[float | None, _sampling("Drop tokens under this share of the likeliest one's probability.")],
+    "repetition_penalty": Annotated[float | None, _sampling("Above 1 discourages tokens already seen.")],
+    "seed": Annotated[int | None, _sampling("Makes sampling repeatable.")],
+    "stop": Annotated[list[str] | None, _sampling("Stop at this text. May be repeated.")],
+    "ignore_eos": Annotated[bool | None, _sampling("Run past the checkpoint's stop ids.")],
+}
+
+
+def with_flags(**groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Shows each group as flags, and hands the verb those that were given, as a dict under the group's name."""
+
+    def decorate(verb: Callable[..., None]) -> Callable[..., None]:
+        @wraps(verb)
+        def command(**arguments: Any) -> None:
+            for group, flags in groups.items():
+                values = {name: arguments.pop(name) for name in flags}
+                arguments[group] = {name: value for name, value in values.items() if value is not None}
+            verb(**arguments)
+
+        parameters = [p for p in inspect.signature(verb).parameters.values() if p.name not in groups] + [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for flags in groups.values()
+            for name, annotation in flags.items()
+        ]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
