@@ -1,6 +1,6 @@
 """`load`, and the object that it returns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, overload
@@ -23,6 +23,7 @@ from jaxllm.inference.placement import Placement, place
 from jaxllm.inference.request import Completion
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
 from jaxllm.model.decoder import Decoder
+from jaxllm.sharding import on_mesh, to_ambient_mesh
 from jaxllm.text.chat_template import Messages
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
 
@@ -51,11 +52,11 @@ class LanguageModel:
 
     def logits(self, token_ids: Int[Any, "batch time"]) -> Float[Array, "batch time vocab"]:
         """In float32, at every position, without a cache."""
-        return _logits(self._model, self._checked_batch(token_ids))
+        return self._run(_logits, token_ids)
 
     def block_outputs(self, token_ids: Int[Any, "batch time"]) -> Float[Array, "layers batch time dim"]:
         """The residual stream after each layer."""
-        return _block_outputs(self._model, self._checked_batch(token_ids))
+        return self._run(_block_outputs, token_ids)
 
     @overload
     def generate(self, prompts: Prompt, **options: Any) -> Completion: ...
@@ -91,12 +92,14 @@ class LanguageModel:
             raise JaxLLMError(f"This model {NO_TOKENIZER}. Use generate with token ids.")
         return self.tokenizer
 
-    def _checked_batch(self, token_ids: Any) -> Int[np.ndarray, "batch time"]:
+    def _run(self, program: Callable[..., Array], token_ids: Any) -> Array:
         ids, spec = integer_array(token_ids, "token_ids", ("batch", "time")), self._model.spec
         check_vocabulary(ids, spec.vocab_size)
         if ids.shape[1] > spec.context_length:
             raise JaxLLMError(f"token_ids has {ids.shape[1]} tokens a row, and the context is {spec.context_length}.")
-        return ids.astype(np.int32)
+        with on_mesh(self.mesh):
+            result = program(self._model, ids.astype(np.int32))
+        return to_ambient_mesh(result)
 
 
 def load(
@@ -158,7 +161,8 @@ def random_model(
         max_batch_size=max_batch_size,
         stored_as_bfloat16=True,
     )
-    fill_randomly(placement.model, seed)
+    with on_mesh(placement.model.backend.mesh):
+        fill_randomly(placement.model, seed)
     return LanguageModel(placement, None, generation_defaults({}, description.portable_config, None))
 
 

@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import jax
 import numpy as np
@@ -51,6 +53,32 @@ def sharding_for(mesh: Mesh, shape: Sequence[int] = (), axes: Axes = ()) -> Name
 
 def constrain(x: Shaped[Array, "..."], mesh: Mesh, *axes: str | None) -> Shaped[Array, "..."]:
     return jax.lax.with_sharding_constraint(x, sharding_for(mesh, x.shape, axes))
+
+
+@contextmanager
+def on_mesh(mesh: Mesh) -> Iterator[None]:
+    """Sets aside a mesh that the user made ambient with `jax.set_mesh`, whose axes may differ from ours."""
+    if jax.sharding.get_abstract_mesh().empty:
+        yield
+        return
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(jax.set_mesh(mesh))
+        except ValueError:  # inside the user's jit, where only the axes can change
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+        yield
+
+
+def to_mesh(x: Shaped[Any, "*shape"], mesh: Mesh) -> Shaped[Any, "*shape"]:
+    """An input that may come from the user's mesh, which is then part of its type."""
+    own = jax.typeof(x).sharding.mesh
+    return x if own.empty or own == mesh.abstract_mesh else jax.device_put(x, sharding_for(mesh))
+
+
+def to_ambient_mesh(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+    """A result that the user can go on computing with, if they have set a mesh of their own."""
+    ambient = jax.sharding.get_abstract_mesh()
+    return x if ambient.empty or ambient == jax.typeof(x).sharding.mesh else jax.device_put(x, PartitionSpec())
 
 
 def stored_kv_heads(kv_heads: int, mesh: Mesh) -> int:

@@ -20,7 +20,7 @@ from jaxllm.inference.sampling import Sampled
 from jaxllm.inference.scheduler import Scheduler, Step
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import shard_count
+from jaxllm.sharding import on_mesh, shard_count
 from jaxllm.text.streaming import TextStream
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer
 
@@ -104,7 +104,7 @@ class Engine:
 
     def compile(self) -> None:
         """Compiles every shape that a step can have, so that no later request waits for the compiler."""
-        with self._lock:
+        with self._lock, on_mesh(self._model.backend.mesh):
             if not self._compiled:
                 start = time.perf_counter()
                 self._runner.compile(self._scheduler.shapes)
@@ -116,7 +116,7 @@ class Engine:
 
         The price is one wasted decode step for a request that stops before its limit.
         """
-        with self._lock:
+        with self._lock, on_mesh(self._model.backend.mesh):
             self.compile()
             try:
                 earlier = len(self._in_flight)
@@ -162,7 +162,7 @@ class Engine:
         ids = self._prompt_ids(prompt)
         if len(ids) >= self._max_length:
             context = self._model.spec.context_length
-            advice = f"Raise max_length (the model allows {context})" if len(ids) < context else "Shorten it"
+            advice = f"{'Raise max_length' if len(ids) < context else 'Shorten it'}: the model allows {context}"
             raise JaxLLMError(
                 f"The prompt has {len(ids)} tokens, but max_length is {self._max_length}, reply included. {advice}."
             )

@@ -1,5 +1,6 @@
 """Jitted, sharded prefill and decode, for scripts that run their own loop."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_a
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.model.cache import RING_AXES, Cache, allocate, cache_shapes
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import constrain
+from jaxllm.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.spec import ModelSpec
 
 
@@ -25,7 +26,8 @@ def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
     shapes = cache_shapes(model, positive_int("batch_size", batch_size), checked_max_length(model.spec, max_length))
     if not fits(model, shapes):
         raise too_large(model, shapes, "Lower batch_size or max_length")
-    return allocate(shapes)
+    with on_mesh(model.backend.mesh):
+        return allocate(shapes)
 
 
 def prefill(
@@ -57,7 +59,7 @@ def prefill(
     # A power of two of chunks bounds the compiled shapes. The chunks past the longest row are not run.
     width = positive_int("chunk_size", chunk_size) * _power_of_two(-(-time // chunk_size))
     padded = (np if isinstance(tokens, np.ndarray) else jnp).pad(tokens, ((0, 0), (0, width - time)))
-    return _prefill(model, cache, padded, lengths, time, chunk_size)
+    return _call(_prefill, model, cache, padded, lengths, time, chunk_size=chunk_size)
 
 
 def decode(model: Decoder, cache: Cache, tokens: Int[Any, " batch"]) -> tuple[Float[Array, "batch vocab"], Cache]:
@@ -69,7 +71,7 @@ def decode(model: Decoder, cache: Cache, tokens: Int[Any, " batch"]) -> tuple[Fl
     _check_rows(cache, tokens=len(tokens))
     if isinstance(tokens, np.ndarray):
         check_vocabulary(tokens, model.spec.vocab_size)
-    return _decode(model, cache, tokens)
+    return _call(_decode, model, cache, tokens)
 
 
 def checked_max_length(spec: ModelSpec, max_length: int) -> int:
@@ -89,7 +91,14 @@ def run_chunk(
     return jnp.take_along_axis(hidden, last, axis=1, mode="clip"), rings
 
 
-@partial(jax.jit, static_argnums=5, donate_argnums=1)
+def _call(program: Callable[..., Any], model: Decoder, cache: Cache, *inputs: Any, **static: int) -> Any:
+    mesh = model.backend.mesh
+    with on_mesh(mesh):
+        logits, cache = program(model, cache, *(to_mesh(x, mesh) for x in inputs), **static)
+    return to_ambient_mesh(logits), cache
+
+
+@partial(jax.jit, static_argnames="chunk_size", donate_argnums=1)
 def _prefill(
     model: Decoder, cache: Cache, tokens: Array, lengths: Array, width: Array, chunk_size: int
 ) -> tuple[Array, Cache]:

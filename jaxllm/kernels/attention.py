@@ -46,7 +46,10 @@ def attention(
         check_vma=False,
     )
     span = span._replace(rows=span.rows % (rows // shard_count(mesh, "batch", rows)))
-    return on_device(queries, keys, values, ring, layer, span)
+    dim = queries.shape[3]
+    lanes = ((0, 0), (0, 0), (0, 0), (0, backend.stored_head_dim(dim) - dim))
+    output, ring = on_device(*(jnp.pad(x, lanes) for x in (queries, keys, values)), ring, layer, span)
+    return output[..., :dim], ring
 
 
 def _on_device(
@@ -102,9 +105,9 @@ def _on_device(
         output = blockwise()
 
     if ring is not None and not write_first:
-        # Orders the write after the read, so that XLA need not copy the ring.
-        output, keys, values = lax.optimization_barrier((output, keys, values))
-        ring = _write(ring, keys, values, layer, span)
+        # Unless the write depends on the read, XLA copies the ring to keep them apart, and on CPU it drops
+        # barriers before deciding. An average of finite values is never infinite.
+        ring = _write(ring, keys, values, layer + jnp.isinf(output[0, 0, 0, 0]), span)
     return output, ring
 
 

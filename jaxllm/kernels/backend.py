@@ -21,6 +21,10 @@ class Backend:
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
 
+    def stored_head_dim(self, dim: int) -> int:
+        # A TPU stores narrower heads transposed, and would copy the whole cache back for the kernel.
+        return dim + -dim % 128 if self.attention == "pallas" else dim
+
     @property
     def compiler_options(self) -> dict[str, int]:
         # Merging the Q, K and V products would concatenate, and so copy, their weights on every step.

@@ -13,7 +13,7 @@ from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
-from jaxllm.sharding import sharding_for, stored_kv_heads
+from jaxllm.sharding import on_mesh, sharding_for, stored_kv_heads
 from jaxllm.spec import AttentionSpec, ModelSpec
 
 
@@ -51,7 +51,6 @@ def kernel_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) -> fl
     chunk = backend.prefill_chunks[0]
     kv_heads = stored_kv_heads(layer.kv_heads, backend.mesh)
     window = chunk // 2 + 1 if layer.window else None
-    shape = (1, 1, kv_heads, chunk if window else 4 * chunk, layer.head_dim)
 
     def run(backend: Backend) -> Float[Array, "1 time heads dim"]:
         counts = (layer.heads, kv_heads, kv_heads)
@@ -59,6 +58,7 @@ def kernel_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) -> fl
             jax.random.normal(jax.random.key(seed), (1, 2 * chunk + 1, count, layer.head_dim), dtype)
             for seed, count in enumerate(counts)
         ]
+        shape = (1, 1, kv_heads, chunk if window else 4 * chunk, backend.stored_head_dim(layer.head_dim))
         empty = jnp.zeros(shape, storage_dtype(backend, dtype))
         ring, outputs = Ring(empty, empty), []
         for start, length in ((0, chunk), (chunk, chunk), (2 * chunk, 1)):
@@ -74,4 +74,5 @@ def kernel_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) -> fl
         return jnp.abs(run(backend) - run(replace(backend, attention="xla"))).max()
 
     # Run on the whole mesh, so that every host reaches the same verdict.
-    return float(jax.jit(difference, out_shardings=sharding_for(backend.mesh))())
+    with on_mesh(backend.mesh):
+        return float(jax.jit(difference, out_shardings=sharding_for(backend.mesh))())

@@ -44,7 +44,8 @@ def cache_shapes(model: Decoder, batch_size: int, max_length: int) -> Cache:
     for block, layers in model.spec.stacks:
         layer = block.attention
         capacity = ring_capacity(min(layer.window or max_length, max_length))
-        shape = (len(layers), batch_size, stored_kv_heads(layer.kv_heads, mesh), capacity, layer.head_dim)
+        heads, dim = stored_kv_heads(layer.kv_heads, mesh), model.backend.stored_head_dim(layer.head_dim)
+        shape = (len(layers), batch_size, heads, capacity, dim)
         half = placeholder(shape, dtype, sharding_for(mesh, shape, RING_AXES))
         rings.append(Ring(half, half))
     return Cache(rings, placeholder((batch_size,), jnp.int32, sharding_for(mesh)), max_length)

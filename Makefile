@@ -1,0 +1,49 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+TPU_VENV ?= .venv-tpu
+DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_CHECKPOINT = build/smollm2-135m
+
+.PHONY: demo test lint test-parity test-tpu-compile test-package bench
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-test
+	$(VENV)/bin/jaxllm convert $(DEMO_MODEL) $(DEMO_CHECKPOINT) --overwrite
+	$(VENV)/bin/jaxllm generate $(DEMO_CHECKPOINT) "What is the capital of France?" --chat
+
+test: $(VENV)/.has-test
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+test-parity: $(VENV)/.has-test $(VENV)/.has-parity
+	$(VENV)/bin/pytest -q -m peer
+
+# libtpu asks a cloud metadata server unless told not to. So it has an environment of its own, these
+# variables and, where the system allows it, no network.
+NO_NETWORK = $(shell unshare -n true 2>/dev/null && echo unshare -n)
+test-tpu-compile: $(TPU_VENV)/.has-tpu
+	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v6e-8 \
+		$(NO_NETWORK) $(TPU_VENV)/bin/pytest -q -m tpu_compile
+
+test-package: $(VENV)/.has-test
+	$(VENV)/bin/pytest -q -m package
+
+bench: $(VENV)/.has-parity
+	$(VENV)/bin/python experiments/compare_peers.py
+
+$(VENV)/bin/python $(TPU_VENV)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e ".[$*]"
+	touch $@
+
+$(TPU_VENV)/.has-tpu: pyproject.toml | $(TPU_VENV)/bin/python
+	$(TPU_VENV)/bin/python -m pip install -q -e ".[test,tpu]"
+	touch $@

@@ -1,0 +1,39 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from tests.support import checkpoints
+
+
+def pytest_addoption(parser):
+    parser.addoption("--checkpoint", help="Run only the parity tests, on this folder or hub id.")
+
+
+def pytest_configure(config):
+    if not config.getoption("--checkpoint") and config.getoption("markexpr") != "accelerator":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+    if not hasattr(config, "workerinput"):
+        # A compile cache for this run alone: tests share programs, and the user's own cache is left as it is.
+        folder = tempfile.mkdtemp(prefix="jaxllm-tests-")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--checkpoint"):
+        items[:] = [item for item in items if item.path.name == "test_checkpoint.py"]
+
+
+@pytest.fixture(scope="session")
+def plamo(tmp_path_factory):
+    """A small PLaMo 3 folder with a tokenizer. Tests that change it take `folder`."""
+    return checkpoints.write_plamo(tmp_path_factory.mktemp("plamo"), tokenizer=True)
+
+
+@pytest.fixture
+def folder(plamo, tmp_path):
+    return shutil.copytree(plamo, tmp_path / "source")

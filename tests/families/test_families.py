@@ -1,0 +1,151 @@
+import json
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.families import describe
+from jaxllm.families.presets import config_path, preset_names
+from jaxllm.inference.memory import shard_bytes
+from jaxllm.kernels.choose import preferred_backend
+from jaxllm.model.cache import cache_shapes
+from jaxllm.model.decoder import Decoder
+from jaxllm.sharding import build_mesh
+from tests.support.checkpoints import LLAMA, LLAMA3_ROPE, PLAMO, changed
+from tests.support.models import refused
+
+PARAMETERS = {
+    "plamo3-610m": 8.90e8,
+    "plamo3-2b": 2.60e9,
+    "plamo3-8b": 8.09e9,
+    "plamo3-31b": 31.76e9,
+    "plamo3-31b-4k": 31.76e9,
+    "plamo3-tiny": 7.58e5,
+    "llama2-7b": 6.74e9,
+    "llama2-70b": 68.98e9,
+    "llama3-8b": 8.03e9,
+    "llama3.1-8b": 8.03e9,
+    "llama3.1-70b": 70.55e9,
+    "llama3.1-405b": 405.85e9,
+    "llama3.2-1b": 1.236e9,
+    "smollm2-135m": 1.345e8,
+}
+NESTED = {
+    "full_attention": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 256, "original_max_position_embeddings": 4096},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+NO_FLAT_ROPE = dict.fromkeys(("rope_theta", "rope_local_theta", "rope_scaling_factor", "initial_context_length"))
+
+
+def preset(name):
+    return describe(json.loads(config_path(name).read_text()), name)
+
+
+def plamo_spec(folder=None, window=None, **changes):
+    return describe(changed(PLAMO, changes), "config.json", folder, window).spec
+
+
+def parameter_count(name):
+    return sum(math.prod(leaf.shape) for leaf in tensor_mapping(preset(name)))
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_preset_parameter_counts(name):
+    assert parameter_count(name) == pytest.approx(PARAMETERS[name], rel=2e-3)
+
+
+def test_the_31b_has_the_published_tensors():
+    assert parameter_count("plamo3-31b") == 31_757_456_384
+    assert len({name for leaf in tensor_mapping(preset("plamo3-31b")) for name in leaf.tensors}) == 642
+
+
+@pytest.mark.parametrize(
+    ("name", "mebibytes"),
+    [("plamo3-31b", {4096: 576, 32768: 1472, 131072: 4544, 262144: 8640}), ("llama3.1-405b", {4096: 2016})],
+)
+def test_cache_sizes(name, mebibytes):
+    model = Decoder.placed(preset(name).spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
+    assert {n: shard_bytes(cache_shapes(model, 1, n).rings) / 2**20 for n in mebibytes} == mebibytes
+
+
+def test_the_31b_yarn_ramp_is_not_rounded():
+    *local, full = (block.attention.rope for block in preset("plamo3-31b").spec.period)
+    lanes = np.arange(64)
+    ramp = (1 - np.array(full.frequencies) / 1e6 ** (-lanes / 64)) / (1 - 1 / 256)
+    np.testing.assert_allclose(ramp, np.clip((lanes - 13.96) / (30.02 - 13.96), 0, 1), atol=5e-4)
+    assert full.amplitude == pytest.approx(1 + 0.1 * math.log(256))
+    assert [rope.amplitude for rope in local] == [1] * 7
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "override", "keys"),
+    [
+        ({}, None, None, 4),
+        ({"rope_scaling_factor": 1}, None, None, 4),
+        ({"rope_scaling_factor": None}, None, None, 5),
+        (NO_FLAT_ROPE | {"rope_parameters": NESTED}, None, None, 4),
+        ({}, "class Plamo3Cache: ...", None, 5),
+        ({"rope_scaling_factor": None}, "raise SystemExit", None, 4),
+        ({}, "class Plamo3Cache: ...", 9, 9),
+    ],
+)
+def test_window_convention(tmp_path, changes, code, override, keys):
+    if code:
+        (tmp_path / "modeling_plamo.py").write_text(code)
+    assert plamo_spec(tmp_path, override, **changes).window == keys
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_theta": None, "rope_global_theta": 1e6},
+        {"window_size": None, "sliding_window": 4},
+        {"window_size": None, "sliding_window": [4, None, 4, None]},
+        NO_FLAT_ROPE | {"rope_parameters": NESTED},
+        {"rope_parameters": {"full_attention": NESTED["full_attention"] | {"factor": 2, "rope_theta": 5}}},
+        {"rope_local_theta": None, "linear_type": "fp8", "a_key_from_the_future": 1},
+    ],
+)
+def test_other_spellings_give_the_same_model(changes):
+    assert plamo_spec(**changes) == plamo_spec()
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "message"),
+    [
+        (PLAMO, {"window_size": None}, "window_size is missing"),
+        (PLAMO, {"rope_theta": None}, "rope_theta is missing"),
+        (PLAMO, {"initial_context_length": None}, "initial_context_length"),
+        (PLAMO, {"sliding_window": [4, 4, 4, None]}, "contradicts"),
+        (PLAMO, {"layer_types": ["full_attention"] * 4}, "contradicts"),
+        (PLAMO, {"hidden_size": None}, "hidden_size is missing"),
+        (PLAMO, {"hidden_size": "wide"}, "hidden_size is 'wide'"),
+        (PLAMO, {"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        (PLAMO, {"num_key_value_heads": 3}, "must divide"),
+        (PLAMO, {"model_type": "plamo2"}, "model_type is 'plamo2'"),
+        (PLAMO, {"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        (LLAMA, {"attention_bias": True}, "attention_bias is True"),
+        (LLAMA, {"mlp_bias": True}, "mlp_bias is True"),
+        (LLAMA, {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        (LLAMA, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (LLAMA, {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        (LLAMA, {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor is missing"),
+    ],
+)
+def test_bad_configs_are_named(config, changes, message):
+    with refused(f"config.json.*{message}"):
+        describe(changed(config, changes), "config.json")
+
+
+def test_a_window_for_a_model_without_local_layers_is_refused():
+    with refused("no local layers"):
+        describe(LLAMA, "config.json", window=8)
+
+
+def test_the_exported_config_also_spells_rope_for_transformers_4():
+    config = LLAMA | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5e5}}
+    description = describe(config, "test")
+    assert description.portable_config == config | {"rope_theta": 5e5, "rope_scaling": LLAMA3_ROPE}
+    assert describe(changed(description.portable_config, {"rope_parameters": None}), "test").spec == description.spec

@@ -1,0 +1,33 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxllm
+from jaxllm.families import describe
+from jaxllm.inference.memory import shard_bytes
+from jaxllm.kernels.choose import preferred_backend
+from jaxllm.model.cache import cache_shapes
+from jaxllm.model.decoder import Decoder
+from jaxllm.sharding import build_mesh
+from tests.support.checkpoints import PLAMO, random_ids
+from tests.support.models import load
+
+
+@pytest.mark.parametrize(("step", "shape"), [(jaxllm.decode, (1,)), (jaxllm.prefill, (1, 16))])
+def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape):
+    config = PLAMO | {"num_hidden_layers": 1024, "hidden_size": 256, "window_size": 512, "vocab_size": 2**16}
+    model = Decoder.placed(describe(config, "test").spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
+    cache = cache_shapes(model, 1, 1024)
+    compiled = jax.jit(step, donate_argnums=1).lower(model, cache, np.zeros(shape, np.int32)).compile()
+    assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(cache)
+    smallest_stack = model.blocks[0].attention.key.get_value()
+    assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(smallest_stack)
+
+
+def test_gradients_pass_through_the_bit_casts(plamo):
+    def gradient(dtype):
+        loss = jax.jit(jax.grad(lambda model: jax.nn.logsumexp(model(random_ids(1, 12)), axis=-1).sum()))
+        return np.asarray(loss(load(plamo, dtype=dtype).model).blocks[0].attention.query.get_value(), np.float32)
+
+    narrow, wide = gradient("bfloat16"), gradient("float32")
+    assert np.linalg.norm(narrow - wide) < 0.1 * np.linalg.norm(wide)

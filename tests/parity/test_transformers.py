@@ -1,0 +1,126 @@
+"""Against transformers: Llama directly, and PLaMo 3 as a Gemma 3 with remapped weights."""
+
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxllm
+from jaxllm.families import describe
+from jaxllm.families.presets import config_path
+from jaxllm.model.rope import Rotation
+from tests.support import checkpoints
+from tests.support.models import assert_close, load
+
+pytestmark = pytest.mark.peer
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IDS = checkpoints.random_ids(2, 40)
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    with torch.inference_mode():
+        yield torch
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers
+
+
+@pytest.fixture(scope="module")
+def peer(torch, transformers):
+    return lambda source: transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def as_gemma3(source, target):
+    config = json.loads((source / "config.json").read_text())
+    tensors = {name: value.astype(np.float32) for name, value in checkpoints.read_tensors(source).items()}
+    heads, kv_heads, size = config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]
+    embedding, layers = tensors["model.embed_tokens.weight"], range(config["num_hidden_layers"])
+    remapped = {
+        "model.embed_tokens.weight": embedding / (1 if config.get("scale_embedding") else config["hidden_size"] ** 0.5),
+        "lm_head.weight": tensors.get("lm_head.weight", embedding)[: config["vocab_size"]],
+        "model.norm.weight": tensors["model.norm.weight"],
+    }
+    for layer in layers:
+        prefix = f"model.layers.layers.{layer}."
+        old = {name[len(prefix) : -len(".weight")]: v for name, v in tensors.items() if name.startswith(prefix)}
+        q, k, v = np.split(old["mixer.qkv_proj"], [heads * size, (heads + kv_heads) * size])
+        gate, up = np.split(old["mlp.gate_up_proj"], 2)
+        new = {
+            **{f"self_attn.{n}_proj": w for n, w in zip("qkvo", (q, k, v, old["mixer.o_proj"]), strict=True)},
+            **{f"self_attn.{n}_norm": old[f"mixer.{n}_norm"] for n in "qk"},
+            **{"mlp.gate_proj": gate, "mlp.up_proj": up, "mlp.down_proj": old["mlp.down_proj"]},
+            "input_layernorm": old["pre_mixer_norm"],
+            "pre_feedforward_layernorm": old["pre_mlp_norm"],
+            # Gemma 3's gain is always 1 + w.
+            "post_attention_layernorm": old["post_mixer_norm"] + (0.2 - 1),
+            "post_feedforward_layernorm": old["post_mlp_norm"] + (5**-1.5 - 1),
+        }
+        remapped |= {f"model.layers.{layer}.{name}.weight": value for name, value in new.items()}
+    has_yarn, period = "rope_scaling_factor" in config, config["sliding_window_pattern"]
+    yarn = {"rope_type": "yarn", "factor": 256.0, "original_max_position_embeddings": 4096, "truncate": False}
+    gemma = {
+        **{key: value for key, value in config.items() if key.endswith(("_size", "_heads", "_layers", "_dim"))},
+        "model_type": "gemma3_text",
+        "hidden_activation": "silu",
+        "query_pre_attn_scalar": size,
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 256 * 4096,
+        "sliding_window": config["window_size"] + (not has_yarn),
+        "layer_types": ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in layers],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_theta": 1e6, **(yarn if has_yarn else {"rope_type": "default"})},
+        },
+    }
+    return checkpoints.write_checkpoint(target, gemma, remapped)
+
+
+@pytest.mark.parametrize("variant", checkpoints.PLAMO_VARIANTS)
+def test_plamo3(tmp_path, torch, peer, variant):
+    source = checkpoints.write_plamo(tmp_path / "plamo", **checkpoints.PLAMO_VARIANTS[variant])
+    model = peer(as_gemma3(source, tmp_path / "gemma"))
+    assert_close(load(source).logits(IDS), model(torch.tensor(IDS)).logits.numpy())
+
+
+@pytest.mark.parametrize("variant", checkpoints.LLAMA_VARIANTS)
+def test_llama_and_its_export(tmp_path, torch, peer, variant):
+    source = checkpoints.write_llama(tmp_path / "llama", **checkpoints.LLAMA_VARIANTS[variant])
+    exported = jaxllm.export(jaxllm.convert(source, tmp_path / "orbax"), tmp_path / "exported")
+    logits = load(source).logits(IDS)
+    for folder in (source, exported):
+        assert_close(logits, peer(folder)(torch.tensor(IDS)).logits.numpy())
+
+
+def test_rope_far_into_the_context_matches_to_bfloat16_rounding(torch, transformers):
+    config = json.loads(config_path("llama3.1-8b").read_text())
+    rope = describe(config, "preset").spec.period[0].attention.rope
+    theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(transformers.LlamaConfig(**config))
+    positions = [[257, 4095, 131071]]
+    rotation = Rotation.at(jnp.array(positions), rope)
+    for actual, expected in zip(rotation, theirs(torch.zeros(1), torch.tensor(positions)), strict=True):
+        assert_close(actual[:, :, 0], expected[..., :64].numpy(), 2**-9)
+
+
+def test_smollm2_greedy_output_token_for_token(tmp_path, torch, transformers, peer):
+    lm = load(jaxllm.convert(SMOLLM, tmp_path / "orbax"), max_batch_size=2, max_length=256)
+    model, tokenizer = peer(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    texts = ["Once upon a time", "def fibonacci(n):\n", "吉野家の牛丼は🍣"]
+    prompts = [tokenizer(text).input_ids for text in texts]
+    prompts.append(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+    ours = [*lm.generate(texts, max_new_tokens=32), lm.chat(messages, max_new_tokens=32)]
+    for prompt, completion in zip(prompts, ours, strict=True):
+        ids = torch.tensor([prompt])
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=32, do_sample=False)
+        expected = output[0, len(prompt) :].tolist()
+        assert completion.token_ids == expected
+        assert completion.text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert ours[-1].finish_reason == "stop"

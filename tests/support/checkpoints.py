@@ -1,0 +1,184 @@
+"""Tiny random checkpoints in the publishers' layouts, written without the package's help."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+# Two periods of one local and one global layer. The real period of 8 compiles four times slower.
+PLAMO = {
+    "model_type": "plamo3",
+    "vocab_size": 304,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "window_size": 4,
+    "sliding_window_pattern": 2,
+    "rope_theta": 1000000,
+    "rope_local_theta": 10000,
+    "rope_scaling_factor": 256.0,
+    "initial_context_length": 4096,
+    "max_position_embeddings": 1024,
+    "eos_token_id": 1,
+}
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+PLAMO_VARIANTS = {
+    "yarn, the real period": {"sliding_window_pattern": 8, "num_hidden_layers": 16},
+    "4k window": {"rope_scaling_factor": None, "initial_context_length": None},
+    "untied and padded": {"tie_word_embeddings": False, "vocab_size": 203, "num_key_value_heads": 1},
+    "leftover layer, scaled embedding": {"num_hidden_layers": 5, "scale_embedding": True},
+}
+LLAMA_VARIANTS = {
+    "llama 1": {"num_key_value_heads": None},
+    "llama 3.2": {"rope_theta": 500000.0, "rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 8},
+    "new spelling": {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500000.0}},
+    "yarn": {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
+    "linear": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+}
+
+MARKERS = [f"<|plamo:{name}|>" for name in ("unk", "bos", "eos", "pad", "tag", "msg")]
+FIRST_BYTE_ID = len(MARKERS)
+PIECES = {**dict.fromkeys("abcdefgh \n", -3.0), "ab": -4.0, "bc": -4.0, "aaa": -5.0, "  ": -4.0, "野家": -5.0}
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|plamo:tag|>{{ m.role }}<|plamo:msg|>{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<|plamo:tag|>assistant<|plamo:msg|>{% endif %}"
+)
+
+
+def changed(config, changes):
+    """None removes a key."""
+    return {key: value for key, value in (config | changes).items() if value is not None}
+
+
+def plamo_shapes(config):
+    dim, width, size, vocab = (config[key] for key in ("hidden_size", "intermediate_size", "head_dim", "vocab_size"))
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    block = {
+        "mixer.qkv_proj": ((heads + 2 * kv_heads) * size, dim),
+        "mixer.o_proj": (dim, heads * size),
+        "mixer.q_norm": (size,),
+        "mixer.k_norm": (size,),
+        "mlp.gate_up_proj": (2 * width, dim),
+        "mlp.down_proj": (dim, width),
+        **dict.fromkeys(("pre_mixer_norm", "post_mixer_norm", "pre_mlp_norm", "post_mlp_norm"), (dim,)),
+    }
+    head = None if config.get("tie_word_embeddings", True) else (vocab + 15) // 16 * 16
+    return _shapes(config, "model.layers.layers", block, head)
+
+
+def llama_shapes(config):
+    dim, width, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    size, kv_heads = config.get("head_dim", dim // heads), config.get("num_key_value_heads", heads)
+    block = {
+        "self_attn.q_proj": (heads * size, dim),
+        "self_attn.k_proj": (kv_heads * size, dim),
+        "self_attn.v_proj": (kv_heads * size, dim),
+        "self_attn.o_proj": (dim, heads * size),
+        "mlp.gate_proj": (width, dim),
+        "mlp.up_proj": (width, dim),
+        "mlp.down_proj": (dim, width),
+        "input_layernorm": (dim,),
+        "post_attention_layernorm": (dim,),
+    }
+    return _shapes(config, "model.layers", block, None if config.get("tie_word_embeddings") else config["vocab_size"])
+
+
+def _shapes(config, prefix, block, head_rows):
+    dim = config["hidden_size"]
+    shapes = {"model.embed_tokens.weight": (config["vocab_size"], dim), "model.norm.weight": (dim,)}
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= {f"{prefix}.{layer}.{name}.weight": shape for name, shape in block.items()}
+    return shapes | ({"lm_head.weight": (head_rows, dim)} if head_rows else {})
+
+
+def write_plamo(folder, *, dtype=ml_dtypes.bfloat16, shards=1, tokenizer=False, **changes):
+    config = changed(PLAMO, changes)
+    write_checkpoint(folder, config, random_tensors(plamo_shapes(config), 0.0, dtype), shards)
+    return write_tokenizer(folder) if tokenizer else folder
+
+
+def write_llama(folder, *, dtype=ml_dtypes.bfloat16, shards=1, **changes):
+    config = changed(LLAMA, changes)
+    return write_checkpoint(folder, config, random_tensors(llama_shapes(config), 1.0, dtype), shards)
+
+
+def random_tensors(shapes, norm_centre, dtype):
+    """Norm weights are random too: at their initial values a missing multiply would not show."""
+    rng = np.random.default_rng(0)
+    return {
+        name: (
+            rng.normal(norm_centre, 0.2, shape) if len(shape) == 1 else rng.normal(0, shape[-1] ** -0.5, shape)
+        ).astype(dtype)
+        for name, shape in shapes.items()
+    }
+
+
+def write_checkpoint(folder, config, tensors, shards=1):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    files = [f"model-{n + 1:05d}-of-{shards:05d}.safetensors" for n in range(shards)]
+    weight_map = {name: files[n % shards] if shards > 1 else "model.safetensors" for n, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        save_file({k: v for k, v in tensors.items() if weight_map[k] == file}, folder / file, {"format": "pt"})
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
+def write_tokenizer(folder, pieces=PIECES):
+    rows = [[marker, 0.0, "CONTROL"] for marker in MARKERS]
+    rows += [[f"<0x{byte:02X}>", 0.0, "BYTE"] for byte in range(256)]
+    rows += [[piece, score, "NORMAL"] for piece, score in pieces.items()]
+    lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    (folder / "tokenizer.jsonl").write_text(lines, "utf-8")
+    config = {
+        "add_bos_token": True,
+        "bos_token": MARKERS[1],
+        "eos_token": {"content": MARKERS[1]},
+        "break_around_repeated_chars_threshold": 4,
+        "break_around_consecutive_spaces_threshold": 2,
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def read_tensors(folder):
+    return {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(changed(json.loads(path.read_text()) if path.exists() else {}, changes)))
+
+
+def edit_tensors(folder, changes):
+    save_file(changed(read_tensors(folder), changes), folder / "model.safetensors")
+
+
+def bits(tensors):
+    return {name: (value.dtype, value.shape, value.tobytes()) for name, value in tensors.items()}
+
+
+def random_ids(batch, time, vocab=96, seed=0):
+    return np.random.default_rng(seed).integers(0, vocab, (batch, time))

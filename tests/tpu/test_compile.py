@@ -1,0 +1,92 @@
+"""Full-size models through the real TPU compiler, with no TPU. Nothing here runs on one."""
+
+import json
+import math
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+import jaxllm
+from jaxllm.families import describe
+from jaxllm.families.presets import config_path
+from jaxllm.inference.memory import shard_bytes
+from jaxllm.inference.runner import Runner
+from jaxllm.kernels.choose import preferred_backend
+from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.model.decoder import Decoder
+from jaxllm.sharding import build_mesh, sharding_for
+
+pytestmark = pytest.mark.tpu_compile
+TOPOLOGIES = {"v5e-8": "v5e:2x4", "v6e-8": "v6e:2x4"}
+COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\(")
+
+
+def placed(preset, hardware, dtype=jnp.bfloat16, **sizes):
+    assert os.environ.get("TPU_SKIP_MDS_QUERY") == "1", "start these with `make test-tpu-compile`"
+    mesh = build_mesh(sizes or {"tp": 8}, topologies.get_topology_desc(TOPOLOGIES[hardware], "tpu").devices)
+    spec = describe(json.loads(config_path(preset).read_text()), preset).spec
+    return Decoder.placed(spec, preferred_backend(mesh), dtype)
+
+
+def compile_step(step, model, *shape):
+    cache, tokens = cache_shapes(model, shape[0], 8192), placeholder(shape, jnp.int32, sharding_for(model.backend.mesh))
+    return jax.jit(step, donate_argnums=1).lower(model, cache, tokens).compile(), shard_bytes(cache.rings)
+
+
+def kernels(compiled):
+    return re.findall(r'%(\w+_attention)\S* = .*custom_call_target="tpu_custom_call"', compiled.as_text())
+
+
+def collectives_in_blocks(compiled):
+    """Those of the computation that holds the attention kernels, which is the scan's body, and all the others."""
+    computations = compiled.as_text().split("\n}\n")
+    (body,) = (text for text in computations if '"tpu_custom_call"' in text)
+    return COLLECTIVE.findall(body), COLLECTIVE.findall("".join(text for text in computations if text is not body))
+
+
+@pytest.mark.parametrize("hardware", TOPOLOGIES)
+def test_plamo3_31b_decode(hardware):
+    model = placed("plamo3-31b", hardware)
+    compiled, cache_bytes = compile_step(jaxllm.decode, model, 8)
+    memory, weights = compiled.memory_analysis(), 2 * sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
+    assert kernels(compiled) == ["decode_attention"] * 8
+    assert memory.argument_size_in_bytes - cache_bytes == pytest.approx(weights / 8, rel=0.01)
+    assert memory.alias_size_in_bytes >= cache_bytes
+    assert memory.temp_size_in_bytes < 64e6
+    # The one outside the blocks is the embedding's.
+    assert collectives_in_blocks(compiled) == (["all-reduce"] * 2 * 8, ["all-reduce"])
+
+
+@pytest.mark.parametrize("hardware", TOPOLOGIES)
+def test_plamo3_31b_prefill(hardware):
+    compiled, cache_bytes = compile_step(jaxllm.prefill, placed("plamo3-31b", hardware), 1, 8192)
+    # A local layer attends over its ring and over the chunk, and the global one over its cache.
+    assert kernels(compiled) == ["prefill_attention"] * (2 * 7 + 1)
+    assert compiled.memory_analysis().alias_size_in_bytes >= cache_bytes
+    assert compiled.memory_analysis().temp_size_in_bytes < 128e6
+
+
+def test_the_engines_programs_copy_nothing():
+    model = placed("plamo3-31b", "v6e-8")
+    runner = Runner(model, 8, 8192, np.ones(model.spec.vocab_size, bool))
+    for lowered in (runner.lower_forward(8, 1), runner.lower_forward(1, 128), runner.lower_sample(8)):
+        assert lowered.compile().memory_analysis().temp_size_in_bytes < 64e6
+
+
+@pytest.mark.parametrize(
+    ("preset", "options"),
+    [
+        ("plamo3-610m", {"dtype": jnp.float32, "dp": 2, "tp": 4}),
+        ("llama3.1-8b", {"dp": 4, "tp": 2}),
+        ("llama3.2-1b", {}),
+    ],
+)
+def test_other_head_layouts_decode_without_copies(preset, options):
+    compiled, _ = compile_step(jaxllm.decode, placed(preset, "v5e-8", **options), 8)
+    assert kernels(compiled)
+    assert compiled.memory_analysis().temp_size_in_bytes < 64e6
