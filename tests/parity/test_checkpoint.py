@@ -1,5 +1,8 @@
 """Parity on real weights: `pytest --checkpoint PATH`. Without the option it runs on a tiny model."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -61,3 +64,9 @@ def test_chunked_prefill_and_decode(lm, ids, expected):
     for position in range(13, TOKENS):
         assert_close_for_its_size(logits, expected.logits[:, position - 1])
         logits, cache = jaxllm.decode(lm.model, cache, ids[:, position])
+
+
+def test_the_option_takes_a_path_outside_the_checkout(request, plamo):
+    command = [sys.executable, "-m", "pytest", "-q", "--collect-only", "--checkpoint", plamo]
+    listed = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, check=True).stdout
+    assert {line.split("::")[0] for line in listed.splitlines() if "::" in line} == {"tests/parity/test_checkpoint.py"}

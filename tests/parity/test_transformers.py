@@ -65,7 +65,7 @@ def as_gemma3(source, target):
         }
         remapped |= {f"model.layers.{layer}.{name}.weight": value for name, value in new.items()}
     has_yarn, period = "rope_scaling_factor" in config, config["sliding_window_pattern"]
-    yarn = {"rope_type": "yarn", "factor": 256.0, "original_max_position_embeddings": 4096, "truncate": False}
+    yarn = {"rope_type": "yarn", "factor": 256.0, "original_max_position_embeddings": 4096}
     gemma = {
         **{key: value for key, value in config.items() if key.endswith(("_size", "_heads", "_layers", "_dim"))},
         "model_type": "gemma3_text",
@@ -76,6 +76,7 @@ def as_gemma3(source, target):
         "sliding_window": config["window_size"] + (not has_yarn),
         "layer_types": ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in layers],
         "rope_parameters": {
+            "truncate": False,  # transformers reads it here, and not beside the other YaRN keys
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
             "full_attention": {"rope_theta": 1e6, **(yarn if has_yarn else {"rope_type": "default"})},
         },
