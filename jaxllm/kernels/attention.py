@@ -48,7 +48,8 @@ def attention(
     span = span._replace(rows=span.rows % (rows // shard_count(mesh, "batch", rows)))
     dim = queries.shape[3]
     lanes = ((0, 0), (0, 0), (0, 0), (0, backend.stored_head_dim(dim) - dim))
-    output, ring = on_device(*(jnp.pad(x, lanes) for x in (queries, keys, values)), ring, layer, span)
+    queries, keys, values = (jnp.pad(x, lanes) for x in (queries, keys, values))
+    output, ring = on_device(queries, keys, values, ring, layer, span)
     return output[..., :dim], ring
 
 

@@ -2,12 +2,14 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import tokenizers
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import read_text
+
+_COMPILES = hasattr(tokenizers, "CompiledTokenizer")
 
 
 class Codec(Protocol):
@@ -24,19 +26,22 @@ class Codec(Protocol):
 
 
 class JsonCodec:
+    """Works with `tokenizers` 1, and with the 0.x that transformers still requires."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._tokenizer = self._read()
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self._tokenizer.added_tokens if _COMPILES else self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = {token.content: id_ for id_, token in added.items() if token.special}
-        probe = self._tokenizer.encode("a")
-        own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
-        self.prefix, self.suffix = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+        own, whole = self.encode("a"), self._tokenizer.encode("a").ids
+        start = next(at for at in reversed(range(len(whole) + 1)) if whole[at : at + len(own)] == own)
+        self.prefix, self.suffix = whole[:start], whole[start + len(own) :]
 
     def encode(self, text: str, *, match_special: bool = True) -> list[int]:
-        tokenizer = self._tokenizer if match_special else self._literal
-        return tokenizer.encode(text, add_special_tokens=False).ids
+        if _COMPILES:
+            return self._tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=not match_special).ids
+        return (self._tokenizer if match_special else self._literal).encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
@@ -45,18 +50,21 @@ class JsonCodec:
         return self._tokenizer.token_to_id(token)
 
     @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def _literal(self) -> Any:
         tokenizer = self._read()
         tokenizer.encode_special_tokens = True
         return tokenizer
 
-    def _read(self) -> tokenizers.Tokenizer:
+    def _read(self) -> Any:
         text = read_text(self._path)
+        # Files saved after training often still hold truncation and padding, which would silently change a prompt.
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(text)
+            tokenizer: Any = tokenizers.Tokenizer.from_str(text)
+            if _COMPILES:
+                tokenizer.truncation = tokenizer.padding = None
+                return tokenizer.compile()
         except Exception as error:  # the library raises nothing narrower
             raise JaxLLMError(f"{self._path} is not a valid tokenizer: {error}.") from None
-        # Files saved after training often still hold these, which would silently cut or pad a prompt.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer

@@ -2,7 +2,6 @@ import json
 import random
 
 import pytest
-import tokenizers
 
 from jaxllm import load_tokenizer
 from jaxllm.text.streaming import TextStream
@@ -18,13 +17,24 @@ def tokenizer(plamo):
 @pytest.fixture
 def llama2_style(tmp_path):
     """Adds a BOS, drops a leading space when decoding, and was saved with truncation on."""
-    vocabulary = {"<unk>": 0, "▁hello": 1, "▁world": 2, **{c: 3 + n for n, c in enumerate("▁<>/s")}}
-    built = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in vocabulary], 0))
-    built.pre_tokenizer, built.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
-    built.add_special_tokens(["<s>", "</s>"])
-    built.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 8)])
-    built.enable_truncation(2)
-    built.save(str(tmp_path / "tokenizer.json"))
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    template = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    edit_json(
+        tmp_path / "tokenizer.json",
+        version="1.0",
+        model={"type": "Unigram", "unk_id": 0, "vocab": [[p, -1.0] for p in ("<unk>", "▁hello", "▁world", *"▁<>/s")]},
+        pre_tokenizer=metaspace,
+        decoder=metaspace,
+        added_tokens=[{"id": n, "content": text, "special": True, **flags} for n, text in ((8, "<s>"), (9, "</s>"))],
+        post_processor={
+            "type": "TemplateProcessing",
+            "single": template,
+            "pair": [*template, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [8], "tokens": ["<s>"]}},
+        },
+        truncation={"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+    )
     edit_json(tmp_path / "tokenizer_config.json", bos_token="<s>", eos_token="</s>", add_bos_token=True)
     (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
     return load_tokenizer(tmp_path)
