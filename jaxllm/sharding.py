@@ -23,6 +23,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "embed": ("fsdp",),  # of weights; activations keep this axis whole
     "heads": ("tp",),
     "mlp": ("tp",),
+    "experts": ("tp",),  # whole experts, since a narrow one tiles badly when split
     "vocab": ("tp",),
     None: (),
 }

@@ -1,9 +1,11 @@
 """A decoder described as data. Families write a spec; everything else only reads it."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxllm.errors import JaxLLMError, positive_int
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,18 @@ class AttentionSpec:
     rope: RopeSpec
     window: int | None = None  # keys that a query sees, its own included; None is global
     qk_norm: NormSpec | None = None
+    value_norm_epsilon: float | None = None  # of an RMSNorm without a gain
+    values_from_keys: bool = False  # no V projection: V is the K projection, before its norm and RoPE
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """Experts that run beside the dense MLP. Each token goes to `active` of them."""
+
+    count: int
+    active: int
+    width: int
+    norm: NormSpec
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,9 @@ class BlockSpec:
     pre_mlp_norm: NormSpec
     post_attention_norm: NormSpec | None = None
     post_mlp_norm: NormSpec | None = None
+    activation: Activation = "silu"
+    experts: ExpertsSpec | None = None
+    scaled: bool = False  # whether a stored scalar multiplies the block's output
 
 
 class Stack(NamedTuple):
@@ -61,6 +78,7 @@ class ModelSpec:
     tail: tuple[BlockSpec, ...] = ()  # layers after the last whole period
     head_rows: int | None = None  # None ties the head to the embedding; rows past vocab_size are padding
     embedding_scale: float = 1.0
+    logit_cap: float | None = None  # logits become c * tanh(logits / c)
 
     @property
     def stacks(self) -> tuple[Stack, ...]:

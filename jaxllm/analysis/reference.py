@@ -31,6 +31,12 @@ def run_reference(folder: Path, token_ids: Int[Any, "batch time"], window: int |
     read, ids = _reader(folder), np.asarray(token_ids)
     if config["model_type"] == "llama":
         return _llama(config, read, ids)
+    if window is None and (folder / "jaxllm.json").exists():
+        window = json.loads((folder / "jaxllm.json").read_bytes()).get("window")
+    if config["model_type"] == "gemma4":
+        return _gemma4(config["text_config"], read, ids, window, "model.language_model")
+    if config["model_type"] == "gemma4_text":
+        return _gemma4(config, read, ids, window, "model")
     return _plamo3(config, read, ids, window or _plamo3_window(folder, config))
 
 
@@ -70,6 +76,48 @@ def _plamo3(config: Config, read: Read, ids: Int[np.ndarray, "batch time"], wind
         outputs.append(x)
     head = read("model.embed_tokens.weight" if config.get("tie_word_embeddings", True) else "lm_head.weight")
     return Outputs(norm(x, "model.norm") @ head[: config["vocab_size"]].T, np.stack(outputs))
+
+
+def _gemma4(config: Config, read: Read, ids: Int[np.ndarray, "batch time"], window: int | None, root: str) -> Outputs:
+    layers, epsilon = config["num_hidden_layers"], config.get("rms_norm_eps", 1e-6)
+    kinds = config.get("layer_types") or (["sliding_attention"] * 5 + ["full_attention"]) * layers
+    ropes = config.get("rope_parameters") or {
+        "sliding_attention": {"rope_theta": 1e4},
+        "full_attention": {"rope_theta": 1e6, "partial_rotary_factor": 0.25},
+    }
+
+    def norm(x: Hidden, name: str) -> Hidden:
+        return _unit_rms(x, epsilon) * read(f"{name}.weight")
+
+    x, outputs = read(f"{root}.embed_tokens.weight")[ids] * np.sqrt(config["hidden_size"]), []
+    for layer in range(layers):
+        at, kind = f"{root}.layers.{layer}", kinds[layer] if layer < layers - 1 else "full_attention"
+        is_global, size = kind == "full_attention", len(read(f"{at}.self_attn.q_norm.weight"))
+        frequencies = _frequencies(ropes[kind]["rope_theta"], size) / ropes[kind].get("factor", 1)
+        frequencies[int(ropes[kind].get("partial_rotary_factor", 1) * size / 2) :] = 0
+        h, parts = norm(x, f"{at}.input_layernorm"), "qkk" if is_global and config.get("attention_k_eq_v") else "qkv"
+        q, k, v = (_split_heads(h @ read(f"{at}.self_attn.{part}_proj.weight").T, size) for part in parts)
+        q, k = (_rotate(norm(y, f"{at}.self_attn.{part}_norm"), frequencies, 1) for y, part in ((q, "q"), (k, "k")))
+        mixed = _attend(q, k, _unit_rms(v, epsilon), None if is_global else window or config.get("sliding_window", 512))
+        x = x + norm(mixed @ read(f"{at}.self_attn.o_proj.weight").T, f"{at}.post_attention_layernorm")
+        h = norm(x, f"{at}.pre_feedforward_layernorm")
+        gate, up = (h @ read(f"{at}.mlp.{part}_proj.weight").T for part in ("gate", "up"))
+        y = (_gelu(gate) * up) @ read(f"{at}.mlp.down_proj.weight").T
+        if config.get("enable_moe_block"):
+            routed = _unit_rms(x, epsilon) * read(f"{at}.router.scale") / np.sqrt(config["hidden_size"])
+            shares = _softmax(routed @ read(f"{at}.router.proj.weight").T)
+            shares *= (-shares).argsort(axis=-1).argsort(axis=-1) < config["top_k_experts"]
+            shares *= read(f"{at}.router.per_expert_scale") / shares.sum(axis=-1, keepdims=True)
+            h = norm(x, f"{at}.pre_feedforward_layernorm_2")[:, None]  # every expert runs on every token
+            gate, up = np.split(h @ read(f"{at}.experts.gate_up_proj").swapaxes(1, 2), 2, axis=-1)
+            each = (_gelu(gate) * up) @ read(f"{at}.experts.down_proj").swapaxes(1, 2)
+            mixture = np.einsum("bte,betd->btd", shares, each)
+            y = norm(y, f"{at}.post_feedforward_layernorm_1") + norm(mixture, f"{at}.post_feedforward_layernorm_2")
+        x = (x + norm(y, f"{at}.post_feedforward_layernorm")) * read(f"{at}.layer_scalar")
+        outputs.append(x)
+    head = read(f"{root}.embed_tokens.weight" if config.get("tie_word_embeddings", True) else "lm_head.weight")
+    logits, cap = norm(x, f"{root}.norm") @ head.T, config.get("final_logit_softcapping")
+    return Outputs(cap * np.tanh(logits / cap) if cap else logits, np.stack(outputs))
 
 
 def _llama(config: Config, read: Read, ids: Int[np.ndarray, "batch time"]) -> Outputs:
@@ -156,9 +204,11 @@ def _silu(x: Hidden) -> Hidden:
     return x * (1 + np.tanh(x / 2)) / 2
 
 
-def _plamo3_window(folder: Path, config: Config) -> int | None:
-    if (folder / "jaxllm.json").exists():
-        return json.loads((folder / "jaxllm.json").read_bytes()).get("window")
+def _gelu(x: Hidden) -> Hidden:
+    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def _plamo3_window(folder: Path, config: Config) -> int:
     stated = config.get("window_size") or config["sliding_window"]
     code = folder / "modeling_plamo.py"
     older = b"Plamo3Cache" in code.read_bytes() if code.exists() else "rope_scaling_factor" not in config

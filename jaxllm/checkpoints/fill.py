@@ -49,12 +49,12 @@ def fill_from(model: Decoder, weights: Weights) -> None:
 
 
 def fill_randomly(model: Decoder, seed: int) -> None:
-    """Values that depend on the seed, not on the mesh. Norm gains vary too, or a missing one would not show."""
+    """Values that depend on the seed, not on the mesh. Gains vary too, or a missing one would not show."""
     norms = (node for _, node in nnx.iter_graph(model) if isinstance(node, RMSNorm))
     offsets = {id(norm.weight): norm.spec.offset for norm in norms}
     for path, parameter in named_parameters(model).items():
-        empty, offset = parameter.get_value(), offsets.get(id(parameter))
-        if offset is None:
+        empty, offset = parameter.get_value(), offsets.get(id(parameter), 0.0)
+        if len(parameter.axes) > 1:
             centre, radius = 0.0, (3 / empty.shape[-1]) ** 0.5
         else:
             centre, radius = 0.0 if offset else 1.0, 0.2 * (offset or 1.0)

@@ -5,19 +5,36 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.families import llama, plamo3
+from jaxllm.families import gemma4, llama, plamo3
 from jaxllm.families.description import Description
+from jaxllm.files import read_json
 
-_FAMILIES = {"plamo3": plamo3.describe, "llama": llama.describe}
+_FAMILIES = {
+    "plamo3": plamo3.describe,
+    "gemma4": gemma4.describe,
+    "gemma4_text": gemma4.describe,
+    "llama": llama.describe,
+}
 
 
 def describe(config: dict[str, Any], where: str, folder: Path | None = None, window: int | None = None) -> Description:
     """`where` names the config in errors, `folder` holds the files beside it, and `window` overrides both."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
-        raise JaxLLMError(f"{where}: model_type is {model_type!r}; jaxllm runs {', '.join(_FAMILIES)}.")
-    for key in ("quantization_config", "quantization"):
-        if config.get(key):
-            raise JaxLLMError(f"{where}: {key} marks a quantized checkpoint. Use the unquantized release.")
+        known = f", which is {name}" if (name := gemma4.OTHER_TYPES.get(str(model_type))) else ""
+        raise JaxLLMError(f"{where}: model_type is {model_type!r}{known}; jaxllm runs {', '.join(_FAMILIES)}.")
+    _refuse_quantized(config, where, folder)
     description = _FAMILIES[model_type](config, folder, where)
     return description if window is None else replace(description, spec=description.spec.with_window(window))
+
+
+def _refuse_quantized(config: dict[str, Any], where: str, folder: Path | None) -> None:
+    marks = {key: config.get(key) for key in ("quantization_config", "quantization")}
+    if folder:  # NVIDIA's older copies say so only here
+        marks["hf_quant_config.json"] = read_json(folder / "hf_quant_config.json", optional=True).get("quantization")
+    for key, mark in marks.items():
+        if mark:
+            details = mark if isinstance(mark, dict) else {}
+            names = [str(details[name]) for name in ("quant_algo", "format", "quant_method") if details.get(name)]
+            kind = f" ({', '.join(names)})" if names else ""
+            raise JaxLLMError(f"{where}: {key} marks a quantized checkpoint{kind}. Use the unquantized release.")

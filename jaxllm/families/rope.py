@@ -15,11 +15,15 @@ Theta = Annotated[float, Field(gt=1)]
 
 
 class _Parameters(BaseModel, allow_inf_nan=False):
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: Theta
-    partial_rotary_factor: Annotated[float, Field(ge=1, le=1)] = 1.0
+    partial_rotary_factor: Annotated[float, Field(ge=0, le=1)] = 1.0
+
+
+class _Proportional(_Parameters):
+    factor: PositiveFloat = 1.0
 
 
 class _Scaled(_Parameters):
@@ -48,7 +52,13 @@ def rope_spec(parameters: dict[str, Any], head_dim: int, where: str) -> RopeSpec
     where = f"{where}, RoPE parameters"
     basic = validated(_Parameters, parameters, where)
     frequencies, amplitude = _base_frequencies(basic.rope_theta, head_dim), 1.0
-    if basic.rope_type == "linear":
+    if basic.rope_type == "proportional":
+        # Unlike partial RoPE, lanes pair and frequencies fall as for the whole head. The slow pairs stand still.
+        turning = np.arange(len(frequencies)) < int(basic.partial_rotary_factor * head_dim // 2)
+        frequencies = frequencies * turning / validated(_Proportional, parameters, where).factor
+    elif basic.partial_rotary_factor != 1:
+        raise JaxLLMError(f"{where}: partial_rotary_factor is not supported with rope_type {basic.rope_type!r}.")
+    elif basic.rope_type == "linear":
         frequencies = frequencies / validated(_Scaled, parameters, where).factor
     elif basic.rope_type == "llama3":
         frequencies = _llama3(frequencies, validated(_Llama3, parameters, where), where)

@@ -86,10 +86,8 @@ def generation_defaults(
     values["temperature"] = given.get("temperature", 1.0) if settings.do_sample else 0.0
     values["stop"] = given.get("stop_strings", ())
     # Each file may list only some of the stop ids.
-    stop_ids = {
-        *(settings.eos_token_id or ()),
-        *(validated(_TokenSettings, config, "config.json").eos_token_id or ()),
-    }
+    configured = (validated(_TokenSettings, part, "config.json") for part in (config, config.get("text_config") or {}))
+    stop_ids = {id_ for part in (settings, *configured) for id_ in part.eos_token_id or ()}
     stop_ids.update(() if tokenizer_eos is None else (tokenizer_eos,))
     return GenerationDefaults(
         validated(SamplingOptions, values, where),

@@ -1,6 +1,7 @@
 """The one place that picks kernels for a mesh, and proves them on a small input before they are used."""
 
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import jax
@@ -13,6 +14,7 @@ from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
+from jaxllm.kernels.experts import ExpertWeights, mix_experts
 from jaxllm.sharding import on_mesh, sharding_for, stored_kv_heads
 from jaxllm.spec import AttentionSpec, ModelSpec
 
@@ -20,33 +22,40 @@ from jaxllm.spec import AttentionSpec, ModelSpec
 def preferred_backend(mesh: Mesh) -> Backend:
     platform = mesh.devices.flat[0].platform
     if platform == "tpu":
-        return Backend(mesh, "pallas", query_block=128, key_block=512, prefill_chunks=(128, 1024))
+        return Backend(mesh, "pallas", query_block=128, key_block=512, prefill_chunks=(128, 1024), experts="megablox")
     if platform == "gpu":
-        # Each step of an XLA loop is several launches here, so the blocks are large.
-        return Backend(mesh, "cudnn", query_block=1024, key_block=1024, prefill_chunks=(128, 2048))
+        # Each step of an XLA loop is several launches here, so the steps are large.
+        return Backend(mesh, "cudnn", query_block=1024, key_block=1024, prefill_chunks=(128, 2048), expert_tiles=32)
     return Backend(mesh, "xla", query_block=256, key_block=256, prefill_chunks=(64, 512))
 
 
 def checked_backend(backend: Backend, spec: ModelSpec, dtype: DTypeLike) -> Backend:
-    """`backend` if its kernels agree with the portable path on this model's heads, else the portable path."""
-    if backend.attention == "xla":
-        return backend
-    tolerance = 1e-3 if dtype == jnp.float32 else 5e-2
-    try:
-        for layer in dict.fromkeys(stack.block.attention for stack in spec.stacks):
-            if not (error := kernel_error(backend, layer, dtype)) <= tolerance:
-                raise ArithmeticError(f"it differs from the portable path by {error:.3g}")
-    except Exception as reason:  # a compiler or driver may raise anything
-        warnings.warn(
-            f"Using the slower, portable attention, because the {backend.attention} kernel failed: {reason}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return replace(backend, attention="xla")
+    """`backend`, with the portable path in place of any kernel that disagrees with it on this model's shapes."""
+    blocks = [stack.block for stack in spec.stacks]
+    layers = dict.fromkeys(block.attention for block in blocks)
+    widths = dict.fromkeys(block.experts.width for block in blocks if block.experts)
+    if not _works(backend.attention, (attention_error(backend, layer, dtype) for layer in layers), dtype):
+        backend = replace(backend, attention="xla")
+    if not _works(backend.experts, (experts_error(backend, spec.dim, width, dtype) for width in widths), dtype):
+        backend = replace(backend, experts="xla")
     return backend
 
 
-def kernel_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) -> float:
+def _works(kernel: str, errors: Iterator[float], dtype: DTypeLike) -> bool:
+    if kernel == "xla":
+        return True
+    try:
+        for error in errors:
+            if not error <= (1e-3 if dtype == jnp.float32 else 5e-2):
+                raise ArithmeticError(f"it differs from the portable path by {error:.3g}")
+    except Exception as reason:  # a compiler or driver may raise anything
+        message = f"Using the slower, portable path, because the {kernel} kernel failed: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return False
+    return True
+
+
+def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) -> float:
     """The largest difference from the portable path over a first chunk, a second one and a decode step."""
     chunk = backend.prefill_chunks[0]
     kv_heads = stored_kv_heads(layer.kv_heads, backend.mesh)
@@ -70,9 +79,28 @@ def kernel_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) -> fl
             outputs.append(output.astype(jnp.float32))
         return jnp.concatenate(outputs, axis=1)
 
-    def difference() -> Float[Array, ""]:
-        return jnp.abs(run(backend) - run(replace(backend, attention="xla"))).max()
+    return _difference(run, backend, replace(backend, attention="xla"))
 
+
+def experts_error(backend: Backend, dim: int, width: int, dtype: DTypeLike) -> float:
+    """The largest difference from the portable path, for a few tokens in the second layer of a stack."""
+    count, tokens = 2 * backend.mesh.shape["tp"], 24
+
+    def run(backend: Backend) -> Float[Array, "1 time dim"]:
+        def normal(seed: int, *shape: int) -> Array:
+            return jax.random.normal(jax.random.key(seed), shape, dtype)
+
+        gate, up = (normal(seed, 2, count, width, dim) * dim**-0.5 for seed in (0, 1))
+        weights = ExpertWeights(gate, up, normal(2, 2, count, dim, width) * width**-0.5 / 2)
+        chosen = jnp.arange(2 * tokens).reshape(1, tokens, 2) % count
+        x, shares = normal(3, 1, tokens, dim), jnp.full(chosen.shape, 0.5)
+        return mix_experts(x, chosen, shares, weights, jnp.int32(1), jnp.multiply, backend).astype(jnp.float32)
+
+    return _difference(run, backend, replace(backend, experts="xla"))
+
+
+def _difference(run: Callable[[Backend], Array], tried: Backend, portable: Backend) -> float:
     # Run on the whole mesh, so that every host reaches the same verdict.
-    with on_mesh(backend.mesh):
-        return float(jax.jit(difference, out_shardings=sharding_for(backend.mesh))())
+    program = jax.jit(lambda: jnp.abs(run(tried) - run(portable)).max(), out_shardings=sharding_for(tried.mesh))
+    with on_mesh(tried.mesh):
+        return float(program())

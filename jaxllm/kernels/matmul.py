@@ -1,6 +1,6 @@
 """Products with weights, and the loop that hands out stacked weights a layer at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -38,14 +38,20 @@ def scan_stacks(
     carry: Carry,
     stacks: Weights,
     backend: Backend,
+    whole: Sequence[bool] = (),
 ) -> tuple[Carry, Any]:
-    """`lax.scan` over the leading axis of `stacks`, with the index as the body's third argument."""
-    leaves = jax.tree.leaves(stacks)
-    indices = jnp.arange(len(leaves[0]), dtype=jnp.int32)
-    if not all(cpu_bfloat16.applies(backend, leaf.dtype) for leaf in leaves):
-        return jax.lax.scan(lambda carry, step: body(carry, *step), carry, (stacks, indices))
+    """`lax.scan` over the leading axis of `stacks`, with the index as the body's third argument.
 
-    def step(carry: Carry, index: Int[Array, ""]) -> tuple[Carry, Any]:
-        return body(carry, jax.tree.map(lambda stack: cpu_bfloat16.take_layer(stack, index), stacks), index)
+    The leaves that `whole` marks reach the body unsliced.
+    """
+    leaves, structure = jax.tree.flatten(stacks)
+    kept = {at for at, flag in enumerate(whole) if flag}
+    by_hand = {at for at, leaf in enumerate(leaves) if cpu_bfloat16.applies(backend, leaf.dtype)} - kept
+    scanned = {at: leaf for at, leaf in enumerate(leaves) if at not in kept | by_hand}
 
-    return jax.lax.scan(step, carry, indices)
+    def step(carry: Carry, inputs: tuple[dict[int, Array], Int[Array, ""]]) -> tuple[Carry, Any]:
+        sliced, index = inputs
+        sliced = sliced | {at: cpu_bfloat16.take_layer(leaves[at], index) for at in sorted(by_hand)}
+        return body(carry, jax.tree.unflatten(structure, [sliced.get(*item) for item in enumerate(leaves)]), index)
+
+    return jax.lax.scan(step, carry, (scanned, jnp.arange(len(leaves[0]), dtype=jnp.int32)))

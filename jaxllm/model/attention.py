@@ -1,30 +1,19 @@
 """Grouped-query self-attention."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.blockwise import Ring, Span
+from jaxllm.kernels.blockwise import Ring
 from jaxllm.kernels.matmul import linear
-from jaxllm.model.norm import optional_norm
+from jaxllm.model.context import Context
+from jaxllm.model.norm import optional_norm, unit_rms
 from jaxllm.model.parameters import declare
-from jaxllm.model.rope import Rotation
 from jaxllm.sharding import constrain, stored_kv_heads
-from jaxllm.spec import AttentionSpec, RopeSpec
-
-
-class Context(NamedTuple):
-    """What a layer needs to know besides its input."""
-
-    backend: Backend
-    span: Span
-    rotations: dict[RopeSpec, Rotation]
-    layer: Int[Array, ""]  # its index in its stack
+from jaxllm.spec import AttentionSpec
 
 
 class Attention(nnx.Module):
@@ -33,7 +22,8 @@ class Attention(nnx.Module):
         # Three matrices, because a fused one cannot be split by head without moving data between devices.
         self.query = declare((spec.heads * spec.head_dim, dim), ("heads", "embed"))
         self.key = declare((spec.kv_heads * spec.head_dim, dim), ("heads", "embed"))
-        self.value = declare((spec.kv_heads * spec.head_dim, dim), ("heads", "embed"))
+        if not spec.values_from_keys:
+            self.value = declare((spec.kv_heads * spec.head_dim, dim), ("heads", "embed"))
         self.output = declare((dim, spec.heads * spec.head_dim), ("embed", "heads"))
         self.query_norm = optional_norm(spec.qk_norm, spec.head_dim)
         self.key_norm = optional_norm(spec.qk_norm, spec.head_dim)
@@ -43,10 +33,13 @@ class Attention(nnx.Module):
         self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context
     ) -> tuple[Float[Array, "batch time dim"], Ring | None]:
         spec, backend, rotate = self.spec, context.backend, context.rotations[self.spec.rope]
-        projected = [linear(x, w.get_value(), backend) for w in (self.query, self.key, self.value)]
+        weights = (self.query, self.key) if spec.values_from_keys else (self.query, self.key, self.value)
+        projected = [linear(x, weight.get_value(), backend) for weight in weights]
         # Without the barrier the TPU compiler moves the split into heads onto the weights, and copies them.
-        q, k, v = (self._split_heads(y, backend) for y in jax.lax.optimization_barrier(projected))
-        q, k = rotate(self.query_norm(q)), rotate(self.key_norm(k))
+        heads = [self._split_heads(y, backend) for y in jax.lax.optimization_barrier(projected)]
+        q, k, v = rotate(self.query_norm(heads[0])), rotate(self.key_norm(heads[1])), heads[-1]
+        if spec.value_norm_epsilon:
+            v = unit_rms(v, spec.value_norm_epsilon).astype(v.dtype)
         copies = stored_kv_heads(spec.kv_heads, backend.mesh) // spec.kv_heads
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
         mixed, ring = attention(

@@ -4,24 +4,37 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxllm.kernels.blockwise import Ring
-from jaxllm.model.attention import Attention, Context
+from jaxllm.model.attention import Attention
+from jaxllm.model.context import Context
+from jaxllm.model.experts import Experts
 from jaxllm.model.mlp import MLP
 from jaxllm.model.norm import RMSNorm, optional_norm
+from jaxllm.model.parameters import declare
 from jaxllm.spec import BlockSpec
 
 
 class Block(nnx.Module):
     def __init__(self, spec: BlockSpec, dim: int) -> None:
+        self.spec = spec
         self.pre_attention_norm = RMSNorm(spec.pre_attention_norm, dim)
         self.attention = Attention(spec.attention, dim)
         self.post_attention_norm = optional_norm(spec.post_attention_norm, dim)
         self.pre_mlp_norm = RMSNorm(spec.pre_mlp_norm, dim)
-        self.mlp = MLP(dim, spec.mlp_dim)
+        self.mlp = MLP(dim, spec.mlp_dim, spec.activation)
+        if spec.experts:
+            self.post_dense_norm = RMSNorm(spec.experts.norm, dim)
+            self.experts = Experts(spec.experts, dim, spec.activation)
         self.post_mlp_norm = optional_norm(spec.post_mlp_norm, dim)
+        if spec.scaled:
+            self.scale = declare((1,), (None,))
 
     def __call__(
         self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context
     ) -> tuple[Float[Array, "batch time dim"], Ring | None]:
         mixed, ring = self.attention(self.pre_attention_norm(x), ring, context)
         x = x + self.post_attention_norm(mixed)
-        return x + self.post_mlp_norm(self.mlp(self.pre_mlp_norm(x), context.backend)), ring
+        y = self.mlp(self.pre_mlp_norm(x), context.backend)
+        if self.spec.experts:
+            y = self.post_dense_norm(y) + self.experts(x, context)
+        x = x + self.post_mlp_norm(y)
+        return x * self.scale.get_value() if self.spec.scaled else x, ring

@@ -13,10 +13,10 @@ from jaxtyping import Array, Float, Int
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.kernels.matmul import linear, scan_stacks
-from jaxllm.model.attention import Context
 from jaxllm.model.block import Block
+from jaxllm.model.context import Context
 from jaxllm.model.norm import RMSNorm
-from jaxllm.model.parameters import declare, named_parameters
+from jaxllm.model.parameters import declare, indexed_leaves, named_parameters
 from jaxllm.model.rope import Rotation
 from jaxllm.sharding import constrain, sharding_for
 from jaxllm.spec import ModelSpec
@@ -89,10 +89,13 @@ class Decoder(nnx.Module):
 
         x, blocks, length = self.embed(tokens), list(self.blocks), len(self.spec.period)
         held: Rings = list(rings) or [None] * len(blocks)
+        # Slicing out a layer's experts would read all of them. A gradient, or fsdp's gather, does so anyway.
+        in_place = bool(rings) and self.backend.mesh.shape["fsdp"] == 1
         outputs = []
         for part in (slice(length), slice(length, None)):  # the period, then the tail
             if blocks[part]:
-                (x, held[part]), stacked = scan_stacks(run_period, (x, held[part]), blocks[part], self.backend)
+                whole = indexed_leaves(blocks[part]) if in_place else ()
+                (x, held[part]), stacked = scan_stacks(run_period, (x, held[part]), blocks[part], self.backend, whole)
                 outputs.append(stacked.reshape(-1, *x.shape))
         return Forward(x, [ring for ring in held if ring is not None], jnp.concatenate(outputs))
 
@@ -106,6 +109,8 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Float[Array, "batch time dim"]) -> Float[Array, "batch time vocab"]:
         weight = self.head if self.spec.head_rows else self.embedding
         logits = linear(self.final_norm(hidden), weight.get_value(), self.backend, jnp.float32)
+        if cap := self.spec.logit_cap:
+            logits = cap * jnp.tanh(logits / cap)
         return constrain(logits[..., : self.spec.vocab_size], self.backend.mesh, "batch", None, "vocab")
 
 

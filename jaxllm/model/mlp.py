@@ -1,5 +1,8 @@
 """The gated feed-forward layer."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,10 +12,21 @@ from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import linear
 from jaxllm.model.parameters import declare
 from jaxllm.sharding import constrain
+from jaxllm.spec import Activation
+
+_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+}
+
+
+def gated(activation: Activation, gate: Float[Array, "*shape"], up: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return (_ACTIVATIONS[activation](gate.astype(jnp.float32)) * up).astype(up.dtype)
 
 
 class MLP(nnx.Module):
-    def __init__(self, dim: int, width: int) -> None:
+    def __init__(self, dim: int, width: int, activation: Activation) -> None:
+        self.activation = activation
         self.gate = declare((width, dim), ("mlp", "embed"))
         self.up = declare((width, dim), ("mlp", "embed"))
         self.down = declare((dim, width), ("embed", "mlp"))
@@ -20,6 +34,5 @@ class MLP(nnx.Module):
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "batch time dim"], backend: Backend) -> Float[Array, "batch time dim"]:
         gate, up = linear(x, self.gate.get_value(), backend), linear(x, self.up.get_value(), backend)
-        hidden = (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype)
-        hidden = constrain(hidden, backend.mesh, "batch", None, "mlp")
+        hidden = constrain(gated(self.activation, gate, up), backend.mesh, "batch", None, "mlp")
         return constrain(linear(hidden, self.down.get_value(), backend), backend.mesh, "batch", None, None)

@@ -3,10 +3,15 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from jaxllm.model.parameters import declare
 from jaxllm.spec import NormSpec
+
+
+def unit_rms(x: Float[Array, "*batch dim"], epsilon: float) -> Float32[Array, "*batch dim"]:
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
 
 
 class RMSNorm(nnx.Module):
@@ -15,11 +20,9 @@ class RMSNorm(nnx.Module):
         self.weight = declare((dim,), (None,))
 
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
-        wide = x.astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.spec.epsilon)
         # Folding the offset into the weight would lose bits in BF16, and move weight decay's target to 0.
         gain = self.spec.offset + self.weight.get_value().astype(jnp.float32)
-        return (unit * gain).astype(x.dtype)
+        return (unit_rms(x, self.spec.epsilon) * gain).astype(x.dtype)
 
 
 class Identity(nnx.Module):

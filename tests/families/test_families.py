@@ -13,7 +13,7 @@ from jaxllm.kernels.choose import preferred_backend
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 from jaxllm.sharding import build_mesh
-from tests.support.checkpoints import LLAMA, LLAMA3_ROPE, PLAMO, changed
+from tests.support.checkpoints import EXPERTS, GEMMA, LLAMA, LLAMA3_ROPE, PLAMO, changed
 from tests.support.models import refused
 
 PARAMETERS = {
@@ -23,6 +23,8 @@ PARAMETERS = {
     "plamo3-31b": 31.76e9,
     "plamo3-31b-4k": 31.76e9,
     "plamo3-tiny": 7.58e5,
+    "gemma4-31b": 30.70e9,
+    "gemma4-26b-a4b": 25.2e9,
     "llama2-7b": 6.74e9,
     "llama2-70b": 68.98e9,
     "llama3-8b": 8.03e9,
@@ -56,14 +58,22 @@ def test_preset_parameter_counts(name):
     assert parameter_count(name) == pytest.approx(PARAMETERS[name], rel=2e-3)
 
 
-def test_the_31b_has_the_published_tensors():
-    assert parameter_count("plamo3-31b") == 31_757_456_384
-    assert len({name for leaf in tensor_mapping(preset("plamo3-31b")) for name in leaf.tensors}) == 642
+@pytest.mark.parametrize(
+    ("name", "parameters", "tensors"), [("plamo3-31b", 31_757_456_384, 642), ("gemma4-31b", 30_697_345_340, 832)]
+)
+def test_the_31bs_have_the_published_tensors(name, parameters, tensors):
+    assert parameter_count(name) == parameters
+    assert len({name for leaf in tensor_mapping(preset(name)) for name in leaf.tensors}) == tensors
 
 
 @pytest.mark.parametrize(
     ("name", "mebibytes"),
-    [("plamo3-31b", {4096: 576, 32768: 1472, 131072: 4544, 262144: 8640}), ("llama3.1-405b", {4096: 2016})],
+    [
+        ("plamo3-31b", {4096: 576, 32768: 1472, 131072: 4544, 262144: 8640}),
+        ("gemma4-31b", {4096: 1120, 32768: 3360, 131072: 11040, 262144: 21280}),
+        ("gemma4-26b-a4b", {4096: 280, 32768: 840, 131072: 2760, 262144: 5320}),
+        ("llama3.1-405b", {4096: 2016}),
+    ],
 )
 def test_cache_sizes(name, mebibytes):
     model = Decoder.placed(preset(name).spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
@@ -112,6 +122,13 @@ def test_other_spellings_give_the_same_model(changes):
     assert plamo_spec(**changes) == plamo_spec()
 
 
+def test_both_of_gemmas_spellings_give_the_same_model():
+    heads = {"head_dim": 16, "num_key_value_heads": 2}
+    newer = {"global_head_dim": None, "num_global_key_value_heads": None, "per_layer_config": {"01": heads, "3": heads}}
+    multimodal = {"model_type": "gemma4", "text_config": changed(GEMMA, newer)}
+    assert describe(multimodal, "test").spec == describe(GEMMA, "test").spec
+
+
 @pytest.mark.parametrize(
     ("config", "changes", "message"),
     [
@@ -126,6 +143,18 @@ def test_other_spellings_give_the_same_model(changes):
         (PLAMO, {"num_key_value_heads": 3}, "must divide"),
         (PLAMO, {"model_type": "plamo2"}, "model_type is 'plamo2'"),
         (PLAMO, {"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        (GEMMA, {"hidden_size_per_layer_input": None}, "its default.*E2B and E4B"),
+        (GEMMA, {"num_kv_shared_layers": 2}, "num_kv_shared_layers is 2.*E2B and E4B"),
+        (GEMMA, {"model_type": "gemma4_unified"}, "Gemma 4 12B"),
+        (GEMMA, {"model_type": "gemma4_assistant"}, "draft model"),
+        (GEMMA, {"quantization_config": {"quant_algo": "NVFP4"}}, "NVFP4"),
+        (GEMMA, {"use_bidirectional_attention": "all"}, "use_bidirectional_attention is 'all'"),
+        (GEMMA, {"model_type": "gemma4"}, "text_config is missing"),
+        (GEMMA, {"num_hidden_layers": 5}, "layer_types has 4 entries"),
+        (GEMMA, {"per_layer_config": {"1": {"sliding_window": 2}}}, "sliding_window is not known"),
+        (GEMMA, {"per_layer_config": {"04": {"head_dim": 2}}}, "names layer 4"),
+        (GEMMA, {"enable_moe_block": True}, "needs num_experts"),
+        (GEMMA, EXPERTS | {"top_k_experts": 9}, "more than num_experts"),
         (LLAMA, {"attention_bias": True}, "attention_bias is True"),
         (LLAMA, {"mlp_bias": True}, "mlp_bias is True"),
         (LLAMA, {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),

@@ -9,12 +9,21 @@ import pytest
 import jaxllm
 from jaxllm.analysis.reference import run_reference
 from jaxllm.families import plamo3
-from tests.support.checkpoints import LLAMA_VARIANTS, PLAMO_VARIANTS, random_ids, write_llama, write_plamo
+from tests.support.checkpoints import (
+    GEMMA_VARIANTS,
+    LLAMA_VARIANTS,
+    PLAMO_VARIANTS,
+    random_ids,
+    write_gemma,
+    write_llama,
+    write_plamo,
+)
 from tests.support.models import assert_close, load
 
 IDS = random_ids(2, 40)
 CASES = {name: (write_plamo, changes) for name, changes in PLAMO_VARIANTS.items()}
 CASES |= {f"llama: {name}": (write_llama, changes) for name, changes in LLAMA_VARIANTS.items()}
+CASES |= {f"gemma: {name}": (write_gemma, changes) for name, changes in GEMMA_VARIANTS.items()}
 
 
 @pytest.mark.parametrize("case", CASES)

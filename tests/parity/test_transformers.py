@@ -1,4 +1,4 @@
-"""Against transformers: Llama directly, and PLaMo 3 as a Gemma 3 with remapped weights."""
+"""Against transformers: Llama and Gemma 4 directly, and PLaMo 3 as a Gemma 3 with remapped weights."""
 
 import json
 
@@ -11,7 +11,7 @@ from jaxllm.families import describe
 from jaxllm.families.presets import config_path
 from jaxllm.model.rope import Rotation
 from tests.support import checkpoints
-from tests.support.models import assert_close, load
+from tests.support.models import assert_close, cached_logits, load
 
 pytestmark = pytest.mark.peer
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,6 +98,37 @@ def test_llama_and_its_export(tmp_path, torch, peer, variant):
     logits = load(source).logits(IDS)
     for folder in (source, exported):
         assert_close(logits, peer(folder)(torch.tensor(IDS)).logits.numpy())
+
+
+@pytest.mark.parametrize("variant", checkpoints.GEMMA_VARIANTS)
+def test_gemma4_with_and_without_the_cache_on_1_and_8_devices(tmp_path, torch, peer, variant):
+    source = checkpoints.write_gemma(tmp_path / "gemma", **checkpoints.GEMMA_VARIANTS[variant])
+    model = peer(source)
+    expected = model(torch.tensor(IDS)).logits.numpy()
+    model.save_pretrained(tmp_path / "resaved")  # in the newer spelling
+    for folder, mesh in ((source, "tp=1"), (tmp_path / "resaved", "tp=8")):
+        lm = load(folder, mesh=mesh)
+        assert_close(lm.logits(IDS), expected)
+        assert_close(cached_logits(lm.model, IDS, prefilled=19), expected[:, 18:])
+
+
+def test_gemma4_saved_with_its_vision_tower_converts_and_exports_bit_for_bit(tmp_path, torch, transformers):
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2)
+    vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8, **heads}
+    config = transformers.Gemma4Config(
+        text_config=checkpoints.GEMMA | checkpoints.EXPERTS,
+        vision_config=vision | {"standardize": True, "position_embedding_size": 16},
+    )
+    torch.manual_seed(0)
+    model = transformers.Gemma4ForConditionalGeneration(config).eval()
+    for value in model.state_dict().values():
+        value.normal_(*((1, 0.2) if value.ndim < 2 else (0, value.shape[-1] ** -0.5)))
+    model.save_pretrained(source := tmp_path / "source")
+    converted = jaxllm.convert(source, tmp_path / "orbax")
+    assert_close(load(converted).logits(IDS), model(torch.tensor(IDS)).logits.numpy())
+    tensors = checkpoints.read_tensors(jaxllm.export(converted, tmp_path / "exported"))
+    assert checkpoints.bits(tensors) == checkpoints.bits(checkpoints.read_tensors(source))
+    assert any("vision_tower" in name for name in tensors)
 
 
 def test_rope_far_into_the_context_matches_to_bfloat16_rounding(torch, transformers):

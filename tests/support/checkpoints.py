@@ -36,6 +36,30 @@ LLAMA = {
     "max_position_embeddings": 256,
     "rms_norm_eps": 1e-5,
 }
+GEMMA = {
+    "model_type": "gemma4_text",
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "num_global_key_value_heads": 2,
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "sliding_window": 4,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "max_position_embeddings": 256,
+}
+EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 24}
+GEMMA_VARIANTS = {
+    "dense, the real period and a forced global layer": {"layer_types": None, "num_hidden_layers": 7},
+    "experts": EXPERTS,
+    "own V, untied, no cap": {"attention_k_eq_v": None, "tie_word_embeddings": False, "final_logit_softcapping": None},
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -104,6 +128,39 @@ def llama_shapes(config):
     return _shapes(config, "model.layers", block, None if config.get("tie_word_embeddings") else config["vocab_size"])
 
 
+def gemma_shapes(config, root="model"):
+    dim, width, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    shapes = {f"{root}.embed_tokens.weight": (config["vocab_size"], dim), f"{root}.norm.weight": (dim,)}
+    kinds = config.get("layer_types") or ["sliding_attention"] * 5 + ["full_attention"] * 2
+    for layer, kind in enumerate(kinds):
+        shared = kind == "full_attention" and config.get("attention_k_eq_v")
+        size = config["global_head_dim" if kind == "full_attention" else "head_dim"]
+        kv_rows = size * config["num_global_key_value_heads" if shared else "num_key_value_heads"]
+        norms = ["input", "post_attention", "pre_feedforward", "post_feedforward"]
+        block = {
+            "self_attn.q_proj.weight": (heads * size, dim),
+            **{f"self_attn.{part}_proj.weight": (kv_rows, dim) for part in ("k" if shared else "kv")},
+            "self_attn.o_proj.weight": (dim, heads * size),
+            **{f"self_attn.{part}_norm.weight": (size,) for part in "qk"},
+            **{f"mlp.{part}_proj.weight": (width, dim) for part in ("gate", "up")},
+            "mlp.down_proj.weight": (dim, width),
+            **{f"{name}_layernorm.weight": (dim,) for name in norms},
+            "layer_scalar": (1,),
+        }
+        if count := config.get("num_experts"):
+            norms = ["post_feedforward_layernorm_1", "post_feedforward_layernorm_2", "pre_feedforward_layernorm_2"]
+            block |= {
+                "router.proj.weight": (count, dim),
+                "router.scale": (dim,),
+                "router.per_expert_scale": (count,),
+                "experts.gate_up_proj": (count, 2 * config["moe_intermediate_size"], dim),
+                "experts.down_proj": (count, dim, config["moe_intermediate_size"]),
+                **{f"{name}.weight": (dim,) for name in norms},
+            }
+        shapes |= {f"{root}.layers.{layer}.{name}": shape for name, shape in block.items()}
+    return shapes | ({} if config.get("tie_word_embeddings", True) else {"lm_head.weight": (config["vocab_size"], dim)})
+
+
 def _shapes(config, prefix, block, head_rows):
     dim = config["hidden_size"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], dim), "model.norm.weight": (dim,)}
@@ -121,6 +178,11 @@ def write_plamo(folder, *, dtype=ml_dtypes.bfloat16, shards=1, tokenizer=False, 
 def write_llama(folder, *, dtype=ml_dtypes.bfloat16, shards=1, **changes):
     config = changed(LLAMA, changes)
     return write_checkpoint(folder, config, random_tensors(llama_shapes(config), 1.0, dtype), shards)
+
+
+def write_gemma(folder, *, dtype=ml_dtypes.bfloat16, shards=1, **changes):
+    config = changed(GEMMA, changes)
+    return write_checkpoint(folder, config, random_tensors(gemma_shapes(config), 1.0, dtype), shards)
 
 
 def random_tensors(shapes, norm_centre, dtype):

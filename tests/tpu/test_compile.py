@@ -39,7 +39,7 @@ def compile_step(step, model, *shape):
 
 
 def kernels(compiled):
-    return re.findall(r'%(\w+_attention)\S* = .*custom_call_target="tpu_custom_call"', compiled.as_text())
+    return re.findall(r'%(\w+_attention|gmm)\S* = .*custom_call_target="tpu_custom_call"', compiled.as_text())
 
 
 def collectives_in_blocks(compiled):
@@ -69,6 +69,17 @@ def test_plamo3_31b_prefill(hardware):
     assert kernels(compiled) == ["prefill_attention"] * (2 * 7 + 1)
     assert compiled.memory_analysis().alias_size_in_bytes >= cache_bytes
     assert compiled.memory_analysis().temp_size_in_bytes < 128e6
+
+
+@pytest.mark.parametrize(("preset", "products"), [("gemma4-31b", 0), ("gemma4-26b-a4b", 3 * 6)])
+def test_gemma4(preset, products):
+    model = placed(preset, "v6e-8")
+    compiled, cache_bytes = compile_step(jaxllm.decode, model, 8)
+    assert sorted(kernels(compiled)) == ["decode_attention"] * 6 + ["gmm"] * products
+    assert compiled.memory_analysis().alias_size_in_bytes >= cache_bytes
+    assert compiled.memory_analysis().temp_size_in_bytes < 32e6
+    compiled, _ = compile_step(jaxllm.prefill, model, 1, 1024)
+    assert sorted(kernels(compiled)) == ["gmm"] * products + ["prefill_attention"] * (2 * 5 + 1)
 
 
 def test_the_engines_programs_copy_nothing():

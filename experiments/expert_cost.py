@@ -1,0 +1,49 @@
+"""Decode time against the number of experts, with 8 active, at Gemma 4 26B-A4B's widths.
+
+The models have random weights, a few layers and a small vocabulary, so that the head hides nothing. They take
+turns within each round, so that a noisy machine affects both alike.
+"""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+
+import jaxllm
+from jaxllm.families.presets import config_path
+from jaxllm.files import read_json
+
+COUNTS = (16, 128)
+STEPS = 16
+
+
+def seconds_a_step(lm: jaxllm.LanguageModel) -> float:
+    cache = jaxllm.init_cache(lm.model, 1, STEPS)
+    start = time.perf_counter()
+    for token in range(STEPS):  # unlike tokens, which go to unlike experts
+        logits, cache = jaxllm.decode(lm.model, cache, np.array([token]))
+    logits.block_until_ready()
+    return (time.perf_counter() - start) / STEPS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--periods", type=int, default=2, help="of one local and one global layer")
+    parser.add_argument("--dtype")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+
+    kinds = ["sliding_attention", "full_attention"] * args.periods
+    small = {"vocab_size": 1024, "layer_types": kinds, "num_hidden_layers": len(kinds)}
+    config = read_json(config_path("gemma4-26b-a4b")) | small
+    models = [jaxllm.random_model(config | {"num_experts": n}, dtype=args.dtype, max_length=STEPS) for n in COUNTS]
+    rounds = [[seconds_a_step(lm) for lm in models] for _ in range(1 + args.rounds)][1:]  # the first one compiles
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    for count, median in zip(COUNTS, medians, strict=True):
+        print(f"{count} experts, {len(kinds)} layers, {models[0].model.dtype}: {1000 * median:.1f} ms a step")
+    print(f"ratio: {medians[1] / medians[0]:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""Google's Gemma 4: the text of the 31B dense model and of the 26B-A4B mixture of experts."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxllm.errors import JaxLLMError, validated
+from jaxllm.families.description import DecoderConfig, Description, check_heads
+from jaxllm.families.rope import rope_spec
+from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec, NormSpec, split_into_periods
+
+# Other architectures that share the name.
+OTHER_TYPES = {
+    "gemma4_unified": "Gemma 4 12B",
+    "gemma4_unified_text": "Gemma 4 12B",
+    "gemma4_assistant": "a Gemma 4 draft model",
+}
+
+_BLOCK_TENSORS = {
+    "pre_attention_norm.weight": "input_layernorm.weight",
+    "attention.query": "self_attn.q_proj.weight",
+    "attention.key": "self_attn.k_proj.weight",
+    "attention.value": "self_attn.v_proj.weight",
+    "attention.query_norm.weight": "self_attn.q_norm.weight",
+    "attention.key_norm.weight": "self_attn.k_norm.weight",
+    "attention.output": "self_attn.o_proj.weight",
+    "post_attention_norm.weight": "post_attention_layernorm.weight",
+    "pre_mlp_norm.weight": "pre_feedforward_layernorm.weight",
+    "mlp.gate": "mlp.gate_proj.weight",
+    "mlp.up": "mlp.up_proj.weight",
+    "mlp.down": "mlp.down_proj.weight",
+    "post_dense_norm.weight": "post_feedforward_layernorm_1.weight",
+    "experts.router_norm.weight": "router.scale",
+    "experts.router": "router.proj.weight",
+    "experts.scales": "router.per_expert_scale",
+    "experts.pre_norm.weight": "pre_feedforward_layernorm_2.weight",
+    "experts.gate": "experts.gate_up_proj",
+    "experts.up": "experts.gate_up_proj",
+    "experts.down": "experts.down_proj",
+    "experts.post_norm.weight": "post_feedforward_layernorm_2.weight",
+    "post_mlp_norm.weight": "post_feedforward_layernorm.weight",
+    "scale": "layer_scalar",
+}
+_CARRIED = r"model\.(vision_tower|embed_vision|audio_tower|embed_audio)\..*|lm_head\.weight"
+
+_Kind = Literal["sliding_attention", "full_attention"]
+_DEFAULT_ROPE: dict[_Kind, dict[str, Any]] = {
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+
+class _Heads(BaseModel, extra="forbid"):
+    head_dim: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = None
+
+
+class _Config(DecoderConfig):
+    """The defaults are those of transformers."""
+
+    num_key_value_heads: PositiveInt = 4
+    head_dim: PositiveInt = 256
+    global_head_dim: PositiveInt = 512
+    num_global_key_value_heads: PositiveInt | None = None
+    per_layer_config: dict[NonNegativeInt, _Heads] | None = None  # the newer spelling of the two above
+    attention_k_eq_v: bool = False
+    sliding_window: PositiveInt = 512
+    layer_types: list[_Kind] | None = None
+    rope_parameters: dict[_Kind, dict[str, Any]] | None = None
+    max_position_embeddings: PositiveInt = 131072
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = True
+    final_logit_softcapping: PositiveFloat | None = None
+    enable_moe_block: bool = False
+    num_experts: PositiveInt | None = None
+    top_k_experts: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt | None = None
+    # Other values would change the model, and are refused.
+    hidden_size_per_layer_input: NonNegativeInt | None = 256
+    num_kv_shared_layers: NonNegativeInt = 0
+    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    attention_bias: Literal[False] = False
+    use_bidirectional_attention: Literal["vision"] | None = None
+
+
+def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Description:
+    multimodal = raw["model_type"] == "gemma4"
+    if multimodal and not isinstance(raw.get("text_config"), dict):
+        raise JaxLLMError(f"{where}: text_config is missing.")
+    config = validated(_Config, raw["text_config"] if multimodal else raw, where)
+    for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
+        if value := getattr(config, key):
+            default = "" if key in config.model_fields_set else " (its default)"
+            raise JaxLLMError(
+                f"{where}: {key} is {value}{default}, as in Gemma 4 E2B and E4B. "
+                "Of Gemma 4, jaxllm runs the 31B and the 26B-A4B."
+            )
+    kinds = _layer_kinds(config, where)
+    layers = [_block(config, layer, kind, where) for layer, kind in enumerate(kinds)]
+    period, repeats, tail = split_into_periods(layers, kinds.index("full_attention") + 1)
+    # In transformers the outer config decides, and the text's own only for a text-only model.
+    tied = raw.get("tie_word_embeddings", True) if multimodal else config.tie_word_embeddings
+    spec = ModelSpec(
+        vocab_size=config.vocab_size,
+        dim=config.hidden_size,
+        context_length=config.max_position_embeddings,
+        period=period,
+        repeats=repeats,
+        tail=tail,
+        final_norm=NormSpec(config.rms_norm_eps),
+        head_rows=None if tied else config.vocab_size,
+        embedding_scale=config.hidden_size**0.5,
+        logit_cap=config.final_logit_softcapping,
+    )
+    root = "model.language_model" if multimodal else "model"
+    model = {
+        "embedding": f"{root}.embed_tokens.weight",
+        "final_norm.weight": f"{root}.norm.weight",
+        "head": "lm_head.weight",
+    }
+    blocks = {path: f"{root}.layers.{{}}.{name}" for path, name in _BLOCK_TENSORS.items()}
+    return Description(spec, model, blocks, _CARRIED, raw)
+
+
+def _layer_kinds(config: _Config, where: str) -> list[_Kind]:
+    count = config.num_hidden_layers
+    kinds = config.layer_types or ["sliding_attention" if (i + 1) % 6 else "full_attention" for i in range(count)]
+    if len(kinds) != count:
+        raise JaxLLMError(f"{where}: layer_types has {len(kinds)} entries, and num_hidden_layers is {count}.")
+    if (last := max(config.per_layer_config or [0])) >= count:
+        raise JaxLLMError(f"{where}: per_layer_config names layer {last}, and num_hidden_layers is {count}.")
+    return [*kinds[:-1], "full_attention"]  # the last is global whatever the config says
+
+
+def _block(config: _Config, layer: int, kind: _Kind, where: str) -> BlockSpec:
+    is_global, norm = kind == "full_attention", NormSpec(config.rms_norm_eps)
+    own = (config.per_layer_config or {}).get(layer, _Heads())
+    if config.per_layer_config is None and is_global:
+        global_heads = config.num_global_key_value_heads if config.attention_k_eq_v else None
+        own = _Heads(head_dim=config.global_head_dim, num_key_value_heads=global_heads)
+    kv_heads, head_dim = own.num_key_value_heads or config.num_key_value_heads, own.head_dim or config.head_dim
+    check_heads(config.num_attention_heads, kv_heads, head_dim, where)
+    attention = AttentionSpec(
+        config.num_attention_heads,
+        kv_heads,
+        head_dim,
+        scale=1.0,
+        rope=rope_spec((config.rope_parameters or _DEFAULT_ROPE).get(kind, {}), head_dim, f"{where}, {kind}"),
+        window=None if is_global else config.sliding_window,
+        qk_norm=norm,
+        value_norm_epsilon=norm.epsilon,
+        values_from_keys=is_global and config.attention_k_eq_v,
+    )
+    experts = _experts(config, norm, where) if config.enable_moe_block else None
+    return BlockSpec(attention, config.intermediate_size, norm, norm, norm, norm, "gelu_tanh", experts, scaled=True)
+
+
+def _experts(config: _Config, norm: NormSpec, where: str) -> ExpertsSpec:
+    count, active, width = config.num_experts, config.top_k_experts, config.moe_intermediate_size
+    if not (count and active and width):
+        raise JaxLLMError(f"{where}: enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size.")
+    if active > count:
+        raise JaxLLMError(f"{where}: top_k_experts is {active}, which is more than num_experts, {count}.")
+    return ExpertsSpec(count, active, width, norm)

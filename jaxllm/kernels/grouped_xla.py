@@ -1,0 +1,97 @@
+"""Grouped matrix products in plain XLA: a loop over tiles of rows, each of which reads one expert.
+
+`lax.ragged_dot` would not do, since on CPU, and by default on GPU, it multiplies every row by every expert.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels import cpu_bfloat16
+from jaxllm.kernels.backend import Backend, precision_for
+from jaxllm.kernels.matmul import linear
+
+_MAX_TILE = 256
+Visit = Callable[[Array, Int[Array, " tiles"], Int[Array, "tiles tile"]], Array]
+
+
+class Groups(NamedTuple):
+    """The first `sizes[0]` rows belong to expert 0 of `layer`, and so on. Rows past the last group give zeros."""
+
+    sizes: Int[Array, " experts"]
+    layer: Int[Array, ""]
+
+
+def product(
+    x: Float[Array, "rows inputs"],
+    stack: Float[Array, "stack experts _ _"],
+    groups: Groups,
+    mean_size: float,
+    backend: Backend,
+    *,
+    backward: bool,
+) -> Float[Array, "rows outputs"]:
+    """Each row times its expert's matrix transposed or, if `backward`, as it is."""
+    matrices, wide = stack.reshape(-1, *stack.shape[2:]), x.astype(jnp.float32)
+    first = groups.layer * len(groups.sizes)
+
+    def multiply(expert: Int[Array, ""], rows: Int[Array, " tile"]) -> Float[Array, "tile outputs"]:
+        if cpu_bfloat16.applies(backend, stack.dtype):
+            matrix = cpu_bfloat16.take_layer(matrices, first + expert)
+        else:
+            matrix = lax.dynamic_index_in_dim(matrices, first + expert, keepdims=False)
+        return linear(_take(wide, rows).astype(x.dtype), matrix.T if backward else matrix, backend, jnp.float32)
+
+    def visit(result: Array, experts: Array, rows: Array) -> Array:
+        tiles = multiply(experts[0], rows[0])[None] if len(experts) == 1 else jax.vmap(multiply)(experts, rows)
+        return result.at[rows].set(tiles, mode="drop")
+
+    zeros = jnp.zeros((len(x), stack.shape[3 if backward else 2]), jnp.float32)
+    return _over_tiles(visit, zeros, len(x), groups.sizes, mean_size, backend).astype(x.dtype)
+
+
+def outer_products(
+    left: Float[Array, "rows outputs"],
+    right: Float[Array, "rows inputs"],
+    sizes: Int[Array, " experts"],
+    mean_size: float,
+    backend: Backend,
+) -> Float[Array, "experts outputs inputs"]:
+    """`left.T @ right` within each group."""
+    precision, wide = precision_for(left.dtype), (left.astype(jnp.float32), right.astype(jnp.float32))
+
+    def visit(result: Array, experts: Array, rows: Array) -> Array:
+        tiles = (_take(x, rows) for x in wide)
+        return result.at[experts].add(jnp.einsum("tro,tri->toi", *tiles, precision=precision))
+
+    zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), jnp.float32)
+    return _over_tiles(visit, zeros, len(left), sizes, mean_size, backend)
+
+
+def _over_tiles(
+    visit: Visit, start: Array, rows: int, sizes: Int[Array, " experts"], mean_size: float, backend: Backend
+) -> Array:
+    """Folds `visit` over the tiles that hold a row. It gets their experts, and their rows padded with `rows`."""
+    # Two deviations over the mean, so that most experts are read once.
+    tile = min(max(round(mean_size + 2 * math.sqrt(mean_size)), 1), _MAX_TILE)
+    at_once = min(backend.expert_tiles, rows)
+    counts = -(-sizes // tile)
+    row_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(counts)
+
+    def step(index: Array, state: Array) -> Array:
+        tiles = index * at_once + jnp.arange(at_once)
+        experts = jnp.minimum((tile_ends <= tiles[:, None]).sum(axis=1), len(sizes) - 1)
+        firsts = (row_ends - sizes)[experts] + (tiles - (tile_ends - counts)[experts]) * tile
+        wanted = firsts[:, None] + jnp.arange(tile)
+        return visit(state, experts, jnp.where(wanted < row_ends[experts, None], wanted, rows))
+
+    return lax.fori_loop(0, -(-tile_ends[-1] // at_once), step, start)
+
+
+def _take(x: Float[Array, "rows dim"], rows: Int[Array, "*shape"]) -> Float[Array, "*shape dim"]:
+    return x.at[rows].get(mode="fill", fill_value=0)

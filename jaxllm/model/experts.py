@@ -1,0 +1,43 @@
+"""A mixture of experts: a router picks a few gated MLPs for each token, and none is dropped."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxllm.kernels.experts import ExpertWeights, mix_experts
+from jaxllm.kernels.matmul import linear
+from jaxllm.model.context import Context
+from jaxllm.model.mlp import gated
+from jaxllm.model.norm import RMSNorm
+from jaxllm.model.parameters import declare
+from jaxllm.spec import Activation, ExpertsSpec
+
+
+class Experts(nnx.Module):
+    def __init__(self, spec: ExpertsSpec, dim: int, activation: Activation) -> None:
+        self.spec, self.activation = spec, activation
+        self.router_norm = RMSNorm(spec.norm, dim)
+        self.router = declare((spec.count, dim), (None, "embed"))
+        self.scales = declare((spec.count,), (None,))
+        self.pre_norm = RMSNorm(spec.norm, dim)
+        self.gate = declare((spec.count, spec.width, dim), ("experts", None, "embed"), indexed=True)
+        self.up = declare((spec.count, spec.width, dim), ("experts", None, "embed"), indexed=True)
+        self.down = declare((spec.count, dim, spec.width), ("experts", "embed", None), indexed=True)
+        self.post_norm = RMSNorm(spec.norm, dim)
+
+    @jax.named_scope("experts")
+    def __call__(self, x: Float[Array, "batch time dim"], context: Context) -> Float[Array, "batch time dim"]:
+        _, time, dim = x.shape
+        scores = linear(self.router_norm(x), self.router.get_value(), context.backend, jnp.float32) * dim**-0.5
+        best, chosen = jax.lax.top_k(scores, self.spec.active)
+        # A softmax over the best equals one over all, cut to the best and rescaled to sum 1.
+        shares = jax.nn.softmax(best) * self.scales.get_value().astype(jnp.float32)[chosen]
+        # Padding and idle rows go to no expert, so they make none be read.
+        chosen = jnp.where((jnp.arange(time) < context.span.lengths[:, None])[..., None], chosen, -1)
+        weights = ExpertWeights(self.gate.get_value(), self.up.get_value(), self.down.get_value())
+        combine = partial(gated, self.activation)
+        mixed = mix_experts(self.pre_norm(x), chosen, shares, weights, context.layer, combine, context.backend)
+        return self.post_norm(mixed)
