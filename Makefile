@@ -5,7 +5,7 @@ TPU_VENV ?= .venv-tpu
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_CHECKPOINT = build/smollm2-135m
 
-.PHONY: demo test lint test-parity test-tpu-compile test-package bench
+.PHONY: demo test lint test-parity test-tpu-compile test-package bench tpu-table
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-test
@@ -27,9 +27,14 @@ test-parity: $(VENV)/.has-test $(VENV)/.has-parity
 # libtpu asks a cloud metadata server unless told not to. So it has an environment of its own, these
 # variables and, where the system allows it, no network.
 NO_NETWORK = $(shell unshare -n true 2>/dev/null && echo unshare -n)
+TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v6e-8 \
+	$(NO_NETWORK) $(TPU_VENV)/bin/python
+
 test-tpu-compile: $(TPU_VENV)/.has-tpu
-	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localhost TPU_ACCELERATOR_TYPE=v6e-8 \
-		$(NO_NETWORK) $(TPU_VENV)/bin/pytest -q -m tpu_compile
+	$(TPU_PYTHON) -m pytest -q -m tpu_compile
+
+tpu-table: $(TPU_VENV)/.has-tpu
+	$(TPU_PYTHON) experiments/tpu_table.py
 
 test-package: $(VENV)/.has-test
 	$(VENV)/bin/pytest -q -m package

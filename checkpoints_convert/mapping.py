@@ -1,48 +1,21 @@
 """How the tensors of a safetensors checkpoint become the leaves of a tree, and back."""
 
-import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from checkpoints_convert.blocks import Index, Shape, index_shape
 from checkpoints_convert.errors import CheckpointError, some_of
+from checkpoints_convert.leaves import Leaf, TensorInfo
 
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
-
-
-class TensorInfo(NamedTuple):
-    dtype: str  # as safetensors spells it
-    shape: Shape
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """An array of the tree. A stacked leaf takes one tensor for each entry of its first axis."""
-
-    path: str  # keys joined by dots
-    shape: Shape
-    tensors: tuple[str, ...]
-    stacked: bool = False
-    first_row: int = 0  # where it starts in a fused tensor; rows are the last axis but one
-    sharded_axis: int | None = None  # the axis that devices most often split
-
-    @property
-    def part_shape(self) -> Shape:
-        return self.shape[self.stacked :]
 
 
 class Weights:
@@ -54,7 +27,7 @@ class Weights:
     def __init__(self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object) -> None:
         """Accounts for every tensor: it feeds `leaves`, or matches the pattern `carried`, or is refused."""
         self.tensors = tensors
-        expected = _tensor_shapes(leaves)
+        expected = tensor_shapes(leaves)
         unmapped = [name for name in tensors if name not in expected]
         _check(tensors, expected, [name for name in unmapped if not re.fullmatch(carried, name)], where)
         self.leaves = leaves + [Leaf(f"carried.{name}", tensors[name].shape, (name,)) for name in unmapped]
@@ -100,7 +73,7 @@ def _shift_rows(index: Index, rows: int) -> Index:
     return (*index[:-2], slice(index[-2].start + rows, index[-2].stop + rows), index[-1]) if rows else index
 
 
-def _tensor_shapes(leaves: list[Leaf]) -> dict[str, Shape]:
+def tensor_shapes(leaves: list[Leaf]) -> dict[str, Shape]:
     shapes = {}
     for leaf in sorted(leaves, key=lambda leaf: leaf.first_row):  # so that a fused tensor's last part decides
         whole = _shift_rows(tuple(slice(0, size) for size in leaf.part_shape), leaf.first_row)

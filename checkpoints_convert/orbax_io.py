@@ -9,15 +9,17 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore as ts
+from etils.epath import Path
 
 from checkpoints_convert.blocks import Index, Shape, index_shape, tiles
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.mapping import Leaf, TensorInfo, Weights
+from checkpoints_convert.leaves import Leaf, TensorInfo
+from checkpoints_convert.mapping import Weights
+from checkpoints_convert.paths import in_bucket, resolved
 
 MAX_CHUNK_BYTES = 4 * 2**20
 _MIN_CHUNK_BYTES = 2**18
@@ -29,11 +31,13 @@ class OrbaxWeights(Weights):
     def __init__(self, folder: Path, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo]) -> None:
         super().__init__(leaves, carried, tensors, folder)
         self._folder = folder
-        self._arrays = {leaf.path: self._open(leaf) for leaf in self.leaves}
+        self._arrays = {leaf: self._open(leaf) for leaf in self.leaves}
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
+        if leaf not in self._arrays:  # the same tensors, stacked another way
+            return super().read_leaf(leaf, index, dtype)
         with _naming(f"{self._folder / leaf.path} is damaged or incomplete"):
-            return self._arrays[leaf.path][index].read().result().astype(dtype, copy=False)
+            return self._arrays[leaf][index].read().result().astype(dtype, copy=False)
 
     def _open(self, leaf: Leaf) -> ts.TensorStore:
         with _naming(f"{self._folder / leaf.path} is missing, or does not have the shape {list(leaf.shape)}"):
@@ -77,9 +81,10 @@ def chunk_shape(leaf: Leaf, itemsize: int) -> Shape:
 
 
 def _store_spec(folder: Path, leaf: Leaf) -> dict[str, Any]:
+    path = f"{resolved(folder) / leaf.path}/"
     return {
         "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": f"{folder.resolve() / leaf.path}/"},
+        "kvstore": path if in_bucket(folder) else {"driver": "file", "path": path},
         # By default a lost chunk would read as zeros.
         "fill_missing_data_reads": False,
         "store_data_equal_to_fill_value": True,
@@ -119,9 +124,12 @@ def _write_metadata(leaves: list[Leaf], folder: Path) -> None:
     level = logger.level
     logger.setLevel(logging.ERROR)  # Orbax warns that it found no arrays, which is the point
     try:
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, type_handler_registry=registry)
-        with ocp.Checkpointer(handler) as checkpointer:
-            checkpointer.save(folder.resolve(), tree)
+        alone = ocp.options.MultiprocessingOptions(active_processes={0})  # or it waits for the other hosts
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False, use_zarr3=True, type_handler_registry=registry, multiprocessing_options=alone
+        )
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            checkpointer.save(resolved(folder), tree)
     finally:
         logger.setLevel(level)
 

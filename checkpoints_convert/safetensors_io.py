@@ -1,16 +1,18 @@
 """Reading and writing Hugging Face weight files a block at a time."""
 
 import json
+import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
+from etils.epath import Path
 
-from checkpoints_convert.blocks import Index, leading_block, tiles
+from checkpoints_convert.blocks import Index, index_shape, leading_block, tiles
 from checkpoints_convert.errors import CheckpointError, some_of
-from checkpoints_convert.mapping import DTYPES, Leaf, TensorInfo, Weights
+from checkpoints_convert.leaves import Leaf, TensorInfo
+from checkpoints_convert.mapping import DTYPES, Weights
+from checkpoints_convert.paths import in_bucket
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -40,9 +42,28 @@ class SafetensorsWeights(Weights):
         super().__init__(leaves, carried, tensors, folder)
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
-        # Mapped anew for each read, so that pages already copied leave this process's resident set.
         (path, offset), info = self._offsets[name], self.tensors[name]
+        if in_bucket(path):
+            return _read_ranges(path, offset, info, index)
+        # Mapped anew for each read, so that pages already copied leave this process's resident set.
         return np.memmap(path, np.uint8, "r", offset, info.nbytes).view(DTYPES[info.dtype]).reshape(info.shape)[index]
+
+
+def _read_ranges(path: Path, offset: int, info: TensorInfo, index: Index) -> np.ndarray:
+    """Fetches whole rows, a block of them at a time, and keeps the columns asked for."""
+    missing = max(2 - len(index), 0)
+    shape, (*outer, rows, columns) = (1,) * missing + info.shape, (slice(0, 1),) * missing + index
+    dtype = DTYPES[info.dtype]
+    result, row_bytes = np.empty(index_shape((*outer, rows, columns)), dtype), shape[-1] * dtype.itemsize
+    step = max(BLOCK_BYTES // row_bytes, 1)
+    with path.open("rb") as file:
+        for at in np.ndindex(result.shape[:-2]):
+            first = [part.start + n for part, n in zip(outer, at, strict=True)]
+            file.seek(offset + int(np.ravel_multi_index((*first, rows.start), shape[:-1])) * row_bytes)
+            for start in range(0, result.shape[-2], step):
+                block = result[at][start : start + step]
+                block[:] = np.frombuffer(file.read(len(block) * row_bytes), dtype).reshape(len(block), -1)[:, columns]
+    return result.reshape(index_shape(index))
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -56,7 +77,7 @@ def read_index(folder: Path) -> dict[str, str]:
         raise CheckpointError(f"{path} is not an index with a weight_map: {error!r}.") from None
     for file in files.values():
         # Judged by name, because the hub's cache holds every file as a link to another folder.
-        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+        if not isinstance(file, str) or file.startswith("/") or "://" in file or ".." in file.split("/"):
             raise CheckpointError(f"{path} names {file!r}, which is outside its folder.")
         if not file.endswith(".safetensors"):
             raise CheckpointError(f"{path} names {file!r}, which is not a safetensors file.")
@@ -76,7 +97,7 @@ def _absent(path: Path, *, indexed: bool) -> str:
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    size = path.stat().st_size
+    size = path.stat().length
     with path.open("rb") as file:
         prefix = file.read(8)
         if prefix == b"version ":
@@ -84,12 +105,24 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
         length = int.from_bytes(prefix, "little")
         text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
     try:
-        with safetensors.safe_open(path, "numpy"):  # checks offsets against shapes and the file's size
-            header = json.loads(text)
-    except safetensors.SafetensorError as error:
+        header = json.loads(text)
+        header.pop("__metadata__", None)
+        _check_offsets(header, size - 8 - length)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{path} is truncated or corrupt ({size:,} bytes; {error}). Download it again.") from None
-    header.pop("__metadata__", None)
     return header, 8 + length
+
+
+def _check_offsets(header: dict[str, Any], data_bytes: int) -> None:
+    """The tensors must tile the data exactly. The safetensors library checks that only for a local file."""
+    reached = 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        (start, end), dtype, items = entry["data_offsets"], DTYPES.get(entry["dtype"]), math.prod(entry["shape"])
+        if start != reached or (dtype is not None and end - start != items * dtype.itemsize):
+            raise ValueError(f"the offsets of {name} do not fit its place and shape")
+        reached = end
+    if reached != data_bytes:
+        raise ValueError(f"its header describes {reached:,} bytes of tensors")
 
 
 def write_safetensors(weights: Weights, folder: Path, advance: Callable[[int], object]) -> None:

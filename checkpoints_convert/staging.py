@@ -2,30 +2,76 @@
 
 import fcntl
 import os
+import pathlib
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+from etils.epath import Path
 
 from checkpoints_convert.errors import CheckpointError
+from checkpoints_convert.paths import in_bucket
+
+MARKER = "config.json"  # nothing loads without it, so it is written last
+_MOVERS = 32
 
 
 def check_target(target: Path, *, overwrite: bool) -> None:
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())) or _half_moved(target):
         return
     if not overwrite:
         raise CheckpointError(f"{target} already exists. Choose another path, or replace it with --overwrite.")
-    if not (target / "config.json").is_file():
+    if not (target / MARKER).is_file():
         raise CheckpointError(
-            f"{target} is not a checkpoint (it has no config.json), so --overwrite will not delete it. "
+            f"{target} is not a checkpoint (it has no {MARKER}), so --overwrite will not delete it. "
             "Choose another path."
         )
 
 
-@contextmanager
-def staged(target: Path, needed_bytes: int, *, overwrite: bool) -> Iterator[Path]:
+def staged(target: Path, needed_bytes: int, *, overwrite: bool) -> AbstractContextManager[Path]:
     """Yields a path at which to create a folder. If the body succeeds, that folder becomes `target`."""
-    workspace = target.with_name(f".{target.name}.partial")
+    if in_bucket(target):
+        return _staged_in_bucket(target, overwrite=overwrite)
+    return _staged_on_disk(pathlib.Path(target), needed_bytes, overwrite=overwrite)
+
+
+def _workspace(target: Path) -> Path:
+    return target.parent / f".{target.name}.partial"
+
+
+def _half_moved(target: Path) -> bool:
+    """Whether a killed run was moving a finished checkpoint to `target`, which so holds nothing of value."""
+    return in_bucket(target) and (_workspace(target) / MARKER).exists() and not (target / MARKER).exists()
+
+
+@contextmanager
+def _staged_in_bucket(target: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Objects move one at a time, so the target lacks its marker until the last has arrived."""
+    new = _workspace(target)
+    if _half_moved(target):
+        target.rmtree(missing_ok=True)
+    new.rmtree(missing_ok=True)
+    try:
+        check_target(target, overwrite=overwrite)
+        yield new
+    except BaseException:
+        new.rmtree(missing_ok=True)
+        raise
+    (target / MARKER).unlink(missing_ok=True)
+    target.rmtree(missing_ok=True)
+    target.mkdir(parents=True, exist_ok=True)
+    (target / ".moving").write_bytes(b"")  # in a bucket, a folder exists only while it holds something
+    with ThreadPoolExecutor(_MOVERS) as pool:
+        list(pool.map(lambda path: path.rename(target / path.name), [p for p in new.iterdir() if p.name != MARKER]))
+    (target / ".moving").unlink()
+    (new / MARKER).rename(target / MARKER)
+    new.rmtree(missing_ok=True)
+
+
+@contextmanager
+def _staged_on_disk(target: pathlib.Path, needed_bytes: int, *, overwrite: bool) -> Iterator[Path]:
+    workspace = _workspace(target)
     new, old = workspace / "new", workspace / "old"
     with _locked(workspace, target):
         try:
@@ -35,7 +81,7 @@ def staged(target: Path, needed_bytes: int, *, overwrite: bool) -> Iterator[Path
                 raise CheckpointError(
                     f"Not enough disk space for {target}: it needs {needed_bytes:,} bytes and {free:,} are free."
                 )
-            yield new
+            yield Path(new)
             for path in (*new.rglob("*"), new):
                 _sync(path)
             check_target(target, overwrite=overwrite)
@@ -48,7 +94,7 @@ def staged(target: Path, needed_bytes: int, *, overwrite: bool) -> Iterator[Path
             workspace.rmdir()
 
 
-def _clear(workspace: Path, target: Path) -> None:
+def _clear(workspace: pathlib.Path, target: pathlib.Path) -> None:
     if (workspace / "old").exists() and not target.exists():  # stopped between the two renames
         (workspace / "old").rename(target)
     for path in workspace.iterdir():
@@ -56,7 +102,7 @@ def _clear(workspace: Path, target: Path) -> None:
 
 
 @contextmanager
-def _locked(workspace: Path, target: Path) -> Iterator[None]:
+def _locked(workspace: pathlib.Path, target: pathlib.Path) -> Iterator[None]:
     """The system drops the lock when its process dies, which tells a live run from a killed one."""
     workspace.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(workspace, os.O_RDONLY)
@@ -72,7 +118,7 @@ def _locked(workspace: Path, target: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _sync(path: Path) -> None:
+def _sync(path: pathlib.Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

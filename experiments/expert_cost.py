@@ -36,7 +36,7 @@ def main() -> None:
 
     kinds = ["sliding_attention", "full_attention"] * args.periods
     small = {"vocab_size": 1024, "layer_types": kinds, "num_hidden_layers": len(kinds)}
-    config = read_json(config_path("gemma4-26b-a4b")) | small
+    config = read_json(config_path("gemma4-26b-a4b"))["text_config"] | small | {"model_type": "gemma4_text"}
     models = [jaxllm.random_model(config | {"num_experts": n}, dtype=args.dtype, max_length=STEPS) for n in COUNTS]
     rounds = [[seconds_a_step(lm) for lm in models] for _ in range(1 + args.rounds)][1:]  # the first one compiles
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]

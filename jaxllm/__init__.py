@@ -8,6 +8,7 @@ from jaxllm.errors import JaxLLMError
 if TYPE_CHECKING:
     from jaxllm.api import LanguageModel, load, load_tokenizer, random_model
     from jaxllm.checkpoints.convert import convert, export
+    from jaxllm.hosts import init_hosts
     from jaxllm.inference.functional import decode, init_cache, prefill
     from jaxllm.inference.request import Completion
 
@@ -19,6 +20,7 @@ __all__ = [
     "decode",
     "export",
     "init_cache",
+    "init_hosts",
     "load",
     "load_tokenizer",
     "prefill",
@@ -29,6 +31,7 @@ __all__ = [
 _EXPORTS = {
     "api": ("LanguageModel", "load", "load_tokenizer", "random_model"),
     "checkpoints.convert": ("convert", "export"),
+    "hosts": ("init_hosts",),
     "inference.functional": ("decode", "init_cache", "prefill"),
     "inference.request": ("Completion",),
 }

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from pathlib import Path
 from typing import Any, overload
 
 import jax
@@ -10,11 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from jaxllm import hosts
 from jaxllm.checkpoints.fill import fill_from, fill_randomly
-from jaxllm.checkpoints.source import Location, find_folder, open_source
+from jaxllm.checkpoints.source import Location, find_folder, open_config, open_source
 from jaxllm.errors import JaxLLMError
-from jaxllm.families import describe
-from jaxllm.families.presets import config_path
 from jaxllm.files import read_json
 from jaxllm.inference.compile_cache import enable_compile_cache
 from jaxllm.inference.engine import Engine
@@ -23,7 +21,7 @@ from jaxllm.inference.placement import Placement, place
 from jaxllm.inference.request import Completion
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import on_mesh, to_ambient_mesh
+from jaxllm.sharding import on_mesh, sharding_for, to_ambient_mesh
 from jaxllm.text.chat_template import Messages
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
 
@@ -67,7 +65,8 @@ class LanguageModel:
     def generate(self, prompts: Any, **options: Any) -> Completion | list[Completion]:
         """One completion for one prompt, as text or ids, and a list for a list. Every prompt is checked first."""
         single = _is_one_prompt(prompts)
-        requests = self._engine.prepare([prompts] if single else list(prompts), options)
+        listed = [prompts] if single else list(prompts)
+        requests = self._engine.prepare(listed, [options] * len(listed))
         with self._engine.running(requests):
             completions = [self._engine.wait(request) for request in requests]
         return completions[0] if single else completions
@@ -75,7 +74,7 @@ class LanguageModel:
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its slot."""
         self._need_tokenizer()
-        requests = self._engine.prepare([prompt], options)  # here, so that a bad prompt fails at the call
+        requests = self._engine.prepare([prompt], [options])  # here, so that a bad prompt fails at the call
 
         def pieces() -> Iterator[str]:
             with self._engine.running(requests):
@@ -99,6 +98,8 @@ class LanguageModel:
             raise JaxLLMError(f"token_ids has {ids.shape[1]} tokens a row, and the context is {spec.context_length}.")
         with on_mesh(self.mesh):
             result = program(self._model, ids.astype(np.int32))
+            if hosts.count() > 1:  # so that every host can read it
+                result = jax.device_put(result, sharding_for(self.mesh))
         return to_ambient_mesh(result)
 
 
@@ -111,31 +112,39 @@ def load(
     max_batch_size: int | None = None,
     revision: str | None = None,
     window: int | None = None,
+    unstacked: bool | None = None,
 ) -> LanguageModel:
     """Loads a hub id, a Hugging Face folder or a converted checkpoint onto the devices.
 
     `mesh` is like "dp=2,tp=4". `max_length` bounds a prompt plus its reply, and `max_batch_size` is how
     many requests run at once. `window` is the keys that a local query sees, and overrides the checkpoint.
+    `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
     """
+    hosts.init_hosts()
     enable_compile_cache()
-    opened = open_source(source, revision, window)
-    config, tokenizer = opened.description.portable_config, read_tokenizer(opened.folder)
-    generation_config = read_json(opened.folder / "generation_config.json", optional=True)
-    defaults = generation_defaults(generation_config, config, tokenizer.eos_id if tokenizer else None)
+    with hosts.together():
+        opened = open_source(source, revision, window)
+        config, tokenizer = opened.description.portable_config, read_tokenizer(opened.folder)
+        generation_config = read_json(opened.folder / "generation_config.json", optional=True)
+        defaults = generation_defaults(generation_config, config, tokenizer.eos_id if tokenizer else None)
     placement = place(
         opened.description.spec,
         dtype=dtype,
         mesh=mesh,
         max_length=max_length,
         max_batch_size=max_batch_size,
+        unstacked=unstacked,
         stored_as_bfloat16=(config.get("dtype") or config.get("torch_dtype")) == "bfloat16",
     )
-    fill_from(placement.model, opened.open_weights())
+    with hosts.together():
+        weights = opened.open_weights()
+    with hosts.together():  # apart, so that a host that lacks a file is heard of before the others read theirs
+        fill_from(placement.model, weights, opened.description)
     return LanguageModel(placement, tokenizer, defaults)
 
 
 def random_model(
-    config: str | Path | Mapping[str, Any],
+    config: Location | Mapping[str, Any],
     *,
     seed: int = 0,
     dtype: Any = None,
@@ -143,22 +152,22 @@ def random_model(
     max_length: int | None = None,
     max_batch_size: int | None = None,
     window: int | None = None,
+    unstacked: bool | None = None,
 ) -> LanguageModel:
-    """A model with random weights and no tokenizer, from a preset's name, a config's path or a config."""
+    """A model with random weights and no tokenizer, from a preset's name, a config, or a path or hub id of one."""
     if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise JaxLLMError(f"seed must be an integer from 0 to 2**32 - 1, not {seed!r}.")
+    hosts.init_hosts()
     enable_compile_cache()
-    if isinstance(config, Mapping):
-        description = describe(dict(config), "The config", window=window)
-    else:
-        path = config_path(config)
-        description = describe(read_json(path), str(path), path.parent, window)
+    with hosts.together():
+        description = open_config(config, window=window)
     placement = place(
         description.spec,
         dtype=dtype,
         mesh=mesh,
         max_length=max_length,
         max_batch_size=max_batch_size,
+        unstacked=unstacked,
         stored_as_bfloat16=True,
     )
     with on_mesh(placement.model.backend.mesh):

@@ -1,7 +1,10 @@
 """The one exception that users catch, and the checks that raise it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
 from numbers import Integral
+from types import ModuleType
 from typing import Any, TypeVar
 
 import pydantic
@@ -11,6 +14,22 @@ Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 class JaxLLMError(Exception):
     """A refusal. The message names the file, key or tensor at fault, and what to do."""
+
+
+@contextmanager
+def blaming(where: str | None) -> Iterator[None]:
+    """Puts `where` before the message of a refusal."""
+    try:
+        yield
+    except JaxLLMError as error:
+        raise JaxLLMError(f"{where}: {error}" if where else str(error)) from None
+
+
+def optional_import(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise JaxLLMError(f'This needs {module}. In the jaxllm checkout, run: pip install ".[{extra}]"') from None
 
 
 def validated(schema: type[Schema], values: Mapping[str, Any], where: str) -> Schema:

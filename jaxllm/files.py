@@ -2,8 +2,9 @@
 
 import codecs
 import json
-from pathlib import Path
 from typing import Any
+
+from etils.epath import Path
 
 from jaxllm.errors import JaxLLMError
 
@@ -25,7 +26,24 @@ def read_text(path: Path) -> str:
     try:
         return decode_text(path.read_bytes(), path)
     except OSError as error:
-        raise JaxLLMError(f"Cannot read {path}: {error.strerror}.") from None
+        raise JaxLLMError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def read_lines(path: Path) -> dict[str, str]:
+    """The lines that are not blank, each by the words that name it in an error."""
+    # Not splitlines, which would also cut at characters such as U+2028.
+    lines = enumerate(read_text(path).split("\n"), 1)
+    return {f"{path}, line {number}": line for number, line in lines if line.strip()}
+
+
+def parse_json_object(line: str) -> dict[str, Any]:
+    try:
+        value = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise JaxLLMError(f"not valid JSON ({error.msg}). JSONL has one whole object on each line.") from None
+    if not isinstance(value, dict):
+        raise JaxLLMError(f"expected a JSON object, not a {type(value).__name__}. JSONL has one on each line.")
+    return value
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

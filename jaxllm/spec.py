@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from jaxllm.errors import JaxLLMError, positive_int
 
+DEFAULT_MAX_LENGTH = 4096
 Activation = Literal["silu", "gelu_tanh"]
 
 
@@ -12,7 +13,7 @@ Activation = Literal["silu", "gelu_tanh"]
 class RopeSpec:
     """Lane j pairs with lane j + d/2 and turns by `frequencies[j]` radians a position."""
 
-    frequencies: tuple[float, ...] = field(repr=False)
+    frequencies: tuple[float, ...] = field(repr=False, hash=False)
     amplitude: float = 1.0  # multiplies cos and sin
 
 
@@ -35,6 +36,10 @@ class AttentionSpec:
     qk_norm: NormSpec | None = None
     value_norm_epsilon: float | None = None  # of an RMSNorm without a gain
     values_from_keys: bool = False  # no V projection: V is the K projection, before its norm and RoPE
+
+    def keys_seen(self, length: int) -> int:
+        """By the last of `length` tokens."""
+        return min(self.window or length, length)
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,18 @@ class ModelSpec:
     def window(self) -> int | None:
         """The local layers' window, or None if every layer is global."""
         return next((s.block.attention.window for s in self.stacks if s.block.attention.window), None)
+
+    def unstacked(self) -> "ModelSpec":
+        """The same model as one long period, so that each layer has arrays of its own and nothing is scanned."""
+        return replace(self, period=self.period * self.repeats + self.tail, repeats=1, tail=())
+
+    def checked_length(self, max_length: int | None) -> int:
+        """The `max_length` that was given, if the context allows it, or a modest default."""
+        if max_length is None:
+            return min(self.context_length, DEFAULT_MAX_LENGTH)
+        if positive_int("max_length", max_length) > self.context_length:
+            raise JaxLLMError(f"max_length is {max_length}, but the model's context is {self.context_length} tokens.")
+        return int(max_length)
 
     def with_window(self, window: int) -> "ModelSpec":
         window = positive_int("window", window)

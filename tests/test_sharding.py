@@ -5,13 +5,19 @@ from jax.sharding import PartitionSpec
 
 import jaxllm
 from jaxllm.analysis.reference import run_reference
+from jaxllm.costs import Workload
 from jaxllm.families import describe
-from jaxllm.sharding import candidate_meshes, describe_mesh
+from jaxllm.inference.placement import candidate_meshes
+from jaxllm.mesh_rules import spell_sizes
 from tests.support.checkpoints import LLAMA, PLAMO, random_ids, write_plamo
 from tests.support.models import assert_close, load, refused, with_kernels
 
 IDS = random_ids(4, 12)
 NINE_HEADS = describe(LLAMA | {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8}, "test").spec
+
+
+def meshes(spec, request):
+    return [spell_sizes(mesh.shape) for mesh in candidate_meshes(spec, request, Workload(1, 16))]
 
 
 def check_cached(model, source, batch):
@@ -43,7 +49,7 @@ def test_pallas_kernels_on_a_mesh(plamo):
 
 def test_a_mesh_with_explicit_axes_in_any_order(plamo):
     lm = load(plamo, mesh=jax.make_mesh((4, 2), ("tp", "dp")))
-    assert describe_mesh(lm.mesh) == "dp=2,tp=4"
+    assert spell_sizes(lm.mesh.shape) == "dp=2,tp=4"
     assert_close(lm.logits(IDS), run_reference(plamo, IDS).logits)
 
 
@@ -72,8 +78,8 @@ def test_each_device_gets_only_its_shard(plamo, tmp_path, monkeypatch, converted
 
 
 def test_default_mesh():
-    assert describe_mesh(candidate_meshes(describe(PLAMO, "test").spec, None)[0]) == "tp=8"
-    assert [describe_mesh(mesh) for mesh in candidate_meshes(NINE_HEADS, None)][::3] == ["dp=8", "fsdp=8"]
+    assert meshes(describe(PLAMO, "test").spec, None)[0] == "tp=8"
+    assert meshes(NINE_HEADS, None)[::3] == ["dp=8", "fsdp=8"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +87,7 @@ def test_default_mesh():
     [
         ("tp=2", "does not divide the 9 query heads. These can: dp=2 "),
         ("fsdp=3", "does not divide the model width 64"),
-        ("dp=16", "needs 16 devices and JAX sees 8. These can: dp=8"),
+        ("dp=16", "needs 16 devices and there are 8. These can: dp=8"),
         ("model=2", "'model' is not"),
         ("tp=0", "Cannot read"),
         ("tp=3,tp=3", "Cannot read"),
@@ -91,4 +97,4 @@ def test_default_mesh():
 )
 def test_an_impossible_mesh_is_refused(mesh, message):
     with refused(message):
-        candidate_meshes(NINE_HEADS, mesh)
+        meshes(NINE_HEADS, mesh)

@@ -1,18 +1,23 @@
 """Writing a checkpoint in the other format."""
 
 import json
-import shutil
-from pathlib import Path
+import pathlib
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
+from etils.epath import Path
+
 from checkpoints_convert.orbax_io import write_orbax
+from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.safetensors_io import write_safetensors
-from checkpoints_convert.staging import check_target, staged
+from checkpoints_convert.staging import MARKER, check_target, staged
+from jaxllm import hosts
 from jaxllm.checkpoints.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
-from jaxllm.checkpoints.progress import byte_progress
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Location, open_source
 from jaxllm.errors import JaxLLMError
+from jaxllm.progress import progress_bar
 
 
 def convert(
@@ -25,7 +30,7 @@ def convert(
     progress: bool = True,
 ) -> Path:
     """Writes `source` as an Orbax checkpoint at `target`, and returns that path."""
-    return _write("orbax", source, target, revision, window, overwrite, progress)
+    return _on_first_host(partial(_write, "orbax", source, target, revision, window, overwrite, progress))
 
 
 def export(
@@ -38,7 +43,12 @@ def export(
     progress: bool = True,
 ) -> Path:
     """Writes `source` as a Hugging Face folder at `target`, and returns that path."""
-    return _write("safetensors", source, target, revision, window, overwrite, progress)
+    return _on_first_host(partial(_write, "safetensors", source, target, revision, window, overwrite, progress))
+
+
+def _on_first_host(write: Callable[[], str]) -> Path:
+    target = as_path(hosts.from_first(write))
+    return target if in_bucket(target) else pathlib.Path(target)
 
 
 def _write(
@@ -49,11 +59,11 @@ def _write(
     window: int | None,
     overwrite: bool,
     progress: bool,
-) -> Path:
+) -> str:
     with as_refusals(f"write {destination}"):
-        target = Path(destination).expanduser().resolve()
+        target = resolved(as_path(destination))
         source = open_source(location, revision, window)
-        if source.folder.resolve().is_relative_to(target):
+        if f"{resolved(source.folder)}/".startswith(f"{str(target).rstrip('/')}/"):
             raise JaxLLMError(f"Writing {target} would replace the source, {source.folder}. Choose another path.")
         check_target(target, overwrite=overwrite)  # before a long download
         weights, side_files = source.open_weights(), source.side_files()
@@ -66,14 +76,14 @@ def _write(
         )
         write, label = (write_orbax, "Converting") if kind == "orbax" else (write_safetensors, "Exporting")
         with (
-            staged(target, size + sum(path.stat().st_size for path in side_files), overwrite=overwrite) as folder,
-            byte_progress(label, size, shown=progress) as advance,
+            staged(target, size + sum(path.stat().length for path in side_files), overwrite=overwrite) as folder,
+            progress_bar(label, size, "bytes", shown=progress) as advance,
         ):
             write(weights, folder, advance)
             for path in side_files:
-                if path.name != "config.json":
-                    shutil.copyfile(path, folder / path.name)
-            (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(exclude_defaults=True), "utf-8")
+                if path.name != MARKER:
+                    (folder / path.name).write_bytes(path.read_bytes())
+            (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(exclude_defaults=True))
             # Last, because nothing loads without it: the remains of a killed run are never taken for a checkpoint.
-            (folder / "config.json").write_text(json.dumps(source.description.portable_config, indent=2) + "\n")
-    return target
+            (folder / MARKER).write_text(json.dumps(source.description.portable_config, indent=2) + "\n")
+    return str(target)

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -13,17 +14,21 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, UInt32
 
 from checkpoints_convert.blocks import Shape
-from checkpoints_convert.mapping import Leaf, Weights
-from jaxllm.checkpoints.mapping import PREFIX
+from checkpoints_convert.leaves import Leaf
+from checkpoints_convert.mapping import Weights
+from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
 from jaxllm.checkpoints.refusals import as_refusals
+from jaxllm.families.description import Description
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.parameters import named_parameters
+from jaxllm.shapes import parameter_layouts
 
 _READERS = 4  # the host holds one shard for each
 
 
-def fill_from(model: Decoder, weights: Weights) -> None:
+def fill_from(model: Decoder, weights: Weights, description: Description) -> None:
+    """The model's layers may be stacked otherwise than the checkpoint's."""
     parameters = {PREFIX + path: parameter for path, parameter in named_parameters(model).items()}
 
     def read_shard(leaf: Leaf, bounds: tuple[tuple[int, ...], ...], devices: list[jax.Device]) -> list[Array]:
@@ -33,9 +38,7 @@ def fill_from(model: Decoder, weights: Weights) -> None:
     pool = ThreadPoolExecutor(_READERS)
     try:
         reads = []
-        for leaf in weights.leaves:
-            if leaf.path not in parameters:
-                continue
+        for leaf in tensor_mapping(replace(description, spec=model.spec)):
             sharding, holders = parameters[leaf.path].get_value().sharding, defaultdict(list)
             for device, index in sharding.addressable_devices_indices_map(leaf.shape).items():
                 holders[tuple(part.indices(size) for part, size in zip(index, leaf.shape, strict=True))].append(device)
@@ -49,28 +52,32 @@ def fill_from(model: Decoder, weights: Weights) -> None:
 
 
 def fill_randomly(model: Decoder, seed: int) -> None:
-    """Values that depend on the seed, not on the mesh. Gains vary too, or a missing one would not show."""
+    """Values that depend on the seed, not on mesh or stacking. Gains vary too, or a missing one would not show."""
     norms = (node for _, node in nnx.iter_graph(model) if isinstance(node, RMSNorm))
     offsets = {id(norm.weight): norm.spec.offset for norm in norms}
     for path, parameter in named_parameters(model).items():
         empty, offset = parameter.get_value(), offsets.get(id(parameter), 0.0)
-        if len(parameter.axes) > 1:
+        if parameter_layouts(model.spec)[path].is_matrix:
             centre, radius = 0.0, (3 / empty.shape[-1]) ** 0.5
         else:
             centre, radius = 0.0 if offset else 1.0, 0.2 * (offset or 1.0)
-        entropy = np.array([seed, zlib.crc32(path.encode())], np.uint32)
+        names = [path]
+        if path.startswith("blocks."):
+            _, place, name = path.split(".", 2)
+            names = [f"{layer}.{name}" for layer in model.spec.stacks[int(place)].layers]
+        entropy = np.array([[seed, zlib.crc32(name.encode())] for name in names], np.uint32)
         parameter.set_value(_uniform(entropy, centre, radius, empty.shape, empty.dtype, empty.sharding))
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def _uniform(
-    entropy: UInt32[Array, "2"],
+    entropy: UInt32[Array, "layers 2"],
     centre: float,
     radius: float,
     shape: Shape,
     dtype: jnp.dtype,
     sharding: NamedSharding,
 ) -> Float[Array, "..."]:
-    key = jax.random.wrap_key_data(entropy, impl="threefry2x32")
-    values = jax.random.uniform(key, shape, jnp.float32, centre - radius, centre + radius)
-    return jax.lax.with_sharding_constraint(values.astype(dtype), sharding)
+    keys, part = jax.random.wrap_key_data(entropy, impl="threefry2x32"), (shape[0] // len(entropy), *shape[1:])
+    values = jax.vmap(lambda key: jax.random.uniform(key, part, jnp.float32, centre - radius, centre + radius))(keys)
+    return jax.lax.with_sharding_constraint(values.reshape(shape).astype(dtype), sharding)

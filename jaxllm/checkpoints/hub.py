@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from glob import escape
-from pathlib import Path
 
 import huggingface_hub
+from etils.epath import Path
 from huggingface_hub import errors
 
-from checkpoints_convert.safetensors_io import SINGLE_FILE, read_index
 from jaxllm.errors import JaxLLMError
 
 
@@ -24,6 +23,8 @@ def download(repo: str, revision: str | None, patterns: Iterable[str], ignore: s
 
 def download_weights(repo: str, folder: Path) -> None:
     """Adds the weights to a folder that `download` returned, from the same commit."""
+    from checkpoints_convert.safetensors_io import SINGLE_FILE, read_index
+
     download(repo, folder.name, map(escape, set(read_index(folder).values()) or {SINGLE_FILE}))
 
 

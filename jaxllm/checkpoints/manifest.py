@@ -1,11 +1,11 @@
 """`jaxllm.json`, which marks a folder that jaxllm wrote and holds what config.json cannot say."""
 
-from pathlib import Path
 from typing import Literal
 
+from etils.epath import Path
 from pydantic import BaseModel, PositiveInt
 
-from checkpoints_convert.mapping import TensorInfo
+from checkpoints_convert.leaves import TensorInfo
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.files import read_json
 

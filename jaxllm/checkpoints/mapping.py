@@ -3,27 +3,26 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from checkpoints_convert.mapping import Leaf
+from checkpoints_convert.leaves import Leaf
 from jaxllm.families.description import Description
-from jaxllm.model.decoder import Decoder
-from jaxllm.model.parameters import named_parameters
-from jaxllm.sharding import RULES
+from jaxllm.mesh_rules import RULES
+from jaxllm.shapes import parameter_layouts
 
 PREFIX = "params."
 
 
 def tensor_mapping(description: Description) -> list[Leaf]:
     """A leaf for each parameter of the model, with the source tensors that fill it."""
-    parameters = named_parameters(Decoder(description.spec))
+    parameters = dict(parameter_layouts(description.spec))
     rows_taken: Counter[tuple[str, ...]] = Counter()
     leaves = []
     for path, tensors, stacked in _sources(description):
         if (parameter := parameters.pop(path, None)) is None:
             continue  # such as a tied head
-        shape = parameter.get_value().shape
+        shape = parameter.shape
         split = [at for at, axis in enumerate(parameter.axes, int(stacked)) if "tp" in RULES[axis]]
         leaves.append(Leaf(PREFIX + path, shape, tensors, stacked, rows_taken[tensors], min(split, default=None)))
-        rows_taken[tensors] += shape[-2] if len(parameter.axes) > 1 else 0
+        rows_taken[tensors] += shape[-2] if parameter.is_matrix else 0
     assert not parameters, f"the family names no tensor for {list(parameters)}"
     return leaves
 

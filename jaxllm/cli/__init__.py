@@ -9,13 +9,14 @@ import typer
 from jaxllm.cli.chat import chat
 from jaxllm.cli.convert import convert, export
 from jaxllm.cli.generate import generate
+from jaxllm.cli.plan import plan
 from jaxllm.errors import JaxLLMError
 
 
 def main() -> None:
     app = _app()
     app.info.help = "Convert and run language models in JAX."
-    for verb in (convert, export, generate, chat):
+    for verb in (convert, export, generate, chat, plan):
         app.command()(verb)
     _run(app)
 
@@ -38,5 +39,21 @@ def _run(app: typer.Typer) -> None:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         app()
-    except JaxLLMError as error:
-        sys.exit(f"Error: {error}")
+    except (Exception, SystemExit) as error:
+        hosts = sys.modules.get("jaxllm.hosts")  # a verb that never imported it ran alone
+        if hosts and hosts.count() > 1 and (message := _last_words(error)):
+            hosts.abort(message)
+        if isinstance(error, JaxLLMError):
+            sys.exit(f"Error: {error}")
+        raise
+
+
+def _last_words(error: BaseException) -> str | None:
+    """Of one host among several. Other failures keep their traceback, and a clean exit waits for the rest."""
+    from jax.errors import JaxRuntimeError
+
+    if isinstance(error, SystemExit):
+        return "Interrupted." if error.code else None
+    if isinstance(error, JaxRuntimeError):
+        return f"Error: A step failed, most likely because another host was lost: {error}"
+    return f"Error: {error}" if isinstance(error, JaxLLMError) else None

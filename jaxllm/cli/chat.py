@@ -2,38 +2,44 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Annotated, Any
 
 from typer import Option
 
 import jaxllm
-from jaxllm.cli.flags import LOADING, SAMPLING, Model, with_flags
+from jaxllm.cli.flags import HOSTS, LOADING, SAMPLING, Model, with_flags
+from jaxllm.cli.process import join_hosts, note
 from jaxllm.cli.prompts import find_tokenizer
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import decode_text
 from jaxllm.inference.options import SamplingOptions
 
 
-@with_flags(loading=LOADING, sampling=SAMPLING)
+@with_flags(loading=LOADING, sampling=SAMPLING, joining=HOSTS)
 def chat(
     model: Model,
     *,
     system: Annotated[str | None, Option(help="A system message to open the chat with.")] = None,
     loading: dict[str, Any],
     sampling: dict[str, Any],
+    joining: dict[str, Any],
 ) -> None:
     """Chat, a message a line. /reset starts again, Ctrl-C cuts a reply short, and /exit or Ctrl-D ends."""
     opening = [{"role": "system", "content": system}] if system else []
     # Whatever can be refused without the weights is refused before they load.
     SamplingOptions().updated(sampling)
-    tokenizer = find_tokenizer(model, loading.get("revision"))
-    tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
+    from jaxllm import hosts
+
+    join_hosts(joining)
+    with hosts.together():
+        tokenizer = find_tokenizer(model, loading.get("revision"))
+        tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
     lm = jaxllm.load(model, **{"max_batch_size": 1, **loading})
     lm._engine.compile()
 
-    history = opening
-    for line in _lines():
+    history, lines, at_terminal = opening, _lines(), hosts.from_first(sys.stdin.isatty)
+    while (line := hosts.from_first(lambda: next(lines, None))) is not None:
         if line.strip() == "/exit":
             return
         if line.strip() == "/reset":
@@ -41,11 +47,12 @@ def chat(
         elif line.strip():
             asked = [*history, {"role": "user", "content": line}]
             try:
-                reply = _print_reply(lm.stream(tokenizer.encode_chat(asked), **sampling))
+                ids = hosts.gather(tokenizer.encode_chat(asked))[0]  # a template may read the clock
+                reply = _print_reply(lm.stream(ids, **sampling), may_stop=hosts.count() == 1)
             except JaxLLMError as error:
-                if not sys.stdin.isatty():
+                if not at_terminal:
                     raise
-                print(f"Error: {error} /reset starts a new chat.", file=sys.stderr)
+                note(f"Error: {error} /reset starts a new chat.")
             else:
                 history = [*asked, {"role": "assistant", "content": reply}]
 
@@ -61,9 +68,10 @@ def _lines() -> Iterator[str]:
             yield input("> ")
 
 
-def _print_reply(pieces: Iterator[str]) -> str:
+def _print_reply(pieces: Iterator[str], *, may_stop: bool) -> str:
+    """One host cannot cut a reply short, since the others would go on."""
     reply = ""
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt) if may_stop else nullcontext():
         for piece in pieces:
             reply += piece
             print(piece, end="", flush=True)

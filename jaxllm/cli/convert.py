@@ -1,14 +1,14 @@
 """`jaxllm convert` and `jaxllm export`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 import jaxllm
 from jaxllm.cli.flags import Model, Revision, Window
+from jaxllm.cli.process import stay_on_cpu
 
-Target = Annotated[Path, Argument(help="The folder to create. It appears whole or not at all.")]
+Target = Annotated[str, Argument(help="The folder or bucket path to create. It appears whole or not at all.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a checkpoint that is already there.")]
 
 
@@ -20,6 +20,7 @@ def convert(
     overwrite: Overwrite = False,
 ) -> None:
     """Convert PyTorch safetensors to an Orbax checkpoint."""
+    stay_on_cpu()
     print(jaxllm.convert(source, target, revision=revision, window=window, overwrite=overwrite))
 
 
@@ -31,4 +32,5 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a checkpoint back as a Hugging Face folder."""
+    stay_on_cpu()
     print(jaxllm.export(source, target, revision=revision, window=window, overwrite=overwrite))

@@ -10,6 +10,11 @@ from typer import Argument, Option
 Model = Annotated[str, Argument(help="A hub id, a Hugging Face folder or a converted checkpoint.")]
 Revision = Annotated[str | None, Option(help="Branch, tag or commit of a hub id.")]
 Window = Annotated[int | None, Option(help="Keys that a local query sees. Overrides the checkpoint.")]
+AsJson = Annotated[bool, Option("--json", help="Print the results and figures as JSON.")]
+
+
+def _hosts(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Several hosts (detected on Cloud TPU and Slurm)")
 
 
 def _sampling(text: str) -> Any:
@@ -23,6 +28,13 @@ LOADING = {
     "max_batch_size": Annotated[int | None, Option(help="Prompts that run at once.")],
     "revision": Revision,
     "window": Window,
+    "unstacked": Annotated[bool | None, Option("--unstacked/--stacked", help="Unscanned layers. By default on v7x.")],
+}
+HOSTS = {
+    "coordinator": Annotated[str | None, _hosts("Process 0's address and a free port, like 10.0.0.1:1234.")],
+    "num_processes": Annotated[int | None, _hosts("1 runs alone, even in a cluster.")],
+    "process_id": Annotated[int | None, _hosts("This one's, from 0.")],
+    "host_timeout": Annotated[int | None, _hosts("Seconds until a missing or lost host ends the rest. Default 120.")],
 }
 SAMPLING = {
     "max_new_tokens": Annotated[int | None, _sampling("Most tokens in a reply.")],

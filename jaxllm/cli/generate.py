@@ -1,70 +1,120 @@
 """`jaxllm generate`."""
 
 import json
-import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import jaxllm
-from jaxllm.cli.flags import LOADING, SAMPLING, Model, with_flags
-from jaxllm.cli.prompts import find_tokenizer, parse_token_ids, read_prompts
+from jaxllm.cli.flags import HOSTS, LOADING, SAMPLING, AsJson, Model, with_flags
+from jaxllm.cli.process import join_hosts, note
+from jaxllm.cli.prompts import Record, encode_prompts, own_options, read_prompts
+from jaxllm.cli.results import open_results
 from jaxllm.errors import JaxLLMError
 from jaxllm.inference.options import DEFAULT_SLOTS, SamplingOptions
+from jaxllm.progress import progress_bar
 
-_LOGPROBS = Annotated[int | None, Option(help="With --json: log-probabilities, and this many alternatives.")]
+if TYPE_CHECKING:
+    from jaxllm.inference.engine import Engine
+    from jaxllm.inference.request import Request
+
+_LOGPROBS = Annotated[int | None, Option(help="With --json or --output: log-probabilities, and this many others.")]
+_QUEUED = 4096  # prompts at a time, which bounds the memory that finished ones hold
 
 
-@with_flags(loading=LOADING, sampling=SAMPLING | {"logprobs": _LOGPROBS})
+@with_flags(loading=LOADING, sampling=SAMPLING | {"logprobs": _LOGPROBS}, joining=HOSTS)
 def generate(
     model: Model,
     prompt: Annotated[str | None, Argument(help="Read from standard input if left out.")] = None,
     *,
     prompt_file: Annotated[Path | None, Option(help='A prompt a line; in a .jsonl file, {"prompt": ...}.')] = None,
+    output: Annotated[Path | None, Option(help="Write results to this JSONL file, or go on where it ends.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's chat message.")] = False,
     token_ids: Annotated[bool, Option("--token-ids", help="Prompts and replies are ids, like 1,42,7.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the completions and speeds as one object.")] = False,
+    as_json: AsJson = False,
     loading: dict[str, Any],
     sampling: dict[str, Any],
+    joining: dict[str, Any],
 ) -> None:
-    """Continue a prompt, then report the speed."""
+    """Continue a prompt, or a file of them, then report the speed."""
     # Whatever can be refused without the weights is refused before they load.
     SamplingOptions().updated(sampling)
-    if "logprobs" in sampling and not as_json:
-        raise JaxLLMError("--logprobs needs --json.")
+    if "logprobs" in sampling and not (as_json or output):
+        raise JaxLLMError("--logprobs needs --json or --output.")
     if chat and token_ids:
         raise JaxLLMError("--chat takes text, so it cannot be used with --token-ids.")
-    texts = read_prompts(prompt, prompt_file)
+    from jaxllm import hosts
+
+    join_hosts(joining)
+    records = hosts.from_first(lambda: read_prompts(prompt, prompt_file))
     start = time.perf_counter()
-    prompts = _encode(texts, model, loading.get("revision"), chat=chat, token_ids=token_ids)
-    if len(prompts) < DEFAULT_SLOTS:
-        loading.setdefault("max_batch_size", len(prompts))
-    engine = jaxllm.load(model, **loading)._engine
-    load_seconds = time.perf_counter() - start
+    with ExitStack() as stack:
+        with hosts.together():
+            prompts, file = encode_prompts(records, model, loading, chat=chat, token_ids=token_ids), None
+            if output and hosts.is_first():
+                deciding = {name: loading[name] for name in ("dtype", "revision", "window") if name in loading}
+                settings = {"model": model, "chat": chat} | deciding | sampling
+                file = stack.enter_context(open_results(output, records, settings))
+        done = hosts.gather(file.done if file else 0)[0]
+        if done:
+            note(f"{output} holds {done} of {len(records)} results.")
+        if done == len(records):
+            print(json.dumps({"completions": []}) if as_json else output)
+            return
+        if len(prompts) - done < DEFAULT_SLOTS:
+            loading.setdefault("max_batch_size", len(prompts) - done)
+        engine = jaxllm.load(model, **loading)._engine
+        load_seconds, completions = time.perf_counter() - start, []
 
-    requests, completions = engine.prepare(prompts, sampling), []
-    with engine.running(requests):
-        for text, request in zip(texts, requests, strict=True):
-            if not as_json and len(texts) > 1:
-                print(f"> {text}", file=sys.stderr)
-            if not as_json and not token_ids:
-                for piece in engine.pieces(request):
-                    print(piece, end="", flush=True)
-            completion = engine.wait(request)
-            completions.append({"prompt": text, **asdict(completion)})
-            if not as_json:
-                print(",".join(map(str, completion.token_ids)) if token_ids else "", flush=True)
+        shown = bool(output) and hosts.is_first()
+        advance = stack.enter_context(progress_bar("Generating", len(records), "prompts", shown=shown, done=done))
+        printing = not (output or as_json)
+        for record, request in _started(engine, list(records.values())[done:], prompts[done:], sampling):
+            if printing:
+                _print_reply(engine, record, request, titled=len(records) > 1, as_ids=token_ids)
+            result = record | asdict(engine.wait(request))
+            if file:
+                file.append(result)
+            elif as_json and not output:
+                completions.append(result)
+            advance(1)
+    _report(engine, load_seconds, completions if as_json else None)
 
+
+def _started(
+    engine: "Engine", records: list[Record], prompts: list[list[int]], sampling: dict[str, Any]
+) -> Iterator[tuple[Record, "Request"]]:
+    for start in range(0, len(records), _QUEUED):
+        part = slice(start, start + _QUEUED)
+        requests = engine.prepare(prompts[part], [sampling | own_options(record) for record in records[part]])
+        with engine.running(requests):
+            yield from zip(records[part], requests, strict=True)
+
+
+def _print_reply(engine: "Engine", record: Record, request: "Request", *, titled: bool, as_ids: bool) -> None:
+    if titled:
+        note(f"> {record.get('prompt') or record['messages'][-1]['content']}")
+    if as_ids or not engine.tokenizer:
+        print(",".join(map(str, engine.wait(request).token_ids)), flush=True)
+        return
+    for piece in engine.pieces(request):
+        print(piece, end="", flush=True)
+    print(flush=True)
+
+
+def _report(engine: "Engine", load_seconds: float, completions: list[Record] | None) -> None:
     figures = {"load_seconds": load_seconds, **asdict(engine.statistics)}
     for phase in ("prefill", "decode"):
         figures[f"{phase}_tokens_per_second"] = figures[f"{phase}_tokens"] / (figures[f"{phase}_seconds"] or 1)
-    if as_json:
-        print(json.dumps({"completions": completions, **figures}, ensure_ascii=False))
+    if completions is None:
+        note(_REPORT.format(**figures))
     else:
-        print(_REPORT.format(**figures), file=sys.stderr)
+        print(json.dumps({"completions": completions, **figures}, ensure_ascii=False), flush=True)
 
 
 _REPORT = (
@@ -72,12 +122,3 @@ _REPORT = (
     "prefill {prefill_tokens} tokens at {prefill_tokens_per_second:.0f}/s | "
     "decode {decode_tokens} tokens at {decode_tokens_per_second:.1f}/s"
 )
-
-
-def _encode(texts: list[str], model: str, revision: str | None, *, chat: bool, token_ids: bool) -> list[Any]:
-    if token_ids:
-        return [parse_token_ids(text) for text in texts]
-    tokenizer = find_tokenizer(model, revision)
-    if chat:
-        return [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
-    return [tokenizer.encode_prompt(text) for text in texts]

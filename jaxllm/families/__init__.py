@@ -1,8 +1,9 @@
 """The only code that knows a model family by name: each file turns a config.json into a `Description`."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
+
+from etils.epath import Path
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.families import gemma4, llama, plamo3

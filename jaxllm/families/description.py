@@ -17,6 +17,7 @@ class Description:
     block_tensors: dict[str, str]  # "{}" stands for the layer
     carried: str  # a regular expression for tensors that are not run, but travel with the checkpoint
     portable_config: dict[str, Any]  # the config as exported: the same, plus spellings that others need
+    vision_parameters: int = 0  # of a tower among the carried tensors
 
 
 class DecoderConfig(BaseModel, protected_namespaces=(), allow_inf_nan=False):

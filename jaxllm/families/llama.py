@@ -1,8 +1,8 @@
 """Llama 1 to 3.2, and models saved in its format."""
 
-from pathlib import Path
 from typing import Any, Literal
 
+from etils.epath import Path
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxllm.errors import validated

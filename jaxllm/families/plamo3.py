@@ -1,8 +1,8 @@
 """Preferred Networks' PLaMo 3."""
 
-from pathlib import Path
 from typing import Any, Literal
 
+from etils.epath import Path
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxllm.errors import JaxLLMError, validated

@@ -1,5 +1,6 @@
 """Continuous batching: requests join and leave a fixed set of slots between steps."""
 
+import random
 import secrets
 import threading
 import time
@@ -12,15 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm.errors import JaxLLMError
+from jaxllm import hosts
+from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.options import GenerationDefaults, SamplingOptions
 from jaxllm.inference.request import Completion, Request
 from jaxllm.inference.runner import Runner
 from jaxllm.inference.sampling import Sampled
 from jaxllm.inference.scheduler import Scheduler, Step
-from jaxllm.inference.token_ids import check_vocabulary, integer_array
+from jaxllm.inference.token_ids import checked_prompt
+from jaxllm.mesh_rules import shard_count
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import on_mesh, shard_count
+from jaxllm.sharding import on_mesh
 from jaxllm.text.streaming import TextStream
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer
 
@@ -48,31 +51,28 @@ class Engine:
         max_length: int,
     ) -> None:
         self.statistics = Statistics()
-        self._model, self._tokenizer, self._defaults, self._max_length = (
-            model,
-            tokenizer,
-            defaults,
-            max_length,
-        )
+        self._model, self.tokenizer, self._defaults, self._max_length = model, tokenizer, defaults, max_length
         ids = np.arange(model.spec.vocab_size)
         allowed = (ids < (tokenizer.vocab_size if tokenizer else len(ids))) & ~np.isin(ids, [*defaults.suppressed_ids])
         self._runner = Runner(model, slots, max_length, allowed)
         short, long = model.backend.prefill_chunks
         chunks = (short, long if max_length > long // 2 else short)
-        self._scheduler = Scheduler(slots, shard_count(model.backend.mesh, "batch", slots), chunks)
+        self._scheduler = Scheduler(slots, shard_count(model.backend.mesh.shape, "batch", slots), chunks)
         self._in_flight: deque[tuple[Step, Sampled]] = deque()
         self._lock = threading.RLock()
         self._compiled = False
         self._clock = 0.0
 
-    def prepare(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> list[Request]:
-        """Checks the options and every prompt, as text or ids, and starts nothing."""
-        settings, requests = self._defaults.options.updated(options), []
-        for number, prompt in enumerate(prompts, 1):
-            try:
-                requests.append(self._request(prompt, settings))
-            except JaxLLMError as error:
-                raise JaxLLMError(f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+    def prepare(self, prompts: Sequence[Any], options: Sequence[Mapping[str, Any]]) -> list[Request]:
+        """Checks every prompt, as text or ids, with its options, and starts nothing."""
+        # Requests without a seed must still draw alike on every host.
+        seeds, requests = random.Random(hosts.gather(secrets.randbits(64))[0]), []
+        with hosts.together():
+            settings = [self._defaults.options.updated(own) for own in options]
+            for number, (prompt, own) in enumerate(zip(prompts, settings, strict=True), 1):
+                with blaming(f"Prompt {number}" if len(prompts) > 1 else None):
+                    requests.append(self._request(prompt, own, seeds.getrandbits(64)))
+        hosts.check_alike("the prompts or their options", [(r.prompt, r.options) for r in requests])
         return requests
 
     @contextmanager
@@ -138,11 +138,7 @@ class Engine:
             if entry.request and not entry.request.done:
                 count += entry.length
                 if entry.samples:
-                    top = zip(
-                        top_tokens[row][: entry.request.options.logprobs or 0],
-                        top_logprobs[row],
-                        strict=False,
-                    )
+                    top = zip(top_tokens[row][: entry.request.options.logprobs or 0], top_logprobs[row], strict=False)
                     entry.request.accept(tokens[row], logprobs[row], dict(top))
         before, self._clock = self._clock, time.perf_counter()
         if step.prefill:
@@ -158,33 +154,25 @@ class Engine:
         for request in (*flying, *self._scheduler.drop_all()):
             request.fail(f"Generation was interrupted by {error!r}.")
 
-    def _request(self, prompt: Any, options: SamplingOptions) -> Request:
+    def _request(self, prompt: Any, options: SamplingOptions, spare_seed: int) -> Request:
         ids = self._prompt_ids(prompt)
-        if len(ids) >= self._max_length:
-            context = self._model.spec.context_length
-            advice = f"{'Raise max_length' if len(ids) < context else 'Shorten it'}: the model allows {context}"
-            raise JaxLLMError(
-                f"The prompt has {len(ids)} tokens, but max_length is {self._max_length}, reply included. {advice}."
-            )
-        if options.stop and not self._tokenizer:
+        if options.stop and not self.tokenizer:
             raise JaxLLMError(f"Stop strings need a tokenizer, and this model {NO_TOKENIZER}.")
         if options.seed is None:
-            options = options.model_copy(update={"seed": secrets.randbits(64)})
+            options = options.model_copy(update={"seed": spare_seed})
         return Request(
             ids,
             options,
             limit=min(options.max_new_tokens, self._max_length - len(ids)),
             stop_ids=frozenset() if options.ignore_eos else self._defaults.stop_ids,
-            text=TextStream(self._tokenizer, ids, options.stop) if self._tokenizer else None,
+            text=TextStream(self.tokenizer, ids, options.stop) if self.tokenizer else None,
         )
 
     def _prompt_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             if not prompt:
                 raise JaxLLMError("The prompt is empty.")
-            if not self._tokenizer:
+            if not self.tokenizer:
                 raise JaxLLMError(f"This model {NO_TOKENIZER}. Give token ids instead of text.")
-            prompt = self._tokenizer.encode_prompt(prompt)
-        ids = integer_array(prompt, "The prompt", ("time",))
-        check_vocabulary(ids, self._model.spec.vocab_size)
-        return ids.tolist()
+            prompt = self.tokenizer.encode_prompt(prompt)
+        return checked_prompt(prompt, self._model.spec, self._max_length)

@@ -12,22 +12,22 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.inference.memory import fits, too_large
+from jaxllm.inference.memory import memory_fault
 from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_array
 from jaxllm.kernels.blockwise import Ring, Span
-from jaxllm.model.cache import RING_AXES, Cache, allocate, cache_shapes
+from jaxllm.model.cache import Cache, allocate, cache_shapes
 from jaxllm.model.decoder import Decoder
+from jaxllm.shapes import RING_AXES
 from jaxllm.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
-from jaxllm.spec import ModelSpec
 
 
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
     """An empty cache on the model's devices, for `batch_size` rows of up to `max_length` tokens."""
-    shapes = cache_shapes(model, positive_int("batch_size", batch_size), checked_max_length(model.spec, max_length))
-    if not fits(model, shapes):
-        raise too_large(model, shapes, "Lower batch_size or max_length")
+    rows, length = positive_int("batch_size", batch_size), model.spec.checked_length(max_length)
+    if fault := memory_fault(model.spec, model.backend, model.dtype, rows, length, "Lower batch_size or max_length"):
+        raise fault
     with on_mesh(model.backend.mesh):
-        return allocate(shapes)
+        return allocate(cache_shapes(model, rows, length))
 
 
 def prefill(
@@ -72,12 +72,6 @@ def decode(model: Decoder, cache: Cache, tokens: Int[Any, " batch"]) -> tuple[Fl
     if isinstance(tokens, np.ndarray):
         check_vocabulary(tokens, model.spec.vocab_size)
     return _call(_decode, model, cache, tokens)
-
-
-def checked_max_length(spec: ModelSpec, max_length: int) -> int:
-    if positive_int("max_length", max_length) > spec.context_length:
-        raise JaxLLMError(f"max_length is {max_length}, but the model's context is {spec.context_length} tokens.")
-    return int(max_length)
 
 
 def run_chunk(

@@ -3,18 +3,19 @@
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import psutil
 from jax.sharding import Mesh
 
+from jaxllm.costs import USABLE, Memory, Workload, device_memory
 from jaxllm.errors import JaxLLMError
-from jaxllm.model.decoder import Decoder
-from jaxllm.model.parameters import named_parameters
-from jaxllm.sharding import describe_mesh, sharding_for
+from jaxllm.hardware import GIB
+from jaxllm.kernels.backend import Backend
+from jaxllm.mesh_rules import spell_sizes
+from jaxllm.spec import ModelSpec
 
-_USABLE = 0.95  # the rest is for activations and the compiled programs
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -30,36 +31,21 @@ def device_capacity(mesh: Mesh) -> float:
     return limit / len(devices)
 
 
-def weight_bytes(model: Decoder) -> int:
-    """On each device. It goes by the rule table, since traced parameters have no sharding to ask."""
-    total = 0
-    for parameter in named_parameters(model).values():
-        value = parameter.get_value()
-        shard = sharding_for(model.backend.mesh, value.shape, parameter.axes).shard_shape(value.shape)
-        total += math.prod(shard) * value.dtype.itemsize
-    return total
-
-
-def shard_bytes(arrays: Any) -> int:
-    """On each device, for a tree of arrays or placeholders."""
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-
-
-def fits(model: Decoder, cache: Any) -> bool:
-    return weight_bytes(model) + shard_bytes(cache) <= _USABLE * device_capacity(model.backend.mesh)
-
-
-def too_large(model: Decoder, cache: Any, smaller_cache: str) -> JaxLLMError:
-    """`smaller_cache` is the advice to give when the weights alone would fit."""
-    mesh = model.backend.mesh
-    advice = [smaller_cache] if fits(model, ()) else []
+def memory_fault(
+    spec: ModelSpec, backend: Backend, dtype: jnp.dtype, rows: int, length: int, smaller_cache: str
+) -> JaxLLMError | None:
+    """The refusal, if they do not fit. `smaller_cache` is the advice to give when the weights alone would."""
+    needed = device_memory(spec, backend.mesh.shape, Workload(rows, length, dtype.itemsize), backend.head_lanes)
+    if needed.fits(capacity := device_capacity(backend.mesh)):
+        return None
+    advice = [smaller_cache] if Memory(needed.weights + needed.working).fits(capacity) else []
     advice.append("Use a mesh with more devices on tp or fsdp")
-    if model.dtype.itemsize > 2:
+    if dtype.itemsize > 2:
         advice.append("Use dtype bfloat16")
-    if model.backend.platform == "gpu":
+    if backend.platform == "gpu":
         advice.append("Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, since JAX takes only 75% of a card by default")
     return JaxLLMError(
-        f"The model does not fit in memory: on mesh {describe_mesh(mesh)}, each device needs "
-        f"{weight_bytes(model) / 2**30:.2f} GiB for {model.dtype} weights and {shard_bytes(cache) / 2**30:.2f} GiB "
-        f"for the cache, and can use {_USABLE * device_capacity(mesh) / 2**30:.2f} GiB. " + ". ".join(advice) + "."
+        f"The model does not fit in memory: on mesh {spell_sizes(backend.mesh.shape)}, each device needs "
+        f"{(needed.weights + needed.working) / GIB:.2f} GiB for {dtype} weights and {needed.cache / GIB:.2f} GiB for "
+        f"the cache, and can use {USABLE * capacity / GIB:.2f} GiB. {'. '.join(advice)}. `jaxllm plan` shows what fits."
     )

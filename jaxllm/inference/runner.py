@@ -28,7 +28,7 @@ class Slots(NamedTuple):
     last_tokens: Int[Array, " slots"]
 
 
-def slot_shapes(model: Decoder, slots: int, max_length: int) -> Slots:
+def _slot_shapes(model: Decoder, slots: int, max_length: int) -> Slots:
     everywhere = sharding_for(model.backend.mesh)
     return Slots(
         cache_shapes(model, slots, max_length).rings,
@@ -43,7 +43,7 @@ class Runner:
         # Flattened once: doing it on every call costs as much as a small model's step.
         self._weights, self._structure = jax.tree.flatten(model)
         self._everywhere = sharding_for(model.backend.mesh)
-        self._shapes = slot_shapes(model, slots, max_length)
+        self._shapes = _slot_shapes(model, slots, max_length)
         self._state: Slots | None = None
         self._forward: dict[tuple[int, int], Compiled] = {}
         self._sample: dict[int, Compiled] = {}

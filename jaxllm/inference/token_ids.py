@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxllm.errors import JaxLLMError
+from jaxllm.spec import ModelSpec
 
 
 def integer_array(values: Any, name: str, axes: tuple[str, ...]) -> Int[np.ndarray, "..."]:
@@ -24,6 +25,19 @@ def check_layout(array: Any, name: str, axes: tuple[str, ...]) -> None:
         raise JaxLLMError(
             f"{name} must be integers of shape [{', '.join(axes)}], not {array.dtype} of shape {list(array.shape)}."
         )
+
+
+def checked_prompt(prompt: Any, spec: ModelSpec, max_length: int) -> list[int]:
+    """The ids of a prompt that leaves room for a reply."""
+    ids = integer_array(prompt, "The prompt", ("time",))
+    check_vocabulary(ids, spec.vocab_size)
+    if len(ids) >= max_length:
+        advice = "Raise max_length" if len(ids) < spec.context_length else "Shorten it"
+        raise JaxLLMError(
+            f"The prompt has {len(ids)} tokens, but max_length is {max_length}, reply included. "
+            f"{advice}: the model allows {spec.context_length}."
+        )
+    return ids.tolist()
 
 
 def check_vocabulary(ids: Int[np.ndarray, "..."], vocab_size: int) -> None:

@@ -12,7 +12,7 @@ from jaxllm.kernels import attention_cudnn, attention_xla
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Partial, Ring, Span, Tiling, block_size, merge
 from jaxllm.kernels.cpu_bfloat16 import to_storage
-from jaxllm.sharding import mesh_axes, shard_count
+from jaxllm.mesh_rules import mesh_axes, shard_count
 
 
 # Jitted so that the local blocks of a period are traced once between them.
@@ -36,7 +36,7 @@ def attention(
     """
     mesh = backend.mesh
     rows = len(queries) if ring is None else ring.keys.shape[1]
-    batch, heads = mesh_axes(mesh, "batch", rows) or None, mesh_axes(mesh, "heads", keys.shape[2]) or None
+    batch, heads = mesh_axes(mesh.shape, "batch", rows) or None, mesh_axes(mesh.shape, "heads", keys.shape[2]) or None
     tokens, stored = PartitionSpec(batch, None, heads), PartitionSpec(None, batch, heads)
     on_device = jax.shard_map(
         partial(_on_device, window=window, scale=scale, backend=backend),
@@ -45,9 +45,9 @@ def attention(
         out_specs=(tokens, stored),
         check_vma=False,
     )
-    span = span._replace(rows=span.rows % (rows // shard_count(mesh, "batch", rows)))
+    span = span._replace(rows=span.rows % (rows // shard_count(mesh.shape, "batch", rows)))
     dim = queries.shape[3]
-    lanes = ((0, 0), (0, 0), (0, 0), (0, backend.stored_head_dim(dim) - dim))
+    lanes = ((0, 0), (0, 0), (0, 0), (0, -dim % backend.head_lanes))
     queries, keys, values = (jnp.pad(x, lanes) for x in (queries, keys, values))
     output, ring = on_device(queries, keys, values, ring, layer, span)
     return output[..., :dim], ring

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxllm.shapes import TPU_LANES
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -23,9 +25,11 @@ class Backend:
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
 
-    def stored_head_dim(self, dim: int) -> int:
+    @property
+    def head_lanes(self) -> int:
+        """The multiple to which heads are padded."""
         # A TPU stores narrower heads transposed, and would copy the whole cache back for the kernel.
-        return dim + -dim % 128 if self.attention == "pallas" else dim
+        return TPU_LANES if self.attention == "pallas" else 1
 
     @property
     def compiler_options(self) -> dict[str, int]:

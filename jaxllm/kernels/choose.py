@@ -1,5 +1,6 @@
 """The one place that picks kernels for a mesh, and proves them on a small input before they are used."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,12 +11,14 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxllm.hardware import CHIPS
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.experts import ExpertWeights, mix_experts
-from jaxllm.sharding import on_mesh, sharding_for, stored_kv_heads
+from jaxllm.mesh_rules import stored_kv_heads
+from jaxllm.sharding import on_mesh, sharding_for
 from jaxllm.spec import AttentionSpec, ModelSpec
 
 
@@ -27,6 +30,11 @@ def preferred_backend(mesh: Mesh) -> Backend:
         # Each step of an XLA loop is several launches here, so the steps are large.
         return Backend(mesh, "cudnn", query_block=1024, key_block=1024, prefill_chunks=(128, 2048), expert_tiles=32)
     return Backend(mesh, "xla", query_block=256, key_block=256, prefill_chunks=(64, 512))
+
+
+def scanning_copies_weights(mesh: Mesh) -> bool:
+    """The compiler for this chip retiles every stacked weight on each call, and leaves unstacked ones alone."""
+    return re.search(CHIPS["v7x"].kind, mesh.devices.flat[0].device_kind) is not None
 
 
 def checked_backend(backend: Backend, spec: ModelSpec, dtype: DTypeLike) -> Backend:
@@ -58,7 +66,7 @@ def _works(kernel: str, errors: Iterator[float], dtype: DTypeLike) -> bool:
 def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) -> float:
     """The largest difference from the portable path over a first chunk, a second one and a decode step."""
     chunk = backend.prefill_chunks[0]
-    kv_heads = stored_kv_heads(layer.kv_heads, backend.mesh)
+    kv_heads = stored_kv_heads(layer.kv_heads, backend.mesh.shape)
     window = chunk // 2 + 1 if layer.window else None
 
     def run(backend: Backend) -> Float[Array, "1 time heads dim"]:
@@ -67,7 +75,7 @@ def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) ->
             jax.random.normal(jax.random.key(seed), (1, 2 * chunk + 1, count, layer.head_dim), dtype)
             for seed, count in enumerate(counts)
         ]
-        shape = (1, 1, kv_heads, chunk if window else 4 * chunk, backend.stored_head_dim(layer.head_dim))
+        shape = (1, 1, kv_heads, chunk if window else 4 * chunk, layer.head_dim + -layer.head_dim % backend.head_lanes)
         empty = jnp.zeros(shape, storage_dtype(backend, dtype))
         ring, outputs = Ring(empty, empty), []
         for start, length in ((0, chunk), (chunk, chunk), (2 * chunk, 1)):

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 from jaxllm.kernels import grouped_xla
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.grouped_xla import Groups
-from jaxllm.sharding import mesh_axes
+from jaxllm.mesh_rules import mesh_axes
 
 
 class ExpertWeights(NamedTuple):
@@ -42,7 +42,10 @@ def mix_experts(
     if weights.gate.ndim == 3:
         weights, layer = ExpertWeights(*(weight[None] for weight in weights)), jnp.zeros_like(layer)
     count, mesh = weights.gate.shape[1], backend.mesh
-    holders, rows = mesh_axes(mesh, "experts", count), PartitionSpec(mesh_axes(mesh, "batch", len(x)) or None)
+    holders, rows = (
+        mesh_axes(mesh.shape, "experts", count),
+        PartitionSpec(mesh_axes(mesh.shape, "batch", len(x)) or None),
+    )
 
     def on_device(x: Array, chosen: Array, shares: Array, weights: ExpertWeights, layer: Array) -> Array:
         held, active = weights.gate.shape[1], chosen.shape[-1]

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.backend import Backend, precision_for
 from jaxllm.kernels.grouped_xla import Groups
+from jaxllm.shapes import TPU_LANES
 
-_LANES = 128
 _BLOCK_BYTES = 2**21  # of a matrix; two such buffers and the rest then fit 16 MB of VMEM
 
 
@@ -30,7 +30,7 @@ def product(
     sizes = jnp.zeros(stack.shape[:2], jnp.int32).at[groups.layer].set(groups.sizes).ravel()
     outputs, inputs = stack.shape[3:1:-1] if backward else stack.shape[2:]
     # A TPU stores a matrix transposed if that saves padding, and would copy the stack back for the kernel.
-    stored_transposed = stack.shape[3] % _LANES != 0 and stack.shape[2] % _LANES == 0
+    stored_transposed = stack.shape[3] % TPU_LANES != 0 and stack.shape[2] % TPU_LANES == 0
     tiling = _tiling(mean_size, inputs, outputs, x.dtype.itemsize)
     kernel = partial(gmm, transpose_rhs=backward == stored_transposed, interpret=backend.platform != "tpu")
     with _precision(x):
@@ -57,7 +57,7 @@ def _tiling(mean_size: float, inputs: int, outputs: int, itemsize: int) -> tuple
     block = [inputs, outputs]
     while block[0] * block[1] * itemsize > _BLOCK_BYTES:
         wider = block.index(max(block))
-        block[wider] = -(-block[wider] // (2 * _LANES)) * _LANES
+        block[wider] = -(-block[wider] // (2 * TPU_LANES)) * TPU_LANES
     return 16 if mean_size <= 4 else 128 if mean_size <= 256 else 256, block[0], block[1]
 
 

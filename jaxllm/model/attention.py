@@ -9,24 +9,21 @@ from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Ring
 from jaxllm.kernels.matmul import linear
+from jaxllm.mesh_rules import stored_kv_heads
 from jaxllm.model.context import Context
 from jaxllm.model.norm import optional_norm, unit_rms
 from jaxllm.model.parameters import declare
-from jaxllm.sharding import constrain, stored_kv_heads
+from jaxllm.sharding import constrain
 from jaxllm.spec import AttentionSpec
 
 
 class Attention(nnx.Module):
-    def __init__(self, spec: AttentionSpec, dim: int) -> None:
+    def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec
-        # Three matrices, because a fused one cannot be split by head without moving data between devices.
-        self.query = declare((spec.heads * spec.head_dim, dim), ("heads", "embed"))
-        self.key = declare((spec.kv_heads * spec.head_dim, dim), ("heads", "embed"))
+        self.query, self.key, self.output = declare(), declare(), declare()
         if not spec.values_from_keys:
-            self.value = declare((spec.kv_heads * spec.head_dim, dim), ("heads", "embed"))
-        self.output = declare((dim, spec.heads * spec.head_dim), ("embed", "heads"))
-        self.query_norm = optional_norm(spec.qk_norm, spec.head_dim)
-        self.key_norm = optional_norm(spec.qk_norm, spec.head_dim)
+            self.value = declare()
+        self.query_norm, self.key_norm = optional_norm(spec.qk_norm), optional_norm(spec.qk_norm)
 
     @jax.named_scope("attention")
     def __call__(
@@ -40,7 +37,7 @@ class Attention(nnx.Module):
         q, k, v = rotate(self.query_norm(heads[0])), rotate(self.key_norm(heads[1])), heads[-1]
         if spec.value_norm_epsilon:
             v = unit_rms(v, spec.value_norm_epsilon).astype(v.dtype)
-        copies = stored_kv_heads(spec.kv_heads, backend.mesh) // spec.kv_heads
+        copies = stored_kv_heads(spec.kv_heads, backend.mesh.shape) // spec.kv_heads
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
         mixed, ring = attention(
             q, k, v, ring, context.layer, context.span, window=spec.window, scale=spec.scale, backend=backend

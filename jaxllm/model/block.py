@@ -14,19 +14,19 @@ from jaxllm.spec import BlockSpec
 
 
 class Block(nnx.Module):
-    def __init__(self, spec: BlockSpec, dim: int) -> None:
+    def __init__(self, spec: BlockSpec) -> None:
         self.spec = spec
-        self.pre_attention_norm = RMSNorm(spec.pre_attention_norm, dim)
-        self.attention = Attention(spec.attention, dim)
-        self.post_attention_norm = optional_norm(spec.post_attention_norm, dim)
-        self.pre_mlp_norm = RMSNorm(spec.pre_mlp_norm, dim)
-        self.mlp = MLP(dim, spec.mlp_dim, spec.activation)
+        self.pre_attention_norm = RMSNorm(spec.pre_attention_norm)
+        self.attention = Attention(spec.attention)
+        self.post_attention_norm = optional_norm(spec.post_attention_norm)
+        self.pre_mlp_norm = RMSNorm(spec.pre_mlp_norm)
+        self.mlp = MLP(spec.activation)
         if spec.experts:
-            self.post_dense_norm = RMSNorm(spec.experts.norm, dim)
-            self.experts = Experts(spec.experts, dim, spec.activation)
-        self.post_mlp_norm = optional_norm(spec.post_mlp_norm, dim)
+            self.post_dense_norm = RMSNorm(spec.experts.norm)
+            self.experts = Experts(spec.experts, spec.activation)
+        self.post_mlp_norm = optional_norm(spec.post_mlp_norm)
         if spec.scaled:
-            self.scale = declare((1,), (None,))
+            self.scale = declare()
 
     def __call__(
         self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context

@@ -13,9 +13,9 @@ from jaxtyping import Array, Int
 from jaxllm.kernels.blockwise import Ring
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import sharding_for, stored_kv_heads
+from jaxllm.shapes import RING_AXES, ring_shape
+from jaxllm.sharding import sharding_for
 
-RING_AXES = ("batch", "heads", None, None)
 Tree = TypeVar("Tree")
 
 
@@ -29,23 +29,12 @@ class Cache:
     max_length: int = field(metadata={"static": True})
 
 
-def ring_capacity(keys: int) -> int:
-    """`keys` rounded up to whole attention blocks: 2048 stays, and 2049, which does not tile, becomes 2304."""
-    if keys <= 128:
-        return keys
-    block = min(max(128, 2 ** (keys.bit_length() - 4)), 1024)
-    return -(-keys // block) * block
-
-
 def cache_shapes(model: Decoder, batch_size: int, max_length: int) -> Cache:
     """A cache of shapes and shardings, without values."""
     mesh, dtype = model.backend.mesh, storage_dtype(model.backend, model.dtype)
     rings = []
-    for block, layers in model.spec.stacks:
-        layer = block.attention
-        capacity = ring_capacity(min(layer.window or max_length, max_length))
-        heads, dim = stored_kv_heads(layer.kv_heads, mesh), model.backend.stored_head_dim(layer.head_dim)
-        shape = (len(layers), batch_size, heads, capacity, dim)
+    for stack in model.spec.stacks:
+        shape = ring_shape(stack, mesh.shape, batch_size, max_length, model.backend.head_lanes)
         half = placeholder(shape, dtype, sharding_for(mesh, shape, RING_AXES))
         rings.append(Ring(half, half))
     return Cache(rings, placeholder((batch_size,), jnp.int32, sharding_for(mesh)), max_length)

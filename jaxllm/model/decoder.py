@@ -18,6 +18,7 @@ from jaxllm.model.context import Context
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.parameters import declare, indexed_leaves, named_parameters
 from jaxllm.model.rope import Rotation
+from jaxllm.shapes import parameter_layouts
 from jaxllm.sharding import constrain, sharding_for
 from jaxllm.spec import ModelSpec
 
@@ -34,27 +35,18 @@ class Forward(NamedTuple):
 class Decoder(nnx.Module):
     """`blocks[i]` holds every layer of `spec.stacks[i]`, along the first axis of each of its parameters."""
 
-    backend: Backend
-
-    def __init__(self, spec: ModelSpec) -> None:
-        """A decoder of shapes alone, which `placed` assigns to devices and a loader fills."""
-        self.spec = spec
-        self.embedding = declare((spec.vocab_size, spec.dim), ("vocab", "embed"))
-        self.blocks = nnx.List([_stacked(Block(block, spec.dim), len(layers)) for block, layers in spec.stacks])
-        self.final_norm = RMSNorm(spec.final_norm, spec.dim)
+    def __init__(self, spec: ModelSpec, backend: Backend, dtype: DTypeLike) -> None:
+        """Its parameters have a shape, a dtype and a sharding, which is enough to compile. A loader fills them."""
+        self.spec, self.backend = spec, backend
+        self.embedding = declare()
+        self.blocks = nnx.List([Block(block) for block, _ in spec.stacks])
+        self.final_norm = RMSNorm(spec.final_norm)
         if spec.head_rows:
-            self.head = declare((spec.head_rows, spec.dim), ("vocab", "embed"))
-
-    @classmethod
-    def placed(cls, spec: ModelSpec, backend: Backend, dtype: DTypeLike) -> "Decoder":
-        """A decoder whose parameters have a dtype and a sharding but no values. That is enough to compile."""
-        model = cls(spec)
-        model.backend = backend
-        for parameter in named_parameters(model).values():
-            shape = parameter.get_value().shape
-            sharding = sharding_for(backend.mesh, shape, parameter.axes)
-            parameter.set_value(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
-        return model
+            self.head = declare()
+        layouts = parameter_layouts(spec)
+        for path, parameter in named_parameters(self).items():
+            shape, axes = layouts[path]
+            parameter.set_value(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_for(backend.mesh, shape, axes)))
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -112,7 +104,3 @@ class Decoder(nnx.Module):
         if cap := self.spec.logit_cap:
             logits = cap * jnp.tanh(logits / cap)
         return constrain(logits[..., : self.spec.vocab_size], self.backend.mesh, "batch", None, "vocab")
-
-
-def _stacked(block: Block, layers: int) -> Block:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((layers, *leaf.shape), leaf.dtype), block)

@@ -17,16 +17,11 @@ from jaxllm.spec import Activation, ExpertsSpec
 
 
 class Experts(nnx.Module):
-    def __init__(self, spec: ExpertsSpec, dim: int, activation: Activation) -> None:
+    def __init__(self, spec: ExpertsSpec, activation: Activation) -> None:
         self.spec, self.activation = spec, activation
-        self.router_norm = RMSNorm(spec.norm, dim)
-        self.router = declare((spec.count, dim), (None, "embed"))
-        self.scales = declare((spec.count,), (None,))
-        self.pre_norm = RMSNorm(spec.norm, dim)
-        self.gate = declare((spec.count, spec.width, dim), ("experts", None, "embed"), indexed=True)
-        self.up = declare((spec.count, spec.width, dim), ("experts", None, "embed"), indexed=True)
-        self.down = declare((spec.count, dim, spec.width), ("experts", "embed", None), indexed=True)
-        self.post_norm = RMSNorm(spec.norm, dim)
+        self.router_norm, self.pre_norm, self.post_norm = (RMSNorm(spec.norm) for _ in range(3))
+        self.router, self.scales = declare(), declare()
+        self.gate, self.up, self.down = (declare(indexed=True) for _ in range(3))
 
     @jax.named_scope("experts")
     def __call__(self, x: Float[Array, "batch time dim"], context: Context) -> Float[Array, "batch time dim"]:

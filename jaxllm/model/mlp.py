@@ -25,11 +25,9 @@ def gated(activation: Activation, gate: Float[Array, "*shape"], up: Float[Array,
 
 
 class MLP(nnx.Module):
-    def __init__(self, dim: int, width: int, activation: Activation) -> None:
+    def __init__(self, activation: Activation) -> None:
         self.activation = activation
-        self.gate = declare((width, dim), ("mlp", "embed"))
-        self.up = declare((width, dim), ("mlp", "embed"))
-        self.down = declare((dim, width), ("embed", "mlp"))
+        self.gate, self.up, self.down = declare(), declare(), declare()
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "batch time dim"], backend: Backend) -> Float[Array, "batch time dim"]:

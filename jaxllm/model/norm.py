@@ -15,9 +15,9 @@ def unit_rms(x: Float[Array, "*batch dim"], epsilon: float) -> Float32[Array, "*
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, spec: NormSpec, dim: int) -> None:
+    def __init__(self, spec: NormSpec) -> None:
         self.spec = spec
-        self.weight = declare((dim,), (None,))
+        self.weight = declare()
 
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         # Folding the offset into the weight would lose bits in BF16, and move weight decay's target to 0.
@@ -30,5 +30,5 @@ class Identity(nnx.Module):
         return x
 
 
-def optional_norm(spec: NormSpec | None, dim: int) -> RMSNorm | Identity:
-    return RMSNorm(spec, dim) if spec else Identity()
+def optional_norm(spec: NormSpec | None) -> RMSNorm | Identity:
+    return RMSNorm(spec) if spec else Identity()

@@ -1,20 +1,17 @@
-"""One description of a parameter (shape and logical axes) drives sharding, loading and conversion."""
+"""Declaring a module's parameters, and finding them again. Their shapes are in `jaxllm.shapes`."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from jaxllm.sharding import Axes
 
-
-def declare(shape: tuple[int, ...], axes: Axes, *, indexed: bool = False) -> nnx.Param:
-    """A parameter with no values yet. Matrices are [outputs, inputs], as PyTorch stores them.
+def declare(*, indexed: bool = False) -> nnx.Param:
+    """A parameter with no value yet.
 
     An `indexed` one may reach its module still stacked, for a kernel that picks what it needs from the stack.
     """
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes, indexed=indexed)
+    return nnx.Param(None, indexed=indexed)
 
 
 def indexed_leaves(modules: Any) -> list[bool]:

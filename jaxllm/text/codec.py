@@ -1,10 +1,10 @@
 """What a tokenizer file must provide, and `tokenizer.json` through the `tokenizers` library."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Protocol
 
 import tokenizers
+from etils.epath import Path
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import read_text

@@ -7,7 +7,8 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
+
+from etils.epath import Path
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import read_text

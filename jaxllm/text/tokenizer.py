@@ -4,9 +4,9 @@ import operator
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
+from etils.epath import Path
 from pydantic import BaseModel, BeforeValidator, PositiveInt
 
 from jaxllm.errors import JaxLLMError, validated

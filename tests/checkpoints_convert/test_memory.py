@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from checkpoints_convert.mapping import Leaf
+from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.orbax_io import MAX_CHUNK_BYTES, chunk_shape
 from tests.support.checkpoints import PLAMO, plamo_shapes
 

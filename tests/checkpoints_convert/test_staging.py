@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from etils import epath
 
 import jaxllm
 from checkpoints_convert.staging import staged
@@ -49,7 +50,7 @@ def test_a_disk_that_fills_midway_keeps_the_old_target(plamo, target, monkeypatc
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = bits(read_tensors(target))
-    monkeypatch.setattr(shutil, "copyfile", no_space)
+    monkeypatch.setattr(epath.Path, "write_bytes", no_space)
     with refused("No space left"):
         jaxllm.convert(plamo, target, overwrite=True)
     assert bits(read_tensors(target)) == before
@@ -57,7 +58,10 @@ def test_a_disk_that_fills_midway_keeps_the_old_target(plamo, target, monkeypatc
 
 
 def test_a_killed_converter_leaves_nothing_that_loads_and_the_next_cleans_up(plamo, tmp_path):
-    script = "import os, shutil, sys, jaxllm; shutil.copyfile = lambda *_: os._exit(9); jaxllm.export(*sys.argv[1:])"
+    script = (
+        "import os, sys, jaxllm, etils.epath as epath;"
+        "epath.Path.write_bytes = lambda *_: os._exit(9); jaxllm.export(*sys.argv[1:])"
+    )
     assert subprocess.run([sys.executable, "-c", script, plamo, tmp_path / "target"]).returncode == 9
     (remains,) = tmp_path.rglob("model.safetensors")
     for path in (tmp_path / "target", remains.parent):

@@ -1,12 +1,10 @@
 import codecs
-import io
 import json
 import subprocess
 import sys
 
 import pytest
 
-from jaxllm import cli
 from jaxllm.cli.prompts import read_prompts
 from tests.support.models import load, refused
 
@@ -16,18 +14,6 @@ FLAGS = ["--mesh", "tp=1", "--max-length", "64", "--max-batch-size", "1", "--max
 @pytest.fixture(scope="module")
 def lm(plamo):
     return load(plamo, max_length=64, max_batch_size=1)
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["jaxllm", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as exit_:
-            cli.main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_convert_generate_and_export(run, plamo, lm, tmp_path):
@@ -80,7 +66,7 @@ def test_bad_arguments_are_refused_before_the_model_is_looked_for(run, arguments
 )
 def test_prompt_files_from_any_editor(tmp_path, encode, name, text):
     (tmp_path / name).write_bytes(encode(text))
-    assert read_prompts(None, tmp_path / name) == ["野家\u2028 ", "b"]
+    assert [record["prompt"] for record in read_prompts(None, tmp_path / name).values()] == ["野家\u2028 ", "b"]
 
 
 @pytest.mark.parametrize(

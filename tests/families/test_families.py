@@ -8,13 +8,12 @@ import pytest
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path, preset_names
-from jaxllm.inference.memory import shard_bytes
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import EXPERTS, GEMMA, LLAMA, LLAMA3_ROPE, PLAMO, changed
-from tests.support.models import refused
+from tests.support.models import refused, shard_bytes
 
 PARAMETERS = {
     "plamo3-610m": 8.90e8,
@@ -76,7 +75,7 @@ def test_the_31bs_have_the_published_tensors(name, parameters, tensors):
     ],
 )
 def test_cache_sizes(name, mebibytes):
-    model = Decoder.placed(preset(name).spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
+    model = Decoder(preset(name).spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
     assert {n: shard_bytes(cache_shapes(model, 1, n).rings) / 2**20 for n in mebibytes} == mebibytes
 
 

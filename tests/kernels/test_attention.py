@@ -41,7 +41,7 @@ def check(backend, *, seed, window, capacity, chunk, total, heads=(4, 2), dim=16
     if not cached:
         span = Span(np.arange(2, dtype=np.int32), starts, starts + total + chunk)
         return assert_close(attention(*inputs, None, np.int32(0), span, **options)[0], expected, tolerance)
-    shape = (2, 3, heads[1], capacity, backend.stored_head_dim(dim))
+    shape = (2, 3, heads[1], capacity, dim + -dim % backend.head_lanes)
     stale = rng.normal(size=shape).astype(dtype).view(storage_dtype(backend, dtype))
     ring = Ring(stale, stale)
     while starts.min() < total:

@@ -4,19 +4,18 @@ import pytest
 
 import jaxllm
 from jaxllm.families import describe
-from jaxllm.inference.memory import shard_bytes
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import PLAMO, random_ids
-from tests.support.models import load
+from tests.support.models import load, shard_bytes
 
 
 @pytest.mark.parametrize(("step", "shape"), [(jaxllm.decode, (1,)), (jaxllm.prefill, (1, 16))])
 def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape):
     config = PLAMO | {"num_hidden_layers": 1024, "hidden_size": 256, "window_size": 512, "vocab_size": 2**16}
-    model = Decoder.placed(describe(config, "test").spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
+    model = Decoder(describe(config, "test").spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
     cache = cache_shapes(model, 1, 1024)
     compiled = jax.jit(step, donate_argnums=1).lower(model, cache, np.zeros(shape, np.int32)).compile()
     assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(cache)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from jaxllm.families.rope import rope_spec
-from jaxllm.model.cache import ring_capacity
 from jaxllm.model.rope import Rotation
+from jaxllm.shapes import ring_capacity
 
 
 @pytest.mark.parametrize("position", [257, 4095, 262143])

@@ -1,7 +1,9 @@
 """Shorthand for tests."""
 
+import math
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
@@ -30,6 +32,10 @@ def cached_logits(model, ids, prefilled, chunk_size=4):
         logits, cache = jaxllm.decode(model, cache, tokens)
         steps.append(np.asarray(logits))
     return np.stack(steps, axis=1)
+
+
+def shard_bytes(arrays):
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
 def refused(pattern):

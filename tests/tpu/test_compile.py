@@ -9,33 +9,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
 
 import jaxllm
-from jaxllm.families import describe
+from jaxllm.analysis import tpu_compile
+from jaxllm.analysis.plan import Plan
+from jaxllm.checkpoints.source import open_config
+from jaxllm.costs import Workload
 from jaxllm.families.presets import config_path
-from jaxllm.inference.memory import shard_bytes
+from jaxllm.hardware import Hardware
 from jaxllm.inference.runner import Runner
-from jaxllm.kernels.choose import preferred_backend
-from jaxllm.model.cache import cache_shapes, placeholder
-from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import build_mesh, sharding_for
+from jaxllm.model.cache import cache_shapes
+from tests.support.models import shard_bytes
 
 pytestmark = pytest.mark.tpu_compile
-TOPOLOGIES = {"v5e-8": "v5e:2x4", "v6e-8": "v6e:2x4"}
+TOPOLOGIES = ("v5e-8", "v6e-8")
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\(")
 
 
-def placed(preset, hardware, dtype=jnp.bfloat16, **sizes):
+@pytest.fixture(autouse=True)
+def started_by_make():
     assert os.environ.get("TPU_SKIP_MDS_QUERY") == "1", "start these with `make test-tpu-compile`"
-    mesh = build_mesh(sizes or {"tp": 8}, topologies.get_topology_desc(TOPOLOGIES[hardware], "tpu").devices)
-    spec = describe(json.loads(config_path(preset).read_text()), preset).spec
-    return Decoder.placed(spec, preferred_backend(mesh), dtype)
+
+
+def placed(config, hardware, dtype=jnp.bfloat16, unstacked=None, **sizes):
+    spec = open_config(config).spec
+    return tpu_compile.model_on_slice(spec, Hardware.parse(hardware), sizes or {"tp": 8}, dtype, unstacked)
 
 
 def compile_step(step, model, *shape):
-    cache, tokens = cache_shapes(model, shape[0], 8192), placeholder(shape, jnp.int32, sharding_for(model.backend.mesh))
-    return jax.jit(step, donate_argnums=1).lower(model, cache, tokens).compile(), shard_bytes(cache.rings)
+    compiled = tpu_compile.compile_step(step, model, shape, 8192)
+    if step is jaxllm.decode:
+        assert tpu_compile.copied_bytes(compiled, model, shape[0], 8192) == 0
+    return compiled, shard_bytes(cache_shapes(model, shape[0], 8192).rings)
 
 
 def kernels(compiled):
@@ -80,6 +85,23 @@ def test_gemma4(preset, products):
     assert compiled.memory_analysis().temp_size_in_bytes < 32e6
     compiled, _ = compile_step(jaxllm.prefill, model, 1, 1024)
     assert sorted(kernels(compiled)) == ["gmm"] * products + ["prefill_attention"] * (2 * 5 + 1)
+
+
+def test_the_planner_is_near_the_compiler_at_the_whole_context():
+    plan = Plan.of(open_config("plamo3-31b"), Hardware.parse("v6e-8"), Workload(1, 262144))
+    figures = tpu_compile.compiler_figures(placed("plamo3-31b", "v6e-8", **plan.sizes), 1, 262144)
+    for step in ("decode", "prefill"):
+        assert plan.figures()["device_bytes"]["total"] == pytest.approx(figures[step]["total"], rel=0.1)
+    assert figures["decode"]["copied"] == 0
+
+
+def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
+    config = json.loads(config_path("plamo3-31b").read_text()) | {"num_hidden_layers": 4, "sliding_window_pattern": 2}
+    scanned = placed(config, "tpu7x-8", unstacked=False)
+    compiled = tpu_compile.compile_step(jaxllm.decode, scanned, (8,), 8192)
+    assert tpu_compile.copied_bytes(compiled, scanned, 8, 8192) > shard_bytes(scanned.blocks) / 2
+    compiled, _ = compile_step(jaxllm.decode, placed(config, "tpu7x-8"), 8)
+    assert kernels(compiled) == ["decode_attention"] * 4
 
 
 def test_the_engines_programs_copy_nothing():

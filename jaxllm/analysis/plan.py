@@ -1,0 +1,111 @@
+"""What a model needs on given hardware, by arithmetic alone. It imports no JAX, so it answers at once."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from jaxllm import costs
+from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.costs import Workload
+from jaxllm.errors import JaxLLMError, optional_import
+from jaxllm.families.description import Description
+from jaxllm.hardware import GIB, Hardware
+from jaxllm.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
+from jaxllm.shapes import TPU_LANES
+from jaxllm.spec import ModelSpec
+
+_MOST_ROWS_A_DEVICE = 2**20
+
+
+@dataclass(frozen=True)
+class Plan:
+    description: Description
+    hardware: Hardware
+    work: Workload
+    candidates: list[Sizes]
+
+    @classmethod
+    def of(cls, description: Description, hardware: Hardware, work: Workload, mesh: str | None = None) -> "Plan":
+        spec, devices = description.spec, hardware.devices
+        every = valid_sizes(spec, devices) if mesh is None else [checked_sizes(spec, mesh, devices)]
+        return cls(description, hardware, work, costs.fastest_first(spec, every, work, hardware))
+
+    @property
+    def sizes(self) -> Sizes:
+        """The fastest mesh that fits or, if none does, the one that comes closest."""
+        fitting = (sizes for sizes in self.candidates if self._fits(sizes, self.work))
+        return next(fitting, None) or min(self.candidates, key=lambda sizes: sum(self._memory(sizes, self.work)))
+
+    def figures(self) -> dict[str, Any]:
+        spec, work, sizes = self.description.spec, self.work, self.sizes
+        memory, time = self._memory(sizes, work), costs.step_time(spec, sizes, work, self.hardware)
+        flops, row_cache = costs.decode_flops(spec, work.length), work.itemsize * costs.cache_items(spec, work.length)
+        largest, largest_sizes = max(((self._largest_batch(s), s) for s in self.candidates), key=lambda pair: pair[0])
+        return {
+            "hardware": str(self.hardware),
+            "devices": self.hardware.devices,
+            "batch_size": work.batch_size,
+            "max_length": work.length,
+            "train": work.train,
+            "parameters": costs.parameter_count(spec),
+            "active_parameters": costs.active_parameter_count(spec),
+            "parameters_with_vision": self._parameters_with_vision(),
+            "tensors": len({name for leaf in tensor_mapping(self.description) for name in leaf.tensors}),
+            "decode_flops_per_token": flops,
+            "attention_flops_share": costs.attention_flops(spec, work.length) / flops,
+            "train_flops_per_token": costs.train_flops(spec, work.length),
+            "weight_bytes_read_per_step": round(work.itemsize * costs.weights_read(spec, work.batch_size)),
+            "kv_bytes_read_per_token": row_cache,
+            "kv_cache_bytes": work.batch_size * row_cache,
+            "mesh": spell_sizes(sizes),
+            "device_bytes": {
+                **memory._asdict(),
+                "total": sum(memory),
+                "usable": int(costs.USABLE * self.hardware.chip.memory),
+            },
+            "fits": self._fits(sizes, work),
+            "largest_batch_size": largest,
+            "largest_batch_mesh": spell_sizes(largest_sizes) if largest else None,
+            "step_seconds_lower_bound": {**time._asdict(), "total": time.bound},
+        }
+
+    def _parameters_with_vision(self) -> int | None:
+        """As publishers count: without the layers' scalars, which are not trained."""
+        spec, tower = self.description.spec, self.description.vision_parameters
+        scalars = sum(len(layers) for block, layers in spec.stacks if block.scaled)
+        return costs.parameter_count(spec) - scalars + tower if tower else None
+
+    def _memory(self, sizes: Sizes, work: Workload) -> costs.Memory:
+        return costs.device_memory(self.description.spec, sizes, work, TPU_LANES if self.hardware.chip.torus else 1)
+
+    def _fits(self, sizes: Sizes, work: Workload) -> bool:
+        return self._memory(sizes, work).fits(self.hardware.chip.memory)
+
+    def _largest_batch(self, sizes: Sizes) -> int:
+        groups = shard_count(sizes, "batch", sizes["dp"] * sizes["fsdp"])
+        batches = range(groups, groups * _MOST_ROWS_A_DEVICE, groups)
+        return groups * bisect_left(
+            batches, True, key=lambda n: not self._fits(sizes, replace(self.work, batch_size=n))
+        )
+
+
+def plot_caches(specs: dict[str, ModelSpec], itemsize: int, path: Path) -> None:
+    """One row's cache against its length, up to each model's context."""
+    figure = optional_import("matplotlib.figure", "plot").Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for name, spec in specs.items():
+        steps = (min(round(2 ** (power / 4)), spec.context_length) for power in range(28, 100))
+        lengths = sorted({*steps, min(spec.window or spec.context_length, spec.context_length)})
+        axes.plot(lengths, [itemsize * costs.cache_items(spec, n) / GIB for n in lengths], label=name)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log")
+    axes.xaxis.set_major_formatter(lambda tokens, _: f"{tokens / 1024:g}K" if tokens >= 1024 else f"{tokens:g}")
+    axes.yaxis.set_major_formatter(lambda size, _: f"{size:g}")
+    axes.set(xlabel="Context, tokens", ylabel="KV cache of one sequence, GiB")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    try:
+        figure.savefig(path, dpi=150, format=path.suffix[1:] or "png")
+    except (OSError, ValueError) as error:
+        raise JaxLLMError(f"Cannot write {path}: {error}") from None

@@ -1,0 +1,113 @@
+"""Compiling for a TPU slice that is not there, and reading what the compiler made."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+from jax.stages import Compiled
+from jax.typing import DTypeLike
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.hardware import Hardware
+from jaxllm.inference.functional import decode, prefill
+from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
+from jaxllm.mesh_rules import Sizes
+from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.model.decoder import Decoder
+from jaxllm.sharding import build_mesh, sharding_for
+from jaxllm.spec import ModelSpec
+
+# libtpu asks a cloud metadata server unless these are set before it loads.
+_NO_METADATA = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_ACCELERATOR_TYPE": "v6e-8"}
+_INSTRUCTION = re.compile(r"= (bf16|f32)\[([\d,]+)\]\{([^}]*)\} ([\w-]+)\(")
+_MOVES_NOTHING = ("parameter", "get-tuple-element", "bitcast")
+
+
+def slice_devices(hardware: Hardware) -> list[jax.Device]:
+    """Devices that can be compiled for, and hold nothing."""
+    if not hardware.chip.torus:
+        raise JaxLLMError(f"Only a TPU can be compiled for without the hardware, and {hardware} is not one.")
+    if not find_spec("libtpu"):
+        raise JaxLLMError('This needs the TPU compiler. In the jaxllm checkout, run: pip install ".[tpu]"')
+    os.environ.update(_NO_METADATA)
+    name, chips = ("tpu7x", hardware.devices // 2) if hardware.name == "v7x" else (hardware.name, hardware.devices)
+    if chips & (chips - 1) or chips == 2 or chips > 256:
+        raise JaxLLMError(f"{hardware} has {chips} chips. The compiler takes 1, or a power of two from 4 to 256.")
+    sides = [1] * hardware.chip.torus
+    while math.prod(sides) < chips:
+        sides[sides.index(min(sides))] *= 2
+    bounds: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if chips == 1 else {}
+    shape = sides if chips == 4 else sorted(sides)
+    try:
+        return topologies.get_topology_desc(f"{name}:{'x'.join(map(str, shape))}", "tpu", **bounds).devices
+    except RuntimeError as error:
+        raise JaxLLMError(f"The TPU compiler did not start (only one process can use it at a time): {error}") from None
+
+
+def model_on_slice(
+    spec: ModelSpec, hardware: Hardware, sizes: Sizes, dtype: DTypeLike, unstacked: bool | None = None
+) -> Decoder:
+    """The model as `load` would lay it out there."""
+    mesh = build_mesh(sizes, slice_devices(hardware))
+    apart = scanning_copies_weights(mesh) if unstacked is None else unstacked
+    return Decoder(spec.unstacked() if apart else spec, preferred_backend(mesh), dtype)
+
+
+def compile_step(step: Callable[..., Any], model: Decoder, tokens: tuple[int, ...], max_length: int) -> Compiled:
+    """`prefill` or `decode`, for tokens of that shape."""
+    ids = placeholder(tokens, jnp.int32, sharding_for(model.backend.mesh))
+    return jax.jit(step, donate_argnums=1).lower(model, cache_shapes(model, tokens[0], max_length), ids).compile()
+
+
+def compiler_figures(model: Decoder, batch_size: int, max_length: int) -> dict[str, dict[str, Any]]:
+    """Bytes on each device for a decode step and for a prefill of `max_length` tokens a row, or why they cannot run."""
+    figures: dict[str, dict[str, Any]] = {}
+    for step, tokens in ((decode, (batch_size,)), (prefill, (batch_size, max_length))):
+        try:
+            compiled = compile_step(step, model, tokens, max_length)
+        except jax.errors.JaxRuntimeError as error:
+            figures[step.__name__] = {"error": str(error).splitlines()[0]}
+            continue
+        memory: Any = compiled.memory_analysis()
+        arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+        figures[step.__name__] = {
+            "arguments": arguments,
+            "temporaries": temporaries,
+            "total": arguments + temporaries + memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        }
+        if step is decode:  # in a prefill, activations can have a weight's shape
+            figures["decode"]["copied"] = copied_bytes(compiled, model, batch_size, max_length)
+    return figures
+
+
+def copied_bytes(compiled: Compiled, model: Decoder, batch_size: int, max_length: int) -> int:
+    """Of the arrays in main memory that the program makes in the shape of a weight, or copies in that of a cache.
+
+    An instruction in a loop counts once.
+    """
+
+    def essence(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(sorted(size for size in shape if size > 1))
+
+    def shapes(arrays: Any) -> set[tuple[int, ...]]:
+        shards = [x.sharding.shard_shape(x.shape) for x in jax.tree.leaves(arrays)]
+        return {essence(part) for shard in shards for part in (shard, shard[1:]) if math.prod(part) >= 2**18}
+
+    weights, rings = shapes(model), shapes(cache_shapes(model, batch_size, max_length).rings)
+    text, total = compiled.as_text() or "", 0
+    fused = set(re.findall(r"calls=(%[\w.-]+)", text))
+    for computation in text.split("\n}\n"):
+        inside_fusion = computation.strip().split(" ")[0] in fused  # where only a copy is really made
+        for dtype, sizes, layout, operation in _INSTRUCTION.findall(computation):
+            shape = essence(tuple(map(int, sizes.split(","))))
+            made = shape in weights and not inside_fusion and operation not in _MOVES_NOTHING
+            copied = shape in rings and operation in ("copy", "copy-done")
+            if (made or copied) and "S(" not in layout:  # S(n) is on-chip memory, into which reading is the point
+                total += math.prod(shape) * (2 if dtype == "bf16" else 4)
+    return total

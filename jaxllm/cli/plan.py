@@ -1,0 +1,95 @@
+"""`jaxllm plan`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jaxllm.cli.flags import LOADING, AsJson, with_flags
+from jaxllm.cli.process import stay_on_cpu
+from jaxllm.errors import JaxLLMError, positive_int
+
+_ITEMSIZES = {"bfloat16": 2, "float32": 4}
+_PREFIXES = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+@with_flags(loading={name: flag for name, flag in LOADING.items() if name != "max_batch_size"})
+def plan(
+    models: Annotated[list[str], Argument(help="Presets, configs, checkpoints or hub ids. No weight is read.")],
+    *,
+    hardware: Annotated[str, Option(help="v4, v5e, v5p, v6e, v7x, a100, h100, h200 or b200, and a count.")] = "v6e-8",
+    batch_size: Annotated[int, Option(help="Sequences at once, over all devices.")] = 1,
+    train: Annotated[bool, Option("--train", help="Plan a step of AdamW on all weights, not of decode.")] = False,
+    plot: Annotated[Path | None, Option(help="Draw cache size against context to this .png, .svg or .pdf.")] = None,
+    run_compiler: Annotated[bool, Option("--compile", help="Also ask the TPU compiler. It needs no TPU.")] = False,
+    as_json: AsJson = False,
+    loading: dict[str, Any],
+) -> None:
+    """Say whether a model fits, on which mesh, and how fast it could be at best."""
+    from jaxllm.analysis.plan import Plan, plot_caches
+    from jaxllm.checkpoints.source import open_config
+    from jaxllm.costs import Workload
+    from jaxllm.hardware import Hardware
+
+    if (dtype := loading.get("dtype", "bfloat16")) not in _ITEMSIZES:
+        raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
+    if run_compiler and train:
+        raise JaxLLMError("--compile covers prefill and decode, so it cannot be used with --train.")
+    devices, plans = Hardware.parse(hardware), {}
+    for name in models:
+        description = open_config(name, loading.get("revision"), loading.get("window"))
+        length = description.spec.checked_length(loading.get("max_length"))
+        work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], train)
+        plans[name] = Plan.of(description, devices, work, loading.get("mesh"))
+    if plot:
+        plot_caches({name: each.description.spec for name, each in plans.items()}, _ITEMSIZES[dtype], plot)
+    reports = [{"model": name, "dtype": dtype, **each.figures()} for name, each in plans.items()]
+    if run_compiler:
+        stay_on_cpu()
+        from jaxllm.analysis.tpu_compile import compiler_figures, model_on_slice
+
+        for report, each in zip(reports, plans.values(), strict=True):
+            model = model_on_slice(each.description.spec, devices, each.sizes, dtype, loading.get("unstacked"))
+            report["compiler"] = compiler_figures(model, batch_size, each.work.length)
+    if as_json:
+        print(json.dumps(reports[0] if len(reports) == 1 else reports))
+    else:
+        print("\n\n".join(map(_as_text, reports)))
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    memory, time = report["device_bytes"], report["step_seconds_lower_bound"]
+    parts = ", ".join(f"{name} {_size(n)}" for name, n in memory.items() if n and name not in ("total", "usable"))
+    seconds = ", ".join(f"{name} {1e3 * time[name]:,.2f}" for name in ("memory", "compute", "network"))
+    tokens = report["batch_size"] * (report["max_length"] if report["train"] else 1)
+    vision, largest = report["parameters_with_vision"], report["largest_batch_size"]
+    rows = {
+        "Parameters": f"{report['parameters']:,}, of which {report['active_parameters']:,} are active",
+        "  with vision": vision and f"{vision:,}",
+        "Decode, a token": f"{report['decode_flops_per_token'] / 1e9:,.2f} GFLOP "
+        f"({report['attention_flops_share']:.2%} in attention), {_size(report['kv_bytes_read_per_token'])} of cache",
+        "Decode, a step": f"{_size(report['weight_bytes_read_per_step'])} of weights",
+        "Training, a token": report["train"] and f"{report['train_flops_per_token'] / 1e9:,.2f} GFLOP",
+        "Cache of the batch": not report["train"] and _size(report["kv_cache_bytes"]),
+        "Mesh": report["mesh"],
+        "Each device": f"{_size(memory['total'])} of {_size(memory['usable'])} usable: {parts}",
+        **{f"  compiler, {step}": _compiled(figures) for step, figures in report.get("compiler", {}).items()},
+        "Fits": "yes" if report["fits"] else "NO",
+        "Largest batch": f"{largest:,}, on {report['largest_batch_mesh']}" if largest else "none",
+        "Roofline bound": f"at least {1e3 * time['total']:,.2f} ms a step ({seconds}), "
+        f"so at most {tokens / time['total']:,.0f} tokens a second",
+    }
+    title = "{model} in {dtype} on {hardware}: batch {batch_size:,}, {max_length:,} tokens".format(**report)
+    return "\n".join([title, *(f"{name:21}{text}" for name, text in rows.items() if text)])
+
+
+def _compiled(figures: dict[str, Any]) -> str:
+    if "error" in figures:
+        return figures["error"]
+    return f"{_size(figures['total'])}: " + ", ".join(f"{k} {_size(n)}" for k, n in figures.items() if k != "total")
+
+
+def _size(count: int) -> str:
+    prefix = [prefix for prefix, unit in _PREFIXES.items() if unit <= max(count, 1)][-1]
+    return f"{count / _PREFIXES[prefix]:.2f} {prefix}iB" if prefix else f"{count} B"

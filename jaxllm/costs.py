@@ -1,0 +1,149 @@
+"""Bytes, FLOPs and step times from a spec alone. `load` and `plan` both go by this arithmetic."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxllm.hardware import Hardware
+from jaxllm.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
+from jaxllm.shapes import RING_AXES, Layout, block_layouts, parameter_layouts, ring_shape
+from jaxllm.spec import ModelSpec
+
+USABLE = 0.95  # of a device's memory; the rest is for a step's activations and the compiled programs
+ONE_DEVICE: Sizes = dict.fromkeys(MESH_AXES, 1)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Decoding `batch_size` rows that each hold `length` tokens, or a step of AdamW on them."""
+
+    batch_size: int
+    length: int
+    itemsize: int = 2
+    train: bool = False
+
+
+class Memory(NamedTuple):
+    """Bytes on each device."""
+
+    weights: int
+    cache: int = 0
+    optimizer: int = 0  # gradients and moments
+    working: int = 0  # the weights that fsdp gathers and, in training, the activations
+
+    def fits(self, capacity: float) -> bool:
+        return sum(self) <= USABLE * capacity
+
+
+class StepTime(NamedTuple):
+    """Seconds that each resource needs at its full rate."""
+
+    memory: float
+    compute: float
+    network: float
+
+    @property
+    def bound(self) -> float:
+        """Reading and computing overlap, but the next product waits for a collective."""
+        return max(self.memory, self.compute) + self.network
+
+
+def parameter_count(spec: ModelSpec) -> int:
+    return _held(spec, ONE_DEVICE)
+
+
+def active_parameter_count(spec: ModelSpec) -> int:
+    """All but the experts that a token does not go to."""
+    return parameter_count(spec) - round(sum(math.prod(m.shape) * n * (1 - share) for m, n, share in _matrices(spec)))
+
+
+def weights_read(spec: ModelSpec, rows: int = 1, sizes: Sizes = ONE_DEVICE) -> float:
+    """Values that a device multiplies by in a step: the blocks' matrices and the head, with routing taken as even."""
+    gathered = {**sizes, "fsdp": 1}
+    return sum(shard_items(gathered, *m) * n * (1 - (1 - share) ** rows) for m, n, share in _matrices(spec))
+
+
+def attention_flops(spec: ModelSpec, length: int) -> int:
+    """Of the scores and the weighted values, for the token at position `length - 1`."""
+    layers = ((stack.block.attention, len(stack.layers)) for stack in spec.stacks)
+    return sum(4 * layer.heads * layer.head_dim * layer.keys_seen(length) * count for layer, count in layers)
+
+
+def decode_flops(spec: ModelSpec, length: int) -> int:
+    return round(2 * weights_read(spec)) + attention_flops(spec, length)
+
+
+def train_flops(spec: ModelSpec, length: int) -> int:
+    """A token's share of the forward and backward passes over a row of `length`, without rematerialisation."""
+    flops = 2 * weights_read(spec)
+    for block, layers in spec.stacks:
+        layer, most = block.attention, block.attention.keys_seen(length)
+        flops += 4 * layer.heads * layer.head_dim * len(layers) * most * (1 - (most - 1) / (2 * length))
+    return round(3 * flops)
+
+
+def cache_items(spec: ModelSpec, length: int) -> int:
+    """The keys and values that one row needs, all of which a decode step reads. No padding or copy is counted."""
+    layers = ((stack.block.attention, len(stack.layers)) for stack in spec.stacks)
+    return sum(2 * layer.kv_heads * layer.head_dim * layer.keys_seen(length) * count for layer, count in layers)
+
+
+def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1) -> Memory:
+    """`lanes` is the multiple to which the cache pads a head."""
+    held, gathered = _held(spec, sizes), 0
+    if sizes["fsdp"] > 1:  # the matrix in use and the next one
+        gathered = 2 * work.itemsize * max(shard_items({**sizes, "fsdp": 1}, *m) for m, _, _ in _matrices(spec))
+    if work.train:
+        return Memory(4 * held, 0, 12 * held, work.itemsize * held + gathered + _activation_bytes(spec, sizes, work))
+    rings = (ring_shape(stack, sizes, work.batch_size, work.length, lanes) for stack in spec.stacks)
+    cache = sum(2 * work.itemsize * shard_items(sizes, shape, RING_AXES) for shape in rings)
+    return Memory(work.itemsize * held, cache, 0, gathered)
+
+
+def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware) -> StepTime:
+    dp, fsdp, tp = (sizes[name] for name in MESH_AXES)
+    tokens = _rows(sizes, work) * (work.length if work.train else 1)
+    layers = sum(len(stack.layers) for stack in spec.stacks)
+    gathered = work.itemsize * _held(spec, {**sizes, "fsdp": 1})
+    # A pass has two all-reduces a layer over tp, and gathers each layer's weights over fsdp.
+    network = 4 * layers * hardware.gather_seconds(work.itemsize * tokens * spec.dim, tp, tp)
+    network += layers * hardware.gather_seconds(gathered / layers, fsdp, tp * fsdp)
+    read = work.itemsize * weights_read(spec, tokens, sizes)
+    if work.train:  # forward, forward again and backward, then an all-reduce of the gradients over dp
+        read, flops = 3 * read, train_flops(spec, work.length) * 4 / 3
+        network = 3 * network + 2 * hardware.gather_seconds(4 * _held(spec, sizes), dp, tp * fsdp * dp)
+    else:
+        read, flops = read + device_memory(spec, sizes, work).cache, decode_flops(spec, work.length)
+    return StepTime(read / hardware.chip.memory_rate, tokens * flops / tp / hardware.chip.flop_rate, network)
+
+
+def fastest_first(spec: ModelSpec, candidates: list[Sizes], work: Workload, hardware: Hardware) -> list[Sizes]:
+    return sorted(candidates, key=lambda sizes: step_time(spec, sizes, work, hardware).bound)
+
+
+def _held(spec: ModelSpec, sizes: Sizes) -> int:
+    return sum(shard_items(sizes, *layout) for layout in parameter_layouts(spec).values())
+
+
+def _rows(sizes: Sizes, work: Workload) -> int:
+    return work.batch_size // shard_count(sizes, "batch", work.batch_size)
+
+
+def _matrices(spec: ModelSpec) -> Iterator[tuple[Layout, int, float]]:
+    """Each matrix of a step, the layers that have one, and the share of it that one token uses."""
+    layouts = parameter_layouts(spec)
+    yield layouts.get("head", layouts["embedding"]), 1, 1.0
+    for block, layers in spec.stacks:
+        for layout in block_layouts(block, spec.dim).values():
+            if block.experts and "experts" in layout.axes:
+                yield layout, len(layers), block.experts.active / block.experts.count
+            elif layout.is_matrix:
+                yield layout, len(layers), 1.0
+
+
+def _activation_bytes(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:
+    """Every layer's input, and the insides of one layer with their gradients."""
+    inputs = spec.dim * sum(len(stack.layers) for stack in spec.stacks)
+    insides = max(6 * (spec.dim + block.mlp_dim // sizes["tp"]) for block, _ in spec.stacks)
+    return work.itemsize * _rows(sizes, work) * work.length * (inputs + insides)

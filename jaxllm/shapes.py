@@ -1,0 +1,94 @@
+"""The shape and logical axes of every parameter and cache. They drive loading, conversion, sharding and costs."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from jaxllm.mesh_rules import Axes, Sizes, stored_kv_heads
+from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec, NormSpec, Stack
+
+RING_AXES = ("batch", "heads", None, None)
+TPU_LANES = 128
+
+
+class Layout(NamedTuple):
+    """Matrices are [outputs, inputs], as PyTorch stores them. A stack's axis comes first, and has no name."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.axes) > 1
+
+
+Layouts = dict[str, Layout]
+
+
+@lru_cache(maxsize=32)
+def parameter_layouts(spec: ModelSpec) -> Layouts:
+    """By paths such as `blocks.0.mlp.gate`, which are those of the model's attributes."""
+    layouts = {"embedding": Layout((spec.vocab_size, spec.dim), ("vocab", "embed"))}
+    for place, (block, layers) in enumerate(spec.stacks):
+        for path, (shape, axes) in block_layouts(block, spec.dim).items():
+            layouts[f"blocks.{place}.{path}"] = Layout((len(layers), *shape), axes)
+    head = {"head": Layout((spec.head_rows, spec.dim), ("vocab", "embed"))} if spec.head_rows else {}
+    return layouts | _norms(spec.dim, final_norm=spec.final_norm) | head
+
+
+def block_layouts(block: BlockSpec, dim: int) -> Layouts:
+    """Of one layer."""
+    layouts = _within("attention", _attention(block.attention, dim)) | _norms(
+        dim,
+        pre_attention_norm=block.pre_attention_norm,
+        post_attention_norm=block.post_attention_norm,
+        pre_mlp_norm=block.pre_mlp_norm,
+        post_dense_norm=block.experts.norm if block.experts else None,
+        post_mlp_norm=block.post_mlp_norm,
+    )
+    layouts["mlp.gate"] = layouts["mlp.up"] = Layout((block.mlp_dim, dim), ("mlp", "embed"))
+    layouts["mlp.down"] = Layout((dim, block.mlp_dim), ("embed", "mlp"))
+    if block.experts:
+        layouts |= _within("experts", _experts(block.experts, dim))
+    return layouts | ({"scale": Layout((1,), (None,))} if block.scaled else {})
+
+
+def ring_shape(stack: Stack, sizes: Sizes, batch_size: int, max_length: int, lanes: int) -> tuple[int, ...]:
+    """Of a stack's keys, and of its values. Heads are padded to a multiple of `lanes`."""
+    layer = stack.block.attention
+    heads, capacity = stored_kv_heads(layer.kv_heads, sizes), ring_capacity(layer.keys_seen(max_length))
+    return len(stack.layers), batch_size, heads, capacity, layer.head_dim + -layer.head_dim % lanes
+
+
+def ring_capacity(keys: int) -> int:
+    """`keys` rounded up to whole attention blocks: 2048 stays, and 2049, which does not tile, becomes 2304."""
+    if keys <= 128:
+        return keys
+    block = min(max(128, 2 ** (keys.bit_length() - 4)), 1024)
+    return -(-keys // block) * block
+
+
+def _attention(spec: AttentionSpec, dim: int) -> Layouts:
+    # Three matrices, because a fused one cannot be split by head without moving data between devices.
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    rows = {"query": queries, "key": keys} | ({} if spec.values_from_keys else {"value": keys})
+    layouts = {name: Layout((count, dim), ("heads", "embed")) for name, count in rows.items()}
+    layouts["output"] = Layout((dim, queries), ("embed", "heads"))
+    return layouts | _norms(spec.head_dim, query_norm=spec.qk_norm, key_norm=spec.qk_norm)
+
+
+def _experts(spec: ExpertsSpec, dim: int) -> Layouts:
+    return {
+        "router": Layout((spec.count, dim), (None, "embed")),
+        "scales": Layout((spec.count,), (None,)),
+        **dict.fromkeys(("gate", "up"), Layout((spec.count, spec.width, dim), ("experts", None, "embed"))),
+        "down": Layout((spec.count, dim, spec.width), ("experts", "embed", None)),
+        **_norms(dim, router_norm=spec.norm, pre_norm=spec.norm, post_norm=spec.norm),
+    }
+
+
+def _norms(dim: int, **norms: NormSpec | None) -> Layouts:
+    return {f"{name}.weight": Layout((dim,), (None,)) for name, spec in norms.items() if spec}
+
+
+def _within(module: str, layouts: Layouts) -> Layouts:
+    return {f"{module}.{path}": layout for path, layout in layouts.items()}

@@ -1,0 +1,52 @@
+"""The code that serves a bucket, run on folders."""
+
+import numpy as np
+import pytest
+from etils import epath
+
+import jaxllm
+from checkpoints_convert import safetensors_io, staging
+from tests.support.checkpoints import EXPERTS, bits, read_tensors, write_gemma
+from tests.support.models import load, refused
+
+
+@pytest.fixture(autouse=True)
+def as_if_in_a_bucket(monkeypatch):
+    for module in (safetensors_io, staging):
+        monkeypatch.setattr(module, "in_bucket", lambda path: True)
+    monkeypatch.setattr(np, "memmap", None)
+    monkeypatch.setattr(staging, "_staged_on_disk", None)
+    monkeypatch.setattr(safetensors_io, "BLOCK_BYTES", 300)
+
+
+def test_ranged_reads_and_moves_keep_every_bit(tmp_path):
+    source = write_gemma(tmp_path / "source", shards=2, **EXPERTS)
+    exported = jaxllm.export(jaxllm.convert(source, tmp_path / "orbax"), tmp_path / "exported")
+    assert bits(read_tensors(exported)) == bits(tensors := read_tensors(source))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["exported", "orbax", "source"]
+    down = load(source, mesh="fsdp=2,tp=4").model.blocks[1].experts.down.get_value()
+    assert np.array_equal(down[1], tensors["model.layers.3.experts.down_proj"])
+
+
+def test_a_run_killed_while_moving_leaves_nothing_that_loads_and_the_next_recovers(plamo, tmp_path, monkeypatch):
+    target, kind = jaxllm.export(plamo, tmp_path / "target"), type(epath.Path())
+    with refused("already exists"):
+        jaxllm.export(plamo, target)
+
+    def rename(path, to, real=kind.rename):
+        if path.name == "model.safetensors":
+            raise KeyboardInterrupt
+        return real(path, to)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(kind, "rename", rename)
+        jaxllm.export(plamo, target, overwrite=True)
+    with refused("no config.json"):
+        load(target)
+    assert bits(read_tensors(jaxllm.export(plamo, target))) == bits(read_tensors(plamo))
+    assert [path.name for path in tmp_path.iterdir()] == ["target"]
+
+
+def test_an_unknown_scheme_is_not_taken_for_a_folder(plamo):
+    with refused("bucket path"):
+        jaxllm.export(plamo, "nothing://here")

@@ -1,0 +1,137 @@
+"""Two real processes on loopback, with two devices each."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import jaxllm
+from jaxllm import hosts
+from tests.support.models import load, refused
+
+PROMPTS = ["abc", "野家 ab", "hhh gf"]
+GENERATE = ["-m", "jaxllm", "generate", "--max-length", "32", "--ignore-eos"]
+
+
+@contextmanager
+def started(*commands, total=2):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = {"env": os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    joining = ["--coordinator", address, "--num-processes", total, "--process-id"]
+    arguments = ([sys.executable, *map(str, (*command, *joining, n))] for n, command in enumerate(commands))
+    processes = [subprocess.Popen(each, text=True, stdin=subprocess.DEVNULL, **options) for each in arguments]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+def run(*commands, **options):
+    with started(*commands, **options) as processes:
+        return [(*process.communicate(timeout=180), process.returncode) for process in processes]
+
+
+@pytest.fixture(scope="module")
+def expected(plamo):
+    return load(plamo, max_length=32, max_batch_size=1).generate(PROMPTS, max_new_tokens=8, ignore_eos=True)
+
+
+@pytest.mark.parametrize(("mesh", "converted"), [("tp=4", True), ("dp=2,tp=2", False)])
+def test_they_generate_what_one_device_does(plamo, expected, tmp_path, mesh, converted):
+    source = jaxllm.convert(plamo, tmp_path / "orbax") if converted else plamo
+    # The last prompt has no seed, and the hosts must still draw alike.
+    records = [*({"prompt": prompt} for prompt in PROMPTS), {"prompt": "a", "temperature": 1}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    command = [*GENERATE, source, "--mesh", mesh, "--max-new-tokens", 8, "--json", "--prompt-file"]
+    first, second = run([*command, tmp_path / "in.jsonl"], [*command, "only-host-0-reads-it.jsonl"])
+    assert (first[2], second[0], second[2]) == (0, "", 0), first[1] + second[1]
+    replies = [completion["token_ids"] for completion in json.loads(first[0])["completions"]]
+    assert replies[:3] == [completion.token_ids for completion in expected]
+
+
+def test_the_pod_script(plamo, expected):
+    script = Path(__file__).parents[1] / "experiments" / "pod_inference.py"
+    first, second = run(*[[script, plamo, *PROMPTS[:2], "--new-tokens", 8]] * 2)
+    assert (first[2], second[2]) == (0, 0), first[1] + second[1]
+    for prompt, completion in zip(PROMPTS[:2], expected, strict=False):
+        text = prompt + jaxllm.load_tokenizer(plamo).decode(completion.token_ids) + "\n"
+        assert text.replace("\r", "\n") in first[0]
+        assert prompt not in second[0]
+
+
+def test_each_host_reads_only_its_shards_and_only_the_first_writes(plamo, tmp_path):
+    script = """
+import sys, jax, jaxllm
+from checkpoints_convert.orbax_io import OrbaxWeights
+jaxllm.init_hosts(sys.argv[4], int(sys.argv[6]), int(sys.argv[8]))
+read, read_leaf = [], OrbaxWeights.read_leaf
+OrbaxWeights.read_leaf = lambda *arguments: read.append(read_leaf(*arguments)) or read[-1]
+model = jaxllm.load(jaxllm.convert(*sys.argv[1:3]), mesh="tp=4").model
+print("share", sum(part.size for part in read) / sum(leaf.size for leaf in jax.tree.leaves(model)))
+"""
+    results = run(*[["-c", script, plamo, tmp_path / "orbax"]] * 2)
+    assert [(code, "Converting" in err) for _, err, code in results] == [(0, True), (0, False)], results
+    assert all(0.5 < float(out.split("share")[1].split()[0]) < 0.52 for out, _, _ in results)  # norms are whole
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_killing_one_ends_the_other_with_a_message(plamo, tmp_path, victim):
+    (tmp_path / "in.txt").write_text("abc\n" * 3000)
+    flags = ["--mesh", "tp=4", "--max-batch-size", 4, "--host-timeout", 20, "--prompt-file", tmp_path / "in.txt"]
+    with started(*[[*GENERATE, plamo, *flags, "--max-new-tokens", 8]] * 2) as processes:
+        assert processes[0].stdout.read(1)
+        processes[victim].kill()
+        _, err = processes[1 - victim].communicate(timeout=120)
+    assert processes[1 - victim].returncode != 0
+    assert "another host was lost" in err or "another task died" in err
+    assert "Traceback" not in err
+
+
+def test_a_missing_host_is_named_as_the_cause(plamo):
+    ((_, err, code),) = run([*GENERATE, plamo, "abc", "--host-timeout", 1])
+    assert (code, "Not every host joined within 1 s" in err) == (1, True)
+
+
+def test_a_refusal_on_one_host_ends_both(plamo, tmp_path):
+    results = run([*GENERATE, plamo, "abc"], [*GENERATE, tmp_path, "abc"])
+    assert [(code, "has no config.json" in err) for _, err, code in results] == [(1, True)] * 2
+    assert "On host 1" in results[0][1]
+
+
+def test_hosts_that_differ_are_refused(plamo):
+    results = run(*([*GENERATE, plamo, "abc", "--temperature", value] for value in (0, 1)))
+    assert [(code, "Host 1 differs" in err) for _, err, code in results] == [(1, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(("host", 2, 0), "and a port"), (("127.0.0.1:1", 2, 2), "process_id"), (("127.0.0.1:1", 0, 0), "num_processes")],
+)
+def test_bad_arguments(arguments, message):
+    with refused(message):
+        jaxllm.init_hosts(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("environment", "found"),
+    [
+        ({}, False),
+        ({"SLURM_NTASKS": "4"}, False),
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_NODELIST": "a"}, True),
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_NODELIST": "a", "SLURM_STEP_NUM_TASKS": "1"}, False),
+        ({"TPU_ML_PLATFORM": "JAX"}, True),
+        ({"TPU_ML_PLATFORM": "JAX", "TPU_WORKER_HOSTNAMES": "localhost"}, False),
+        ({"TPU_ML_PLATFORM": "JAX", "TPU_WORKER_HOSTNAMES": "a,b"}, True),
+    ],
+)
+def test_detection_reads_only_the_environment(environment, found):
+    assert hosts._in_cluster(environment) == found
