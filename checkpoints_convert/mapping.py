@@ -1,7 +1,7 @@
 """How the tensors of a safetensors checkpoint become the leaves of a tree, and back."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import cached_property
 
 import ml_dtypes
@@ -26,7 +26,7 @@ class Weights:
 
     def __init__(self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object) -> None:
         """Accounts for every tensor: it feeds `leaves`, or matches the pattern `carried`, or is refused."""
-        self.tensors = tensors
+        self.tensors, self._mapped = tensors, leaves
         expected = tensor_shapes(leaves)
         unmapped = [name for name in tensors if name not in expected]
         _check(tensors, expected, [name for name in unmapped if not re.fullmatch(carried, name)], where)
@@ -36,6 +36,13 @@ class Weights:
         """Layers stored in different dtypes are stacked in float32, which holds each of them exactly."""
         stored = {self.tensors[name].dtype for name in leaf.tensors}
         return DTYPES[stored.pop() if len(stored) == 1 else "F32"]
+
+    def only(self, names: Set[str]) -> "Weights":
+        """Some of the carried tensors, as a checkpoint of their own."""
+        return _View(self, [], {name: info for name, info in self.tensors.items() if name in names})
+
+    def recast(self, dtype: str) -> "Weights":
+        return _View(self, self._mapped, {name: info._replace(dtype=dtype) for name, info in self.tensors.items()})
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         result = np.empty(index_shape(index), dtype)
@@ -67,6 +74,15 @@ class Weights:
             for layer, name in enumerate(leaf.tensors):
                 places[name].append((leaf, layer))
         return places
+
+
+class _View(Weights):
+    def __init__(self, base: Weights, leaves: list[Leaf], tensors: dict[str, TensorInfo]) -> None:
+        super().__init__(leaves, ".*", tensors, "a view")
+        self._base = base
+
+    def read_tensor(self, name: str, index: Index) -> np.ndarray:
+        return self._base.read_tensor(name, index).astype(DTYPES[self.tensors[name].dtype], copy=False)
 
 
 def _shift_rows(index: Index, rows: int) -> Index:

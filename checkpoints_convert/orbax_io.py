@@ -7,7 +7,7 @@ leaves, which are plain Zarr arrays, are filled through TensorStore.
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,20 +28,41 @@ _WRITES_IN_FLIGHT = 8
 
 
 class OrbaxWeights(Weights):
-    def __init__(self, folder: Path, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        leaves: list[Leaf],
+        carried: str,
+        tensors: dict[str, TensorInfo],
+        carried_folder: Path | None = None,
+    ) -> None:
         super().__init__(leaves, carried, tensors, folder)
-        self._folder = folder
-        self._arrays = {leaf: self._open(leaf) for leaf in self.leaves}
+        self._folders = dict.fromkeys(self.leaves, carried_folder or folder) | dict.fromkeys(leaves, folder)
+        self._arrays = {leaf: _open(place, leaf) for leaf, place in self._folders.items()}
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         if leaf not in self._arrays:  # the same tensors, stacked another way
             return super().read_leaf(leaf, index, dtype)
-        with _naming(f"{self._folder / leaf.path} is damaged or incomplete"):
+        with _naming(f"{self._folders[leaf] / leaf.path} is damaged or incomplete"):
             return self._arrays[leaf][index].read().result().astype(dtype, copy=False)
 
-    def _open(self, leaf: Leaf) -> ts.TensorStore:
-        with _naming(f"{self._folder / leaf.path} is missing, or does not have the shape {list(leaf.shape)}"):
-            return ts.open(_store_spec(self._folder, leaf), read=True, shape=leaf.shape).result()
+
+def read_array(folder: Path, leaf: Leaf) -> np.ndarray:
+    array = _open(folder, leaf)
+    with _naming(f"{folder / leaf.path} is damaged or incomplete"):
+        return array.read().result()
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """From paths joined by dots to a tree of dicts."""
+    tree: dict[str, Any] = {}
+    for path, value in values.items():
+        *parents, name = path.split(".")
+        node = tree
+        for key in parents:
+            node = node.setdefault(key, {})
+        node[name] = value
+    return tree
 
 
 def write_orbax(weights: Weights, folder: Path, advance: Callable[[int], object]) -> None:
@@ -92,6 +113,11 @@ def _store_spec(folder: Path, leaf: Leaf) -> dict[str, Any]:
     }
 
 
+def _open(folder: Path, leaf: Leaf) -> ts.TensorStore:
+    with _naming(f"{folder / leaf.path} is missing, or does not have the shape {list(leaf.shape)}"):
+        return ts.open(_store_spec(folder, leaf), read=True, shape=leaf.shape).result()
+
+
 def _create(folder: Path, leaf: Leaf, dtype: np.dtype, chunk: Shape) -> ts.TensorStore:
     metadata = {
         "shape": leaf.shape,
@@ -112,13 +138,6 @@ def _write_metadata(leaves: list[Leaf], folder: Path) -> None:
         async def serialize(self, values: Sequence[Leaf], infos: Sequence[Any], args: Any = None) -> list[Any]:
             return []
 
-    tree: dict[str, Any] = {}
-    for leaf in leaves:
-        *parents, name = leaf.path.split(".")
-        node = tree
-        for key in parents:
-            node = node.setdefault(key, {})
-        node[name] = leaf
     registry = ocp.type_handlers.create_type_handler_registry((Leaf, FilledLater()))
     logger = logging.getLogger("absl")
     level = logger.level
@@ -129,7 +148,7 @@ def _write_metadata(leaves: list[Leaf], folder: Path) -> None:
             use_ocdbt=False, use_zarr3=True, type_handler_registry=registry, multiprocessing_options=alone
         )
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            checkpointer.save(resolved(folder), tree)
+            checkpointer.save(resolved(folder), nested({leaf.path: leaf for leaf in leaves}))
     finally:
         logger.setLevel(level)
 

@@ -36,6 +36,20 @@ def staged(target: Path, needed_bytes: int, *, overwrite: bool) -> AbstractConte
     return _staged_on_disk(pathlib.Path(target), needed_bytes, overwrite=overwrite)
 
 
+@contextmanager
+def exclusive(target: Path) -> Iterator[None]:
+    """Refuses a second process that would write into the folder `target`. A bucket has no such lock."""
+    if in_bucket(target):
+        yield
+        return
+    lock = pathlib.Path(target.parent, f".{target.name}.lock")
+    with _locked(lock, pathlib.Path(target)):
+        try:
+            yield
+        finally:
+            lock.rmdir()
+
+
 def _workspace(target: Path) -> Path:
     return target.parent / f".{target.name}.partial"
 

@@ -38,6 +38,8 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "training":
+        return import_module("jaxllm.training")
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(import_module(f"jaxllm.{module}"), name)

@@ -11,9 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm import hosts
 from jaxllm.checkpoints.fill import fill_from, fill_randomly
-from jaxllm.checkpoints.source import Location, find_folder, open_config, open_source
+from jaxllm.checkpoints.source import Location, Origin, find_folder, open_config, open_source
 from jaxllm.errors import JaxLLMError
-from jaxllm.files import read_json
 from jaxllm.inference.compile_cache import enable_compile_cache
 from jaxllm.inference.engine import Engine
 from jaxllm.inference.options import GenerationDefaults, generation_defaults
@@ -34,9 +33,11 @@ _block_outputs = jax.jit(lambda model, tokens: model.forward(tokens).block_outpu
 class LanguageModel:
     """A model on its devices, with its tokenizer and engine. `load` and `random_model` make one."""
 
-    def __init__(self, placement: Placement, tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> None:
+    def __init__(
+        self, placement: Placement, origin: Origin, tokenizer: Tokenizer | None, defaults: GenerationDefaults
+    ) -> None:
         self._model, self.max_batch_size, self.max_length = placement
-        self.tokenizer = tokenizer
+        self.tokenizer, self._origin = tokenizer, origin
         self._engine = Engine(self._model, tokenizer, defaults, placement.slots, placement.max_length)
 
     @property
@@ -111,22 +112,24 @@ def load(
     max_length: int | None = None,
     max_batch_size: int | None = None,
     revision: str | None = None,
+    base: Location | None = None,
     window: int | None = None,
     unstacked: bool | None = None,
 ) -> LanguageModel:
-    """Loads a hub id, a Hugging Face folder or a converted checkpoint onto the devices.
+    """Loads a hub id, a Hugging Face folder, a converted checkpoint or a training run onto the devices.
 
     `mesh` is like "dp=2,tp=4". `max_length` bounds a prompt plus its reply, and `max_batch_size` is how
     many requests run at once. `window` is the keys that a local query sees, and overrides the checkpoint.
+    `revision` of a run is a step. `base` is the model to merge a run's adapters into, if not the one they name.
     `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
     """
     hosts.init_hosts()
     enable_compile_cache()
     with hosts.together():
-        opened = open_source(source, revision, window)
+        opened = open_source(source, revision, window, base)
+        origin = Origin(opened.description, opened, opened.folder)
         config, tokenizer = opened.description.portable_config, read_tokenizer(opened.folder)
-        generation_config = read_json(opened.folder / "generation_config.json", optional=True)
-        defaults = generation_defaults(generation_config, config, tokenizer.eos_id if tokenizer else None)
+        defaults = generation_defaults(origin.generation_config(), config, tokenizer.eos_id if tokenizer else None)
     placement = place(
         opened.description.spec,
         dtype=dtype,
@@ -140,7 +143,7 @@ def load(
         weights = opened.open_weights()
     with hosts.together():  # apart, so that a host that lacks a file is heard of before the others read theirs
         fill_from(placement.model, weights, opened.description)
-    return LanguageModel(placement, tokenizer, defaults)
+    return LanguageModel(placement, origin, tokenizer, defaults)
 
 
 def random_model(
@@ -172,7 +175,9 @@ def random_model(
     )
     with on_mesh(placement.model.backend.mesh):
         fill_randomly(placement.model, seed)
-    return LanguageModel(placement, None, generation_defaults({}, description.portable_config, None))
+    return LanguageModel(
+        placement, Origin(description), None, generation_defaults({}, description.portable_config, None)
+    )
 
 
 def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenizer:

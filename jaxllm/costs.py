@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from jaxllm.hardware import Hardware
 from jaxllm.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
-from jaxllm.shapes import RING_AXES, Layout, block_layouts, parameter_layouts, ring_shape
-from jaxllm.spec import ModelSpec
+from jaxllm.shapes import RING_AXES, Layout, Lora, block_layouts, parameter_layouts, ring_shape
+from jaxllm.spec import BlockSpec, ModelSpec
 
 USABLE = 0.95  # of a device's memory; the rest is for a step's activations and the compiled programs
 ONE_DEVICE: Sizes = dict.fromkeys(MESH_AXES, 1)
@@ -22,6 +22,8 @@ class Workload:
     length: int
     itemsize: int = 2
     train: bool = False
+    lora: Lora | None = None
+    remat: bool = True
 
 
 class Memory(NamedTuple):
@@ -95,7 +97,8 @@ def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1)
     if sizes["fsdp"] > 1:  # the matrix in use and the next one
         gathered = 2 * work.itemsize * max(shard_items({**sizes, "fsdp": 1}, *m) for m, _, _ in _matrices(spec))
     if work.train:
-        return Memory(4 * held, 0, 12 * held, work.itemsize * held + gathered + _activation_bytes(spec, sizes, work))
+        trained, frozen = _trained(spec, sizes, work), work.itemsize * held if work.lora else 0
+        return Memory(frozen + 4 * trained, 0, 12 * trained, 4 * gathered + _activation_bytes(spec, sizes, work))
     rings = (ring_shape(stack, sizes, work.batch_size, work.length, lanes) for stack in spec.stacks)
     cache = sum(2 * work.itemsize * shard_items(sizes, shape, RING_AXES) for shape in rings)
     return Memory(work.itemsize * held, cache, 0, gathered)
@@ -111,8 +114,8 @@ def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware)
     network += layers * hardware.gather_seconds(gathered / layers, fsdp, tp * fsdp)
     read = work.itemsize * weights_read(spec, tokens, sizes)
     if work.train:  # forward, forward again and backward, then an all-reduce of the gradients over dp
-        read, flops = 3 * read, train_flops(spec, work.length) * 4 / 3
-        network = 3 * network + 2 * hardware.gather_seconds(4 * _held(spec, sizes), dp, tp * fsdp * dp)
+        read, flops = 3 * read, train_flops(spec, work.length) * (3 if work.lora else 4) / 3
+        network = 3 * network + 2 * hardware.gather_seconds(4 * _trained(spec, sizes, work), dp, tp * fsdp * dp)
     else:
         read, flops = read + device_memory(spec, sizes, work).cache, decode_flops(spec, work.length)
     return StepTime(read / hardware.chip.memory_rate, tokens * flops / tp / hardware.chip.flop_rate, network)
@@ -124,6 +127,10 @@ def fastest_first(spec: ModelSpec, candidates: list[Sizes], work: Workload, hard
 
 def _held(spec: ModelSpec, sizes: Sizes) -> int:
     return sum(shard_items(sizes, *layout) for layout in parameter_layouts(spec).values())
+
+
+def _trained(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:
+    return sum(shard_items(sizes, *x) for x in work.lora.layouts(spec).values()) if work.lora else _held(spec, sizes)
 
 
 def _rows(sizes: Sizes, work: Workload) -> int:
@@ -143,7 +150,13 @@ def _matrices(spec: ModelSpec) -> Iterator[tuple[Layout, int, float]]:
 
 
 def _activation_bytes(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:
-    """Every layer's input, and the insides of one layer with their gradients."""
-    inputs = spec.dim * sum(len(stack.layers) for stack in spec.stacks)
-    insides = max(6 * (spec.dim + block.mlp_dim // sizes["tp"]) for block, _ in spec.stacks)
-    return work.itemsize * _rows(sizes, work) * work.length * (inputs + insides)
+    """What each layer keeps for the backward pass, and the insides of one layer with their gradients."""
+
+    def insides(block: BlockSpec) -> int:
+        routed = block.experts.active * (2 * spec.dim + 4 * block.experts.width) if block.experts else 0
+        split = 4 * (block.mlp_dim + 2 * block.attention.heads * block.attention.head_dim) // sizes["tp"]
+        return 12 * spec.dim + split + routed
+
+    kept = sum(len(layers) * (spec.dim if work.remat else insides(block)) for block, layers in spec.stacks)
+    largest = max(insides(block) for block, _ in spec.stacks)
+    return work.itemsize * _rows(sizes, work) * work.length * (kept + 2 * largest)

@@ -8,6 +8,8 @@ from etils.epath import Path
 
 from jaxllm.errors import JaxLLMError
 
+JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
 
 def decode_text(data: bytes, origin: object) -> str:
     """UTF-8, or UTF-16 with a BOM, with every line ending as a newline."""

@@ -1,13 +1,17 @@
 """The shape and logical axes of every parameter and cache. They drive loading, conversion, sharding and costs."""
 
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
+from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.mesh_rules import Axes, Sizes, stored_kv_heads
 from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec, NormSpec, Stack
 
 RING_AXES = ("batch", "heads", None, None)
 TPU_LANES = 128
+LORA_A, LORA_B = ".lora_a", ".lora_b"
 
 
 class Layout(NamedTuple):
@@ -22,6 +26,40 @@ class Layout(NamedTuple):
 
 
 Layouts = dict[str, Layout]
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Adapters that add `alpha / rank * b @ a` to each of a block's matrices whose name matches one of `targets`."""
+
+    rank: int = 16
+    alpha: float | None = None  # twice the rank
+    targets: tuple[str, ...] = ("attention.*", "mlp.*")
+
+    def __post_init__(self) -> None:
+        positive_int("LoRA's rank", self.rank)
+        object.__setattr__(self, "targets", (self.targets,) if isinstance(self.targets, str) else tuple(self.targets))
+        if not self.targets or (self.alpha is not None and not self.alpha > 0):
+            raise JaxLLMError("LoRA needs at least one target, and an alpha above 0.")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
+
+    def layouts(self, spec: ModelSpec) -> Layouts:
+        every = parameter_layouts(spec)
+        names = {path: path.split(".", 2)[2] for path, x in every.items() if len(x.axes) == 2 < len(x.shape)}
+        for target in self.targets:
+            if not any(fnmatchcase(name, target) for name in names.values()):
+                known = ", ".join(dict.fromkeys(names.values()))
+                raise JaxLLMError(f"The LoRA target {target!r} matches no matrix. These can be adapted: {known}.")
+        layouts = {}
+        for path, name in names.items():
+            if any(fnmatchcase(name, target) for target in self.targets):
+                (layers, outputs, inputs), (output_axis, input_axis) = every[path]
+                layouts[path + LORA_A] = Layout((layers, self.rank, inputs), (None, input_axis))
+                layouts[path + LORA_B] = Layout((layers, outputs, self.rank), (output_axis, None))
+        return layouts
 
 
 @lru_cache(maxsize=32)

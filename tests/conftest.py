@@ -1,5 +1,7 @@
+import io
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -40,3 +42,18 @@ def plamo(tmp_path_factory):
 @pytest.fixture
 def folder(plamo, tmp_path):
     return shutil.copytree(plamo, tmp_path / "source")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command line in this process, and gives its exit code, stdout and stderr."""
+    from jaxllm import cli
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["jaxllm", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run

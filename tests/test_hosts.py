@@ -12,7 +12,11 @@ import pytest
 
 import jaxllm
 from jaxllm import hosts
-from tests.support.models import load, refused
+from jaxllm.recipe import Recipe
+from jaxllm.training.job import Job
+from jaxllm.training.loop import train
+from tests.support.checkpoints import read_tensors
+from tests.support.models import assert_close, load, refused
 
 PROMPTS = ["abc", "野家 ab", "hhh gf"]
 GENERATE = ["-m", "jaxllm", "generate", "--max-length", "32", "--ignore-eos"]
@@ -81,6 +85,22 @@ print("share", sum(part.size for part in read) / sum(leaf.size for leaf in jax.t
     results = run(*[["-c", script, plamo, tmp_path / "orbax"]] * 2)
     assert [(code, "Converting" in err) for _, err, code in results] == [(0, True), (0, False)], results
     assert all(0.5 < float(out.split("share")[1].split()[0]) < 0.52 for out, _, _ in results)  # norms are whole
+
+
+def test_they_train_as_one_device_does(plamo, tmp_path):
+    (tmp_path / "data.txt").write_text("abc hg fed " * 20)
+    recipe = {"model": str(plamo), "data": str(tmp_path / "data.txt"), "steps": 2, "batch_size": 4, "seq_length": 16}
+    recipe |= {"learning_rate": 0.01, "lora_rank": 2}
+    flags = [word for key, value in recipe.items() for word in (f"--{key.replace('_', '-')}", value)]
+    command = ["-m", "jaxllm", "train", *flags, "--mesh", "fsdp=2,tp=2", "--output", tmp_path / "two", "--json"]
+    with started(command, command) as processes:
+        alone = train(Job.of(Recipe(**recipe, mesh="tp=1", output=str(tmp_path / "one"))), print)
+        (out, err), (other, _) = (process.communicate(timeout=180) for process in processes)
+    assert ([process.returncode for process in processes], other) == ([0, 0], ""), err
+    assert json.loads(out)["loss"] == pytest.approx(alone["loss"], rel=1e-5)
+    one, two = (read_tensors(jaxllm.export(tmp_path / name, tmp_path / f"{name}-hf")) for name in ("one", "two"))
+    for name in one:
+        assert_close(two[name], one[name].astype(float))
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -4,16 +4,22 @@ import math
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.experimental import topologies
 from jax.stages import Compiled
 from jax.typing import DTypeLike
 
+from jaxllm.analysis.plan import Plan
+from jaxllm.checkpoints.source import Origin
+from jaxllm.costs import Workload
 from jaxllm.errors import JaxLLMError
+from jaxllm.families.description import Description
 from jaxllm.hardware import Hardware
 from jaxllm.inference.functional import decode, prefill
 from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
@@ -22,6 +28,9 @@ from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.decoder import Decoder
 from jaxllm.sharding import build_mesh, sharding_for
 from jaxllm.spec import ModelSpec
+from jaxllm.training.batch import Batch
+from jaxllm.training.state import decay_mask, new_state
+from jaxllm.training.step import make_step
 
 # libtpu asks a cloud metadata server unless these are set before it loads.
 _NO_METADATA = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_ACCELERATOR_TYPE": "v6e-8"}
@@ -65,23 +74,38 @@ def compile_step(step: Callable[..., Any], model: Decoder, tokens: tuple[int, ..
     return jax.jit(step, donate_argnums=1).lower(model, cache_shapes(model, tokens[0], max_length), ids).compile()
 
 
-def compiler_figures(model: Decoder, batch_size: int, max_length: int) -> dict[str, dict[str, Any]]:
-    """Bytes on each device for a decode step and for a prefill of `max_length` tokens a row, or why they cannot run."""
+def compile_training(model: Decoder, description: Description, work: Workload) -> Compiled:
+    """A step of AdamW, with rematerialisation."""
+    optimizer, everywhere = optax.adamw(1e-5, mask=decay_mask), sharding_for(model.backend.mesh)
+    state = new_state(model, Origin(description), model.backend, optimizer, work.lora, seed=0)
+    batch = Batch(*(placeholder((work.batch_size, work.length), x, everywhere) for x in (jnp.int32, bool, jnp.int32)))
+    return make_step(optimizer, dtype=model.dtype, remat=True).lower(state, batch).compile()
+
+
+def compiler_figures(plan: Plan, dtype: DTypeLike, unstacked: bool | None = None) -> dict[str, dict[str, Any]]:
+    """Bytes on each device for each of the plan's programs, or why it cannot run."""
+    work, (batch_size, max_length) = plan.work, (plan.work.batch_size, plan.work.length)
+    model = model_on_slice(plan.description.spec, plan.hardware, plan.sizes, dtype, False if work.train else unstacked)
+    inference = {
+        "decode": partial(compile_step, decode, model, (batch_size,), max_length),
+        "prefill": partial(compile_step, prefill, model, (batch_size, max_length), max_length),
+    }
+    programs = {"train": partial(compile_training, model, plan.description, work)} if work.train else inference
     figures: dict[str, dict[str, Any]] = {}
-    for step, tokens in ((decode, (batch_size,)), (prefill, (batch_size, max_length))):
+    for name, program in programs.items():
         try:
-            compiled = compile_step(step, model, tokens, max_length)
+            compiled = program()
         except jax.errors.JaxRuntimeError as error:
-            figures[step.__name__] = {"error": str(error).splitlines()[0]}
+            figures[name] = {"error": str(error).splitlines()[0]}
             continue
         memory: Any = compiled.memory_analysis()
         arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
-        figures[step.__name__] = {
+        figures[name] = {
             "arguments": arguments,
             "temporaries": temporaries,
             "total": arguments + temporaries + memory.output_size_in_bytes - memory.alias_size_in_bytes,
         }
-        if step is decode:  # in a prefill, activations can have a weight's shape
+        if name == "decode":  # in a prefill, activations can have a weight's shape
             figures["decode"]["copied"] = copied_bytes(compiled, model, batch_size, max_length)
     return figures
 

@@ -4,7 +4,7 @@ import json
 import pathlib
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from etils.epath import Path
 
@@ -15,9 +15,11 @@ from checkpoints_convert.staging import MARKER, check_target, staged
 from jaxllm import hosts
 from jaxllm.checkpoints.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.checkpoints.source import Location, open_source
+from jaxllm.checkpoints.source import Location, Source, open_source, side_files
 from jaxllm.errors import JaxLLMError
 from jaxllm.progress import progress_bar
+
+_STORED = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
 def convert(
@@ -26,11 +28,15 @@ def convert(
     *,
     revision: str | None = None,
     window: int | None = None,
+    base: Location | None = None,
+    dtype: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Writes `source` as an Orbax checkpoint at `target`, and returns that path."""
-    return _on_first_host(partial(_write, "orbax", source, target, revision, window, overwrite, progress))
+    """Writes `source` as an Orbax checkpoint at `target`, and returns that path. Without `dtype`, each is kept."""
+    return _write_once(
+        "orbax", partial(open_source, source, revision, window, base), target, dtype, overwrite, progress
+    )
 
 
 def export(
@@ -39,34 +45,51 @@ def export(
     *,
     revision: str | None = None,
     window: int | None = None,
+    base: Location | None = None,
+    dtype: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Writes `source` as a Hugging Face folder at `target`, and returns that path."""
-    return _on_first_host(partial(_write, "safetensors", source, target, revision, window, overwrite, progress))
+    """As `convert`, to a Hugging Face folder."""
+    return _write_once(
+        "safetensors", partial(open_source, source, revision, window, base), target, dtype, overwrite, progress
+    )
 
 
-def _on_first_host(write: Callable[[], str]) -> Path:
-    target = as_path(hosts.from_first(write))
+def write_side_files(folder: Path, files: list[Path], manifest: Manifest, config: dict[str, Any]) -> None:
+    for path in files:
+        if path.name != MARKER:
+            (folder / path.name).write_bytes(path.read_bytes())
+    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(exclude_none=True))
+    # Last, because nothing loads without it: the remains of a killed run are never taken for a checkpoint.
+    (folder / MARKER).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _write_once(*arguments: Any) -> Path:
+    target = as_path(hosts.from_first(partial(_write, *arguments)))
     return target if in_bucket(target) else pathlib.Path(target)
 
 
 def _write(
     kind: Literal["orbax", "safetensors"],
-    location: Location,
+    open_it: Callable[[], Source],
     destination: Location,
-    revision: str | None,
-    window: int | None,
+    dtype: str | None,
     overwrite: bool,
     progress: bool,
 ) -> str:
+    if dtype is not None and dtype not in _STORED:
+        raise JaxLLMError(f"dtype must be one of {', '.join(_STORED)}, not {dtype!r}.")
     with as_refusals(f"write {destination}"):
-        target = resolved(as_path(destination))
-        source = open_source(location, revision, window)
-        if f"{resolved(source.folder)}/".startswith(f"{str(target).rstrip('/')}/"):
-            raise JaxLLMError(f"Writing {target} would replace the source, {source.folder}. Choose another path.")
+        target, source = resolved(as_path(destination)), open_it()
+        for needed in (resolved(source.folder), source.manifest.base and source.manifest.base.source):
+            if f"{needed}/".startswith(f"{str(target).rstrip('/')}/"):
+                raise JaxLLMError(f"Writing {target} would replace the source, {needed}. Choose another path.")
         check_target(target, overwrite=overwrite)  # before a long download
-        weights, side_files = source.open_weights(), source.side_files()
+        weights, files, config = source.open_weights(), side_files(source.folder), source.description.portable_config
+        if dtype:
+            weights = weights.recast(_STORED[dtype])
+            config = config | {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
         size = sum(info.nbytes for info in weights.tensors.values())
         manifest = Manifest(
             format_version=FORMAT_VERSION,
@@ -76,14 +99,9 @@ def _write(
         )
         write, label = (write_orbax, "Converting") if kind == "orbax" else (write_safetensors, "Exporting")
         with (
-            staged(target, size + sum(path.stat().length for path in side_files), overwrite=overwrite) as folder,
+            staged(target, size + sum(path.stat().length for path in files), overwrite=overwrite) as folder,
             progress_bar(label, size, "bytes", shown=progress) as advance,
         ):
             write(weights, folder, advance)
-            for path in side_files:
-                if path.name != MARKER:
-                    (folder / path.name).write_bytes(path.read_bytes())
-            (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(exclude_defaults=True))
-            # Last, because nothing loads without it: the remains of a killed run are never taken for a checkpoint.
-            (folder / MARKER).write_text(json.dumps(source.description.portable_config, indent=2) + "\n")
+            write_side_files(folder, files, manifest, config)
     return str(target)

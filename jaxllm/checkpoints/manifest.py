@@ -1,23 +1,55 @@
 """`jaxllm.json`, which marks a folder that jaxllm wrote and holds what config.json cannot say."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from etils.epath import Path
 from pydantic import BaseModel, PositiveInt
 
 from checkpoints_convert.leaves import TensorInfo
+from checkpoints_convert.paths import in_bucket
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.files import read_json
+from jaxllm.shapes import Lora
 
 MANIFEST_FILE = "jaxllm.json"
 FORMAT_VERSION = 1
+STEPS_FOLDER, STATE_ITEM, CARRIED_FOLDER = "checkpoints", "state", "carried"  # within a run
+
+
+class Base(BaseModel):
+    """The checkpoint that adapters were trained on."""
+
+    source: str
+    revision: str | None = None
+    fingerprint: str
 
 
 class Manifest(BaseModel):
     format_version: PositiveInt
-    weights: Literal["orbax", "safetensors"]
+    weights: Literal["orbax", "safetensors", "run"]
     window: PositiveInt | None = None  # keys that a local query sees, as settled when this was written
-    tensors: dict[str, TensorInfo] = {}  # of an Orbax checkpoint: the source's, which export restores
+    tensors: dict[str, TensorInfo] = {}  # of Orbax weights: those that export writes
+    lora: Lora | None = None
+    base: Base | None = None
+    recipe: dict[str, Any] = {}  # what tells one run from another
+
+
+def saved_steps(run: Path) -> list[int]:
+    """Those that were written whole. Orbax renames a finished folder, or in a bucket marks it."""
+    folders = (run / STEPS_FOLDER).iterdir() if (run / STEPS_FOLDER).is_dir() else ()
+    named = (folder for folder in folders if folder.name.isdecimal())
+    return sorted(
+        int(folder.name) for folder in named if not in_bucket(folder) or (folder / "commit_success.txt").exists()
+    )
+
+
+def step_folder(run: Path, step: int | str | None) -> Path:
+    """Of that step, or of the last."""
+    if not (steps := saved_steps(run)):
+        raise JaxLLMError(f"{run} is a training run that has not saved a step yet.")
+    if step is not None and str(step) not in map(str, steps):
+        raise JaxLLMError(f"{run} has no step {step!r}. It has {', '.join(map(str, steps))}.")
+    return run / STEPS_FOLDER / str(steps[-1] if step is None else step) / STATE_ITEM
 
 
 def read_manifest(folder: Path) -> Manifest:

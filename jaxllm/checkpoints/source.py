@@ -3,21 +3,22 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from etils.epath import Path
 
-from checkpoints_convert.paths import as_path
-from jaxllm.checkpoints.manifest import MANIFEST_FILE, Manifest, read_manifest
+from checkpoints_convert.paths import as_path, resolved
+from jaxllm.checkpoints.manifest import CARRIED_FOLDER, MANIFEST_FILE, Manifest, read_manifest, step_folder
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.errors import JaxLLMError
+from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.families import describe
 from jaxllm.families.description import Description
 from jaxllm.families.presets import config_path, preset_names
 from jaxllm.files import read_json
+from jaxllm.shapes import parameter_layouts
 
 if TYPE_CHECKING:
     from checkpoints_convert.mapping import Weights
@@ -27,7 +28,8 @@ Location = str | os.PathLike[str]
 # Configs, tokenizers, templates and licences. Code is copied for other libraries' sake, and never run.
 _SIDE_FILES = ("*.json", "*.jsonl", "*.jinja", "*.model", "*.py", "*.txt", "*.md", "LICENSE*", "NOTICE*")
 _CONFIG_FILES = ("*config.json", "modeling_*.py", MANIFEST_FILE)
-_OF_ONE_FORMAT = ("*.index.json", "commit_success.txt", MANIFEST_FILE)
+_OF_ONE_FORMAT = ("*.index.json", "commit_success.txt", "metrics.jsonl", MANIFEST_FILE)
+_TOKENIZER_FILES = ("token*", "special_tokens_map.json", "chat_template.*", "vocab.json", "merges.txt")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -37,33 +39,88 @@ class Source:
     hub_id: str | None
     manifest: Manifest
     description: Description
+    step: Path | None = None  # of a run: the saved state to read
+    base: "Source | None" = None  # of adapters: given in place of the one that they name
 
-    def side_files(self) -> list[Path]:
-        return [
-            path
-            for path in sorted(self.folder.iterdir())
-            if path.is_file() and _matches(path.name, _SIDE_FILES) and not _matches(path.name, _OF_ONE_FORMAT)
-        ]
+    @property
+    def adapter(self) -> bool:
+        return self.manifest.lora is not None
+
+    @property
+    def name(self) -> str:
+        """With `revision`, it finds these same weights later and from any working folder."""
+        return self.hub_id or str(resolved(self.folder))
+
+    @property
+    def revision(self) -> str | None:
+        return self.folder.name if self.hub_id else self.step.parent.name if self.step else None
 
     def open_weights(self) -> "Weights":
         """Checks every tensor's name, shape and dtype, and reads none. A hub model is downloaded only now."""
-        from checkpoints_convert.safetensors_io import SafetensorsWeights  # slow to import, and `plan` needs none
-
         leaves, carried = tensor_mapping(self.description), self.description.carried
         with as_refusals(f"read {self.folder}"):
-            if self.manifest.weights == "orbax":
-                from checkpoints_convert.orbax_io import OrbaxWeights
+            if self.adapter:
+                return self._merged_weights()
+            if self.manifest.weights != "safetensors":
+                from checkpoints_convert.orbax_io import OrbaxWeights  # slow to import, as are the others
 
-                return OrbaxWeights(self.folder, leaves, carried, self.manifest.tensors)
+                apart = self.folder / CARRIED_FOLDER if self.step else None
+                return OrbaxWeights(self.step or self.folder, leaves, carried, self.manifest.tensors, apart)
+            from checkpoints_convert.safetensors_io import SafetensorsWeights
+
             if self.hub_id:
                 from jaxllm.checkpoints import hub
 
                 hub.download_weights(self.hub_id, self.folder)
             return SafetensorsWeights(self.folder, leaves, carried)
 
+    def _merged_weights(self) -> "Weights":
+        from jaxllm.checkpoints.runs import MergedWeights, fingerprint
 
-def open_source(source: Location, revision: str | None = None, window: int | None = None) -> Source:
-    return _open(*find_folder(source, revision), window)
+        named, lora = self.manifest.base, self.manifest.lora
+        assert named and lora and self.step
+        with blaming(f"{self.folder} holds adapters, and their base does not open (name another with `base`)"):
+            base = self.base or open_source(named.source, named.revision)
+            weights = base.open_weights()
+        if parameter_layouts(base.description.spec) != parameter_layouts(self.description.spec):
+            raise JaxLLMError(f"{base.name} has other shapes than the model that {self.folder} adapts.")
+        if not self.base and fingerprint(weights) != named.fingerprint:
+            raise JaxLLMError(
+                f"{base.name} has changed since {self.folder} was trained on it. To use it, name it with `base`."
+            )
+        return MergedWeights(weights, base.description, lora, self.step)
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where a model came from, which is what saving it needs besides its weights."""
+
+    description: Description
+    source: Source | None = None  # None for random weights
+    folder: Path | None = None  # of its tokenizer
+
+    def side_files(self) -> list[Path]:
+        files = side_files(self.folder) if self.folder else []
+        return files if self.source else [path for path in files if _matches(path.name, _TOKENIZER_FILES)]
+
+    def generation_config(self) -> dict[str, Any]:
+        return read_json(self.source.folder / "generation_config.json", optional=True) if self.source else {}
+
+
+def side_files(folder: Path) -> list[Path]:
+    files = (path for path in sorted(folder.iterdir()) if path.is_file())
+    return [path for path in files if _matches(path.name, _SIDE_FILES) and not _matches(path.name, _OF_ONE_FORMAT)]
+
+
+def open_source(
+    source: Location, revision: str | None = None, window: int | None = None, base: Location | None = None
+) -> Source:
+    opened = _open(*find_folder(source, revision), window)
+    if base is not None and not opened.adapter:
+        raise JaxLLMError(f"base is for adapters, and {source} holds none.")
+    with as_refusals(f"read {source}"):
+        step = step_folder(opened.folder, revision) if opened.manifest.weights == "run" else None
+    return replace(opened, step=step, base=None if base is None else open_source(base))
 
 
 def open_config(
@@ -87,8 +144,8 @@ def _open(folder: Path, hub_id: str | None, window: int | None) -> Source:
     if not config.is_file():
         raise JaxLLMError(f"{hub_id or folder} has no config.json, so it is not a checkpoint.")
     manifest = read_manifest(folder)
-    if hub_id and manifest.weights == "orbax":
-        raise JaxLLMError(f"{hub_id} is a converted checkpoint. Fetch it with `hf download`, and give its folder.")
+    if hub_id and manifest.weights != "safetensors":
+        raise JaxLLMError(f"{hub_id} is in jaxllm's own format. Fetch it with `hf download`, and give its folder.")
     description = describe(read_json(config), str(config), folder, manifest.window if window is None else window)
     return Source(folder, hub_id, manifest, description)
 
@@ -102,8 +159,8 @@ def find_folder(
     with as_refusals(f"read {source}"):
         path = as_path(source)
         if path.is_dir():
-            if revision is not None:
-                raise JaxLLMError(f"revision={revision!r} applies to hub ids, but {path} is a folder.")
+            if revision is not None and read_manifest(path).weights != "run":
+                raise JaxLLMError(f"revision={revision!r} applies to hub ids and to runs, but {path} is neither.")
             return path, None
         if path.exists():
             raise JaxLLMError(f"{path} is a file. Give the folder that holds config.json and the weights.")

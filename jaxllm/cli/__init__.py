@@ -10,13 +10,14 @@ from jaxllm.cli.chat import chat
 from jaxllm.cli.convert import convert, export
 from jaxllm.cli.generate import generate
 from jaxllm.cli.plan import plan
+from jaxllm.cli.train import train
 from jaxllm.errors import JaxLLMError
 
 
 def main() -> None:
     app = _app()
-    app.info.help = "Convert and run language models in JAX."
-    for verb in (convert, export, generate, chat, plan):
+    app.info.help = "Convert, run and train language models in JAX."
+    for verb in (convert, export, generate, chat, plan, train):
         app.command()(verb)
     _run(app)
 

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(help="A hub id, a Hugging Face folder or a converted checkpoint.")]
-Revision = Annotated[str | None, Option(help="Branch, tag or commit of a hub id.")]
+Model = Annotated[str, Argument(help="A hub id, a Hugging Face folder, a converted checkpoint or a training run.")]
+Revision = Annotated[str | None, Option(help="Branch, tag or commit of a hub id, or the step of a run.")]
+Base = Annotated[str | None, Option(help="For a run of adapters: the model to merge them into, if not their own.")]
 Window = Annotated[int | None, Option(help="Keys that a local query sees. Overrides the checkpoint.")]
 AsJson = Annotated[bool, Option("--json", help="Print the results and figures as JSON.")]
 
@@ -27,6 +28,7 @@ LOADING = {
     "max_length": Annotated[int | None, Option(help="Most tokens in a prompt plus its reply. By default, 4096.")],
     "max_batch_size": Annotated[int | None, Option(help="Prompts that run at once.")],
     "revision": Revision,
+    "base": Base,
     "window": Window,
     "unstacked": Annotated[bool | None, Option("--unstacked/--stacked", help="Unscanned layers. By default on v7x.")],
 }

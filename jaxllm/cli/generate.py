@@ -57,7 +57,7 @@ def generate(
         with hosts.together():
             prompts, file = encode_prompts(records, model, loading, chat=chat, token_ids=token_ids), None
             if output and hosts.is_first():
-                deciding = {name: loading[name] for name in ("dtype", "revision", "window") if name in loading}
+                deciding = {name: loading[name] for name in ("dtype", "revision", "base", "window") if name in loading}
                 settings = {"model": model, "chat": chat} | deciding | sampling
                 file = stack.enter_context(open_results(output, records, settings))
         done = hosts.gather(file.done if file else 0)[0]

@@ -14,13 +14,14 @@ _ITEMSIZES = {"bfloat16": 2, "float32": 4}
 _PREFIXES = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-@with_flags(loading={name: flag for name, flag in LOADING.items() if name != "max_batch_size"})
+@with_flags(loading={name: flag for name, flag in LOADING.items() if name not in ("max_batch_size", "base")})
 def plan(
     models: Annotated[list[str], Argument(help="Presets, configs, checkpoints or hub ids. No weight is read.")],
     *,
     hardware: Annotated[str, Option(help="v4, v5e, v5p, v6e, v7x, a100, h100, h200 or b200, and a count.")] = "v6e-8",
     batch_size: Annotated[int, Option(help="Sequences at once, over all devices.")] = 1,
     train: Annotated[bool, Option("--train", help="Plan a step of AdamW on all weights, not of decode.")] = False,
+    lora_rank: Annotated[int | None, Option(help="Plan a step that trains adapters of this rank.")] = None,
     plot: Annotated[Path | None, Option(help="Draw cache size against context to this .png, .svg or .pdf.")] = None,
     run_compiler: Annotated[bool, Option("--compile", help="Also ask the TPU compiler. It needs no TPU.")] = False,
     as_json: AsJson = False,
@@ -31,27 +32,26 @@ def plan(
     from jaxllm.checkpoints.source import open_config
     from jaxllm.costs import Workload
     from jaxllm.hardware import Hardware
+    from jaxllm.shapes import Lora
 
     if (dtype := loading.get("dtype", "bfloat16")) not in _ITEMSIZES:
         raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
-    if run_compiler and train:
-        raise JaxLLMError("--compile covers prefill and decode, so it cannot be used with --train.")
+    lora = None if lora_rank is None else Lora(lora_rank)
     devices, plans = Hardware.parse(hardware), {}
     for name in models:
         description = open_config(name, loading.get("revision"), loading.get("window"))
         length = description.spec.checked_length(loading.get("max_length"))
-        work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], train)
+        work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], train or bool(lora), lora)
         plans[name] = Plan.of(description, devices, work, loading.get("mesh"))
     if plot:
         plot_caches({name: each.description.spec for name, each in plans.items()}, _ITEMSIZES[dtype], plot)
     reports = [{"model": name, "dtype": dtype, **each.figures()} for name, each in plans.items()]
     if run_compiler:
         stay_on_cpu()
-        from jaxllm.analysis.tpu_compile import compiler_figures, model_on_slice
+        from jaxllm.analysis.tpu_compile import compiler_figures
 
         for report, each in zip(reports, plans.values(), strict=True):
-            model = model_on_slice(each.description.spec, devices, each.sizes, dtype, loading.get("unstacked"))
-            report["compiler"] = compiler_figures(model, batch_size, each.work.length)
+            report["compiler"] = compiler_figures(each, dtype, loading.get("unstacked"))
     if as_json:
         print(json.dumps(reports[0] if len(reports) == 1 else reports))
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.errors import JaxLLMError, blaming
-from jaxllm.files import decode_text, parse_json_object, read_lines
+from jaxllm.files import JSONL_SUFFIXES, decode_text, parse_json_object, read_lines
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.token_ids import checked_prompt
 
@@ -27,7 +27,7 @@ def read_prompts(prompt: str | None, file: Path | None) -> dict[str, Record]:
             raise JaxLLMError("Give a PROMPT or --prompt-file, not both.")
         if not (lines := read_lines(file)):
             raise JaxLLMError(f"{file} holds no prompt.")
-        is_json = file.suffix.lower() in (".jsonl", ".ndjson", ".json")
+        is_json = file.suffix.lower() in JSONL_SUFFIXES
         return {where: _from_json(line, where) if is_json else {"prompt": line} for where, line in lines.items()}
     if prompt is None and sys.stdin.isatty():
         raise JaxLLMError("No prompt. Give a PROMPT or --prompt-file, or pipe one in.")

@@ -71,6 +71,7 @@ class GenerationDefaults:
     options: SamplingOptions
     stop_ids: frozenset[int]
     suppressed_ids: frozenset[int]
+    end_id: int | None  # the stop id with which training closes a document
 
 
 def generation_defaults(
@@ -87,10 +88,13 @@ def generation_defaults(
     values["stop"] = given.get("stop_strings", ())
     # Each file may list only some of the stop ids.
     configured = (validated(_TokenSettings, part, "config.json") for part in (config, config.get("text_config") or {}))
-    stop_ids = {id_ for part in (settings, *configured) for id_ in part.eos_token_id or ()}
-    stop_ids.update(() if tokenizer_eos is None else (tokenizer_eos,))
+    listed = [id_ for part in (settings, *configured) for id_ in part.eos_token_id or ()]
+    stop_ids = {*listed} if tokenizer_eos is None else {*listed, tokenizer_eos}
     return GenerationDefaults(
         validated(SamplingOptions, values, where),
         frozenset(stop_ids),
         frozenset(settings.suppress_tokens or ()),
+        listed[0]
+        if listed and tokenizer_eos not in listed
+        else tokenizer_eos,  # other engines stop only at those listed
     )

@@ -48,7 +48,7 @@ def place(
             raise JaxLLMError(f"unstacked must be True, False or None, not {unstacked!r}.")
         rows = DEFAULT_SLOTS if max_batch_size is None else positive_int("max_batch_size", max_batch_size)
         meshes = candidate_meshes(spec, mesh, Workload(rows, spec.checked_length(max_length)))
-        dtypes = _default_dtypes(spec, meshes[0], stored_as_bfloat16) if dtype is None else [_parse_dtype(dtype)]
+        dtypes = _default_dtypes(spec, meshes[0], stored_as_bfloat16) if dtype is None else [parse_dtype(dtype)]
         chosen, dtype, slots, length = _first_that_fits(spec, meshes, dtypes, max_length, max_batch_size)
     if scanning_copies_weights(chosen) if unstacked is None else unstacked:
         spec = spec.unstacked()
@@ -111,7 +111,7 @@ def _engine_sizes(spec: ModelSpec, mesh: Mesh, max_length: int | None, slots: in
         yield count, length
 
 
-def _parse_dtype(dtype: Any) -> jnp.dtype:
+def parse_dtype(dtype: Any) -> jnp.dtype:
     with suppress(TypeError, ValueError):
         if (parsed := jnp.dtype(dtype)) in (jnp.float32, jnp.bfloat16):
             return parsed

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels import attention_cudnn, attention_xla
+from jaxllm.kernels.attention_backward import differentiable
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Partial, Ring, Span, Tiling, block_size, merge
 from jaxllm.kernels.cpu_bfloat16 import to_storage
@@ -65,7 +66,11 @@ def _on_device(
     scale: float,
     backend: Backend,
 ) -> tuple[Float[Array, "batch time heads dim"], Ring | None]:
-    batch, time, heads, _ = queries.shape
+    (batch, time, heads, _), interpret = queries.shape, backend.platform != "tpu"
+    if span.documents is not None and backend.packed_attention == "splash":
+        from jaxllm.kernels import attention_splash  # slow to import
+
+        return attention_splash.attend(queries, keys, values, span.documents, window, scale, interpret=interpret), None
     group = heads // keys.shape[2]
     query_block = min(time, _query_block(backend, group))
     # A chunk could overwrite keys that its own first queries need, so a local ring is read before the write.
@@ -73,33 +78,36 @@ def _on_device(
     if ring is not None and write_first:
         ring = _write(ring, keys, values, layer, span)
 
-    def over(source: Ring, layer: Array, span: Span, key_ends: Array) -> Partial:
-        tiling = Tiling(group, query_block, block_size(source.keys.shape[3], backend.key_block), window, scale)
-        folded = _fold(_pad_time(queries, query_block), group)
-        if backend.attention == "pallas":
-            from jaxllm.kernels import attention_pallas  # slow to import
+    folded = _fold(_pad_time(queries, query_block), group)
+    if backend.platform == "cpu" and backend.attention != "pallas" and query_block < 64:
+        folded = folded.astype(jnp.float32)  # small BF16 products are slower than float32 there
+    new = Ring(*(_pad_time(x, min(time, backend.key_block)).swapaxes(1, 2)[None] for x in (keys, values)))
+    documents = None if span.documents is None else _pad_time(span.documents, query_block)
+    own = Span(jnp.arange(batch, dtype=jnp.int32), jnp.zeros_like(span.starts), span.lengths, documents)
 
-            interpret = backend.platform != "tpu"
-            return attention_pallas.attend(folded, source, layer, span, key_ends, tiling, interpret=interpret)
-        if backend.platform == "cpu" and min(query_block, tiling.key_block) < 64:
-            folded = folded.astype(jnp.float32)  # small BF16 products are slower than float32 there
-        return attention_xla.attend(folded, source, layer, span, key_ends, tiling, differentiable=ring is None)
+    def tiling_for(source: Ring) -> Tiling:
+        return Tiling(group, query_block, block_size(source.keys.shape[3], backend.key_block), window, scale)
 
-    def over_new_keys() -> Partial:
-        new = Ring(*(_pad_time(x, min(time, backend.key_block)).swapaxes(1, 2)[None] for x in (keys, values)))
-        own = Span(jnp.arange(batch, dtype=jnp.int32), jnp.zeros_like(span.starts), span.lengths)
-        return over(new, jnp.int32(0), own, span.lengths)
+    def over(folded: Array, source: Ring, layer: Array, span: Span, key_ends: Array) -> Partial:
+        if backend.attention != "pallas" or span.documents is not None:
+            return attention_xla.attend(folded, source, layer, span, key_ends, tiling_for(source))
+        from jaxllm.kernels import attention_pallas  # slow to import
+
+        return attention_pallas.attend(folded, source, layer, span, key_ends, tiling_for(source), interpret=interpret)
+
+    def over_new(folded: Array, new: Ring, own: Span) -> Partial:
+        return over(folded, new, jnp.int32(0), own, own.lengths)
 
     def blockwise() -> Float[Array, "batch time heads dim"]:
         if ring is None:
-            folded = over_new_keys().output
+            mixed = differentiable(over_new, tiling_for(new), folded, new, own)
         elif write_first:
-            folded = over(ring, layer, span, span.starts + span.lengths).output
+            mixed = over(folded, ring, layer, span, span.starts + span.lengths).output
         else:
-            folded = merge(over(ring, layer, span, span.starts), over_new_keys())
-        return _unfold(folded.astype(queries.dtype), group)[:, :time]
+            mixed = merge(over(folded, ring, layer, span, span.starts), over_new(folded, new, own))
+        return _unfold(mixed.astype(queries.dtype), group)[:, :time]
 
-    if backend.attention == "cudnn" and attention_cudnn.applies(queries, backend):
+    if backend.attention == "cudnn" and span.documents is None and attention_cudnn.applies(queries, backend):
         fused = partial(attention_cudnn.attend, queries, keys, values, window, scale)
         output = fused() if ring is None else lax.cond((span.starts == 0).all(), fused, blockwise)
     else:
@@ -136,8 +144,8 @@ def _query_block(backend: Backend, group: int) -> int:
     return max(backend.query_block >> max((group - 1).bit_length() - 2, 0), min(backend.query_block, 16))
 
 
-def _pad_time(x: Float[Array, "batch time heads dim"], multiple: int) -> Float[Array, "batch padded heads dim"]:
-    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % multiple), (0, 0), (0, 0)))
+def _pad_time(x: Shaped[Array, "batch time *rest"], multiple: int) -> Shaped[Array, "batch padded *rest"]:
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple), *[(0, 0)] * (x.ndim - 2)])
 
 
 def _fold(x: Float[Array, "batch time heads dim"], group: int) -> Float[Array, "batch kv_heads lines dim"]:

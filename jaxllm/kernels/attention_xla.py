@@ -16,8 +16,6 @@ def attend(
     span: Span,
     key_ends: Int[Array, " batch"],
     tiling: Tiling,
-    *,
-    differentiable: bool,
 ) -> Partial:
     """Attention over the positions before `key_ends` in one layer of `ring`."""
     batch, heads, lines, dim = queries.shape
@@ -41,24 +39,10 @@ def attend(
 
         def visit(index: Array, state: Softmax) -> Softmax:
             blocks = first + index
-            mask = tiling.visible(
-                jnp.arange(block_lines)[:, None],
-                (blocks * size)[:, None, None] + jnp.arange(size),
-                (span.starts + offset)[:, None, None],
-                key_ends[:, None, None],
-            )
-            mask = jnp.repeat(mask, heads, axis=0)
+            mask = jnp.repeat(tiling.mask(span, offset, blocks, key_ends), heads, axis=0)
             return tiling.accumulate(state, block_queries, read(ring.keys, blocks), read(ring.values, blocks), mask)
 
-        def visit_if_needed(index: Array, state: Softmax) -> Softmax:
-            return lax.cond(index < count.max(), visit, lambda _, state: state, index, state)
-
-        empty = Softmax.empty(block_queries.shape)
-        if not differentiable:
-            return lax.fori_loop(0, count.max(), visit, empty).finish()
-        # Reverse mode needs a trip count that is known when compiling.
-        most = (tiling.window + tiling.query_block) // size + 2 if tiling.window else ring_blocks
-        return lax.fori_loop(0, min(most, ring_blocks), visit_if_needed, empty).finish()
+        return lax.fori_loop(0, count.max(), visit, Softmax.empty(block_queries.shape)).finish()
 
     blocked = queries.reshape(batch * heads, query_blocks, block_lines, dim).swapaxes(0, 1)
     offsets = jnp.arange(query_blocks, dtype=jnp.int32) * tiling.query_block

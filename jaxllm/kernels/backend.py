@@ -18,6 +18,7 @@ class Backend:
     query_block: int  # attention works on this many queries and keys at a time
     key_block: int
     prefill_chunks: tuple[int, int]  # tokens a prefill step takes: of a short prompt, and of a long one
+    packed_attention: Literal["xla", "splash"] = "xla"  # of documents that share a row, in training
     experts: Literal["xla", "megablox"] = "xla"
     expert_tiles: int = 1  # how many the XLA loop multiplies in one step
 

@@ -31,6 +31,7 @@ class Span(NamedTuple):
     rows: Int[Array, " batch"]
     starts: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
+    documents: Int[Array, "batch time"] | None = None  # without a cache: where each token's own document begins
 
 
 class Partial(NamedTuple):
@@ -75,6 +76,8 @@ class Tiling:
         query_end = jnp.minimum(first_query + self.query_block, (span.starts + span.lengths)[:, None])
         key_end = jnp.minimum(query_end, key_ends[:, None])
         first_key = jnp.maximum(first_query - self.window + 1, 0) if self.window else first_query * 0
+        if span.documents is not None:
+            first_key = jnp.maximum(first_key, span.documents[:, :: self.query_block])
         first = first_key // self.key_block
         needed = (query_end > first_query) & (key_end > first_key)
         return first, jnp.where(needed, (key_end - 1) // self.key_block - first + 1, 0)
@@ -88,6 +91,18 @@ class Tiling:
         mask = (ahead <= lines) & (keys < key_end)
         return mask & (lines < ahead + self.window * self.group) if self.window else mask
 
+    def mask(
+        self, span: Span, offset: Int[Array, ""], blocks: Int[Array, " batch"], key_ends: Int[Array, " batch"]
+    ) -> Bool[Array, "batch lines keys"]:
+        """For the query block at `offset`, and one block of key positions for each entry."""
+        keys = (blocks * self.key_block)[:, None, None] + jnp.arange(self.key_block)
+        lines = jnp.arange(self.query_block * self.group)[:, None]
+        mask = self.visible(lines, keys, (span.starts + offset)[:, None, None], key_ends[:, None, None])
+        if span.documents is None:
+            return mask
+        firsts = jax.lax.dynamic_slice_in_dim(span.documents, offset, self.query_block, axis=1)
+        return mask & (keys >= jnp.repeat(firsts, self.group, axis=1)[..., None])
+
     def accumulate(
         self,
         state: Softmax,
@@ -97,7 +112,7 @@ class Tiling:
         mask: Bool[Array, "#heads lines keys"],
     ) -> Softmax:
         """`state` after one more block of keys."""
-        scores = jnp.where(mask, _product("hqd,hkd->hqk", queries, keys) * self.scale, MASKED)
+        scores = jnp.where(mask, product("hqd,hkd->hqk", queries, keys) * self.scale, MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
         # Under this floor masked scores weigh 0 even on a line that has seen no key yet.
         weights = jnp.exp(scores - jnp.maximum(peak, MASKED / 2))
@@ -105,11 +120,11 @@ class Tiling:
         return Softmax(
             peak,
             state.total * decay + weights.sum(axis=-1, keepdims=True),
-            state.weighted * decay + _product("hqk,hkd->hqd", weights.astype(values.dtype), values),
+            state.weighted * decay + product("hqk,hkd->hqd", weights.astype(values.dtype), values),
         )
 
 
-def _product(subscripts: str, left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Array, "..."]:
+def product(subscripts: str, left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Array, "..."]:
     precision = precision_for(left.dtype)
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,15 @@ from jaxllm.spec import AttentionSpec, ModelSpec
 def preferred_backend(mesh: Mesh) -> Backend:
     platform = mesh.devices.flat[0].platform
     if platform == "tpu":
-        return Backend(mesh, "pallas", query_block=128, key_block=512, prefill_chunks=(128, 1024), experts="megablox")
+        return Backend(
+            mesh,
+            "pallas",
+            query_block=128,
+            key_block=512,
+            prefill_chunks=(128, 1024),
+            packed_attention="splash",
+            experts="megablox",
+        )
     if platform == "gpu":
         # Each step of an XLA loop is several launches here, so the steps are large.
         return Backend(mesh, "cudnn", query_block=1024, key_block=1024, prefill_chunks=(128, 2048), expert_tiles=32)
@@ -47,6 +56,13 @@ def checked_backend(backend: Backend, spec: ModelSpec, dtype: DTypeLike) -> Back
     if not _works(backend.experts, (experts_error(backend, spec.dim, width, dtype) for width in widths), dtype):
         backend = replace(backend, experts="xla")
     return backend
+
+
+def checked_for_training(backend: Backend, spec: ModelSpec) -> Backend:
+    """As `checked_backend`, for the kernels that only training uses."""
+    layers = dict.fromkeys(stack.block.attention for stack in spec.stacks)
+    works = _works(backend.packed_attention, (packed_error(backend, layer) for layer in layers), jnp.bfloat16)
+    return backend if works else replace(backend, packed_attention="xla")
 
 
 def _works(kernel: str, errors: Iterator[float], dtype: DTypeLike) -> bool:
@@ -88,6 +104,29 @@ def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) ->
         return jnp.concatenate(outputs, axis=1)
 
     return _difference(run, backend, replace(backend, attention="xla"))
+
+
+def packed_error(backend: Backend, layer: AttentionSpec) -> float:
+    """The largest difference from the portable path in the gradients, for a row of two documents."""
+    time, kv_heads = 200, stored_kv_heads(layer.kv_heads, backend.mesh.shape)
+    options: dict[str, Any] = {"window": 33 if layer.window else None, "scale": layer.head_dim**-0.5}
+
+    def run(backend: Backend) -> Float[Array, "1 time all_heads dim"]:
+        zero = jnp.zeros(1, jnp.int32)
+        span = Span(zero, zero, zero + time, jnp.arange(time)[None] // 120 * 120)
+
+        def total(x: Array) -> Array:
+            q, k, v = jnp.split(x.astype(jnp.bfloat16), [layer.heads, layer.heads + kv_heads], axis=2)
+            return (
+                attention(q, k, v, None, zero[0], span, backend=backend, **options)[0] * x[:, :, : layer.heads]
+            ).sum()
+
+        gradient = jax.grad(total)(
+            jax.random.normal(jax.random.key(0), (1, time, layer.heads + 2 * kv_heads, layer.head_dim))
+        )
+        return gradient / jnp.abs(gradient).max()
+
+    return _difference(run, backend, replace(backend, packed_attention="xla"))
 
 
 def experts_error(backend: Backend, dim: int, width: int, dtype: DTypeLike) -> float:

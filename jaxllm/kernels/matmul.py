@@ -1,7 +1,7 @@
 """Products with weights, and the loop that hands out stacked weights a layer at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,24 @@ Carry = TypeVar("Carry")
 Weights = TypeVar("Weights")
 
 
+class LowRank(NamedTuple):
+    """The matrix `base + b @ a`, which is never formed."""
+
+    base: Float[Array, "outputs inputs"]
+    a: Float[Array, "rank inputs"]
+    b: Float[Array, "outputs rank"]
+
+
 def linear(
     x: Float[Array, "*batch inputs"],
-    weight: Float[Array, "outputs inputs"],
+    weight: Float[Array, "outputs inputs"] | LowRank,
     backend: Backend,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "*batch outputs"]:
-    """`x @ weight.T` in `dtype`, which defaults to that of `x`."""
-    dtype = dtype or x.dtype
+    """`x @ weight.T` in `dtype`, which defaults to that of `x`. A master weight is first narrowed to match `x`."""
+    if isinstance(weight, LowRank):
+        return linear(x, weight.base, backend, dtype) + linear(linear(x, weight.a, backend), weight.b, backend, dtype)
+    dtype, weight = dtype or x.dtype, weight.astype(x.dtype)
     if not cpu_bfloat16.applies(backend, weight.dtype):
         precision = precision_for(weight.dtype)
         return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)

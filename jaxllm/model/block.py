@@ -37,4 +37,4 @@ class Block(nnx.Module):
         if self.spec.experts:
             y = self.post_dense_norm(y) + self.experts(x, context)
         x = x + self.post_mlp_norm(y)
-        return x * self.scale.get_value() if self.spec.scaled else x, ring
+        return x * self.scale.get_value().astype(x.dtype) if self.spec.scaled else x, ring

@@ -1,8 +1,8 @@
 """The whole model: embedding, a scan over the attention period, and the head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,21 +52,51 @@ class Decoder(nnx.Module):
     def dtype(self) -> jnp.dtype:
         return self.embedding.get_value().dtype
 
+    def values(self) -> dict[str, Any]:
+        return {path: parameter.get_value() for path, parameter in named_parameters(self).items()}
+
+    def head_values(self) -> dict[str, Any]:
+        """All that `logits` reads."""
+        values = self.values()
+        return {path: values[path] for path in ("final_norm.weight", "head" if self.spec.head_rows else "embedding")}
+
+    def with_values(self, values: Mapping[str, Any]) -> "Decoder":
+        """Another decoder like this one, which holds those values and no others."""
+        model = Decoder(self.spec, self.backend, self.dtype)
+        parameters = named_parameters(model)
+        for path, value in values.items():
+            parameters[path].set_value(value)
+        return model
+
     def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:
         """Logits at every position, without a cache."""
         return self.logits(self.forward(tokens).hidden)
 
     def forward(
-        self, tokens: Int[Array, "batch time"], span: Span | None = None, rings: Sequence[Ring] = ()
+        self,
+        tokens: Int[Array, "batch time"],
+        span: Span | None = None,
+        rings: Sequence[Ring] = (),
+        *,
+        dtype: DTypeLike | None = None,
+        remat: bool = False,
     ) -> Forward:
-        """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew."""
+        """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew.
+
+        `dtype` is that of the arithmetic, if the weights are wider. With `remat`, a gradient recomputes each layer.
+        """
         batch, time = tokens.shape
         if span is None:
             rows = jnp.arange(batch, dtype=jnp.int32)
             span = Span(rows, jnp.zeros_like(rows), jnp.full_like(rows, time))
         positions = span.starts[:, None] + jnp.arange(time)
+        if span.documents is not None:
+            positions -= span.documents
         ropes = dict.fromkeys(block.attention.rope for block, _ in self.spec.stacks)
         context = partial(Context, self.backend, span, {rope: Rotation.at(positions, rope) for rope in ropes})
+
+        def run_block(block: Block, x: Array, ring: Ring | None, layer: Array) -> tuple[Array, Ring | None]:
+            return block(x, ring, context(layer))
 
         # The blocks of a period are written out and the cache rides in the carry. A nested scan would copy
         # the weights on every step, and a cache passed as scan inputs and outputs would be copied too.
@@ -74,12 +104,12 @@ class Decoder(nnx.Module):
             x, rings = carry
             written, outputs = [], []
             for block, ring in zip(blocks, rings, strict=True):
-                x, ring = block(x, ring, context(layer))
+                x, ring = (jax.checkpoint(run_block) if remat else run_block)(block, x, ring, layer)
                 written.append(ring)
                 outputs.append(x)
             return (x, written), jnp.stack(outputs)
 
-        x, blocks, length = self.embed(tokens), list(self.blocks), len(self.spec.period)
+        x, blocks, length = self.embed(tokens, dtype or self.dtype), list(self.blocks), len(self.spec.period)
         held: Rings = list(rings) or [None] * len(blocks)
         # Slicing out a layer's experts would read all of them. A gradient, or fsdp's gather, does so anyway.
         in_place = bool(rings) and self.backend.mesh.shape["fsdp"] == 1
@@ -92,9 +122,9 @@ class Decoder(nnx.Module):
         return Forward(x, [ring for ring in held if ring is not None], jnp.concatenate(outputs))
 
     @jax.named_scope("embed")
-    def embed(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time dim"]:
+    def embed(self, tokens: Int[Array, "batch time"], dtype: DTypeLike) -> Float[Array, "batch time dim"]:
         # An id out of range gives NaN, where JAX would silently read another row.
-        x = self.embedding.get_value().at[tokens].get(mode="fill", wrap_negative_indices=False)
+        x = self.embedding.get_value().at[tokens].get(mode="fill", wrap_negative_indices=False).astype(dtype)
         return constrain(x * jnp.asarray(self.spec.embedding_scale, x.dtype), self.backend.mesh, "batch", None, None)
 
     @jax.named_scope("head")

@@ -32,7 +32,7 @@ class Experts(nnx.Module):
         shares = jax.nn.softmax(best) * self.scales.get_value().astype(jnp.float32)[chosen]
         # Padding and idle rows go to no expert, so they make none be read.
         chosen = jnp.where((jnp.arange(time) < context.span.lengths[:, None])[..., None], chosen, -1)
-        weights = ExpertWeights(self.gate.get_value(), self.up.get_value(), self.down.get_value())
+        weights = ExpertWeights(*(weight.get_value().astype(x.dtype) for weight in (self.gate, self.up, self.down)))
         combine = partial(gated, self.activation)
         mixed = mix_experts(self.pre_norm(x), chosen, shares, weights, context.layer, combine, context.backend)
         return self.post_norm(mixed)

@@ -16,7 +16,8 @@ def declare(*, indexed: bool = False) -> nnx.Param:
 
 def indexed_leaves(modules: Any) -> list[bool]:
     """Whether each leaf of a tree of modules was declared `indexed`."""
-    return [leaf.indexed for leaf in jax.tree.leaves(modules, is_leaf=lambda node: isinstance(node, nnx.Param))]
+    parameters = jax.tree.leaves(modules, is_leaf=lambda node: isinstance(node, nnx.Param))
+    return [parameter.indexed for parameter in parameters for _ in jax.tree.leaves(parameter)]
 
 
 def named_parameters(module: nnx.Module) -> dict[str, nnx.Param]:

@@ -1,9 +1,14 @@
 """Text to ids and back, for either kind of tokenizer file."""
 
+import atexit
+import json
 import operator
 import re
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
 from typing import Annotated, Any
 
 from etils.epath import Path
@@ -16,6 +21,7 @@ from jaxllm.text.codec import Codec, JsonCodec
 from jaxllm.text.jsonl_codec import JsonlCodec
 
 NO_TOKENIZER = "has no tokenizer.json or tokenizer.jsonl (a SentencePiece tokenizer.model is not read)"
+_ANSWERING = ("assistant", "model")
 
 Token = Annotated[str | None, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)]
 
@@ -69,18 +75,58 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
         """Ids of a rendered chat. Only the template makes special tokens, so a message cannot forge a turn."""
-        if self.chat_template is None:
-            raise JaxLLMError("This checkpoint has no chat template. Use generate with a plain prompt instead.")
-        special = self._codec.special_tokens
-        pattern = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
-        # A mark inside each special token's text carries it through the template unrecognised.
         mark = secrets.token_hex(16)
-        variables = {"add_generation_prompt": add_generation_prompt, **self._named_tokens}
-        text = render(self.chat_template, _marked(checked_messages(messages), pattern, mark), variables)
-        if mark not in _checked_text(text):
+        return self._encode_rendered(
+            self._render(messages, mark, {"add_generation_prompt": add_generation_prompt}), mark
+        )
+
+    def encode_answers(
+        self, messages: Messages, end_id: int | None, variables: Mapping[str, Any]
+    ) -> tuple[list[int], list[bool]]:
+        """Ids of a finished chat, and which of them are an assistant's answer or the marker that ends one.
+
+        The answers are found by rendering the chat again with a stand-in for each. Rendering ever longer prefixes
+        would not do: a generation prompt need not be a prefix of the finished chat.
+        """
+        mark, stand_in, chat = secrets.token_hex(16), secrets.token_hex(16), checked_messages(messages)
+        variables = {**variables, "add_generation_prompt": False}
+        blanked = [m | {"content": stand_in} if m["role"] in _ANSWERING else m for m in chat]
+        text, frame = (self._render(each, mark, variables) for each in (chat, blanked))
+        if not (match := re.fullmatch("(.*?)".join(map(re.escape, frame.split(stand_in))), text, re.DOTALL)):
+            raise JaxLLMError("The chat template lays this chat out by what its answers say, so they cannot be found.")
+        ids, special = self._encode_rendered(text, mark), set(self._codec.special_tokens.values())
+        trained = [False] * len(ids)
+        for answer in range(1, match.re.groups + 1):
+            start, end = (_shared_length(ids, self._encode_rendered(text[:at], mark)) for at in match.span(answer))
+            after = (at for at in range(end, len(ids)) if ids[at] in special or self._codec.decode([ids[at]]).strip())
+            if (following := next(after, None)) is None and end_id is not None:  # the template ends it with nothing
+                ids, trained, following = [*ids, end_id], [*trained, False], len(ids)
+            if following is not None and (ids[following] in special or ids[following] == end_id):
+                end = following + 1
+            trained[start:end] = [True] * (end - start)
+        return ids, trained
+
+    def reads_like(self, other: "Tokenizer", ids: list[int]) -> bool:
+        known = [id_ for id_ in ids if id_ < self.vocab_size]
+        return self.vocab_size == other.vocab_size and self.decode(known) == other.decode(known)
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self._codec.special_tokens, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def _render(self, messages: Messages, mark: str, variables: Mapping[str, Any]) -> str:
+        """A mark inside each special token's text carries it through the template unrecognised."""
+        if self.chat_template is None:
+            raise JaxLLMError("This checkpoint has no chat template, so it takes plain prompts and not messages.")
+        chat, marked = _marked((checked_messages(messages), variables), self._special_pattern, mark)
+        return _checked_text(render(self.chat_template, chat, marked | self._named_tokens))
+
+    def _encode_rendered(self, text: str, mark: str) -> list[int]:
+        if mark not in text:
             return self.encode_prompt(text)
-        ids = []
-        for part in pattern.split(text):
+        special, ids = self._codec.special_tokens, []
+        for part in self._special_pattern.split(text):
             ids += (
                 [special[part]] if part in special else self._codec.encode(part.replace(mark, ""), match_special=False)
             )
@@ -108,6 +154,24 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     else:
         return None
     return Tokenizer(codec, config, find_template(folder, config.chat_template))
+
+
+@cache
+def byte_tokenizer_folder() -> Path:
+    """A tokenizer of UTF-8 bytes alone, in PLaMo's format and with its first ids, for a model that has none."""
+    folder = Path(tempfile.mkdtemp(prefix="jaxllm-bytes-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    rows = [[f"<|plamo:{name}|>", 0.0, "CONTROL"] for name in ("unk", "bos", "eos", "pad")]
+    rows += [[f"<0x{byte:02X}>", 0.0, "BYTE"] for byte in range(256)]
+    (folder / "tokenizer.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = {"add_bos_token": True, "bos_token": rows[1][0], "eos_token": rows[1][0]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _added(wanted: bool | None, token_id: int | None) -> list[int]:

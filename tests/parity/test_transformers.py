@@ -2,11 +2,14 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.source import open_source
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path
 from jaxllm.model.rope import Rotation
@@ -129,6 +132,44 @@ def test_gemma4_saved_with_its_vision_tower_converts_and_exports_bit_for_bit(tmp
     tensors = checkpoints.read_tensors(jaxllm.export(converted, tmp_path / "exported"))
     assert checkpoints.bits(tensors) == checkpoints.bits(checkpoints.read_tensors(source))
     assert any("vision_tower" in name for name in tensors)
+
+
+def as_tensors(gradients, source):
+    """By the source's tensor names, with fused ones joined again."""
+    parts = {}
+    for leaf in tensor_mapping(open_source(source).description):
+        value = np.asarray(gradients.get(leaf.path.removeprefix("params."), np.zeros(leaf.shape)))
+        for name, layer in zip(leaf.tensors, value if leaf.stacked else [value], strict=True):
+            parts.setdefault(name, []).append(layer)
+    return {name: np.concatenate(each, axis=-2) if len(each) > 1 else each[0] for name, each in parts.items()}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma", "gemma with experts", "plamo"])
+def test_loss_and_gradients_match_autograd(tmp_path, torch, peer, family):
+    write = getattr(checkpoints, f"write_{family.split()[0]}")
+    changes = {"gemma with experts": checkpoints.EXPERTS, "plamo": {"tie_word_embeddings": False}}.get(family, {})
+    source, mask = write(tmp_path / "source", **changes), checkpoints.random_ids(2, 40, vocab=3) > 0
+    with torch.inference_mode(False), torch.enable_grad():
+        model = peer(as_gemma3(source, tmp_path / "gemma") if family == "plamo" else source)
+        expected = model(torch.tensor(IDS), labels=torch.tensor(np.where(mask, IDS, -100))).loss
+        expected.backward()
+    wanted = {name: parameter.grad.numpy() for name, parameter in model.named_parameters()}
+    batch = {"input_ids": IDS, "loss_mask": mask}
+    value, gradients = jax.value_and_grad(jaxllm.training.loss)(load(source).model, batch)
+    actual = as_tensors(gradients.values(), source)
+    if family == "plamo":  # the remapping is linear, apart from its constants, so it carries gradients too
+        config = json.loads((source / "config.json").read_text())
+        remapped = [
+            checkpoints.read_tensors(
+                as_gemma3(checkpoints.write_checkpoint(tmp_path / n, config, t), tmp_path / f"{n}3")
+            )
+            for n, t in (("g", actual), ("zero", jax.tree.map(np.zeros_like, actual)))
+        ]
+        actual = jax.tree.map(np.subtract, *remapped)
+        actual["model.embed_tokens.weight"] *= config["hidden_size"]  # a gradient scales the other way
+    assert value == pytest.approx(expected.item(), rel=1e-4)
+    for name, gradient in wanted.items():
+        assert_close(actual[name], gradient, 1e-4 * np.abs(gradient).max())
 
 
 def test_rope_far_into_the_context_matches_to_bfloat16_rounding(torch, transformers):

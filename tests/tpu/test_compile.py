@@ -89,7 +89,7 @@ def test_gemma4(preset, products):
 
 def test_the_planner_is_near_the_compiler_at_the_whole_context():
     plan = Plan.of(open_config("plamo3-31b"), Hardware.parse("v6e-8"), Workload(1, 262144))
-    figures = tpu_compile.compiler_figures(placed("plamo3-31b", "v6e-8", **plan.sizes), 1, 262144)
+    figures = tpu_compile.compiler_figures(plan, jnp.bfloat16)
     for step in ("decode", "prefill"):
         assert plan.figures()["device_bytes"]["total"] == pytest.approx(figures[step]["total"], rel=0.1)
     assert figures["decode"]["copied"] == 0

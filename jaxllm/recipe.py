@@ -1,0 +1,79 @@
+"""What a training run is told. Each field is a key of a recipe file, and a flag of `jaxllm train`."""
+
+import tomllib
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal
+
+from etils.epath import Path
+from pydantic import BaseModel, BeforeValidator, Field
+
+from jaxllm.errors import JaxLLMError, validated
+from jaxllm.files import read_text
+
+Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+# These do not change which run it is, so they may differ when it is resumed. The data is compared by its tokens.
+FREE_KEYS = {"data", "validation_data", "output", "steps", "mesh", "accumulation", "remat"}
+FREE_KEYS |= {"save_every", "eval_every", "keep"}
+
+
+def _key(default: Any, text: str, **limits: Any) -> Any:
+    return Field(default, description=text, **limits)
+
+
+class Recipe(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
+    model: str = _key(..., "A checkpoint to fine-tune, or a preset or config file to train from scratch.")
+    data: Strings = _key(..., "A .jsonl or text file, or a folder of them. May be repeated.", min_length=1)
+    output: str | None = _key(None, "The run's folder. If it holds this same run, that is resumed.", min_length=1)
+    revision: str | None = _key(None, "Of the model.")
+    window: int | None = _key(None, "Keys that a local query sees. Overrides the checkpoint.", ge=1)
+    tokenizer: str | None = _key(None, "For a model from scratch: a source's tokenizer. By default, UTF-8 bytes.")
+
+    steps: int | None = _key(None, "Updates in all. By default, one pass over the data.", ge=1)
+    batch_size: int = _key(8, "Rows in an update, over all devices.", ge=1)
+    seq_length: int | None = _key(None, "Tokens in a row. By default 1024, or the context if that is less.", ge=2)
+    accumulation: int = _key(1, "Parts that a batch is run in, to save memory.", ge=1)
+    pack: bool = _key(True, "Put several examples in a row. They never attend to each other.")
+    validation_split: float = _key(0.02, "The share of examples to hold out, rounded down.", ge=0, lt=1)
+    validation_data: Strings = _key([], "Validate on these files, and hold nothing out.")
+    seed: int = _key(0, "Of the data's order and of new weights.", ge=0, lt=2**31)
+
+    optimizer: Literal["adamw", "muon"] = _key("adamw", "Muon leaves embeddings and gains to AdamW.")
+    learning_rate: float | None = _key(None, "The peak. By default 1e-5; 2e-4 with LoRA; 1e-3 from scratch.", gt=0)
+    warmup_steps: int | None = _key(None, "By default, a twentieth of the steps.", ge=0)
+    decay: Literal["cosine", "linear", "none"] = _key("cosine", "From the peak to a tenth of it.")
+    weight_decay: float = _key(0.0, "On matrices only.", ge=0)
+    clip_norm: float = _key(1.0, "The limit of the gradient's norm. 0 is off.", ge=0)
+
+    lora_rank: int = _key(0, "Train adapters of this rank on a frozen model. 0 trains the model itself.", ge=0)
+    lora_alpha: float | None = _key(None, "Adapters are scaled by alpha / rank. By default, twice the rank.", gt=0)
+    lora_targets: Strings = _key([], "Patterns of matrices to adapt. By default, attention.* and mlp.*.")
+    teacher: str | None = _key(None, "A checkpoint with the same tokenizer, to distil from.")
+    teacher_weight: float = _key(1.0, "The teacher's share of the loss; the data has the rest.", gt=0, le=1)
+    teacher_temperature: float = _key(1.0, "Softens both distributions.", gt=0)
+
+    dtype: Literal["bfloat16", "float32"] | None = _key(None, "Of the arithmetic. By default BF16, or float32 on CPU.")
+    mesh: str | None = _key(None, "Such as fsdp=8. By default, the best that fits.")
+    remat: bool | None = _key(None, "Recompute activations to save memory. By default, where they would not fit.")
+    save_every: int = _key(500, "Steps between checkpoints.", ge=1)
+    eval_every: int = _key(100, "Steps between validations.", ge=1)
+    keep: int = _key(2, "Checkpoints to keep.", ge=1)
+
+
+def read_recipe(path: Path | None, overrides: dict[str, Any]) -> Recipe:
+    try:
+        values = tomllib.loads(read_text(path)) if path else {}
+    except tomllib.TOMLDecodeError as error:
+        raise JaxLLMError(f"{path} is not valid TOML: {error}.") from None
+    for key in values:
+        if key not in Recipe.model_fields:
+            near = get_close_matches(key, Recipe.model_fields, 1)
+            advice = f"Did you mean {near[0]}?" if near else "`jaxllm train --help` lists them; there are no tables."
+            raise JaxLLMError(f"{path}: {key} is not a recipe key. {advice}")
+    recipe = validated(Recipe, values | overrides, f"{path} with the flags" if path else "The flags")
+    for switch, prefix in (("lora_rank", "lora_"), ("teacher", "teacher_")):
+        idle = sorted(key for key in recipe.model_fields_set if key.startswith(prefix) and key != switch)
+        if idle and not getattr(recipe, switch):
+            raise JaxLLMError(f"{idle[0]} has no effect without {switch}.")
+    if recipe.batch_size % recipe.accumulation:
+        raise JaxLLMError(f"accumulation {recipe.accumulation} must divide batch_size {recipe.batch_size}.")
+    return recipe

@@ -1,0 +1,172 @@
+"""Whole runs, and what they store."""
+
+import json
+import os
+import shutil
+import signal
+
+import ml_dtypes
+import numpy as np
+import optax
+import pytest
+
+import jaxllm
+from checkpoints_convert.staging import exclusive
+from jaxllm import training
+from jaxllm.analysis.reference import run_reference
+from jaxllm.checkpoints.manifest import saved_steps
+from jaxllm.training.step import Step
+from tests.support import checkpoints
+from tests.support.models import assert_close, load, refused
+
+IDS = checkpoints.random_ids(2, 12)
+SMALL = {"num_hidden_layers": 2, "tokenizer": True}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return checkpoints.write_plamo(tmp_path_factory.mktemp("small"), **SMALL)
+
+
+@pytest.fixture
+def train(run, source, tmp_path):
+    lines = (json.dumps({"input_ids": ids.tolist()}) for ids in checkpoints.random_ids(20, 7))
+    (tmp_path / "data.jsonl").write_text("\n".join(lines))
+    recipe = f"model = '{source}'\nsteps = 6\nbatch_size = 2\nseq_length = 16\nlearning_rate = 0.01\nmesh = 'tp=1'\n"
+    (tmp_path / "recipe.toml").write_text(recipe + "validation_split = 0.1\nsave_every = 2\n")
+
+    def train(output, *flags):
+        return run(
+            "train", tmp_path / "recipe.toml", "--data", tmp_path / "data.jsonl", "--output", tmp_path / output, *flags
+        )
+
+    return train
+
+
+def at_step(monkeypatch, number, action):
+    def call(self, state, batch, real=Step.__call__):
+        if int(state.step) == number - 1:
+            action(state)
+        return real(self, state, batch)
+
+    monkeypatch.setattr(Step, "__call__", call)
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_six_steps_equal_three_a_sigterm_and_three_on_another_mesh(train, run, tmp_path, monkeypatch):
+    assert train("whole")[:2] == (0, f"{tmp_path / 'whole'}\n")
+    with monkeypatch.context() as patch:
+        at_step(patch, 3, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+        assert train("parts")[0] == 143
+    # What a kill during the next save would leave.
+    assert saved_steps(tmp_path / "parts") == [2, 3]
+    (tmp_path / "parts/checkpoints/4.orbax-checkpoint-tmp/state").mkdir(parents=True)
+    with (tmp_path / "parts/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "loss": 0}\n{"st')
+    assert "Steps 4 to 6" in train("parts", "--mesh", "fsdp=2,tp=2")[2]
+
+    whole, parts = logged(tmp_path / "whole"), logged(tmp_path / "parts")
+    assert [line["step"] for line in parts] == [1, 2, 3, 4, 5, 6]
+    assert_close([line["loss"] for line in parts], [line["loss"] for line in whole], 1e-5)
+    assert_close(parts[-1]["validation_loss"], whole[-1]["validation_loss"], 1e-5)
+    assert whole[-1]["mfu"] > 0 < whole[-1]["tokens_per_second"]
+    assert sorted(path.name for path in (tmp_path / "parts/checkpoints").iterdir()) == ["4", "6"]
+    assert any(b"validation_loss" in path.read_bytes() for path in (tmp_path / "whole/tensorboard").iterdir())
+
+    assert run("export", tmp_path / "whole", tmp_path / "exported")[0] == 0
+    expected = run_reference(tmp_path / "exported", IDS).logits
+    assert_close(load(tmp_path / "parts").logits(IDS), expected)
+    assert np.abs(load(tmp_path / "parts", revision="4").logits(IDS) - expected).max() > 1e-2
+    assert not (tmp_path / "exported/metrics.jsonl").exists()
+
+    before = (tmp_path / "whole/metrics.jsonl").read_bytes()
+    assert "already at step 6" in train("whole")[2]
+    assert "another run, which differs in seed" in train("whole", "--seed", 1)[0].replace("data, ", "")
+    assert "not a run" in train("exported")[0]
+    assert (tmp_path / "whole/metrics.jsonl").read_bytes() == before
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(train, tmp_path, monkeypatch):
+    at_step(monkeypatch, 4, lambda state: state.params.update(embedding=state.params["embedding"] * np.nan))
+    assert "Step 4 gave a loss (nan)" in train("run")[0]
+    assert saved_steps(tmp_path / "run") == [2]
+    assert np.isfinite(load(tmp_path / "run").logits(IDS)).all()
+
+
+def test_a_second_process_is_refused_while_the_first_runs(train, tmp_path):
+    with exclusive(tmp_path / "run"):
+        assert "Another process" in train("run")[0]
+
+
+def test_show_masks_trains_nothing(train, tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"prompt": "野家", "completion": "c"}')
+    assert train("run", "--show-masks")[1].splitlines()[1:] == [
+        '  context  "<|plamo:bos|>野家"',
+        '  trained  "c<|plamo:bos|>"',
+    ]
+    assert not (tmp_path / "run").exists()
+
+
+def test_from_scratch_with_muon_and_a_teacher_then_generate(train, run, source, tmp_path):
+    (tmp_path / "small.json").write_bytes((source / "config.json").read_bytes())
+    flags = ["--model", tmp_path / "small.json", "--tokenizer", source, "--teacher", source, "--optimizer", "muon"]
+    assert train("run", *flags)[0] == 0
+    losses = [line["loss"] for line in logged(tmp_path / "run")]
+    assert losses[-1] < losses[0]
+    code, out, _ = run(
+        "generate", tmp_path / "run", "abc", "--mesh", "tp=1", "--max-length", 8, "--ignore-eos", "--json"
+    )
+    assert (code, len(json.loads(out)["completions"][0]["token_ids"])) == (0, 5)
+
+
+def test_adapters_are_saved_alone_and_merge(source, tmp_path):
+    base, optimizer = shutil.copytree(source, tmp_path / "base"), optax.adam(0.01)
+    fresh = lambda: training.init_state(load(base), optimizer, lora=training.Lora(2))  # noqa: E731
+    state, _ = training.make_step(optimizer)(fresh(), IDS)
+    training.save(state, run := tmp_path / "run")
+    assert all("lora_" in path.name for path in run.glob("checkpoints/1/state/params.*"))
+    expected = run_reference(jaxllm.export(run, tmp_path / "merged"), IDS).logits
+    assert np.abs(expected - run_reference(base, IDS).logits).max() > 0.1
+    restored = training.restore(fresh(), run).model
+    assert_close(jaxllm.prefill(restored, jaxllm.init_cache(restored, 2, 12), IDS)[0], expected[:, -1])
+    assert_close(load(run, mesh="tp=2").logits(IDS), expected)
+    narrow = checkpoints.read_tensors(jaxllm.export(run, tmp_path / "narrow", dtype="bfloat16"))
+    merged = {name: x.astype(ml_dtypes.bfloat16) for name, x in checkpoints.read_tensors(tmp_path / "merged").items()}
+    assert checkpoints.bits(narrow) == checkpoints.bits(merged)
+
+    with refused("already holds step 1"):
+        training.save(state, run)
+    with refused("another kind of optimizer"):
+        training.restore(training.init_state(load(base), optax.sgd(1), lora=training.Lora(2)), run)
+    with refused("other adapters"):
+        training.restore(training.init_state(load(base), optimizer), run)
+    with refused("would replace the source"):
+        jaxllm.export(run, base, overwrite=True)
+    shutil.rmtree(base)
+    with refused("base does not open"):
+        load(run)
+    assert_close(load(run, base=source).logits(IDS), expected)
+    shutil.copytree(tmp_path / "merged", base)
+    with refused("has changed"):
+        load(run)
+
+
+def test_a_text_fine_tune_exports_the_vision_tower_untouched_and_no_stale_head(tmp_path):
+    tower = {"model.vision_tower.std_bias": (8,)}
+    shapes = checkpoints.gemma_shapes(checkpoints.GEMMA, "model.language_model") | tower | {"lm_head.weight": (96, 32)}
+    tensors = checkpoints.random_tensors(shapes, 1.0, ml_dtypes.bfloat16)
+    source = checkpoints.write_checkpoint(
+        tmp_path / "source", {"model_type": "gemma4", "text_config": checkpoints.GEMMA}, tensors
+    )
+    state = training.init_state(load(source), optax.sgd(1))
+    assert sorted(state.frozen) == ["blocks.0.scale", "blocks.1.scale"]
+    training.save(state, tmp_path / "run")
+    shutil.rmtree(source)
+    exported = checkpoints.read_tensors(jaxllm.export(tmp_path / "run", tmp_path / "exported"))
+    del tensors["lm_head.weight"]
+    assert checkpoints.bits(exported) == checkpoints.bits(
+        {k: x if k in tower else x.astype("f") for k, x in tensors.items()}
+    )
