@@ -157,6 +157,6 @@ def _activation_bytes(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:
         split = 4 * (block.mlp_dim + 2 * block.attention.heads * block.attention.head_dim) // sizes["tp"]
         return 12 * spec.dim + split + routed
 
-    kept = sum(len(layers) * (spec.dim if work.remat else insides(block)) for block, layers in spec.stacks)
+    kept = sum(len(layers) * (spec.dim if work.remat else insides(block) // 2) for block, layers in spec.stacks)
     largest = max(insides(block) for block, _ in spec.stacks)
     return work.itemsize * _rows(sizes, work) * work.length * (kept + 2 * largest)

@@ -69,9 +69,10 @@ def model_on_slice(
 
 
 def compile_step(step: Callable[..., Any], model: Decoder, tokens: tuple[int, ...], max_length: int) -> Compiled:
-    """`prefill` or `decode`, for tokens of that shape."""
+    """`prefill` or `decode`, for tokens of that shape, as a call from outside any `jit` compiles it."""
     ids = placeholder(tokens, jnp.int32, sharding_for(model.backend.mesh))
-    return jax.jit(step, donate_argnums=1).lower(model, cache_shapes(model, tokens[0], max_length), ids).compile()
+    lowered = jax.jit(step, donate_argnums=1).lower(model, cache_shapes(model, tokens[0], max_length), ids)
+    return lowered.compile(dict(model.backend.compiler_options))
 
 
 def compile_training(model: Decoder, description: Description, work: Workload) -> Compiled:
@@ -104,6 +105,7 @@ def compiler_figures(plan: Plan, dtype: DTypeLike, unstacked: bool | None = None
             "arguments": arguments,
             "temporaries": temporaries,
             "total": arguments + temporaries + memory.output_size_in_bytes - memory.alias_size_in_bytes,
+            "live_at_peak": memory.peak_memory_in_bytes,
         }
         if name == "decode":  # in a prefill, activations can have a weight's shape
             figures["decode"]["copied"] = copied_bytes(compiled, model, batch_size, max_length)

@@ -1,8 +1,8 @@
 """Jitted, sharded prefill and decode, for scripts that run their own loop."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -87,19 +87,25 @@ def run_chunk(
 
 def _call(program: Callable[..., Any], model: Decoder, cache: Cache, *inputs: Any, **static: int) -> Any:
     mesh = model.backend.mesh
+    # Only the outermost jit can give the compiler options.
+    nested = any(isinstance(x, jax.core.Tracer) for x in (model.embedding.get_value(), cache.lengths, *inputs))
+    jitted = _jitted(program, () if nested else model.backend.compiler_options, tuple(static))
     with on_mesh(mesh):
-        logits, cache = program(model, cache, *(to_mesh(x, mesh) for x in inputs), **static)
+        logits, cache = jitted(model, cache, *(to_mesh(x, mesh) for x in inputs), **static)
     return to_ambient_mesh(logits), cache
 
 
-@partial(jax.jit, static_argnames="chunk_size", donate_argnums=1)
+@functools.cache
+def _jitted(program: Callable[..., Any], options: tuple[tuple[str, Any], ...], static: tuple[str, ...]) -> Any:
+    return jax.jit(program, static_argnames=static, donate_argnums=1, compiler_options=dict(options))
+
+
 def _prefill(
     model: Decoder, cache: Cache, tokens: Array, lengths: Array, width: Array, chunk_size: int
 ) -> tuple[Array, Cache]:
     return _append(model, cache, tokens, lengths, (lengths >= 0) & (lengths <= width), chunk_size)
 
 
-@partial(jax.jit, donate_argnums=1)
 def _decode(model: Decoder, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
     return _append(model, cache, tokens[:, None], jnp.ones_like(tokens), jnp.bool(True), 1)
 

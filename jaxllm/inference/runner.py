@@ -50,7 +50,7 @@ class Runner:
 
     def compile(self, shapes: set[tuple[int, int]]) -> None:
         """Compiles the steps of these (rows, width), side by side."""
-        options: dict[str, Any] = self._model.backend.compiler_options
+        options: dict[str, Any] = dict(self._model.backend.compiler_options)
         with ThreadPoolExecutor() as pool:
             forward = {shape: pool.submit(self.lower_forward(*shape).compile, options) for shape in shapes}
             samplers = {rows: pool.submit(self.lower_sample(rows).compile) for rows in {rows for rows, _ in shapes}}

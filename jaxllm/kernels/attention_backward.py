@@ -6,8 +6,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from jaxllm.kernels.backend import COSTLY
 from jaxllm.kernels.blockwise import Partial, Ring, Span, Tiling, product
 
 Folded = Float[Array, "batch heads lines dim"]
@@ -22,7 +24,7 @@ def differentiable(forward: Forward, tiling: Tiling, queries: Folded, new: Ring,
 
 
 def _forward(forward: Forward, tiling: Tiling, queries: Folded, new: Ring, span: Span) -> tuple[Folded, Saved]:
-    result = forward(queries, new, span)
+    result = Partial(*(checkpoint_name(x, COSTLY) for x in forward(queries, new, span)))
     return result.output, (queries, new, span, result)
 
 

@@ -72,6 +72,8 @@ def attend(
         name="decode_attention" if lines == tiling.group else "prefill_attention",
     )
     scalars = (layer[None], span.rows, span.starts, key_ends, firsts.ravel(), counts.ravel())
+    if not interpret:  # or XLA may move a small stack into VMEM and back, whole, for every layer
+        ring = Ring(*(pltpu.with_memory_space_constraint(half, pltpu.HBM) for half in ring))
     return Partial(*call(*scalars, queries, *ring))
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Float, Int
 
+from jaxllm.kernels.backend import COSTLY
 from jaxllm.shapes import TPU_LANES
 
 
@@ -26,6 +27,7 @@ def attend(
     kernel = splash.make_splash_mha(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(**dict.fromkeys(names, block)),  # type: ignore[arg-type]
+        residual_checkpoint_name=COSTLY,
         head_shards=1,
         q_seq_shards=1,
         interpret=interpret,

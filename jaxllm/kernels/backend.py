@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 
 from jaxllm.shapes import TPU_LANES
 
+COSTLY = "costly"  # names the results that a gradient keeps, unless it is to recompute everything
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -21,6 +23,7 @@ class Backend:
     packed_attention: Literal["xla", "splash"] = "xla"  # of documents that share a row, in training
     experts: Literal["xla", "megablox"] = "xla"
     expert_tiles: int = 1  # how many the XLA loop multiplies in one step
+    compiler_options: tuple[tuple[str, str | int], ...] = ()
 
     @property
     def platform(self) -> str:
@@ -31,11 +34,6 @@ class Backend:
         """The multiple to which heads are padded."""
         # A TPU stores narrower heads transposed, and would copy the whole cache back for the kernel.
         return TPU_LANES if self.attention == "pallas" else 1
-
-    @property
-    def compiler_options(self) -> dict[str, int]:
-        # Merging the Q, K and V products would concatenate, and so copy, their weights on every step.
-        return {"xla_gpu_dot_merger_threshold_mb": 0} if self.platform == "gpu" else {}
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision:

@@ -22,10 +22,16 @@ from jaxllm.mesh_rules import stored_kv_heads
 from jaxllm.sharding import on_mesh, sharding_for
 from jaxllm.spec import AttentionSpec, ModelSpec
 
+# On v7x, the weights that a loop reads are otherwise retiled, and so copied, before it: a prefill's loop too.
+_NO_RETILING = ("xla_tpu_control_large_2nd_minor_layout_for_x16", "false")
+# Merging the Q, K and V products would concatenate, and so copy, their weights on every step.
+_NO_MERGING = ("xla_gpu_dot_merger_threshold_mb", 0)
+
 
 def preferred_backend(mesh: Mesh) -> Backend:
     platform = mesh.devices.flat[0].platform
     if platform == "tpu":
+        options = (_NO_RETILING,) if scanning_copies_weights(mesh) else ()
         return Backend(
             mesh,
             "pallas",
@@ -34,15 +40,24 @@ def preferred_backend(mesh: Mesh) -> Backend:
             prefill_chunks=(128, 1024),
             packed_attention="splash",
             experts="megablox",
+            compiler_options=options,
         )
     if platform == "gpu":
         # Each step of an XLA loop is several launches here, so the steps are large.
-        return Backend(mesh, "cudnn", query_block=1024, key_block=1024, prefill_chunks=(128, 2048), expert_tiles=32)
+        return Backend(
+            mesh,
+            "cudnn",
+            query_block=1024,
+            key_block=1024,
+            prefill_chunks=(128, 2048),
+            expert_tiles=32,
+            compiler_options=(_NO_MERGING,),
+        )
     return Backend(mesh, "xla", query_block=256, key_block=256, prefill_chunks=(64, 512))
 
 
 def scanning_copies_weights(mesh: Mesh) -> bool:
-    """The compiler for this chip retiles every stacked weight on each call, and leaves unstacked ones alone."""
+    """Inside a user's `jit`, which takes no options of ours, this chip's compiler retiles every stacked weight."""
     return re.search(CHIPS["v7x"].kind, mesh.devices.flat[0].device_kind) is not None
 
 
@@ -55,7 +70,17 @@ def checked_backend(backend: Backend, spec: ModelSpec, dtype: DTypeLike) -> Back
         backend = replace(backend, attention="xla")
     if not _works(backend.experts, (experts_error(backend, spec.dim, width, dtype) for width in widths), dtype):
         backend = replace(backend, experts="xla")
-    return backend
+    return backend if _takes_options(backend) else replace(backend, compiler_options=())
+
+
+def _takes_options(backend: Backend) -> bool:
+    try:
+        if options := dict(backend.compiler_options):
+            jax.jit(lambda: 0, out_shardings=sharding_for(backend.mesh)).lower().compile(options)
+    except jax.errors.JaxRuntimeError as reason:
+        warnings.warn(f"Weights may be copied, because the compiler refused {options}: {reason}", RuntimeWarning, 3)
+        return False
+    return True
 
 
 def checked_for_training(backend: Backend, spec: ModelSpec) -> Backend:

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import grouped_xla
-from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.backend import COSTLY, Backend
 from jaxllm.kernels.grouped_xla import Groups
 from jaxllm.mesh_rules import mesh_axes
 
@@ -84,7 +85,7 @@ def _grouped_linear(
 
 
 def _forward(backend: Backend, mean_size: float, *inputs: Any) -> tuple[Array, tuple[Any, ...]]:
-    return _grouped_linear(backend, mean_size, *inputs), inputs
+    return checkpoint_name(_grouped_linear(backend, mean_size, *inputs), COSTLY), inputs
 
 
 # The kernels' loops end at run time, which JAX cannot reverse by itself.

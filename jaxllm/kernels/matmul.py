@@ -33,6 +33,8 @@ def linear(
     if isinstance(weight, LowRank):
         return linear(x, weight.base, backend, dtype) + linear(linear(x, weight.a, backend), weight.b, backend, dtype)
     dtype, weight = dtype or x.dtype, weight.astype(x.dtype)
+    if backend.platform == "cpu" and weight.dtype == jnp.float32 and weight.shape[0] > weight.shape[1]:
+        return _widening(x, weight).astype(dtype)
     if not cpu_bfloat16.applies(backend, weight.dtype):
         precision = precision_for(weight.dtype)
         return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
@@ -41,6 +43,23 @@ def linear(
     padded = jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
     product = jnp.einsum("bi,oi->bo", padded, weight, preferred_element_type=jnp.float32)
     return product[: len(rows)].reshape(*x.shape[:-1], -1).astype(dtype)
+
+
+@jax.custom_jvp
+def _widening(
+    x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "*batch outputs"]:
+    return jnp.einsum("...i,oi->...o", x, weight)
+
+
+@_widening.defjvp
+def _widening_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # For a weight's gradient the CPU compiler transposes the wide cotangent, and fuses the activation's derivative into
+    # that, unvectorised. This has it transpose the narrow input instead; without the barriers it would undo that.
+    (x, weight), (dx, dw) = primals, tangents
+    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+    by_weight = jnp.einsum("ib,io->bo", columns, jax.lax.optimization_barrier(dw.T)).reshape(*x.shape[:-1], -1)
+    return jnp.einsum("...i,oi->...o", x, weight), jnp.einsum("...i,oi->...o", dx, weight) + by_weight
 
 
 def scan_stacks(

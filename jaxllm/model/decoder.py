@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import checkpoint_policies as policies
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.backend import COSTLY, Backend
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.kernels.matmul import linear, scan_stacks
 from jaxllm.model.block import Block
@@ -22,6 +23,9 @@ from jaxllm.shapes import parameter_layouts
 from jaxllm.sharding import constrain, sharding_for
 from jaxllm.spec import ModelSpec
 
+_KEEP_PRODUCTS = policies.save_from_both_policies(
+    policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
+)
 Rings = list[Ring | None]
 Carry = tuple[Float[Array, "batch time dim"], Rings]
 
@@ -83,7 +87,8 @@ class Decoder(nnx.Module):
     ) -> Forward:
         """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew.
 
-        `dtype` is that of the arithmetic, if the weights are wider. With `remat`, a gradient recomputes each layer.
+        `dtype` is that of the arithmetic, if the weights are wider. A gradient keeps each layer's products or, with
+        `remat`, only its input.
         """
         batch, time = tokens.shape
         if span is None:
@@ -95,6 +100,7 @@ class Decoder(nnx.Module):
         ropes = dict.fromkeys(block.attention.rope for block, _ in self.spec.stacks)
         context = partial(Context, self.backend, span, {rope: Rotation.at(positions, rope) for rope in ropes})
 
+        @partial(jax.checkpoint, policy=None if remat else _KEEP_PRODUCTS)
         def run_block(block: Block, x: Array, ring: Ring | None, layer: Array) -> tuple[Array, Ring | None]:
             return block(x, ring, context(layer))
 
@@ -104,7 +110,7 @@ class Decoder(nnx.Module):
             x, rings = carry
             written, outputs = [], []
             for block, ring in zip(blocks, rings, strict=True):
-                x, ring = (jax.checkpoint(run_block) if remat else run_block)(block, x, ring, layer)
+                x, ring = run_block(block, x, ring, layer)
                 written.append(ring)
                 outputs.append(x)
             return (x, written), jnp.stack(outputs)

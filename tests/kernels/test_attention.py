@@ -124,6 +124,15 @@ def test_a_kernel_that_cannot_run_falls_back_and_says_why():
         assert choose.checked_backend(backend_for("cudnn"), SPEC, jnp.bfloat16).attention == "xla"
 
 
+def test_an_option_that_the_compiler_does_not_know_is_dropped():
+    known = backend_for("xla", compiler_options=(choose._NO_MERGING,))
+    assert choose.checked_backend(known, SPEC, jnp.float32) == known
+    with pytest.warns(RuntimeWarning, match="compiler refused"):
+        assert not choose.checked_backend(
+            backend_for("xla", compiler_options=(("no_such", 1),)), SPEC, jnp.float32
+        ).compiler_options
+
+
 def test_a_kernel_with_wrong_answers_falls_back(monkeypatch):
     monkeypatch.setattr(attention_cudnn, "attend", lambda queries, *_: queries)
     with pytest.warns(RuntimeWarning, match="differs from the portable path"):

@@ -149,12 +149,13 @@ def test_loss_and_gradients_match_autograd(tmp_path, torch, peer, family):
     write = getattr(checkpoints, f"write_{family.split()[0]}")
     changes = {"gemma with experts": checkpoints.EXPERTS, "plamo": {"tie_word_embeddings": False}}.get(family, {})
     source, mask = write(tmp_path / "source", **changes), checkpoints.random_ids(2, 40, vocab=3) > 0
+    ids = np.maximum(IDS, 1)  # torch gives the padding id no gradient
     with torch.inference_mode(False), torch.enable_grad():
         model = peer(as_gemma3(source, tmp_path / "gemma") if family == "plamo" else source)
-        expected = model(torch.tensor(IDS), labels=torch.tensor(np.where(mask, IDS, -100))).loss
+        expected = model(torch.tensor(ids), labels=torch.tensor(np.where(mask, ids, -100))).loss
         expected.backward()
     wanted = {name: parameter.grad.numpy() for name, parameter in model.named_parameters()}
-    batch = {"input_ids": IDS, "loss_mask": mask}
+    batch = {"input_ids": ids, "loss_mask": mask}
     value, gradients = jax.value_and_grad(jaxllm.training.loss)(load(source).model, batch)
     actual = as_tensors(gradients.values(), source)
     if family == "plamo":  # the remapping is linear, apart from its constants, so it carries gradients too

@@ -19,7 +19,8 @@ from jaxllm.families.presets import config_path
 from jaxllm.hardware import Hardware
 from jaxllm.inference.runner import Runner
 from jaxllm.model.cache import cache_shapes
-from tests.support.models import shard_bytes
+from jaxllm.shapes import Lora
+from tests.support.models import shard_bytes, with_kernels
 
 pytestmark = pytest.mark.tpu_compile
 TOPOLOGIES = ("v5e-8", "v6e-8")
@@ -97,11 +98,27 @@ def test_the_planner_is_near_the_compiler_at_the_whole_context():
 
 def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
     config = json.loads(config_path("plamo3-31b").read_text()) | {"num_hidden_layers": 4, "sliding_window_pattern": 2}
-    scanned = placed(config, "tpu7x-8", unstacked=False)
+    # As inside a user's own jit, where the compiler gets no options of ours.
+    scanned, chosen = (
+        with_kernels(placed(config, "tpu7x-8", unstacked=flag), compiler_options=()) for flag in (False, None)
+    )
     compiled = tpu_compile.compile_step(jaxllm.decode, scanned, (8,), 8192)
     assert tpu_compile.copied_bytes(compiled, scanned, 8, 8192) > shard_bytes(scanned.blocks) / 2
-    compiled, _ = compile_step(jaxllm.decode, placed(config, "tpu7x-8"), 8)
+    compiled, _ = compile_step(jaxllm.decode, chosen, 8)
     assert kernels(compiled) == ["decode_attention"] * 4
+    compiled, _ = compile_step(jaxllm.prefill, placed(config, "tpu7x-8"), 1, 2048)
+    assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(chosen.blocks) / 4
+
+
+@pytest.mark.parametrize(
+    ("hardware", "sizes", "lora"), [("v6e-8", {"fsdp": 8}, Lora(16)), ("v5p-32", {"fsdp": 16}, None)]
+)
+def test_plamo3_31b_trains_with_a_sequence_a_chip(hardware, sizes, lora):
+    work = Workload(sizes["fsdp"], 4096, train=True, lora=lora)
+    compiled = tpu_compile.compile_training(placed("plamo3-31b", hardware, **sizes), open_config("plamo3-31b"), work)
+    memory = compiled.memory_analysis()
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < Hardware.parse(hardware).chip.memory
+    assert {"fwd", "dq", "dkv"} == set(re.findall(r"%splash_mha_([a-z]+)", compiled.as_text()))
 
 
 def test_the_engines_programs_copy_nothing():
