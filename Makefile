@@ -5,7 +5,7 @@ TPU_VENV ?= .venv-tpu
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_CHECKPOINT = build/smollm2-135m
 
-.PHONY: demo test lint test-parity test-tpu-compile test-package bench tpu-table
+.PHONY: demo test test-slow lint test-parity test-tpu-compile test-package bench tpu-table
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-test
@@ -14,6 +14,9 @@ demo: $(VENV)/.has-test
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+
+test-slow: $(VENV)/.has-test
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile -m slow
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
@@ -46,9 +49,9 @@ $(VENV)/bin/python $(TPU_VENV)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install -q -e ".[$*]"
+	$(VENV)/bin/python -m pip install -q --no-compile -e ".[$*]"
 	touch $@
 
 $(TPU_VENV)/.has-tpu: pyproject.toml | $(TPU_VENV)/bin/python
-	$(TPU_VENV)/bin/python -m pip install -q -e ".[test,tpu]"
+	$(TPU_VENV)/bin/python -m pip install -q --no-compile -e ".[test,tpu]"
 	touch $@

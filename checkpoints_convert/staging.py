@@ -22,9 +22,10 @@ def check_target(target: Path, *, overwrite: bool) -> None:
         return
     if not overwrite:
         raise CheckpointError(f"{target} already exists. Choose another path, or replace it with --overwrite.")
-    if not (target / MARKER).is_file():
+    names = [path.name for path in target.iterdir()] if target.is_dir() else []
+    if MARKER not in names or not any(name == "_METADATA" or name.endswith(".safetensors") for name in names):
         raise CheckpointError(
-            f"{target} is not a checkpoint (it has no {MARKER}), so --overwrite will not delete it. "
+            f"{target} is not a checkpoint (a {MARKER} beside its weights), so --overwrite will not delete it. "
             "Choose another path."
         )
 

@@ -1,25 +1,51 @@
-"""Prints the table of PLaMo 3 31B's memory on TPU slices, from `jaxllm plan --compile`. It needs no TPU."""
+"""Prints the tables of PLaMo 3 31B's memory on TPU slices, from `jaxllm plan --compile`. It needs no TPU."""
 
 import json
 import subprocess
 import sys
+from typing import Any
+
+from jaxllm.costs import USABLE
 
 SLICES = ("v5e-8", "v5e-16", "v6e-4", "v6e-8", "v6e-32", "v5p-8", "tpu7x-8")
-CASES = [*((hardware, 8, 8192) for hardware in SLICES), ("v6e-8", 1, 262144)]
+INFERENCE = [*((hardware, 8, 8192) for hardware in SLICES), ("v6e-8", 1, 262144)]
+TRAINING = [("v6e-8", 8, 16), ("v5p-32", 16, 0)]  # chips, and so sequences, and LoRA's rank
 
 
-def row(hardware: str, batch_size: int, length: int) -> str:
-    flags = ["--hardware", hardware, "--batch-size", str(batch_size), "--max-length", str(length)]
+def planned(hardware: str, batch_size: int, length: int, *more: str) -> dict[str, Any]:
+    flags = ["--hardware", hardware, "--batch-size", str(batch_size), "--max-length", str(length), *more]
     command = [sys.executable, "-m", "jaxllm", "plan", "plamo3-31b", *flags, "--compile", "--json"]
-    plan = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def gib(*counts: int) -> list[str]:
+    return [f"{count / 2**30:.2f}" for count in counts]
+
+
+row("Slice", "Batch x tokens", "Mesh", "Estimate", "Decode", "Prefill", "Decode's temporaries, MB", "Bytes copied")
+row(*["---"] * 8)
+for hardware, batch_size, length in INFERENCE:
+    plan = planned(hardware, batch_size, length)
     decode, prefill = plan["compiler"]["decode"], plan["compiler"]["prefill"]
-    totals = [f"{figures['total'] / 2**30:.2f}" for figures in (plan["device_bytes"], decode, prefill)]
-    cells = [hardware, f"{batch_size} x {length:,}", plan["mesh"], *totals, f"{decode['temporaries'] / 1e6:.1f}"]
-    return f"| {' | '.join(cells)} | {decode['copied']} |"
+    totals = gib(plan["device_bytes"]["total"], decode["total"], prefill["total"])
+    row(
+        hardware,
+        f"{batch_size} x {length:,}",
+        plan["mesh"],
+        *totals,
+        f"{decode['temporaries'] / 1e6:.1f}",
+        decode["copied"],
+    )
 
-
-if __name__ == "__main__":
-    print("| Slice | Batch x tokens | Mesh | Estimate, GiB | Decode, GiB | Prefill, GiB ", end="")
-    print("| Decode's temporaries, MB | Bytes that decode copies |\n" + "|---" * 8 + "|")
-    for case in CASES:
-        print(row(*case), flush=True)
+print()
+row("Slice", "Method", "Mesh", "Estimate", "Live at the peak", "Reserved", "The chip has")
+row(*["---"] * 7)
+for hardware, chips, rank in TRAINING:
+    plan = planned(hardware, chips, 4096, "--lora-rank", str(rank), "--mesh", f"fsdp={chips}")
+    step, memory = plan["compiler"]["train"], plan["device_bytes"]
+    sizes = gib(memory["total"], step["live_at_peak"], step["total"], round(memory["usable"] / USABLE))
+    row(hardware, f"LoRA, rank {rank}" if rank else "Full AdamW", plan["mesh"], *sizes)

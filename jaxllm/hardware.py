@@ -58,6 +58,8 @@ class Hardware:
         count = int(match[2] or (8 if is_tpu else 1))
         if CHIPS[name].torus == 3 and count % 8:
             raise JaxLLMError(f"There is no {text}: a {name} slice is named by its cores, which come in eights.")
+        if CHIPS[name].torus == 2 and count not in (1, 4, 8, 16, 32, 64, 128, 256):
+            raise JaxLLMError(f"There is no {text}: a {name} slice has 1 chip, or a power of two from 4 to 256.")
         devices = count // 2 if name in _NAMED_BY_CORES else count
         return cls(name, devices, devices if is_tpu else min(devices, _GPUS_A_HOST))
 

@@ -13,7 +13,8 @@ from jaxllm.files import read_text
 Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 # These do not change which run it is, so they may differ when it is resumed. The data is compared by its tokens.
 FREE_KEYS = {"data", "validation_data", "output", "steps", "mesh", "accumulation", "remat"}
-FREE_KEYS |= {"save_every", "eval_every", "keep"}
+FREE_KEYS |= {"save_every", "eval_every", "keep", "revision"}
+SHOWN_EXAMPLES = 10
 
 
 def _key(default: Any, text: str, **limits: Any) -> Any:
@@ -72,8 +73,10 @@ def read_recipe(path: Path | None, overrides: dict[str, Any]) -> Recipe:
     recipe = validated(Recipe, values | overrides, f"{path} with the flags" if path else "The flags")
     for switch, prefix in (("lora_rank", "lora_"), ("teacher", "teacher_")):
         idle = sorted(key for key in recipe.model_fields_set if key.startswith(prefix) and key != switch)
-        if idle and not getattr(recipe, switch):
+        if idle and not getattr(recipe, switch) and switch not in overrides:
             raise JaxLLMError(f"{idle[0]} has no effect without {switch}.")
+    if recipe.validation_data and "validation_split" in overrides:
+        raise JaxLLMError("Give validation_data or validation_split, not both.")
     if recipe.batch_size % recipe.accumulation:
         raise JaxLLMError(f"accumulation {recipe.accumulation} must divide batch_size {recipe.batch_size}.")
     return recipe

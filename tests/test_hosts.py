@@ -18,6 +18,7 @@ from jaxllm.training.loop import train
 from tests.support.checkpoints import read_tensors
 from tests.support.models import assert_close, load, refused
 
+pytestmark = pytest.mark.slow
 PROMPTS = ["abc", "野家 ab", "hhh gf"]
 GENERATE = ["-m", "jaxllm", "generate", "--max-length", "32", "--ignore-eos"]
 

@@ -82,7 +82,11 @@ def _write(
         raise JaxLLMError(f"dtype must be one of {', '.join(_STORED)}, not {dtype!r}.")
     with as_refusals(f"write {destination}"):
         target, source = resolved(as_path(destination)), open_it()
-        for needed in (resolved(source.folder), source.manifest.base and source.manifest.base.source):
+        for needed in (
+            resolved(source.folder),
+            source.base and source.base.name,
+            source.manifest.base and source.manifest.base.source,
+        ):
             if f"{needed}/".startswith(f"{str(target).rstrip('/')}/"):
                 raise JaxLLMError(f"Writing {target} would replace the source, {needed}. Choose another path.")
         check_target(target, overwrite=overwrite)  # before a long download

@@ -31,7 +31,8 @@ class Manifest(BaseModel):
     tensors: dict[str, TensorInfo] = {}  # of Orbax weights: those that export writes
     lora: Lora | None = None
     base: Base | None = None
-    recipe: dict[str, Any] = {}  # what tells one run from another
+    run_id: str | None = None  # tells one run from another
+    recipe: dict[str, Any] = {}  # what must not change when `jaxllm train` resumes it
 
 
 def saved_steps(run: Path) -> list[int]:

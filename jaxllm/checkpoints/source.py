@@ -25,11 +25,12 @@ if TYPE_CHECKING:
 
 Location = str | os.PathLike[str]
 
-# Configs, tokenizers, templates and licences. Code is copied for other libraries' sake, and never run.
-_SIDE_FILES = ("*.json", "*.jsonl", "*.jinja", "*.model", "*.py", "*.txt", "*.md", "LICENSE*", "NOTICE*")
+_TOKENIZER_FILES = ("token*.json*", "*.model", "*_tokens*.json", "chat_template.*", "vocab.*", "merges.txt")
+# Named one by one, so that data kept beside a model never travels into an export. Code is copied for other
+# libraries' sake, and never run.
+_SIDE_FILES = (*_TOKENIZER_FILES, "*config.json", "*.py", "README*", "*LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+_OPENING_FILES = (*_SIDE_FILES, "*.index.json", MANIFEST_FILE)
 _CONFIG_FILES = ("*config.json", "modeling_*.py", MANIFEST_FILE)
-_OF_ONE_FORMAT = ("*.index.json", "commit_success.txt", "metrics.jsonl", MANIFEST_FILE)
-_TOKENIZER_FILES = ("token*", "special_tokens_map.json", "chat_template.*", "vocab.json", "merges.txt")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -54,6 +55,12 @@ class Source:
     @property
     def revision(self) -> str | None:
         return self.folder.name if self.hub_id else self.step.parent.name if self.step else None
+
+    def fingerprint(self) -> str:
+        """Differs if the weights do."""
+        from jaxllm.checkpoints.runs import fingerprint
+
+        return self.revision if self.hub_id and self.revision else fingerprint(self.open_weights())[:16]
 
     def open_weights(self) -> "Weights":
         """Checks every tensor's name, shape and dtype, and reads none. A hub model is downloaded only now."""
@@ -108,8 +115,7 @@ class Origin:
 
 
 def side_files(folder: Path) -> list[Path]:
-    files = (path for path in sorted(folder.iterdir()) if path.is_file())
-    return [path for path in files if _matches(path.name, _SIDE_FILES) and not _matches(path.name, _OF_ONE_FORMAT)]
+    return [path for path in sorted(folder.iterdir()) if _matches(path.name, _SIDE_FILES) and path.is_file()]
 
 
 def open_source(
@@ -129,6 +135,8 @@ def open_config(
     """A model without its weights: from a preset's name, a config, a config's path, or any source."""
     if isinstance(config, Mapping):
         return describe(dict(config), "The config", window=window)
+    if revision is not None and config in preset_names():
+        raise JaxLLMError(f"revision={revision!r} applies to hub ids and to runs, but {config} is a preset.")
     if revision is None and isinstance(config, str | os.PathLike):
         with as_refusals(f"read {config}"):
             path = as_path(config_path(config) if config in preset_names() else config)
@@ -151,7 +159,7 @@ def _open(folder: Path, hub_id: str | None, window: int | None) -> Source:
 
 
 def find_folder(
-    source: Location, revision: str | None, files: tuple[str, ...] = _SIDE_FILES
+    source: Location, revision: str | None, files: tuple[str, ...] = _OPENING_FILES
 ) -> tuple[Path, str | None]:
     """The folder of a source, with its hub id if it has one. An existing path wins over a hub id."""
     if not isinstance(source, str | os.PathLike) or source == "":

@@ -49,6 +49,7 @@ def generate(
     if chat and token_ids:
         raise JaxLLMError("--chat takes text, so it cannot be used with --token-ids.")
     from jaxllm import hosts
+    from jaxllm.checkpoints.source import open_source
 
     join_hosts(joining)
     records = hosts.from_first(lambda: read_prompts(prompt, prompt_file))
@@ -57,8 +58,9 @@ def generate(
         with hosts.together():
             prompts, file = encode_prompts(records, model, loading, chat=chat, token_ids=token_ids), None
             if output and hosts.is_first():
-                deciding = {name: loading[name] for name in ("dtype", "revision", "base", "window") if name in loading}
-                settings = {"model": model, "chat": chat} | deciding | sampling
+                deciding = {name: loading[name] for name in ("dtype", "window") if name in loading}
+                weights = open_source(model, loading.get("revision"), base=loading.get("base")).fingerprint()
+                settings = {"model": model, "weights": weights, "chat": chat} | deciding | sampling
                 file = stack.enter_context(open_results(output, records, settings))
         done = hosts.gather(file.done if file else 0)[0]
         if done:

@@ -36,12 +36,14 @@ def plan(
 
     if (dtype := loading.get("dtype", "bfloat16")) not in _ITEMSIZES:
         raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
-    lora = None if lora_rank is None else Lora(lora_rank)
+    lora = Lora(lora_rank) if lora_rank else None
     devices, plans = Hardware.parse(hardware), {}
     for name in models:
         description = open_config(name, loading.get("revision"), loading.get("window"))
         length = description.spec.checked_length(loading.get("max_length"))
-        work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], train or bool(lora), lora)
+        work = Workload(
+            positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], train or lora_rank is not None, lora
+        )
         plans[name] = Plan.of(description, devices, work, loading.get("mesh"))
     if plot:
         plot_caches({name: each.description.spec for name, each in plans.items()}, _ITEMSIZES[dtype], plot)

@@ -68,7 +68,11 @@ def encode_prompts(
     for where, prompt in prompts.items():
         with blaming(where):
             if tokenizer and not _is_ids(prompt):
-                prompt = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+                prompt = (
+                    tokenizer.encode_prompt(prompt)
+                    if isinstance(prompt, str)
+                    else tokenizer.encode_chat(prompt, tools=records[where].get("tools"))
+                )
             encoded.append(checked_prompt(prompt, spec, limit))
     return encoded
 

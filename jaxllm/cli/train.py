@@ -10,12 +10,12 @@ from typer import Argument, Exit, Option
 
 from jaxllm.cli.flags import HOSTS, AsJson, with_flags
 from jaxllm.cli.process import join_hosts, note
-from jaxllm.recipe import Recipe, read_recipe
+from jaxllm.recipe import SHOWN_EXAMPLES, Recipe, read_recipe
 
 if TYPE_CHECKING:
     from jaxllm.training.job import Job
 
-_SHOWN = 5  # examples
+_SHOW = f"Print which tokens of the first {SHOWN_EXAMPLES} examples are trained, and stop."
 
 
 def _flag(field: FieldInfo) -> Any:
@@ -29,7 +29,7 @@ def _flag(field: FieldInfo) -> Any:
 def train(
     recipe: Annotated[Path | None, Argument(help="A TOML file, whose keys are these flags with underscores.")] = None,
     *,
-    show_masks: Annotated[bool, Option("--show-masks", help="Print which tokens are trained, and stop.")] = False,
+    show_masks: Annotated[bool, Option("--show-masks", help=_SHOW)] = False,
     as_json: AsJson = False,
     overrides: dict[str, Any],
     joining: dict[str, Any],
@@ -58,7 +58,7 @@ def train(
 
 
 def _show_masks(job: "Job", *, as_json: bool) -> None:
-    examples = [example for row in job.rows[:_SHOWN] for example in row][:_SHOWN]
+    examples = job.samples
     if as_json:
         print(
             json.dumps(

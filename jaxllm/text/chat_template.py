@@ -35,7 +35,7 @@ def checked_messages(messages: Messages) -> list[dict[str, Any]]:
     for number, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise JaxLLMError(f"messages[{number}] must be a dict with a role and content, not {message!r}.")
-        content = message.get("content")
+        content = message.get("content") or "" if message.get("tool_calls") else message.get("content")
         if isinstance(content, list) and all(map(_is_text_part, content)):
             content = "".join(part["text"] for part in content)
         if not isinstance(content, str):

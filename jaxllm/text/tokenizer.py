@@ -21,7 +21,7 @@ from jaxllm.text.codec import Codec, JsonCodec
 from jaxllm.text.jsonl_codec import JsonlCodec
 
 NO_TOKENIZER = "has no tokenizer.json or tokenizer.jsonl (a SentencePiece tokenizer.model is not read)"
-_ANSWERING = ("assistant", "model")
+_ROLES = ("assistant", "model", "system", "developer", "user", "tool", "ipython", "function")  # the first two answer
 
 Token = Annotated[str | None, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)]
 
@@ -73,11 +73,11 @@ class Tokenizer:
         """Ids to generate from: a BOS is added only if the text does not bring its own, and no EOS."""
         return self._with_one_prefix(self.encode(text, add_special_tokens=False))
 
-    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, *, tools: Any = None) -> list[int]:
         """Ids of a rendered chat. Only the template makes special tokens, so a message cannot forge a turn."""
-        mark = secrets.token_hex(16)
+        mark, extras = secrets.token_hex(16), {"tools": tools} if tools else {}
         return self._encode_rendered(
-            self._render(messages, mark, {"add_generation_prompt": add_generation_prompt}), mark
+            self._render(messages, mark, {"add_generation_prompt": add_generation_prompt, **extras}), mark
         )
 
     def encode_answers(
@@ -90,7 +90,14 @@ class Tokenizer:
         """
         mark, stand_in, chat = secrets.token_hex(16), secrets.token_hex(16), checked_messages(messages)
         variables = {**variables, "add_generation_prompt": False}
-        blanked = [m | {"content": stand_in} if m["role"] in _ANSWERING else m for m in chat]
+        for message in chat:
+            if message["role"] not in _ROLES or message.get("weight", 1) not in (0, 1):
+                raise JaxLLMError(f"A message's role must be one of {', '.join(_ROLES)}, and its weight 0 or 1.")
+        # The stand-in replaces an answer's tool calls and reasoning too.
+        answers = [m["role"] in _ROLES[:2] and m.get("weight", 1) for m in chat]
+        blanked = [
+            {"role": m["role"], "content": stand_in} if answer else m for m, answer in zip(chat, answers, strict=True)
+        ]
         text, frame = (self._render(each, mark, variables) for each in (chat, blanked))
         if not (match := re.fullmatch("(.*?)".join(map(re.escape, frame.split(stand_in))), text, re.DOTALL)):
             raise JaxLLMError("The chat template lays this chat out by what its answers say, so they cannot be found.")

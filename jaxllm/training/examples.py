@@ -11,6 +11,7 @@ from etils.epath import Path
 from jaxtyping import Bool, Int
 
 from checkpoints_convert.paths import as_path
+from jaxllm.checkpoints.manifest import MANIFEST_FILE
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.files import JSONL_SUFFIXES, parse_json_object, read_lines, read_text
@@ -18,6 +19,8 @@ from jaxllm.inference.token_ids import check_vocabulary, integer_array
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer
 
 _KINDS = ("text", "messages", "completion", "input_ids")
+# Public chat data often repeats its first message as "prompt".
+_GOES_WITH = {"prompt": ("completion", "messages"), "tools": ("messages",), "loss_mask": ("input_ids",)}
 _NOT_TEXT = (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip")
 _IGNORED = -100  # in `labels`, as transformers has it
 
@@ -41,6 +44,7 @@ class Reader:
         for where, record in _records(locations):
             with blaming(where):
                 ids, trained = self._tokens(record)
+                check_vocabulary(np.array(ids), self.vocab_size)
             whole = Example(where, np.array(ids, np.int32), np.array(trained, bool) & (np.arange(len(ids)) > 0))
             pieces, fate = [whole], None
             if not whole.trained.any():
@@ -71,6 +75,9 @@ class Reader:
             raise JaxLLMError(
                 f'expected one of "text", "messages", "prompt" with "completion", and "input_ids". It has {found}.'
             )
+        for key, owners in _GOES_WITH.items():
+            if record.get(key) is not None and kinds[0] not in owners:
+                raise JaxLLMError(f'"{key}" goes with "{owners[0]}", and would have no effect beside "{kinds[0]}".')
         if kinds == ["input_ids"]:
             return self._given_ids(record)
         if not (tokenizer := self.tokenizer):
@@ -95,7 +102,6 @@ class Reader:
 
     def _given_ids(self, record: dict[str, Any]) -> tuple[list[int], list[bool]]:
         ids = integer_array(record["input_ids"], '"input_ids"', ("time",))
-        check_vocabulary(ids, self.vocab_size)
         trained = np.ones(len(ids), bool)
         for key, on, off in (("labels", ids, _IGNORED), ("loss_mask", 1, 0), ("attention_mask", 1, 1)):
             if (given := record.get(key)) is not None:
@@ -128,5 +134,5 @@ def _files(path: Path) -> Iterator[Path]:
         yield path
         return
     for child in sorted(path.iterdir()):
-        if not child.name.startswith("."):
+        if not child.name.startswith(".") and not (child / MANIFEST_FILE).exists():  # such as this run's own folder
             yield from _files(child)

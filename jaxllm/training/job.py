@@ -20,11 +20,11 @@ from jaxllm.inference.options import generation_defaults
 from jaxllm.inference.placement import candidate_meshes
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.mesh_rules import spell_sizes
-from jaxllm.recipe import FREE_KEYS, Recipe
+from jaxllm.recipe import FREE_KEYS, SHOWN_EXAMPLES, Recipe
 from jaxllm.shapes import Lora
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, byte_tokenizer_folder, read_tokenizer
 from jaxllm.training import packing
-from jaxllm.training.examples import Reader
+from jaxllm.training.examples import Example, Reader
 from jaxllm.training.loss import Teacher
 from jaxllm.training.state import TrainState, decay_mask, init_state, matrix_axes
 from jaxllm.training.step import Step, default_dtype, make_step
@@ -43,14 +43,17 @@ class Job:
     rows: list[packing.Row]
     validation_rows: list[packing.Row]
     report: list[str]
+    samples: list[Example]  # the first few, to show
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Job":
         origin, tokenizer = _origin(recipe)
         spec, lora = origin.description.spec, None
         if recipe.lora_rank:
-            if not origin.source or origin.source.adapter:
-                raise JaxLLMError(f"LoRA needs a checkpoint as its base, and {recipe.model} is a config or adapters.")
+            if not origin.source or origin.source.step:
+                raise JaxLLMError(
+                    f"LoRA needs a checkpoint as its base, and {recipe.model} is a config or a run. Export a run first."
+                )
             lora = Lora(recipe.lora_rank, recipe.lora_alpha, tuple(recipe.lora_targets) or Lora.targets)
             lora.layouts(spec)
         if (length := recipe.seq_length or min(_DEFAULT_LENGTH, spec.context_length)) > spec.context_length:
@@ -59,6 +62,7 @@ class Job:
         defaults = generation_defaults(origin.generation_config(), config, tokenizer.eos_id if tokenizer else None)
         reader = Reader(tokenizer, spec.vocab_size, defaults.end_id, length)
         examples, report = reader.read(recipe.data)
+        samples = examples[:SHOWN_EXAMPLES]
         examples, held = packing.held_out(
             examples, 0 if recipe.validation_data else recipe.validation_split, recipe.seed
         )
@@ -73,7 +77,7 @@ class Job:
         )
         if not origin.source:
             report.append(f"Starting from random weights, with the tokenizer of {recipe.tokenizer or 'UTF-8 bytes'}.")
-        job = cls(recipe, origin, tokenizer, lora, length, rows, held_rows, report)
+        job = cls(recipe, origin, tokenizer, lora, length, rows, held_rows, report, samples)
         job._check_teacher()
         return job
 
@@ -86,6 +90,8 @@ class Job:
         """What must be the same for a run to be resumed."""
         own = self.recipe.model_dump(exclude=FREE_KEYS, exclude_defaults=True)
         model = self.origin.source.name if self.origin.source else self.recipe.model
+        if self.recipe.teacher:
+            own["teacher"] = open_source(self.recipe.teacher).fingerprint()
         return own | {"model": model, "data": packing.digest(self.rows)}
 
     def schedule(self) -> optax.Schedule:

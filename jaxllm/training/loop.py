@@ -61,12 +61,7 @@ def train(job: Job, note: Callable[[str], None]) -> dict[str, Any]:
             start, batch = time.perf_counter(), batches[number - 1]
             state, metrics = step(state, batch)
             latest = {name: value.item() for name, value in jax.device_get(metrics).items()}
-            if not latest.pop("finite"):
-                kept = f"The checkpoint of step {done} is kept" if done else "No checkpoint was written"
-                raise JaxLLMError(
-                    f"Step {number} gave a loss ({latest['loss']:.4g}) or weights that are not finite. {kept}. "
-                    "Try a lower learning_rate."
-                )
+            finite = latest.pop("finite")
             rate = int(np.count_nonzero(batch["segment_ids"])) / (time.perf_counter() - start)
             latest |= {
                 "learning_rate": float(schedule(number - 1)),
@@ -75,12 +70,21 @@ def train(job: Job, note: Callable[[str], None]) -> dict[str, Any]:
             }
             stopped = max(hosts.gather(max(signals, default=0)))  # a signal may reach one host alone
             last = number == job.steps
+            saving = last or stopped or number % recipe.save_every == 0
             if job.validation_rows and not stopped and (last or number % recipe.eval_every == 0):
                 latest["validation_loss"] = _validation_loss(job, state, step)
+            elif finite and saving and not stopped:  # finite weights may still be too large to run
+                finite = math.isfinite(step.evaluate(state, batch)["loss"])
+            if not (finite and all(map(math.isfinite, latest.values()))):
+                kept = f"Step {done} is kept, and can be the model of a new run" if done else "No step was saved"
+                raise JaxLLMError(
+                    f"Step {number} gave a loss or weights that are not finite. {kept}. "
+                    "Try a lower learning_rate, with another output."
+                )
             if log:
                 log.write(number, latest)
             advance(1, f"loss {latest['loss']:.3f}")
-            if last or stopped or number % recipe.save_every == 0:
+            if saving:
                 saver.save(state)
                 done = number
                 if log:

@@ -1,5 +1,6 @@
 """What training holds on the devices, and what optimizers need to know about it."""
 
+import secrets
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ class TrainState:
     origin: Origin = field(metadata=_STATIC)
     backend: Backend = field(metadata=_STATIC)
     lora: Lora | None = field(metadata=_STATIC)
+    run_id: str = field(default="", metadata=_STATIC)  # a run's folder takes no state of another
 
     @property
     def model(self) -> Decoder:
@@ -109,7 +111,7 @@ def new_state(
         else:
             parts = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
     step, params, opt_state = parts
-    return TrainState(step, params, opt_state, frozen, origin, backend, lora)
+    return TrainState(step, params, opt_state, frozen, origin, backend, lora, secrets.token_hex(8))
 
 
 def decay_mask(params: Mapping[str, Any]) -> dict[str, bool]:

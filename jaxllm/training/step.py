@@ -61,18 +61,19 @@ class Step:
         """The metrics are `loss`, `targets`, `grad_norm`, and whether the loss and the new weights are `finite`."""
         with on_mesh(state.backend.mesh):
             # The frozen weights travel apart, since the loaded model shares them and they must not be donated.
+            # The id is left out, so that another run does not compile the step again.
             new, metrics = self._update(
-                replace(state, frozen={}), state.frozen, self._checked(state, batch), self._teacher
+                replace(state, frozen={}, run_id=""), state.frozen, self._checked(state, batch), self._teacher
             )
-        return replace(new, frozen=state.frozen), metrics
+        return replace(new, frozen=state.frozen, run_id=state.run_id), metrics
 
     def evaluate(self, state: TrainState, batch: Given) -> Metrics:
         """The batch's `loss` and its number of `targets`. Nothing is updated or consumed."""
         with on_mesh(state.backend.mesh):
-            return self._evaluate(state, self._checked(state, batch), self._teacher)
+            return self._evaluate(replace(state, run_id=""), self._checked(state, batch), self._teacher)
 
     def lower(self, state: TrainState, batch: Batch) -> Lowered:
-        return self._update.lower(replace(state, frozen={}), state.frozen, batch, self._teacher)
+        return self._update.lower(replace(state, frozen={}, run_id=""), state.frozen, batch, self._teacher)
 
     def _checked(self, state: TrainState, given: Given) -> Batch:
         if not isinstance(state.step, jax.core.Tracer) and state.step.is_deleted():

@@ -1,5 +1,6 @@
 """Writing a run's folder, which `load` and `export` also read, and restoring a state from it."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -45,6 +46,7 @@ def restore(state: TrainState, folder: Location, *, step: int | None = None) -> 
     """The last saved state, or that of `step`, laid out as `state` is. The mesh may differ from the one that saved."""
     import orbax.checkpoint as ocp
 
+    logging.getLogger("absl").addFilter(_is_news)
     with hosts.together(), as_refusals(f"read {folder}"):
         path = resolved(as_path(folder))
         _check_same_model(state, path)
@@ -58,7 +60,9 @@ def restore(state: TrainState, folder: Location, *, step: int | None = None) -> 
     values = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
     params = {path: values[f"params.{path}"] for path in state.params}
     opt_state = jax.tree.map_with_path(lambda path, _: values[f"optimizer.{_moment_name(path)}"], state.opt_state)
-    return replace(state, step=values["step"], params=params, opt_state=opt_state)
+    return replace(
+        state, step=values["step"], params=params, opt_state=opt_state, run_id=read_manifest(path).run_id or ""
+    )
 
 
 @contextmanager
@@ -68,6 +72,7 @@ def checkpoints(
     """Opens a run's folder for saving. Leaving waits for the last save. `identity` is kept in its manifest."""
     import orbax.checkpoint as ocp
 
+    logging.getLogger("absl").addFilter(_is_news)
     with as_refusals(f"write {folder}"):
         path = resolved(as_path(folder))
         hosts.from_first(lambda: _create(state, path, identity or {}))
@@ -102,6 +107,11 @@ class Saver:
             self._manager.save(step, args=arguments, force=True)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns that it found no OCDBT files, and no step's metadata within an item. Neither should be there."""
+    return not any(text in str(record.msg) for text in ("Skipping merge of OCDBT", "Metadata file does not exist"))
+
+
 def _stored(state: TrainState) -> dict[str, Any]:
     moments = {_moment_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state.opt_state)}
     params = state.params if state.lora else state.frozen | state.params
@@ -119,15 +129,22 @@ def _moment_name(path: tuple[Any, ...]) -> str:
 def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         _check_same_model(state, folder)
-        if read_manifest(folder).recipe != identity:
-            raise JaxLLMError(f"{folder} holds another run. Choose another folder.")
+        earlier = read_manifest(folder)
+        if earlier.recipe != identity or (not identity and earlier.run_id != state.run_id):
+            raise JaxLLMError(f"{folder} holds another run. Choose another folder, or go on with that run: restore it.")
         return
     description, source = state.origin.description, state.origin.source
-    manifest = Manifest(format_version=FORMAT_VERSION, weights="run", window=description.spec.window, recipe=identity)
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        weights="run",
+        window=description.spec.window,
+        recipe=identity,
+        run_id=state.run_id,
+    )
     weights, carried = source.open_weights() if source else None, None
     if state.lora:
-        if not (source and weights) or source.adapter:
-            raise JaxLLMError("Adapters are saved without their base, so it must be a checkpoint. Export it first.")
+        if not (source and weights) or source.step:
+            raise JaxLLMError("Adapters are saved without their base, which must be a checkpoint, not a run or random.")
         manifest.lora = state.lora
         manifest.base = Base(source=source.name, revision=source.revision, fingerprint=fingerprint(weights))
     else:
@@ -149,6 +166,11 @@ def _check_same_model(state: TrainState, folder: Path) -> None:
     if manifest.lora != state.lora or open_config(folder).spec != state.origin.description.spec:
         steps = saved_steps(folder)
         raise JaxLLMError(f"{folder} holds a run of another model or other adapters, with steps {steps}.")
+    if (base := manifest.base) and (
+        not (source := state.origin.source) or fingerprint(source.open_weights()) != base.fingerprint
+    ):
+        pinned = f" at revision {base.revision}" if base.revision else " as it was then"
+        raise JaxLLMError(f"The adapters in {folder} were trained on other weights: those of {base.source}{pinned}.")
 
 
 @contextmanager

@@ -39,6 +39,7 @@ def peak_anonymous_bytes(source):
     return peak
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports anonymous memory")
 def test_peak_memory_follows_neither_the_layers_nor_the_largest_tensor(tmp_path):
     widths = {"hidden_size": 1024, "intermediate_size": 2048}

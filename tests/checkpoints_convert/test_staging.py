@@ -33,6 +33,7 @@ def test_overwrite_spares_the_source_and_folders_that_are_not_checkpoints(plamo,
     for path in (folder, tmp_path):
         with refused("would replace the source"):
             jaxllm.convert(folder, path, overwrite=True)
+    (tmp_path / "config.json").write_text("{}")  # as any project may have
     with refused("not a checkpoint"):
         jaxllm.convert(plamo, tmp_path, overwrite=True)
     load(folder)

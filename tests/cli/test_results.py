@@ -5,6 +5,7 @@ import json
 import pytest
 
 from jaxllm.cli.results import open_results
+from tests.support.checkpoints import edit_tensors, read_tensors
 from tests.support.models import load, refused
 
 FLAGS = ["--mesh", "tp=1", "--max-length", "64", "--max-batch-size", "1", "--max-new-tokens", "6"]
@@ -16,16 +17,16 @@ RECORDS = [
 
 
 @pytest.fixture
-def generate(run, plamo, tmp_path):
+def generate(run, folder, tmp_path):
     def generate(records, *flags):
         (tmp_path / "in.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
         files = ["--prompt-file", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl"]
-        return run("generate", plamo, *FLAGS, *files, *flags)
+        return run("generate", folder, *FLAGS, *files, *flags)
 
     return generate
 
 
-def test_an_interrupted_run_goes_on_to_the_same_file(generate, plamo, tmp_path):
+def test_an_interrupted_run_goes_on_to_the_same_file(generate, plamo, folder, tmp_path):
     code, _, err = generate(RECORDS)
     whole = (tmp_path / "out.jsonl").read_bytes()
     results, lm = list(map(json.loads, whole.splitlines())), load(plamo, max_length=64, max_batch_size=1)
@@ -46,6 +47,9 @@ def test_an_interrupted_run_goes_on_to_the_same_file(generate, plamo, tmp_path):
     ):
         assert message in generate(records, *flags)[0]
         assert (tmp_path / "out.jsonl").read_bytes() == whole
+    name = "model.layers.layers.0.mlp.down_proj.weight"
+    edit_tensors(folder, {name: -read_tensors(folder)[name]})
+    assert "was made with" in generate(RECORDS)[0]
 
 
 @pytest.mark.parametrize("text", ["my notes", '{"prompt": "abc"}\n'])

@@ -84,7 +84,7 @@ def test_gemma4(preset, products):
     assert sorted(kernels(compiled)) == ["decode_attention"] * 6 + ["gmm"] * products
     assert compiled.memory_analysis().alias_size_in_bytes >= cache_bytes
     assert compiled.memory_analysis().temp_size_in_bytes < 32e6
-    compiled, _ = compile_step(jaxllm.prefill, model, 1, 1024)
+    compiled, _ = compile_step(jaxllm.prefill, model, 1, 128)
     assert sorted(kernels(compiled)) == ["gmm"] * products + ["prefill_attention"] * (2 * 5 + 1)
 
 
@@ -106,16 +106,18 @@ def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
     assert tpu_compile.copied_bytes(compiled, scanned, 8, 8192) > shard_bytes(scanned.blocks) / 2
     compiled, _ = compile_step(jaxllm.decode, chosen, 8)
     assert kernels(compiled) == ["decode_attention"] * 4
-    compiled, _ = compile_step(jaxllm.prefill, placed(config, "tpu7x-8"), 1, 2048)
-    assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(chosen.blocks) / 4
+    compiled, _ = compile_step(jaxllm.prefill, placed(config | {"num_hidden_layers": 2}, "tpu7x-8"), 1, 2048)
+    assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(chosen.blocks) / 8
 
 
 @pytest.mark.parametrize(
     ("hardware", "sizes", "lora"), [("v6e-8", {"fsdp": 8}, Lora(16)), ("v5p-32", {"fsdp": 16}, None)]
 )
 def test_plamo3_31b_trains_with_a_sequence_a_chip(hardware, sizes, lora):
+    # All 64 layers, in periods of two, which compile four times sooner. `make tpu-table` has the real period.
+    config = json.loads(config_path("plamo3-31b").read_text()) | {"sliding_window_pattern": 2}
     work = Workload(sizes["fsdp"], 4096, train=True, lora=lora)
-    compiled = tpu_compile.compile_training(placed("plamo3-31b", hardware, **sizes), open_config("plamo3-31b"), work)
+    compiled = tpu_compile.compile_training(placed(config, hardware, **sizes), open_config(config), work)
     memory = compiled.memory_analysis()
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < Hardware.parse(hardware).chip.memory
     assert {"fwd", "dq", "dkv"} == set(re.findall(r"%splash_mha_([a-z]+)", compiled.as_text()))

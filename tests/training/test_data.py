@@ -42,6 +42,12 @@ def test_the_targets_of_a_chat_are_its_answers_and_their_end_markers(folder, tmp
     assert job.tokenizer.encode_chat(CHAT, add_generation_prompt=False) in [row[0].ids.tolist() for row in job.rows]
 
 
+def test_tool_calls_are_trained_and_a_weight_of_0_is_not(folder, tmp_path):
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("trim }}", "trim }}{{ (m.tool_calls or []) | join }}"))
+    chat = [CHAT[0], CHAT[1] | {"weight": 0}, CHAT[2], {"role": "assistant", "content": None, "tool_calls": ["f"]}]
+    assert targets(job_for(folder, tmp_path, {"messages": chat})) == ["f<|plamo:eos|>"]
+
+
 def test_the_other_kinds(plamo, tmp_path):
     records = [
         {"text": "野家", "id": 7},
@@ -76,6 +82,8 @@ def test_a_folder_of_files_from_any_editor(plamo, tmp_path, encode):
         (b"{", "not valid JSON"),
         (b"[1]", "JSON object"),
         (b'{"question": "a"}', 'It has "question"'),
+        (b'{"prompt": "a", "text": "b"}', "no effect"),
+        (b'{"messages": [{"role": "Assistant", "content": "a"}]}', "role must be"),
         (b'{"text": 5}', "must be text"),
         (b'{"completion": "a"}', '"prompt" must be text'),
         (b'{"text": "a", "input_ids": [1]}', "one of"),

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,7 @@ from jaxllm.training.step import Step
 from tests.support import checkpoints
 from tests.support.models import assert_close, load, refused
 
+pytestmark = pytest.mark.slow
 IDS = checkpoints.random_ids(2, 12)
 SMALL = {"num_hidden_layers": 2, "tokenizer": True}
 
@@ -76,11 +78,12 @@ def test_six_steps_equal_three_a_sigterm_and_three_on_another_mesh(train, run, t
     assert sorted(path.name for path in (tmp_path / "parts/checkpoints").iterdir()) == ["4", "6"]
     assert any(b"validation_loss" in path.read_bytes() for path in (tmp_path / "whole/tensorboard").iterdir())
 
+    (tmp_path / "whole/private.jsonl").write_text("{}")
     assert run("export", tmp_path / "whole", tmp_path / "exported")[0] == 0
     expected = run_reference(tmp_path / "exported", IDS).logits
     assert_close(load(tmp_path / "parts").logits(IDS), expected)
     assert np.abs(load(tmp_path / "parts", revision="4").logits(IDS) - expected).max() > 1e-2
-    assert not (tmp_path / "exported/metrics.jsonl").exists()
+    assert [path.name for path in (tmp_path / "exported").glob("*.jsonl")] == ["tokenizer.jsonl"]
 
     before = (tmp_path / "whole/metrics.jsonl").read_bytes()
     assert "already at step 6" in train("whole")[2]
@@ -91,9 +94,14 @@ def test_six_steps_equal_three_a_sigterm_and_three_on_another_mesh(train, run, t
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(train, tmp_path, monkeypatch):
     at_step(monkeypatch, 4, lambda state: state.params.update(embedding=state.params["embedding"] * np.nan))
-    assert "Step 4 gave a loss (nan)" in train("run")[0]
+    assert "Step 4 gave a loss or weights that are not finite. Step 2 is kept" in train("run")[0]
     assert saved_steps(tmp_path / "run") == [2]
     assert np.isfinite(load(tmp_path / "run").logits(IDS)).all()
+
+
+def test_finite_weights_that_cannot_run_are_not_saved(train, tmp_path):
+    assert "No step was saved" in train("run", "--learning-rate", 1e15, "--save-every", 1)[0]
+    assert saved_steps(tmp_path / "run") == []
 
 
 def test_a_second_process_is_refused_while_the_first_runs(train, tmp_path):
@@ -139,6 +147,12 @@ def test_adapters_are_saved_alone_and_merge(source, tmp_path):
 
     with refused("already holds step 1"):
         training.save(state, run)
+    with refused("another run"):
+        training.save(replace(fresh(), step=state.step + 1), run)
+    with refused("not a checkpoint"):
+        jaxllm.export(base, run, overwrite=True)
+    with refused("not a run or random"):
+        training.save(training.init_state(load(run), optimizer, lora=training.Lora(2)), tmp_path / "stacked")
     with refused("another kind of optimizer"):
         training.restore(training.init_state(load(base), optax.sgd(1), lora=training.Lora(2)), run)
     with refused("other adapters"):
@@ -152,6 +166,22 @@ def test_adapters_are_saved_alone_and_merge(source, tmp_path):
     shutil.copytree(tmp_path / "merged", base)
     with refused("has changed"):
         load(run)
+    with refused("trained on other weights"):
+        training.restore(fresh(), run)
+    with refused("would replace the source"):
+        jaxllm.export(run, tmp_path / "merged", base=tmp_path / "merged", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "lora", "optimizer", "loss_when_saved"),
+    [("run", None, optax.sgd(0.1), 2.722558), ("lora", training.Lora(1, targets="mlp.up"), optax.adam(0.1), 2.735036)],
+)
+def test_runs_written_by_format_1_still_open(request, monkeypatch, name, lora, optimizer, loss_when_saved):
+    monkeypatch.chdir(request.config.rootpath / "tests/checkpoints/format_1")  # where the adapters' base is found
+    state = training.restore(training.init_state(load("safetensors"), optimizer, lora=lora), name)
+    assert [state.step, *(part.count for part in state.opt_state if "mu" in part._fields)] == [1] * (1 + bool(lora))
+    for model in (state.model, load(name).model):
+        assert_close(training.loss(model, checkpoints.random_ids(1, 9, vocab=16)), loss_when_saved)
 
 
 def test_a_text_fine_tune_exports_the_vision_tower_untouched_and_no_stale_head(tmp_path):
