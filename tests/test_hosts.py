@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -109,7 +110,7 @@ def test_killing_one_ends_the_other_with_a_message(plamo, tmp_path, victim):
     (tmp_path / "in.txt").write_text("abc\n" * 3000)
     flags = ["--mesh", "tp=4", "--max-batch-size", 4, "--host-timeout", 20, "--prompt-file", tmp_path / "in.txt"]
     with started(*[[*GENERATE, plamo, *flags, "--max-new-tokens", 8]] * 2) as processes:
-        assert processes[0].stdout.read(1)
+        assert select.select([processes[0].stdout], [], [], 180)[0], "nothing was generated"
         processes[victim].kill()
         _, err = processes[1 - victim].communicate(timeout=120)
     assert processes[1 - victim].returncode != 0

@@ -7,9 +7,15 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxllm import hosts
+
 
 def enable_compile_cache() -> None:
     """Points the cache at the user's cache folder, unless they have placed it or switched it off."""
+    if hosts.count() > 1 and jax.default_backend() == "cpu":
+        # CPU hosts deadlock in their collectives when one has read a program from the cache and another compiled it.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
         return

@@ -1,7 +1,7 @@
 """Where a model runs, and with which kernels."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class Backend:
     packed_attention: Literal["xla", "splash"] = "xla"  # of documents that share a row, in training
     experts: Literal["xla", "megablox"] = "xla"
     expert_tiles: int = 1  # how many the XLA loop multiplies in one step
-    compiler_options: tuple[tuple[str, str | int], ...] = ()
+    compiler_options: tuple[tuple[str, Any], ...] = ()
 
     @property
     def platform(self) -> str:
