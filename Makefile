@@ -13,10 +13,10 @@ demo: $(VENV)/.has-test
 	$(VENV)/bin/jaxllm generate $(DEMO_CHECKPOINT) "What is the capital of France?" --chat
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal
 
 test-slow: $(VENV)/.has-test
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile -m slow
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

@@ -122,7 +122,8 @@ def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware)
 
 
 def fastest_first(spec: ModelSpec, candidates: list[Sizes], work: Workload, hardware: Hardware) -> list[Sizes]:
-    return sorted(candidates, key=lambda sizes: step_time(spec, sizes, work, hardware).bound)
+    """Those whose tp leaves the fast links come last, since the network's latency is only a guess."""
+    return sorted(candidates, key=lambda x: (x["tp"] > hardware.linked, step_time(spec, x, work, hardware).bound))
 
 
 def _held(spec: ModelSpec, sizes: Sizes) -> int:

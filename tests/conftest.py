@@ -17,9 +17,8 @@ def pytest_configure(config):
     if not config.getoption("--checkpoint") and config.getoption("markexpr") != "accelerator":
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-        if config.getoption("markexpr") != "peer":
-            # Tiny models spend their time in LLVM. XLA's own passes, which decide what is copied, still run.
-            os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+        # Tiny models spend their time in LLVM. XLA's own passes, which decide what is copied, still run.
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     if not hasattr(config, "workerinput"):
         # A compile cache for this run alone: tests share programs, and the user's own cache is left as it is.
         folder = tempfile.mkdtemp(prefix="jaxllm-tests-")

@@ -16,7 +16,7 @@ from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.families import describe
 from jaxllm.families.description import Description
-from jaxllm.families.presets import config_path, preset_names
+from jaxllm.families.presets import config_path, is_preset, preset_names
 from jaxllm.files import read_json
 from jaxllm.shapes import parameter_layouts
 
@@ -135,11 +135,11 @@ def open_config(
     """A model without its weights: from a preset's name, a config, a config's path, or any source."""
     if isinstance(config, Mapping):
         return describe(dict(config), "The config", window=window)
-    if revision is not None and config in preset_names():
+    if revision is not None and is_preset(config):
         raise JaxLLMError(f"revision={revision!r} applies to hub ids and to runs, but {config} is a preset.")
     if revision is None and isinstance(config, str | os.PathLike):
         with as_refusals(f"read {config}"):
-            path = as_path(config_path(config) if config in preset_names() else config)
+            path = as_path(config_path(config) if is_preset(config) else config)
             if path.is_file():
                 return describe(read_json(path), str(path), path.parent, window)
             if "/" not in str(path) and not path.exists():

@@ -11,5 +11,10 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.json"))
 
 
+def is_preset(name: object) -> bool:
+    """An existing path wins, so that a checkpoint named after its preset is never taken for random weights."""
+    return name in preset_names() and not Path(str(name)).exists()
+
+
 def config_path(preset: object) -> Path:
     return _FOLDER / f"{preset}.json"

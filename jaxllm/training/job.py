@@ -13,7 +13,7 @@ from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Origin, find_folder, open_config, open_source
 from jaxllm.costs import USABLE, Workload, device_memory
 from jaxllm.errors import JaxLLMError
-from jaxllm.families.presets import preset_names
+from jaxllm.families.presets import is_preset
 from jaxllm.hardware import GIB
 from jaxllm.inference.memory import device_capacity
 from jaxllm.inference.options import generation_defaults
@@ -172,7 +172,7 @@ class Job:
 
 def _origin(recipe: Recipe) -> tuple[Origin, Tokenizer | None]:
     with as_refusals(f"read {recipe.model}"):
-        from_scratch = recipe.model in preset_names() or as_path(recipe.model).is_file()
+        from_scratch = is_preset(recipe.model) or as_path(recipe.model).is_file()
     if not from_scratch:
         if recipe.tokenizer:
             raise JaxLLMError(f"tokenizer is for a model trained from scratch, and {recipe.model} is a checkpoint.")

@@ -92,6 +92,7 @@ def test_what_fits_where_and_on_which_mesh(plan):
     # A small model gains less from more tp than the latency costs, and tp does not leave NVLink.
     assert "tp=16" not in plan("plamo3-610m", "--hardware", "v6e-16")["mesh"]
     assert plan("plamo3-31b", "--hardware", "h100-32", "--batch-size", 64)["mesh"] == "dp=4,tp=8"
+    assert plan("llama3.1-405b", "--hardware", "h200-16", "--batch-size", 8)["mesh"] == "dp=2,tp=8"
 
 
 def test_every_chip_is_known_by_name_and_by_device_kind():

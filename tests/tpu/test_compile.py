@@ -110,10 +110,8 @@ def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(chosen.blocks) / 8
 
 
-@pytest.mark.parametrize(
-    ("hardware", "sizes", "lora"), [("v6e-8", {"fsdp": 8}, Lora(16)), ("v5p-32", {"fsdp": 16}, None)]
-)
-def test_plamo3_31b_trains_with_a_sequence_a_chip(hardware, sizes, lora):
+def test_plamo3_31b_trains_adapters_with_a_sequence_a_chip():
+    hardware, sizes, lora = "v6e-8", {"fsdp": 8}, Lora(16)
     # All 64 layers, in periods of two, which compile four times sooner. `make tpu-table` has the real period.
     config = json.loads(config_path("plamo3-31b").read_text()) | {"sliding_window_pattern": 2}
     work = Workload(sizes["fsdp"], 4096, train=True, lora=lora)

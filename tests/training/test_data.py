@@ -99,6 +99,12 @@ def test_a_bad_line_is_named(plamo, tmp_path, line, message):
         Job.of(Recipe(model=str(plamo), data=str(tmp_path / "data.jsonl")))
 
 
+def test_a_checkpoint_named_like_a_preset_is_not_trained_from_scratch(plamo, tmp_path, monkeypatch):
+    shutil.copytree(plamo, tmp_path / "plamo3-tiny")
+    monkeypatch.chdir(tmp_path)
+    assert job_for("plamo3-tiny", tmp_path, {"text": "a"}).origin.source.name == str(tmp_path / "plamo3-tiny")
+
+
 def test_no_target_at_all_is_an_error(plamo, tmp_path):
     with refused("no target"):
         job_for(plamo, tmp_path, {"messages": CHAT[:1]}, {"text": ""})

@@ -96,6 +96,7 @@ def test_moments_are_sharded_like_their_parameters(plamo):
     "optimizer",
     [optax.adafactor(1e-2, min_dim_size_to_factor=8), optax.chain(SGD, optax.scale_by_backtracking_linesearch(5))],
 )
+@pytest.mark.slow
 def test_unusual_optimizers_lower_the_loss(optimizer):
     lm = jaxllm.random_model(LLAMA | {"num_hidden_layers": 1}, mesh="tp=2")
     step = training.make_step(optimizer)
@@ -112,6 +113,7 @@ def test_masks_go_by_kind_and_not_by_rank():
     }
 
 
+@pytest.mark.slow
 def test_lora_starts_unchanged_and_leaves_the_router_frozen(tmp_path):
     source = write_gemma(tmp_path, **EXPERTS)
     lm = load(source, dtype="bfloat16")
@@ -138,6 +140,7 @@ def test_distillation_is_the_references_divergence(plamo, lm, tmp_path):
         training.loss(lm.model, IDS, teacher=training.Teacher(jaxllm.random_model(LLAMA, mesh="tp=1").model))
 
 
+@pytest.mark.slow
 def test_the_step_holds_neither_all_logits_nor_all_activations():
     config = LLAMA | {"vocab_size": 2**14, "max_position_embeddings": 8192, "num_hidden_layers": 32}
     state = training.init_state(jaxllm.random_model(config, mesh="tp=1"), SGD)
@@ -147,6 +150,7 @@ def test_the_step_holds_neither_all_logits_nor_all_activations():
     assert memory.alias_size_in_bytes >= sum(value.nbytes for value in state.params.values())
 
 
+@pytest.mark.slow
 def test_several_chunks_equal_one(lm, expected, monkeypatch):
     monkeypatch.setitem(training.loss.__globals__, "_CHUNK_TOKENS", 18)  # four chunks, of which the last has no target
     for actual, wanted in zip(*map(jax.tree.leaves, (stepped(lm), expected)), strict=True):
