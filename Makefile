@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 TPU_VENV ?= .venv-tpu
+# pip leaves the bytecode to the first import, which must then be allowed to keep it.
+unexport PYTHONDONTWRITEBYTECODE
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_CHECKPOINT = build/smollm2-135m
 

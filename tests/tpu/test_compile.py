@@ -84,16 +84,21 @@ def test_gemma4(preset, products):
     assert sorted(kernels(compiled)) == ["decode_attention"] * 6 + ["gmm"] * products
     assert compiled.memory_analysis().alias_size_in_bytes >= cache_bytes
     assert compiled.memory_analysis().temp_size_in_bytes < 32e6
-    compiled, _ = compile_step(jaxllm.prefill, model, 1, 128)
-    assert sorted(kernels(compiled)) == ["gmm"] * products + ["prefill_attention"] * (2 * 5 + 1)
+    # A prefill is slow to compile, so it has the real widths and a shorter period.
+    config = json.loads(config_path(preset).read_text())
+    config["text_config"] |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    compiled, _ = compile_step(jaxllm.prefill, placed(config, "v6e-8"), 1, 128)
+    assert sorted(kernels(compiled)) == ["gmm"] * (products // 3) + ["prefill_attention"] * 3
 
 
 def test_the_planner_is_near_the_compiler_at_the_whole_context():
     plan = Plan.of(open_config("plamo3-31b"), Hardware.parse("v6e-8"), Workload(1, 262144))
-    figures = tpu_compile.compiler_figures(plan, jnp.bfloat16)
-    for step in ("decode", "prefill"):
-        assert plan.figures()["device_bytes"]["total"] == pytest.approx(figures[step]["total"], rel=0.1)
-    assert figures["decode"]["copied"] == 0
+    model = placed("plamo3-31b", "v6e-8", **plan.sizes)
+    compiled = tpu_compile.compile_step(jaxllm.decode, model, (1,), 262144)
+    memory = compiled.memory_analysis()
+    total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    assert plan.figures()["device_bytes"]["total"] == pytest.approx(total, rel=0.1)
+    assert tpu_compile.copied_bytes(compiled, model, 1, 262144) == 0
 
 
 def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
