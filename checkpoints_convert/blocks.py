@@ -22,6 +22,13 @@ def tiles(shape: Shape, block: Shape) -> Iterator[Index]:
     )
 
 
+def blocks_of(index: Index, max_items: int) -> Iterator[tuple[Index, Index]]:
+    """Contiguous blocks that cover `index`: the place of each within it, and within the whole array."""
+    shape = index_shape(index)
+    for within in tiles(shape, leading_block(shape, max_items)):
+        yield within, tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(index, within, strict=True))
+
+
 def leading_block(shape: Shape, max_items: int) -> Shape:
     """`shape` with its leading axes halved until it is small enough, so that a block is contiguous."""
     block = [max(size, 1) for size in shape]

@@ -24,18 +24,28 @@ class Weights:
     A subclass overrides the one reader that its format stores, and gets the other from the mapping.
     """
 
-    def __init__(self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object) -> None:
-        """Accounts for every tensor: it feeds `leaves`, or matches the pattern `carried`, or is refused."""
+    def __init__(
+        self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object, *, strict: bool = True
+    ) -> None:
+        """Accounts for every tensor: it feeds `leaves`, or matches the pattern `carried`, or is refused.
+
+        If not `strict`, a damaged checkpoint opens, and only reading a damaged tensor fails.
+        """
         self.tensors, self._mapped = tensors, leaves
         expected = tensor_shapes(leaves)
         unmapped = [name for name in tensors if name not in expected]
-        _check(tensors, expected, [name for name in unmapped if not re.fullmatch(carried, name)], where)
+        if strict:
+            _check(tensors, expected, [name for name in unmapped if not re.fullmatch(carried, name)], where)
         self.leaves = leaves + [Leaf(f"carried.{name}", tensors[name].shape, (name,)) for name in unmapped]
 
     def dtype(self, leaf: Leaf) -> np.dtype:
         """Layers stored in different dtypes are stacked in float32, which holds each of them exactly."""
         stored = {self.tensors[name].dtype for name in leaf.tensors}
         return DTYPES[stored.pop() if len(stored) == 1 else "F32"]
+
+    def check(self, leaves: list[Leaf], where: object) -> None:
+        """That more leaves can be read from the carried tensors."""
+        _check(self.tensors, tensor_shapes(leaves), [], where)
 
     def only(self, names: Set[str]) -> "Weights":
         """Some of the carried tensors, as a checkpoint of their own."""

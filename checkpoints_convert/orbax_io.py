@@ -35,14 +35,18 @@ class OrbaxWeights(Weights):
         carried: str,
         tensors: dict[str, TensorInfo],
         carried_folder: Path | None = None,
+        *,
+        strict: bool = True,
     ) -> None:
-        super().__init__(leaves, carried, tensors, folder)
+        super().__init__(leaves, carried, tensors, folder, strict=strict)
         self._folders = dict.fromkeys(self.leaves, carried_folder or folder) | dict.fromkeys(leaves, folder)
-        self._arrays = {leaf: _open(place, leaf) for leaf, place in self._folders.items()}
+        self._arrays = {leaf: _open(place, leaf) for leaf, place in self._folders.items() if strict}
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
-        if leaf not in self._arrays:  # the same tensors, stacked another way
+        if leaf not in self._folders:  # the same tensors, stacked another way
             return super().read_leaf(leaf, index, dtype)
+        if leaf not in self._arrays:
+            self._arrays[leaf] = _open(self._folders[leaf], leaf)
         with _naming(f"{self._folders[leaf] / leaf.path} is damaged or incomplete"):
             return self._arrays[leaf][index].read().result().astype(dtype, copy=False)
 
@@ -157,5 +161,10 @@ def _write_metadata(leaves: list[Leaf], folder: Path) -> None:
 def _naming(fault: str) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:  # how TensorStore reports everything, with its state after " ["
-        raise CheckpointError(f"{fault}: {str(error).split(' [source')[0].split(' [tensorstore')[0]}") from None
+    except ValueError as error:  # how TensorStore reports everything
+        raise CheckpointError(f"{fault}: {gist(error)}") from None
+
+
+def gist(error: Exception) -> str:
+    """TensorStore's message, without the state that it appends."""
+    return str(error).split(" [source")[0].split(" [tensorstore")[0]

@@ -24,22 +24,27 @@ _MAX_HEADER_BYTES = 100 * 10**6  # the format's own limit
 class SafetensorsWeights(Weights):
     """`model.safetensors`, or the files that the index names. Nothing else in the folder is opened."""
 
-    def __init__(self, folder: Path, leaves: list[Leaf], carried: str) -> None:
+    def __init__(self, folder: Path, leaves: list[Leaf], carried: str, *, strict: bool = True) -> None:
         tensors: dict[str, TensorInfo] = {}
         self._offsets: dict[str, tuple[Path, int]] = {}
         # As in transformers, a single file wins over an index that an earlier save left behind.
         index = {} if (folder / SINGLE_FILE).exists() else read_index(folder)
         for file in sorted(set(index.values())) or [SINGLE_FILE]:
             path = folder / file
-            if not path.is_file():
-                raise CheckpointError(_absent(path, indexed=bool(index)))
-            header, data_start = _read_header(path)
+            try:
+                if not path.is_file():
+                    raise CheckpointError(_absent(path, indexed=bool(index)))
+                header, data_start = _read_header(path, strict=strict)
+            except CheckpointError:
+                if strict or not index:
+                    raise
+                continue
             if twice := header.keys() & tensors.keys():
                 raise CheckpointError(f"{path} repeats tensors of another shard: {some_of(twice)}.")
             for name, entry in header.items():
                 tensors[name] = TensorInfo(entry["dtype"], tuple(entry["shape"]))
                 self._offsets[name] = (path, data_start + entry["data_offsets"][0])
-        super().__init__(leaves, carried, tensors, folder)
+        super().__init__(leaves, carried, tensors, folder, strict=strict)
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
         (path, offset), info = self._offsets[name], self.tensors[name]
@@ -96,7 +101,7 @@ def _absent(path: Path, *, indexed: bool) -> str:
     return f"{path.parent} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickle and GGUF weights are not read."
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+def _read_header(path: Path, *, strict: bool) -> tuple[dict[str, Any], int]:
     size = path.stat().length
     with path.open("rb") as file:
         prefix = file.read(8)
@@ -107,7 +112,8 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     try:
         header = json.loads(text)
         header.pop("__metadata__", None)
-        _check_offsets(header, size - 8 - length)
+        if strict:
+            _check_offsets(header, size - 8 - length)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{path} is truncated or corrupt ({size:,} bytes; {error}). Download it again.") from None
     return header, 8 + length

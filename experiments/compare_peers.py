@@ -1,83 +1,120 @@
-"""Prefill and decode speed on CPU beside transformers, on the same weights and prompt, in one run.
+"""Speed on CPU beside llama.cpp and transformers, on the same weights, threads and prompts, in one run.
 
-Needs the parity extra. The engines take turns within each round, so that a noisy machine affects all alike.
+Needs the peers extra. The engines take turns within each round, so that a noisy machine affects all alike.
+Each has a process of its own, since their thread libraries slow each other down in one.
 """
 
 import argparse
 import json
 import platform
-import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
+from importlib.metadata import version
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
-import torch
-import transformers
+from peers import LlamaCpp, Run, transformers_run, write_gguf
 
-import jaxllm
-
-Generate = Callable[[list[int], int], object]
-
-
-def ours(model: str) -> tuple[str, Generate]:
-    lm = jaxllm.load(model)
-
-    def generate(prompt: list[int], tokens: int) -> object:
-        return lm.generate(prompt, max_new_tokens=tokens, temperature=0, ignore_eos=True)
-
-    return f"jaxllm {lm.model.dtype}", generate
-
-
-def peer(model: str, dtype: str) -> tuple[str, Generate]:
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).eval()
-
-    @torch.inference_mode()
-    def generate(prompt: list[int], tokens: int) -> object:
-        ids = torch.tensor([prompt])
-        mask = torch.ones_like(ids)
-        return loaded.generate(ids, attention_mask=mask, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
-
-    return f"transformers {dtype}", generate
+LONG, SHORT, ROWS = 512, 128, 16  # one long prompt, and a batch of short ones
+COLUMNS = (f"prefill {LONG}", "decode x1", f"decode x{ROWS}")
+RATIOS = {
+    "BF16 / llama.cpp BF16": ("jaxllm BF16", ["llama.cpp BF16"]),
+    "int8 / llama.cpp Q8_0": ("jaxllm int8", ["llama.cpp Q8_0"]),
+    "BF16 / transformers' best": ("jaxllm BF16", ["transformers float32", "transformers bfloat16"]),
+}
+ENGINES = (
+    "jaxllm BF16",
+    "jaxllm int8",
+    "llama.cpp BF16",
+    "llama.cpp Q8_0",
+    "transformers float32",
+    "transformers bfloat16",
+)
+PROBE = [list(range(100, 132))]
 
 
-def speeds(generate: Generate, prompt: list[int], new_tokens: int) -> dict[str, float]:
-    """Tokens a second. Decode is the extra time that `new_tokens` more take."""
-    seconds = []
-    for tokens in (1, 1 + new_tokens):
-        start = time.perf_counter()
-        generate(prompt, tokens)
-        seconds.append(time.perf_counter() - start)
-    return {"prefill": len(prompt) / seconds[0], "decode": new_tokens / (seconds[1] - seconds[0])}
+def convert(model: str, folder: Path) -> None:
+    """Writes llama.cpp's files, and the logits by which it is checked to hold the same model."""
+    import torch
+    import transformers
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+    np.save(folder / "logits.npy", loaded(torch.tensor(PROBE)).logits[0, -1].detach().numpy())
+    for kind in ("BF16", "Q8_0"):
+        write_gguf(loaded, folder / kind, kind)
+
+
+@cache
+def opened(engine: str, model: str, folder: Path, threads: int, length: int) -> list[tuple[Run, Run]]:
+    """For one row and for the batch, in each of the settings that may be the engine's best."""
+    name, kind = engine.split()
+    if name == "jaxllm":
+        import jaxllm
+        from jaxllm.analysis.bench import timed_run
+
+        quantize = "int8" if kind == "int8" else None
+        lm = jaxllm.load(model, dtype="bfloat16", quantize=quantize, max_batch_size=ROWS, max_length=length)
+        return [(partial(timed_run, lm),) * 2]
+    if name == "transformers":
+        import torch
+        import transformers
+
+        torch.set_num_threads(threads)
+        return [(transformers_run(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=kind)),) * 2]
+    start = partial(LlamaCpp, folder / kind, threads, length)
+    one = start(1, flash=True)
+    assert np.corrcoef(one.logits(PROBE)[0], np.load(folder / "logits.npy"))[0, 1] > 0.99, "it holds another model"
+    return [(one, start(ROWS, flash=True)), (start(1, flash=False), start(ROWS, flash=False))]
+
+
+def speeds(seed: int, new_tokens: int, *engine: Any) -> list[list[float]]:
+    """Tokens a second in each setting. The prompts are new in each round, so that no engine can reuse a prefix."""
+    rng, rows = np.random.default_rng(seed), []
+    prompts = [rng.integers(100, 4000, shape).tolist() for shape in ((1, LONG), (ROWS, SHORT))]
+    for runs in opened(*engine, LONG + new_tokens + 1):
+        time.sleep(0.3)  # for the last engine's threads to stop spinning
+        one, batch = (run(own, new_tokens) for run, own in zip(runs, prompts, strict=True))
+        rows.append([LONG / one["prefill"], new_tokens / one["decode"], ROWS * new_tokens / batch["decode"]])
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
 
-    engines = dict([ours(args.model), peer(args.model, "float32"), peer(args.model, "bfloat16")])
-    prompt = np.random.default_rng(0).integers(100, 4000, args.prompt_tokens).tolist()
-    rounds = [
-        {name: speeds(generate, prompt, args.new_tokens) for name, generate in engines.items()}
-        for _ in range(1 + args.rounds)
-    ][1:]  # the first one warms up
-    phases = ("prefill", "decode")
-    medians = {name: {p: statistics.median(r[name][p] for r in rounds) for p in phases} for name in engines}
-    own, *peers = medians.values()
-    ratios = {phase: own[phase] / max(other[phase] for other in peers) for phase in phases}
-    versions = f"Python {platform.python_version()}, JAX {jax.__version__}, transformers {transformers.__version__}"
+    from jaxllm.kernels.native.build import thread_count
+
+    rounds: dict[str, list[Any]] = {engine: [] for engine in ENGINES}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        processes = {x: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for x in ENGINES}
+        processes[ENGINES[-1]].submit(convert, args.model, Path(folder)).result()
+        for seed in range(1 + args.rounds):  # the first one warms up
+            for engine, process in processes.items():
+                which = (engine, args.model, Path(folder), thread_count())
+                rounds[engine].append(process.submit(speeds, seed, args.new_tokens, *which).result())
+    table = {engine: np.median(own[1:], axis=0).max(axis=0).tolist() for engine, own in rounds.items()}
+    ratios = {
+        label: [table[own][at] / max(table[peer][at] for peer in peers) for at in range(3)]
+        for label, (own, peers) in RATIOS.items()
+    }
+    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "llama-cpp-python", "transformers"))
+    setting = f"{args.model}, {thread_count()} threads, Python {platform.python_version()}, {packages}"
     if args.json:
-        print(json.dumps({"versions": versions, "tokens_per_second": medians, "ratio_to_best_peer": ratios}))
+        print(json.dumps({"setting": setting, "columns": COLUMNS, "tokens_per_second": table, "ratios": ratios}))
         return
-    print(f"{versions}\n{'tokens a second':24}{'prefill':>9}{'decode':>9}")
-    for name, row in medians.items():
-        print(f"{name:24}{row['prefill']:9.0f}{row['decode']:9.1f}")
-    print(f"{'ratio to the best peer':24}{ratios['prefill']:9.2f}{ratios['decode']:9.2f}")
+    print(setting, f"\n{'tokens a second':26}", *(f"{column:>12}" for column in COLUMNS))
+    for rows, digits in ((table, 1), (ratios, 2)):
+        for name, row in rows.items():
+            print(f"{name:26}", *(f"{value:12.{digits}f}" for value in row))
 
 
 if __name__ == "__main__":

@@ -34,11 +34,11 @@ class Noise(Weights):
         return self.generator.integers(0, 2**16, index_shape(index), np.uint16).view(DTYPES["BF16"])
 
 
-def write_source(folder: Path, layers: int) -> None:
+def write_source(folder: Path, layers: int, values: type[Noise] = Noise) -> None:
     config = read_json(config_path("plamo3-31b")) | {"num_hidden_layers": layers}
     leaves = tensor_mapping(describe(config, "preset"))
     tensors = {name: TensorInfo("BF16", shape) for name, shape in tensor_shapes(leaves).items()}
-    write_safetensors(Noise(leaves, "", tensors, "noise"), folder, lambda _: None)
+    write_safetensors(values(leaves, "", tensors, "noise"), folder, lambda _: None)
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from jaxllm.checkpoints.convert import convert, export
     from jaxllm.hosts import init_hosts
     from jaxllm.inference.functional import decode, init_cache, prefill
-    from jaxllm.inference.request import Completion
+    from jaxllm.inference.request import Completion, Scores
 
 __all__ = [
     "Completion",
     "JaxLLMError",
     "LanguageModel",
+    "Scores",
     "convert",
     "decode",
     "export",
@@ -33,7 +34,7 @@ _EXPORTS = {
     "checkpoints.convert": ("convert", "export"),
     "hosts": ("init_hosts",),
     "inference.functional": ("decode", "init_cache", "prefill"),
-    "inference.request": ("Completion",),
+    "inference.request": ("Completion", "Scores"),
 }
 
 

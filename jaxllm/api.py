@@ -1,6 +1,7 @@
 """`load`, and the object that it returns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, overload
 
@@ -12,14 +13,18 @@ from jaxtyping import Array, Float, Int
 from jaxllm import hosts
 from jaxllm.checkpoints.fill import fill_from, fill_randomly
 from jaxllm.checkpoints.source import Location, Origin, find_folder, open_config, open_source
-from jaxllm.errors import JaxLLMError
+from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.compile_cache import enable_compile_cache
+from jaxllm.inference.drafting import LOOKUP, checked_draft_tokens
 from jaxllm.inference.engine import Engine
-from jaxllm.inference.options import GenerationDefaults, generation_defaults
-from jaxllm.inference.placement import Placement, place
-from jaxllm.inference.request import Completion
+from jaxllm.inference.intake import Intake
+from jaxllm.inference.placement import Placement, Wanted, place
+from jaxllm.inference.request import Completion, Scores
+from jaxllm.inference.seeing import Eyes
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
+from jaxllm.media.parts import listed_media
 from jaxllm.model.decoder import Decoder
+from jaxllm.shapes import Storage
 from jaxllm.sharding import on_mesh, sharding_for, to_ambient_mesh
 from jaxllm.text.chat_template import Messages
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
@@ -27,18 +32,18 @@ from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
 Prompt = str | Sequence[int]
 
 _logits = jax.jit(Decoder.__call__)
-_block_outputs = jax.jit(lambda model, tokens: model.forward(tokens).block_outputs)
+_block_outputs = jax.jit(lambda model, tokens, pictures: model.forward(tokens, pictures=pictures).block_outputs)
 
 
 class LanguageModel:
     """A model on its devices, with its tokenizer and engine. `load` and `random_model` make one."""
 
-    def __init__(
-        self, placement: Placement, origin: Origin, tokenizer: Tokenizer | None, defaults: GenerationDefaults
-    ) -> None:
-        self._model, self.max_batch_size, self.max_length = placement
-        self.tokenizer, self._origin = tokenizer, origin
-        self._engine = Engine(self._model, tokenizer, defaults, placement.slots, placement.max_length)
+    def __init__(self, placement: Placement, origin: Origin, intake: Intake, guesses: int) -> None:
+        self._model, self.max_batch_size, self.max_length = placement.models[0], placement.slots, placement.max_length
+        self.tokenizer, self._origin = intake.tokenizer, origin
+        self._intake = replace(intake, max_length=self.max_length)
+        self._eyes = Eyes(self._model, origin, placement.room)
+        self._engine = Engine(placement, self._intake, self._eyes, guesses)
 
     @property
     def model(self) -> Decoder:
@@ -49,13 +54,33 @@ class LanguageModel:
     def mesh(self) -> Mesh:
         return self._model.backend.mesh
 
-    def logits(self, token_ids: Int[Any, "batch time"]) -> Float[Array, "batch time vocab"]:
-        """In float32, at every position, without a cache."""
-        return self._run(_logits, token_ids)
+    def logits(
+        self, token_ids: Int[Any, "batch time"], *, images: Any = None, videos: Any = None
+    ) -> Float[Array, "batch time vocab"]:
+        """In float32, at every position, without a cache. Rows that pictures make unequal are padded on the right."""
+        return self._run(_logits, token_ids, images, videos)
 
-    def block_outputs(self, token_ids: Int[Any, "batch time"]) -> Float[Array, "layers batch time dim"]:
+    def block_outputs(
+        self, token_ids: Int[Any, "batch time"], *, images: Any = None, videos: Any = None
+    ) -> Float[Array, "layers batch time dim"]:
         """The residual stream after each layer."""
-        return self._run(_block_outputs, token_ids)
+        return self._run(_block_outputs, token_ids, images, videos)
+
+    @overload
+    def score(self, texts: Prompt) -> Scores: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def score(self, texts: Sequence[Prompt]) -> list[Scores]: ...
+
+    def score(self, texts: Any) -> Scores | list[Scores]:
+        """The log-probability of each token but the first, for one text or a list. The logits never exist whole."""
+        single = _is_one_prompt(texts)
+        listed = [texts] if single else list(texts)
+        requests = self._intake.prepare(listed, [{"max_new_tokens": 0, "logprobs": 1}] * len(listed), scored=True)
+        with self._engine.running(requests):
+            for request in requests:
+                self._engine.wait(request)
+        return requests[0].scores() if single else [request.scores() for request in requests]
 
     @overload
     def generate(self, prompts: Prompt, **options: Any) -> Completion: ...
@@ -64,18 +89,23 @@ class LanguageModel:
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]: ...
 
     def generate(self, prompts: Any, **options: Any) -> Completion | list[Completion]:
-        """One completion for one prompt, as text or ids, and a list for a list. Every prompt is checked first."""
+        """One completion for one prompt, as text or ids, and a list for a list. Every prompt is checked first.
+
+        Besides the sampling options, it takes `images` and `videos`: for a list of prompts, a list with each one's own.
+        """
         single = _is_one_prompt(prompts)
         listed = [prompts] if single else list(prompts)
-        requests = self._engine.prepare(listed, [options] * len(listed))
+        images, videos = (_for_each(len(listed), x, options.get(x), single=single) for x in ("images", "videos"))
+        own = [options | {"images": x, "videos": y} for x, y in zip(images, videos, strict=True)]
+        requests = self._intake.prepare(listed, own)
         with self._engine.running(requests):
             completions = [self._engine.wait(request) for request in requests]
         return completions[0] if single else completions
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its slot."""
-        self._need_tokenizer()
-        requests = self._engine.prepare([prompt], [options])  # here, so that a bad prompt fails at the call
+        self._intake.need_tokenizer()
+        requests = self._intake.prepare([prompt], [options])  # here, so that a bad prompt fails at the call
 
         def pieces() -> Iterator[str]:
             with self._engine.running(requests):
@@ -83,22 +113,24 @@ class LanguageModel:
 
         return pieces()
 
-    def chat(self, messages: Messages, **options: Any) -> Completion:
+    def chat(self, messages: Messages, *, images: Any = None, videos: Any = None, **options: Any) -> Completion:
         """The assistant's next turn, through the checkpoint's chat template."""
-        return self.generate(self._need_tokenizer().encode_chat(messages), **options)
+        ids, media = self._intake.chat_ids(messages, listed_media(images, videos))
+        return self.generate(ids, images=media["image"], videos=media["video"], **options)
 
-    def _need_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise JaxLLMError(f"This model {NO_TOKENIZER}. Use generate with token ids.")
-        return self.tokenizer
-
-    def _run(self, program: Callable[..., Array], token_ids: Any) -> Array:
+    def _run(self, program: Callable[..., Array], token_ids: Any, images: Any, videos: Any) -> Array:
         ids, spec = integer_array(token_ids, "token_ids", ("batch", "time")), self._model.spec
         check_vocabulary(ids, spec.vocab_size)
         if ids.shape[1] > spec.context_length:
             raise JaxLLMError(f"token_ids has {ids.shape[1]} tokens a row, and the context is {spec.context_length}.")
+        given = (_for_each(len(ids), name, x, single=False) for name, x in (("images", images), ("videos", videos)))
+        intake = replace(self._intake, max_length=spec.context_length)
+        rows = [intake.plain(row, listed_media(*own), replies=False) for row, *own in zip(ids, *given, strict=True)]
+        width = max(len(row.ids) for row in rows)
+        placed = [(at, *picture) for at, row in enumerate(rows) for picture in row.pictures]
         with on_mesh(self.mesh):
-            result = program(self._model, ids.astype(np.int32))
+            padded = np.array([row.ids + [0] * (width - len(row.ids)) for row in rows], np.int32)
+            result = program(self._model, padded, self._eyes.see(placed, len(rows), width) if placed else None)
             if hosts.count() > 1:  # so that every host can read it
                 result = jax.device_put(result, sharding_for(self.mesh))
         return to_ambient_mesh(result)
@@ -115,6 +147,12 @@ def load(
     base: Location | None = None,
     window: int | None = None,
     unstacked: bool | None = None,
+    quantize: str | None = None,
+    kv_dtype: str | None = None,
+    draft: Location | None = None,
+    draft_tokens: int | None = None,
+    prefix_cache_gib: float | None = None,
+    image_tokens: int | None = None,
 ) -> LanguageModel:
     """Loads a hub id, a Hugging Face folder, a converted checkpoint or a training run onto the devices.
 
@@ -122,28 +160,40 @@ def load(
     many requests run at once. `window` is the keys that a local query sees, and overrides the checkpoint.
     `revision` of a run is a step. `base` is the model to merge a run's adapters into, if not the one they name.
     `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
+    `quantize` and `kv_dtype` may be "int8", for the weights and the cache. `draft` is a smaller model, or "lookup",
+    that guesses `draft_tokens` ahead. `prefix_cache_gib` is memory in which to keep prefixes for reuse.
+    `image_tokens` is the most that an image becomes.
     """
     hosts.init_hosts()
     enable_compile_cache()
     with hosts.together():
         opened = open_source(source, revision, window, base)
-        origin = Origin(opened.description, opened, opened.folder)
-        config, tokenizer = opened.description.portable_config, read_tokenizer(opened.folder)
-        defaults = generation_defaults(origin.generation_config(), config, tokenizer.eos_id if tokenizer else None)
+        intake, config = Intake.of(opened.origin, image_tokens=image_tokens), opened.description.portable_config
+        guesses = checked_draft_tokens(draft, draft_tokens)
+        with blaming("The draft"):
+            sources = [opened] if draft is None or draft == LOOKUP else [opened, open_source(draft)]
+        quantize = opened.description.quantize if quantize is None else quantize
+        storage = Storage.of(quantize, kv_dtype, guesses)
+        wanted = [
+            Wanted(x.description.spec, replace(storage, int8_weights=bool(quantize or x.description.quantize)))
+            for x in sources
+        ]
     placement = place(
-        opened.description.spec,
+        wanted,
         dtype=dtype,
         mesh=mesh,
         max_length=max_length,
         max_batch_size=max_batch_size,
         unstacked=unstacked,
+        prefix_cache_gib=prefix_cache_gib,
         stored_as_bfloat16=(config.get("dtype") or config.get("torch_dtype")) == "bfloat16",
     )
     with hosts.together():
-        weights = opened.open_weights()
+        weights = [each.open_weights() for each in sources]
     with hosts.together():  # apart, so that a host that lacks a file is heard of before the others read theirs
-        fill_from(placement.model, weights, opened.description)
-    return LanguageModel(placement, origin, tokenizer, defaults)
+        for model, own, each in zip(placement.models, weights, sources, strict=True):
+            fill_from(model, own, each.description)
+    return LanguageModel(placement, opened.origin, intake, guesses)
 
 
 def random_model(
@@ -156,6 +206,12 @@ def random_model(
     max_batch_size: int | None = None,
     window: int | None = None,
     unstacked: bool | None = None,
+    quantize: str | None = None,
+    kv_dtype: str | None = None,
+    draft: Location | Mapping[str, Any] | None = None,
+    draft_tokens: int | None = None,
+    prefix_cache_gib: float | None = None,
+    image_tokens: int | None = None,
 ) -> LanguageModel:
     """A model with random weights and no tokenizer, from a preset's name, a config, or a path or hub id of one."""
     if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
@@ -164,20 +220,26 @@ def random_model(
     enable_compile_cache()
     with hosts.together():
         description = open_config(config, window=window)
+        origin = Origin(description, seed=int(seed))
+        intake = Intake.of(origin, image_tokens=image_tokens)
+        guesses = checked_draft_tokens(draft, draft_tokens)
+        with blaming("The draft"):
+            specs = [description.spec, *([] if draft is None or draft == LOOKUP else [open_config(draft).spec])]
+        wanted = [Wanted(spec, Storage.of(quantize, kv_dtype, guesses)) for spec in specs]
     placement = place(
-        description.spec,
+        wanted,
         dtype=dtype,
         mesh=mesh,
         max_length=max_length,
         max_batch_size=max_batch_size,
         unstacked=unstacked,
+        prefix_cache_gib=prefix_cache_gib,
         stored_as_bfloat16=True,
     )
-    with on_mesh(placement.model.backend.mesh):
-        fill_randomly(placement.model, seed)
-    return LanguageModel(
-        placement, Origin(description), None, generation_defaults({}, description.portable_config, None)
-    )
+    for model in placement.models:
+        with on_mesh(model.backend.mesh):
+            fill_randomly(model, seed)
+    return LanguageModel(placement, origin, intake, guesses)
 
 
 def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenizer:
@@ -185,6 +247,20 @@ def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenize
     if (tokenizer := read_tokenizer(find_folder(source, revision)[0])) is None:
         raise JaxLLMError(f"{source} {NO_TOKENIZER}.")
     return tokenizer
+
+
+def _for_each(prompts: int, name: str, given: Any, *, single: bool) -> list[Any]:
+    """Each prompt's images or videos. Those of a lone prompt need no list around them."""
+    if given is None:
+        return [None] * prompts
+    listed = isinstance(given, list | tuple)
+    if single or (prompts == 1 and not (listed and len(given) == 1)):
+        return [given]
+    if not listed or len(given) != prompts:
+        raise JaxLLMError(
+            f"{name} must be a list with an entry for each of the {prompts} prompts: one, a list or None."
+        )
+    return list(given)
 
 
 def _is_one_prompt(prompts: Any) -> bool:

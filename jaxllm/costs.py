@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from jaxllm.hardware import Hardware
 from jaxllm.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
-from jaxllm.shapes import RING_AXES, Layout, Lora, block_layouts, parameter_layouts, ring_shape
-from jaxllm.spec import BlockSpec, ModelSpec
+from jaxllm.shapes import PLAIN, RING_AXES, Layout, Lora, Storage, block_layouts, parameter_layouts, ring_shape
+from jaxllm.spec import BlockSpec, ModelSpec, VisionSpec
 
 USABLE = 0.95  # of a device's memory; the rest is for a step's activations and the compiled programs
 ONE_DEVICE: Sizes = dict.fromkeys(MESH_AXES, 1)
@@ -24,6 +24,17 @@ class Workload:
     train: bool = False
     lora: Lora | None = None
     remat: bool = True
+    storage: Storage = PLAIN
+
+    def weight_bytes(self, sizes: Sizes, layout: Layout) -> int:
+        """Of one parameter, on one device."""
+        if self.storage.int8_weights and layout.quantizes:
+            return shard_items(sizes, *layout) + 4 * shard_items(sizes, *layout.scales)
+        return self.itemsize * shard_items(sizes, *layout)
+
+    def head_bytes(self, dim: int) -> int:
+        """Of one head's key and value at one position."""
+        return 2 * (dim + 4 if self.storage.int8_cache else dim * self.itemsize)
 
 
 class Memory(NamedTuple):
@@ -60,10 +71,15 @@ def active_parameter_count(spec: ModelSpec) -> int:
     return parameter_count(spec) - round(sum(math.prod(m.shape) * n * (1 - share) for m, n, share in _matrices(spec)))
 
 
-def weights_read(spec: ModelSpec, rows: int = 1, sizes: Sizes = ONE_DEVICE) -> float:
-    """Values that a device multiplies by in a step: the blocks' matrices and the head, with routing taken as even."""
+def weights_read(spec: ModelSpec) -> float:
+    """Values that a token is multiplied by: the blocks' matrices and the head."""
+    return sum(math.prod(m.shape) * n * share for m, n, share in _matrices(spec))
+
+
+def weight_bytes_read(spec: ModelSpec, work: Workload, tokens: int, sizes: Sizes = ONE_DEVICE) -> float:
+    """By one device in a step of that many tokens, with routing taken as even."""
     gathered = {**sizes, "fsdp": 1}
-    return sum(shard_items(gathered, *m) * n * (1 - (1 - share) ** rows) for m, n, share in _matrices(spec))
+    return sum(work.weight_bytes(gathered, m) * n * (1 - (1 - share) ** tokens) for m, n, share in _matrices(spec))
 
 
 def attention_flops(spec: ModelSpec, length: int) -> int:
@@ -76,43 +92,50 @@ def decode_flops(spec: ModelSpec, length: int) -> int:
     return round(2 * weights_read(spec)) + attention_flops(spec, length)
 
 
+def prefill_flops(spec: ModelSpec, length: int) -> int:
+    """Of a whole prompt, of which only the last token meets the head."""
+    head = 2 * (spec.head_rows or spec.vocab_size) * spec.dim
+    return round(length * (_forward_flops(spec, length) - head) + head)
+
+
 def train_flops(spec: ModelSpec, length: int) -> int:
     """A token's share of the forward and backward passes over a row of `length`, without rematerialisation."""
-    flops = 2 * weights_read(spec)
-    for block, layers in spec.stacks:
-        layer, most = block.attention, block.attention.keys_seen(length)
-        flops += 4 * layer.heads * layer.head_dim * len(layers) * most * (1 - (most - 1) / (2 * length))
-    return round(3 * flops)
+    return round(3 * _forward_flops(spec, length))
 
 
-def cache_items(spec: ModelSpec, length: int) -> int:
+def cache_bytes_read(spec: ModelSpec, work: Workload) -> int:
     """The keys and values that one row needs, all of which a decode step reads. No padding or copy is counted."""
     layers = ((stack.block.attention, len(stack.layers)) for stack in spec.stacks)
-    return sum(2 * layer.kv_heads * layer.head_dim * layer.keys_seen(length) * count for layer, count in layers)
+    return sum(x.kv_heads * work.head_bytes(x.head_dim) * x.keys_seen(work.length) * count for x, count in layers)
+
+
+def held_bytes(spec: ModelSpec | VisionSpec, sizes: Sizes, work: Workload) -> int:
+    """Of the weights, on each device."""
+    return sum(work.weight_bytes(sizes, layout) for layout in parameter_layouts(spec).values())
 
 
 def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1) -> Memory:
     """`lanes` is the multiple to which the cache pads a head."""
-    held, gathered = _held(spec, sizes), 0
+    held, gathered = held_bytes(spec, sizes, work), 0
     if sizes["fsdp"] > 1:  # the matrix in use and the next one
-        gathered = 2 * work.itemsize * max(shard_items({**sizes, "fsdp": 1}, *m) for m, _, _ in _matrices(spec))
+        gathered = 2 * max(work.weight_bytes({**sizes, "fsdp": 1}, m) for m, _, _ in _matrices(spec))
     if work.train:
-        trained, frozen = _trained(spec, sizes, work), work.itemsize * held if work.lora else 0
+        trained, frozen = _trained(spec, sizes, work), held if work.lora else 0
         return Memory(frozen + 4 * trained, 0, 12 * trained, 4 * gathered + _activation_bytes(spec, sizes, work))
-    rings = (ring_shape(stack, sizes, work.batch_size, work.length, lanes) for stack in spec.stacks)
-    cache = sum(2 * work.itemsize * shard_items(sizes, shape, RING_AXES) for shape in rings)
-    return Memory(work.itemsize * held, cache, 0, gathered)
+    rings = (ring_shape(x, sizes, work.batch_size, work.length, lanes, work.storage.slack) for x in spec.stacks)
+    cache = sum(work.head_bytes(shape[-1]) * shard_items(sizes, shape[:-1], RING_AXES[:-1]) for shape in rings)
+    return Memory(held, cache, 0, gathered)
 
 
 def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware) -> StepTime:
     dp, fsdp, tp = (sizes[name] for name in MESH_AXES)
     tokens = _rows(sizes, work) * (work.length if work.train else 1)
     layers = sum(len(stack.layers) for stack in spec.stacks)
-    gathered = work.itemsize * _held(spec, {**sizes, "fsdp": 1})
+    gathered = held_bytes(spec, {**sizes, "fsdp": 1}, work)
     # A pass has two all-reduces a layer over tp, and gathers each layer's weights over fsdp.
     network = 4 * layers * hardware.gather_seconds(work.itemsize * tokens * spec.dim, tp, tp)
     network += layers * hardware.gather_seconds(gathered / layers, fsdp, tp * fsdp)
-    read = work.itemsize * weights_read(spec, tokens, sizes)
+    read = weight_bytes_read(spec, work, tokens, sizes)
     if work.train:  # forward, forward again and backward, then an all-reduce of the gradients over dp
         read, flops = 3 * read, train_flops(spec, work.length) * (3 if work.lora else 4) / 3
         network = 3 * network + 2 * hardware.gather_seconds(4 * _trained(spec, sizes, work), dp, tp * fsdp * dp)
@@ -124,6 +147,15 @@ def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware)
 def fastest_first(spec: ModelSpec, candidates: list[Sizes], work: Workload, hardware: Hardware) -> list[Sizes]:
     """Those whose tp leaves the fast links come last, since the network's latency is only a guess."""
     return sorted(candidates, key=lambda x: (x["tp"] > hardware.linked, step_time(spec, x, work, hardware).bound))
+
+
+def _forward_flops(spec: ModelSpec, length: int) -> float:
+    """The mean over the tokens of a row."""
+    flops = 2 * weights_read(spec)
+    for block, layers in spec.stacks:
+        layer, most = block.attention, block.attention.keys_seen(length)
+        flops += 4 * layer.heads * layer.head_dim * len(layers) * most * (1 - (most - 1) / (2 * length))
+    return flops
 
 
 def _held(spec: ModelSpec, sizes: Sizes) -> int:

@@ -37,10 +37,10 @@ def validated(schema: type[Schema], values: Mapping[str, Any], where: str) -> Sc
     try:
         return schema.model_validate(values)
     except pydantic.ValidationError as error:
-        raise JaxLLMError(f"{where}: " + "; ".join(map(_describe, error.errors()))) from None
+        raise JaxLLMError(f"{where}: " + "; ".join(map(describe_fault, error.errors()))) from None
 
 
-def _describe(fault: Mapping[str, Any]) -> str:
+def describe_fault(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "missing":
         return f"{key} is missing"

@@ -1,14 +1,18 @@
-"""Reading the text files that people edit, whichever editor saved them."""
+"""Reading the text files that people edit, whichever editor saved them, and finding the cache folder."""
 
 import codecs
 import json
+import os
+import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 from etils.epath import Path
 
-from jaxllm.errors import JaxLLMError
+from jaxllm.errors import JaxLLMError, blaming
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_NOT_TEXT = (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip")
 
 
 def decode_text(data: bytes, origin: object) -> str:
@@ -48,6 +52,19 @@ def parse_json_object(line: str) -> dict[str, Any]:
     return value
 
 
+def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each line of a JSONL file, or any other file as one {"text": ...}, with the words that name it in an error."""
+    if path.suffix.lower() in _NOT_TEXT:
+        raise JaxLLMError(f"{path} is not plain text or JSONL. Convert it to one of them.")
+    if path.suffix.lower() not in JSONL_SUFFIXES:
+        yield str(path), {"text": read_text(path)}
+        return
+    for where, line in read_lines(path).items():
+        with blaming(where):
+            record = parse_json_object(line)
+        yield where, record
+
+
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """The JSON object in a file. An optional file that is absent reads as empty."""
     if optional and not path.exists():
@@ -59,3 +76,10 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise JaxLLMError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value
+
+
+def cache_folder(name: str) -> pathlib.Path:
+    """One of jaxllm's, in the user's cache folder. Raises OSError or RuntimeError if there can be none."""
+    folder = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache") / "jaxllm" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

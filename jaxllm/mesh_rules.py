@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec import ModelSpec
+from jaxllm.spec import AttentionSpec, ModelSpec
 
 MESH_AXES = ("dp", "fsdp", "tp")
 
@@ -17,6 +17,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "mlp": ("tp",),
     "experts": ("tp",),  # whole experts, since a narrow one tiles badly when split
     "vocab": ("tp",),
+    "time": ("tp",),  # of the residual stream, in a long prefill
     None: (),
 }
 
@@ -44,9 +45,9 @@ def shard_items(sizes: Sizes, shape: Sequence[int], axes: Axes) -> int:
     return math.prod(shape) // math.prod(parts)
 
 
-def stored_kv_heads(kv_heads: int, sizes: Sizes) -> int:
+def stored_kv_heads(layer: AttentionSpec, sizes: Sizes) -> int:
     """KV heads are repeated until every device has whole ones, so that attention needs no collective."""
-    return math.lcm(kv_heads, sizes["tp"])
+    return math.lcm(layer.kv_heads, sizes["tp"] if layer.heads % sizes["tp"] == 0 else 1)
 
 
 def valid_sizes(spec: ModelSpec, devices: int) -> list[Sizes]:

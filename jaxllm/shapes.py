@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.mesh_rules import Axes, Sizes, stored_kv_heads
-from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec, NormSpec, Stack
+from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec, NormSpec, Stack, VisionSpec
 
-RING_AXES = ("batch", "heads", None, None)
+RING_AXES = (None, "batch", "heads", None, None)  # an int8 ring's scales have all but the last
 TPU_LANES = 128
 LORA_A, LORA_B = ".lora_a", ".lora_b"
 
@@ -24,8 +24,36 @@ class Layout(NamedTuple):
     def is_matrix(self) -> bool:
         return len(self.axes) > 1
 
+    @property
+    def quantizes(self) -> bool:
+        """Every matrix but a router, which is small, and whose choices would flip."""
+        return self.is_matrix and self.axes[0] is not None
+
+    @property
+    def scales(self) -> "Layout":
+        return Layout(self.shape[:-1], self.axes[:-1])
+
 
 Layouts = dict[str, Layout]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How weights and cache are held, besides the model's dtype."""
+
+    int8_weights: bool = False
+    int8_cache: bool = False
+    slack: int = 0  # positions that a local ring holds beyond its window, by which a row can be rolled back
+
+    @classmethod
+    def of(cls, quantize: str | None, kv_dtype: str | None = None, slack: int = 0) -> "Storage":
+        for name, value in (("quantize", quantize), ("kv_dtype", kv_dtype)):
+            if value is not None and not (isinstance(value, str) and value == "int8"):
+                raise JaxLLMError(f"{name} must be 'int8', or be left out, not {value!r}.")
+        return cls(quantize is not None, kv_dtype is not None, slack)
+
+
+PLAIN = Storage()
 
 
 @dataclass(frozen=True)
@@ -63,14 +91,18 @@ class Lora:
 
 
 @lru_cache(maxsize=32)
-def parameter_layouts(spec: ModelSpec) -> Layouts:
+def parameter_layouts(spec: ModelSpec | VisionSpec) -> Layouts:
     """By paths such as `blocks.0.mlp.gate`, which are those of the model's attributes."""
-    layouts = {"embedding": Layout((spec.vocab_size, spec.dim), ("vocab", "embed"))}
-    for place, (block, layers) in enumerate(spec.stacks):
-        for path, (shape, axes) in block_layouts(block, spec.dim).items():
-            layouts[f"blocks.{place}.{path}"] = Layout((len(layers), *shape), axes)
+    blocks = {
+        f"blocks.{place}.{path}": Layout((len(layers), *shape), axes)
+        for place, (block, layers) in enumerate(spec.stacks)
+        for path, (shape, axes) in block_layouts(block, spec.dim).items()
+    }
+    if isinstance(spec, VisionSpec):
+        return blocks | _tower_ends(spec)
+    embedding = {"embedding": Layout((spec.vocab_size, spec.dim), ("vocab", "embed"))}
     head = {"head": Layout((spec.head_rows, spec.dim), ("vocab", "embed"))} if spec.head_rows else {}
-    return layouts | _norms(spec.dim, final_norm=spec.final_norm) | head
+    return embedding | blocks | _norms(spec.dim, final_norm=spec.final_norm) | head
 
 
 def block_layouts(block: BlockSpec, dim: int) -> Layouts:
@@ -90,10 +122,11 @@ def block_layouts(block: BlockSpec, dim: int) -> Layouts:
     return layouts | ({"scale": Layout((1,), (None,))} if block.scaled else {})
 
 
-def ring_shape(stack: Stack, sizes: Sizes, batch_size: int, max_length: int, lanes: int) -> tuple[int, ...]:
+def ring_shape(stack: Stack, sizes: Sizes, batch_size: int, max_length: int, lanes: int, slack: int) -> tuple[int, ...]:
     """Of a stack's keys, and of its values. Heads are padded to a multiple of `lanes`."""
     layer = stack.block.attention
-    heads, capacity = stored_kv_heads(layer.kv_heads, sizes), ring_capacity(layer.keys_seen(max_length))
+    heads = stored_kv_heads(layer, sizes)
+    capacity = ring_capacity(min(layer.keys_seen(max_length) + slack, max_length))
     return len(stack.layers), batch_size, heads, capacity, layer.head_dim + -layer.head_dim % lanes
 
 
@@ -121,6 +154,15 @@ def _experts(spec: ExpertsSpec, dim: int) -> Layouts:
         **dict.fromkeys(("gate", "up"), Layout((spec.count, spec.width, dim), ("experts", None, "embed"))),
         "down": Layout((spec.count, dim, spec.width), ("experts", "embed", None)),
         **_norms(dim, router_norm=spec.norm, pre_norm=spec.norm, post_norm=spec.norm),
+    }
+
+
+def _tower_ends(spec: VisionSpec) -> Layouts:
+    return {
+        "patches": Layout((spec.dim, 3 * spec.patch**2), ("embed", None)),
+        "positions": Layout((2, spec.positions, spec.dim), (None, None, "embed")),
+        **dict.fromkeys(("centre", "gain") if spec.standardized else (), Layout((spec.dim,), (None,))),
+        "projection": Layout((spec.output_dim, spec.dim), (None, "embed")),
     }
 
 

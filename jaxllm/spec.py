@@ -36,6 +36,7 @@ class AttentionSpec:
     qk_norm: NormSpec | None = None
     value_norm_epsilon: float | None = None  # of an RMSNorm without a gain
     values_from_keys: bool = False  # no V projection: V is the K projection, before its norm and RoPE
+    two_way: bool = False  # whether the tokens of one image see each other
 
     def keys_seen(self, length: int) -> int:
         """By the last of `length` tokens."""
@@ -96,13 +97,17 @@ class ModelSpec:
         )
 
     @property
+    def layers(self) -> tuple[BlockSpec, ...]:
+        return self.period * self.repeats + self.tail
+
+    @property
     def window(self) -> int | None:
         """The local layers' window, or None if every layer is global."""
         return next((s.block.attention.window for s in self.stacks if s.block.attention.window), None)
 
     def unstacked(self) -> "ModelSpec":
         """The same model as one long period, so that each layer has arrays of its own and nothing is scanned."""
-        return replace(self, period=self.period * self.repeats + self.tail, repeats=1, tail=())
+        return replace(self, period=self.layers, repeats=1, tail=())
 
     def checked_length(self, max_length: int | None) -> int:
         """The `max_length` that was given, if the context allows it, or a modest default."""
@@ -122,6 +127,34 @@ class ModelSpec:
             return replace(block, attention=replace(block.attention, window=window)) if local else block
 
         return replace(self, period=tuple(map(changed, self.period)), tail=tuple(map(changed, self.tail)))
+
+
+class Markers(NamedTuple):
+    """Token ids. A picture is `begin`, then `image` or `video` for each of its tokens, then `end`."""
+
+    begin: int
+    end: int
+    image: int
+    video: int
+
+
+@dataclass(frozen=True)
+class VisionSpec:
+    """A tower that turns each square of `pool` x `pool` patches into a token of the text model."""
+
+    block: BlockSpec  # its RoPE is that of half a head: the first half turns with x, and the second with y
+    layers: int
+    dim: int
+    output_dim: int
+    patch: int  # pixels a side
+    pool: int
+    positions: int  # learned, along each axis
+    standardized: bool
+    markers: Markers
+
+    @property
+    def stacks(self) -> tuple[Stack, ...]:
+        return (Stack(self.block, range(self.layers)),)
 
 
 def split_into_periods(

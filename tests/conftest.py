@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import shutil
@@ -19,6 +20,7 @@ def pytest_configure(config):
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
         # Tiny models spend their time in LLVM. XLA's own passes, which decide what is copied, still run.
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+        gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects
     if not hasattr(config, "workerinput"):
         # A compile cache for this run alone: tests share programs, and the user's own cache is left as it is.
         folder = tempfile.mkdtemp(prefix="jaxllm-tests-")

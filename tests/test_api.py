@@ -10,6 +10,7 @@ import pytest
 import jaxllm
 from jaxllm.families.presets import config_path
 from jaxllm.inference import memory, placement
+from jaxllm.kernels.native import build
 from tests.support.checkpoints import LLAMA, PLAMO, write_llama
 from tests.support.models import load, refused
 
@@ -55,7 +56,8 @@ def test_defaults_shrink_to_fit_but_given_options_do_not(plamo, monkeypatch):
     [(True, "bfloat16", "bfloat16"), (False, "bfloat16", "float32"), (True, "float16", "float32")],
 )
 def test_default_dtype_on_cpu(tmp_path, monkeypatch, native, stored, expected):
-    monkeypatch.setattr(placement, "_cpu_multiplies_bfloat16", lambda: native)
+    monkeypatch.setattr(placement, "cpu_features", lambda: ["avx2"])
+    monkeypatch.setattr(build, "available", lambda: native)
     monkeypatch.setattr(placement, "_FITS_IN_CPU_CACHE", 0)
     assert jaxllm.load(write_llama(tmp_path, torch_dtype=stored), mesh="tp=1").model.dtype == expected
 
@@ -86,6 +88,7 @@ def test_bad_presets_and_ids(plamo):
         lm.logits([[0] * 1025])
 
 
+@pytest.mark.slow
 def test_inference_from_safetensors_stays_light_and_keeps_its_programs(plamo, tmp_path):
     script = (
         "import sys, jaxllm; jaxllm.load(sys.argv[1], mesh='tp=1').logits([[1, 2]]);"

@@ -18,6 +18,7 @@ from jaxllm.training.job import Job
 from jaxllm.training.loop import train
 from tests.support.checkpoints import read_tensors
 from tests.support.models import assert_close, load, refused
+from tests.support.server import client_of
 
 pytestmark = pytest.mark.slow
 PROMPTS = ["abc", "野家 ab", "hhh gf"]
@@ -51,7 +52,9 @@ def expected(plamo):
     return load(plamo, max_length=32, max_batch_size=1).generate(PROMPTS, max_new_tokens=8, ignore_eos=True)
 
 
-@pytest.mark.parametrize(("mesh", "converted"), [("tp=4", True), ("dp=2,tp=2", False)])
+@pytest.mark.parametrize(
+    ("mesh", "converted"), [("tp=4", True), pytest.param("dp=2,tp=2", False, marks=pytest.mark.exhaustive)]
+)
 def test_they_generate_what_one_device_does(plamo, expected, tmp_path, mesh, converted):
     source = jaxllm.convert(plamo, tmp_path / "orbax") if converted else plamo
     # The last prompt has no seed, and the hosts must still draw alike.
@@ -64,6 +67,7 @@ def test_they_generate_what_one_device_does(plamo, expected, tmp_path, mesh, con
     assert replies[:3] == [completion.token_ids for completion in expected]
 
 
+@pytest.mark.exhaustive
 def test_the_pod_script(plamo, expected):
     script = Path(__file__).parents[1] / "experiments" / "pod_inference.py"
     first, second = run(*[[script, plamo, *PROMPTS[:2], "--new-tokens", 8]] * 2)
@@ -89,6 +93,7 @@ print("share", sum(part.size for part in read) / sum(leaf.size for leaf in jax.t
     assert all(0.5 < float(out.split("share")[1].split()[0]) < 0.52 for out, _, _ in results)  # norms are whole
 
 
+@pytest.mark.exhaustive
 def test_they_train_as_one_device_does(plamo, tmp_path):
     (tmp_path / "data.txt").write_text("abc hg fed " * 20)
     recipe = {"model": str(plamo), "data": str(tmp_path / "data.txt"), "steps": 2, "batch_size": 4, "seq_length": 16}
@@ -129,6 +134,7 @@ def test_a_refusal_on_one_host_ends_both(plamo, tmp_path):
     assert "On host 1" in results[0][1]
 
 
+@pytest.mark.exhaustive
 def test_hosts_that_differ_are_refused(plamo):
     results = run(*([*GENERATE, plamo, "abc", "--temperature", value] for value in (0, 1)))
     assert [(code, "Host 1 differs" in err) for _, err, code in results] == [(1, True)] * 2
@@ -157,3 +163,27 @@ def test_bad_arguments(arguments, message):
 )
 def test_detection_reads_only_the_environment(environment, found):
     assert hosts._in_cluster(environment) == found
+
+
+def test_process_0_serves_and_a_signal_to_the_other_ends_both(plamo, expected):
+    command = [
+        "-m",
+        "jaxllm",
+        "serve",
+        plamo,
+        "--mesh",
+        "dp=2,tp=2",
+        "--max-length",
+        32,
+        "--max-batch-size",
+        2,
+        "--port",
+        0,
+    ]
+    with started(command, command) as processes:
+        client, options = client_of(processes[0]), {"model": str(plamo), "extra_body": {"ignore_eos": True}}
+        client.completions.create(prompt="a", max_tokens=30, n=8, stream=True, **options).close()
+        reply = client.completions.create(prompt=PROMPTS, max_tokens=8, temperature=0, **options)
+        assert [choice.text for choice in reply.choices] == [completion.text for completion in expected]
+        processes[1].terminate()
+        assert [process.wait(30) for process in processes] == [0, 0]

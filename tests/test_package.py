@@ -24,6 +24,7 @@ def test_a_wheel_and_a_git_install_each_convert_and_generate(plamo, tmp_path):
         flags = ["--mesh", "tp=1", "--max-length", "16", "--max-new-tokens", "4", "--ignore-eos", "--json"]
         report = json.loads(run("jaxllm", "generate", f"orbax-{number}", "abc", *flags))
         assert len(report["completions"][0]["token_ids"]) == 4
+        assert run("python", "-c", "from jaxllm.kernels.native import build; print(build.available())") == "True\n"
         assert "plamo3-31b" in run("python", "-c", "import jaxllm.families.presets as p; print(p.preset_names())")
         run("pip", "uninstall", "-q", "-y", "jaxllm")
     assert number == 1

@@ -53,6 +53,7 @@ def test_a_mesh_with_explicit_axes_in_any_order(plamo):
     assert_close(lm.logits(IDS), run_reference(plamo, IDS).logits)
 
 
+@pytest.mark.slow
 def test_under_the_users_ambient_mesh(plamo):
     mesh, expected = jax.make_mesh((2, 4), ("dp", "tp")), run_reference(plamo, IDS).logits
     with jax.set_mesh(mesh):

@@ -1,1 +1,1 @@
-"""Tools for checking a model, as opposed to running it."""
+"""Looking at a model: planning, timing, verifying, inspecting and evaluating it."""

@@ -1,5 +1,6 @@
 """What a model needs on given hardware, by arithmetic alone. It imports no JAX, so it answers at once."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from jaxllm.errors import JaxLLMError, optional_import
 from jaxllm.families.description import Description
 from jaxllm.hardware import GIB, Hardware
 from jaxllm.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
-from jaxllm.shapes import TPU_LANES
+from jaxllm.shapes import TPU_LANES, parameter_layouts
 from jaxllm.spec import ModelSpec
 
 _MOST_ROWS_A_DEVICE = 2**20
@@ -40,7 +41,7 @@ class Plan:
     def figures(self) -> dict[str, Any]:
         spec, work, sizes = self.description.spec, self.work, self.sizes
         memory, time = self._memory(sizes, work), costs.step_time(spec, sizes, work, self.hardware)
-        flops, row_cache = costs.decode_flops(spec, work.length), work.itemsize * costs.cache_items(spec, work.length)
+        flops, row_cache = costs.decode_flops(spec, work.length), costs.cache_bytes_read(spec, work)
         largest, largest_sizes = max(((self._largest_batch(s), s) for s in self.candidates), key=lambda pair: pair[0])
         return {
             "hardware": str(self.hardware),
@@ -48,6 +49,8 @@ class Plan:
             "batch_size": work.batch_size,
             "max_length": work.length,
             "train": work.train,
+            "int8_weights": work.storage.int8_weights,
+            "int8_cache": work.storage.int8_cache,
             "parameters": costs.parameter_count(spec),
             "active_parameters": costs.active_parameter_count(spec),
             "parameters_with_vision": self._parameters_with_vision(),
@@ -55,7 +58,7 @@ class Plan:
             "decode_flops_per_token": flops,
             "attention_flops_share": costs.attention_flops(spec, work.length) / flops,
             "train_flops_per_token": costs.train_flops(spec, work.length),
-            "weight_bytes_read_per_step": round(work.itemsize * costs.weights_read(spec, work.batch_size)),
+            "weight_bytes_read_per_step": round(costs.weight_bytes_read(spec, work, work.batch_size)),
             "kv_bytes_read_per_token": row_cache,
             "kv_cache_bytes": work.batch_size * row_cache,
             "mesh": spell_sizes(sizes),
@@ -71,10 +74,11 @@ class Plan:
         }
 
     def _parameters_with_vision(self) -> int | None:
-        """As publishers count: without the layers' scalars, which are not trained."""
-        spec, tower = self.description.spec, self.description.vision_parameters
-        scalars = sum(len(layers) for block, layers in spec.stacks if block.scaled)
-        return costs.parameter_count(spec) - scalars + tower if tower else None
+        """As publishers count: without the layers' scalars and the tower's statistics, which are not trained."""
+        if not (tower := self.description.tower):
+            return None
+        layouts = (item for spec in (self.description.spec, tower.spec) for item in parameter_layouts(spec).items())
+        return sum(math.prod(x.shape) for path, x in layouts if path.split(".")[-1] not in ("scale", "centre", "gain"))
 
     def _memory(self, sizes: Sizes, work: Workload) -> costs.Memory:
         return costs.device_memory(self.description.spec, sizes, work, TPU_LANES if self.hardware.chip.torus else 1)
@@ -90,14 +94,14 @@ class Plan:
         )
 
 
-def plot_caches(specs: dict[str, ModelSpec], itemsize: int, path: Path) -> None:
+def plot_caches(specs: dict[str, ModelSpec], work: Workload, path: Path) -> None:
     """One row's cache against its length, up to each model's context."""
     figure = optional_import("matplotlib.figure", "plot").Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
     for name, spec in specs.items():
         steps = (min(round(2 ** (power / 4)), spec.context_length) for power in range(28, 100))
         lengths = sorted({*steps, min(spec.window or spec.context_length, spec.context_length)})
-        axes.plot(lengths, [itemsize * costs.cache_items(spec, n) / GIB for n in lengths], label=name)
+        axes.plot(lengths, [costs.cache_bytes_read(spec, replace(work, length=n)) / GIB for n in lengths], label=name)
     axes.set_xscale("log", base=2)
     axes.set_yscale("log")
     axes.xaxis.set_major_formatter(lambda tokens, _: f"{tokens / 1024:g}K" if tokens >= 1024 else f"{tokens:g}")

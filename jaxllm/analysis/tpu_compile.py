@@ -22,10 +22,11 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
 from jaxllm.hardware import Hardware
 from jaxllm.inference.functional import decode, prefill
-from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
+from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights, suited
 from jaxllm.mesh_rules import Sizes
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.decoder import Decoder
+from jaxllm.shapes import PLAIN, Storage
 from jaxllm.sharding import build_mesh, sharding_for
 from jaxllm.spec import ModelSpec
 from jaxllm.training.batch import Batch
@@ -34,7 +35,7 @@ from jaxllm.training.step import make_step
 
 # libtpu asks a cloud metadata server unless these are set before it loads.
 _NO_METADATA = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_ACCELERATOR_TYPE": "v6e-8"}
-_INSTRUCTION = re.compile(r"= (bf16|f32)\[([\d,]+)\]\{([^}]*)\} ([\w-]+)\(")
+_INSTRUCTION = re.compile(r"= (s8|bf16|f32)\[([\d,]+)\]\{([^}]*)\} ([\w-]+)\(")
 _MOVES_NOTHING = ("parameter", "get-tuple-element", "bitcast")
 
 
@@ -60,12 +61,17 @@ def slice_devices(hardware: Hardware) -> list[jax.Device]:
 
 
 def model_on_slice(
-    spec: ModelSpec, hardware: Hardware, sizes: Sizes, dtype: DTypeLike, unstacked: bool | None = None
+    spec: ModelSpec,
+    hardware: Hardware,
+    sizes: Sizes,
+    dtype: DTypeLike,
+    unstacked: bool | None = None,
+    storage: Storage = PLAIN,
 ) -> Decoder:
     """The model as `load` would lay it out there."""
     mesh = build_mesh(sizes, slice_devices(hardware))
     apart = scanning_copies_weights(mesh) if unstacked is None else unstacked
-    return Decoder(spec.unstacked() if apart else spec, preferred_backend(mesh), dtype)
+    return Decoder(spec.unstacked() if apart else spec, suited(preferred_backend(mesh), storage), dtype, storage)
 
 
 def compile_step(step: Callable[..., Any], model: Decoder, tokens: tuple[int, ...], max_length: int) -> Compiled:
@@ -86,7 +92,9 @@ def compile_training(model: Decoder, description: Description, work: Workload) -
 def compiler_figures(plan: Plan, dtype: DTypeLike, unstacked: bool | None = None) -> dict[str, dict[str, Any]]:
     """Bytes on each device for each of the plan's programs, or why it cannot run."""
     work, (batch_size, max_length) = plan.work, (plan.work.batch_size, plan.work.length)
-    model = model_on_slice(plan.description.spec, plan.hardware, plan.sizes, dtype, False if work.train else unstacked)
+    model = model_on_slice(
+        plan.description.spec, plan.hardware, plan.sizes, dtype, False if work.train else unstacked, work.storage
+    )
     inference = {
         "decode": partial(compile_step, decode, model, (batch_size,), max_length),
         "prefill": partial(compile_step, prefill, model, (batch_size, max_length), max_length),
@@ -135,5 +143,5 @@ def copied_bytes(compiled: Compiled, model: Decoder, batch_size: int, max_length
             made = shape in weights and not inside_fusion and operation not in _MOVES_NOTHING
             copied = shape in rings and operation in ("copy", "copy-done")
             if (made or copied) and "S(" not in layout:  # S(n) is on-chip memory, into which reading is the point
-                total += math.prod(shape) * (2 if dtype == "bf16" else 4)
+                total += math.prod(shape) * int(dtype.lstrip("sbf")) // 8
     return total

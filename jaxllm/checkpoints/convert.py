@@ -1,6 +1,7 @@
 """Writing a checkpoint in the other format."""
 
 import json
+import math
 import pathlib
 from collections.abc import Callable
 from functools import partial
@@ -13,11 +14,13 @@ from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.safetensors_io import write_safetensors
 from checkpoints_convert.staging import MARKER, check_target, staged
 from jaxllm import hosts
-from jaxllm.checkpoints.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
+from jaxllm.checkpoints.manifest import MANIFEST_FILE, Manifest, Original
+from jaxllm.checkpoints.quantized import Narrowed
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Location, Source, open_source, side_files
 from jaxllm.errors import JaxLLMError
 from jaxllm.progress import progress_bar
+from jaxllm.shapes import Storage
 
 _STORED = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
@@ -30,12 +33,13 @@ def convert(
     window: int | None = None,
     base: Location | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
     """Writes `source` as an Orbax checkpoint at `target`, and returns that path. Without `dtype`, each is kept."""
     return _write_once(
-        "orbax", partial(open_source, source, revision, window, base), target, dtype, overwrite, progress
+        "orbax", partial(open_source, source, revision, window, base), target, dtype, quantize, overwrite, progress
     )
 
 
@@ -52,7 +56,7 @@ def export(
 ) -> Path:
     """As `convert`, to a Hugging Face folder."""
     return _write_once(
-        "safetensors", partial(open_source, source, revision, window, base), target, dtype, overwrite, progress
+        "safetensors", partial(open_source, source, revision, window, base), target, dtype, None, overwrite, progress
     )
 
 
@@ -75,11 +79,13 @@ def _write(
     open_it: Callable[[], Source],
     destination: Location,
     dtype: str | None,
+    quantize: str | None,
     overwrite: bool,
     progress: bool,
 ) -> str:
     if dtype is not None and dtype not in _STORED:
         raise JaxLLMError(f"dtype must be one of {', '.join(_STORED)}, not {dtype!r}.")
+    asked = Storage.of(quantize).int8_weights
     with as_refusals(f"write {destination}"):
         target, source = resolved(as_path(destination)), open_it()
         for needed in (
@@ -95,12 +101,19 @@ def _write(
             weights = weights.recast(_STORED[dtype])
             config = config | {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
         size = sum(info.nbytes for info in weights.tensors.values())
+        if int8 := asked or (kind == "orbax" and bool(source.manifest.quantize) and not dtype):
+            weights = Narrowed(weights, source.description)
+            size = sum(math.prod(leaf.shape) * weights.dtype(leaf).itemsize for leaf in weights.leaves)
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=2 if int8 else 1,
+            quantize="int8" if int8 else None,
             weights=kind,
             window=source.description.spec.window,
             tensors=weights.tensors if kind == "orbax" else {},
         )
+        if kind == "orbax" and not (int8 or dtype or source.step):
+            own = Original(source=source.name, revision=source.revision)
+            manifest.original = own if source.manifest.weights == "safetensors" else source.manifest.original
         write, label = (write_orbax, "Converting") if kind == "orbax" else (write_safetensors, "Exporting")
         with (
             staged(target, size + sum(path.stat().length for path in files), overwrite=overwrite) as folder,

@@ -1,10 +1,11 @@
-"""Giving a placed decoder its values. Each goes straight to its shards, and is never whole on one device."""
+"""Giving a placed model its values. Each goes straight to its shards, and is never whole on one device."""
 
 import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,48 +18,60 @@ from checkpoints_convert.blocks import Shape
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
 from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
+from jaxllm.checkpoints.quantized import Narrowed, stored_leaves
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.families.description import Description
+from jaxllm.kernels.int8 import Quantized, quantized
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.parameters import named_parameters
+from jaxllm.model.vision import VisionTower
 from jaxllm.shapes import parameter_layouts
 
 _READERS = 4  # the host holds one shard for each
+Bounds = tuple[tuple[int, ...], ...]
 
 
-def fill_from(model: Decoder, weights: Weights, description: Description) -> None:
-    """The model's layers may be stacked otherwise than the checkpoint's."""
-    parameters = {PREFIX + path: parameter for path, parameter in named_parameters(model).items()}
+def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any) -> None:
+    """From a Description or a Tower. The model's layers may be stacked otherwise than the checkpoint's."""
+    description, parameters = replace(description, spec=model.spec), named_parameters(model)
+    leaves = tensor_mapping(description)
+    paths = [leaf.path.removeprefix(PREFIX) for leaf in leaves]
+    empties, structure = jax.tree.flatten([parameters[path].get_value() for path in paths])
+    if model.storage.int8_weights:
+        weights, leaves = Narrowed(weights, description), stored_leaves(description)
 
-    def read_shard(leaf: Leaf, bounds: tuple[tuple[int, ...], ...], devices: list[jax.Device]) -> list[Array]:
-        shard = weights.read_leaf(leaf, tuple(slice(start, stop) for start, stop, _ in bounds), model.dtype)
+    def read_shard(leaf: Leaf, dtype: np.dtype, bounds: Bounds, devices: list[jax.Device]) -> list[Array]:
+        shard = weights.read_leaf(leaf, tuple(slice(start, stop) for start, stop, _ in bounds), dtype)
         return jax.block_until_ready([jax.device_put(shard, device) for device in devices])
 
     pool = ThreadPoolExecutor(_READERS)
     try:
         reads = []
-        for leaf in tensor_mapping(replace(description, spec=model.spec)):
-            sharding, holders = parameters[leaf.path].get_value().sharding, defaultdict(list)
-            for device, index in sharding.addressable_devices_indices_map(leaf.shape).items():
+        for leaf, empty in zip(leaves, empties, strict=True):
+            holders = defaultdict(list)
+            for device, index in empty.sharding.addressable_devices_indices_map(leaf.shape).items():
                 holders[tuple(part.indices(size) for part, size in zip(index, leaf.shape, strict=True))].append(device)
-            reads.append((leaf, sharding, [pool.submit(read_shard, leaf, *item) for item in holders.items()]))
+            reads.append([pool.submit(read_shard, leaf, empty.dtype, *item) for item in holders.items()])
         with as_refusals("read the weights"):
-            for leaf, sharding, futures in reads:
-                shards = [shard for future in futures for shard in future.result()]
-                parameters[leaf.path].set_value(jax.make_array_from_single_device_arrays(leaf.shape, sharding, shards))
+            shards = [[shard for future in futures for shard in future.result()] for futures in reads]
     finally:
         pool.shutdown(cancel_futures=True)
+    arrays = (
+        jax.make_array_from_single_device_arrays(x.shape, x.sharding, own)
+        for x, own in zip(empties, shards, strict=True)
+    )
+    for path, value in zip(paths, jax.tree.unflatten(structure, arrays), strict=True):
+        parameters[path].set_value(value)
 
 
-def fill_randomly(model: Decoder, seed: int) -> None:
+def fill_randomly(model: Decoder | VisionTower, seed: int) -> None:
     """Values that depend on the seed, not on mesh or stacking. Gains vary too, or a missing one would not show."""
     norms = (node for _, node in nnx.iter_graph(model) if isinstance(node, RMSNorm))
     offsets = {id(norm.weight): norm.spec.offset for norm in norms}
     for path, parameter in named_parameters(model).items():
-        empty, offset = parameter.get_value(), offsets.get(id(parameter), 0.0)
-        if parameter_layouts(model.spec)[path].is_matrix:
-            centre, radius = 0.0, (3 / empty.shape[-1]) ** 0.5
+        layout, offset = parameter_layouts(model.spec)[path], offsets.get(id(parameter), 0.0)
+        if layout.is_matrix:
+            centre, radius = 0.0, (3 / layout.shape[-1]) ** 0.5
         else:
             centre, radius = 0.0 if offset else 1.0, 0.2 * (offset or 1.0)
         names = [path]
@@ -66,7 +79,8 @@ def fill_randomly(model: Decoder, seed: int) -> None:
             _, place, name = path.split(".", 2)
             names = [f"{layer}.{name}" for layer in model.spec.stacks[int(place)].layers]
         entropy = np.array([[seed, zlib.crc32(name.encode())] for name in names], np.uint32)
-        parameter.set_value(_uniform(entropy, centre, radius, empty.shape, empty.dtype, empty.sharding))
+        shardings = jax.tree.map(lambda empty: empty.sharding, parameter.get_value())
+        parameter.set_value(_uniform(entropy, centre, radius, layout.shape, model.dtype, shardings))
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
@@ -76,8 +90,11 @@ def _uniform(
     radius: float,
     shape: Shape,
     dtype: jnp.dtype,
-    sharding: NamedSharding,
-) -> Float[Array, "..."]:
+    shardings: NamedSharding | Quantized,
+) -> Float[Array, "..."] | Quantized:
     keys, part = jax.random.wrap_key_data(entropy, impl="threefry2x32"), (shape[0] // len(entropy), *shape[1:])
     values = jax.vmap(lambda key: jax.random.uniform(key, part, jnp.float32, centre - radius, centre + radius))(keys)
-    return jax.lax.with_sharding_constraint(values.reshape(shape).astype(dtype), sharding)
+    values = values.reshape(shape).astype(dtype)
+    return jax.lax.with_sharding_constraint(
+        quantized(values) if isinstance(shardings, Quantized) else values, shardings
+    )

@@ -12,8 +12,15 @@ from jaxllm.files import read_json
 from jaxllm.shapes import Lora
 
 MANIFEST_FILE = "jaxllm.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read. Only a quantized checkpoint needs it, so others are written as 1.
 STEPS_FOLDER, STATE_ITEM, CARRIED_FOLDER = "checkpoints", "state", "carried"  # within a run
+
+
+class Original(BaseModel):
+    """The checkpoint that was converted, for `verify` to read."""
+
+    source: str
+    revision: str | None = None
 
 
 class Base(BaseModel):
@@ -25,10 +32,12 @@ class Base(BaseModel):
 
 
 class Manifest(BaseModel):
-    format_version: PositiveInt
+    format_version: PositiveInt = 1
     weights: Literal["orbax", "safetensors", "run"]
     window: PositiveInt | None = None  # keys that a local query sees, as settled when this was written
     tensors: dict[str, TensorInfo] = {}  # of Orbax weights: those that export writes
+    quantize: Literal["int8"] | None = None
+    original: Original | None = None  # if the weights are its own, bit for bit
     lora: Lora | None = None
     base: Base | None = None
     run_id: str | None = None  # tells one run from another
@@ -59,11 +68,11 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.exists():
         if (folder / "_METADATA").exists():
             raise JaxLLMError(f"{folder} is an Orbax checkpoint without {MANIFEST_FILE}. Convert it again.")
-        return Manifest(format_version=FORMAT_VERSION, weights="safetensors")
+        return Manifest(weights="safetensors")
     values = read_json(path)
     version = values.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise JaxLLMError(
             f"{path} has format version {version}, and this jaxllm reads up to {FORMAT_VERSION}. Upgrade jaxllm."
         )
-    return validated(Manifest, values, str(path))
+    return validated(Manifest, {"format_version": None} | values, str(path))

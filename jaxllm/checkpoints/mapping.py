@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from checkpoints_convert.leaves import Leaf
-from jaxllm.families.description import Description
+from jaxllm.families.description import Description, Tower
 from jaxllm.mesh_rules import RULES
 from jaxllm.shapes import parameter_layouts
 
 PREFIX = "params."
 
 
-def tensor_mapping(description: Description) -> list[Leaf]:
+def tensor_mapping(description: Description | Tower) -> list[Leaf]:
     """A leaf for each parameter of the model, with the source tensors that fill it."""
     parameters = dict(parameter_layouts(description.spec))
     rows_taken: Counter[tuple[str, ...]] = Counter()
@@ -27,7 +27,7 @@ def tensor_mapping(description: Description) -> list[Leaf]:
     return leaves
 
 
-def _sources(description: Description) -> Iterator[tuple[str, tuple[str, ...], bool]]:
+def _sources(description: Description | Tower) -> Iterator[tuple[str, tuple[str, ...], bool]]:
     for path, name in description.model_tensors.items():
         yield path, (name,), False
     for place, stack in enumerate(description.spec.stacks):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from etils.epath import Path
@@ -22,12 +23,13 @@ from jaxllm.shapes import parameter_layouts
 
 if TYPE_CHECKING:
     from checkpoints_convert.mapping import Weights
+    from jaxllm.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 
 _TOKENIZER_FILES = ("token*.json*", "*.model", "*_tokens*.json", "chat_template.*", "vocab.*", "merges.txt")
-# Named one by one, so that data kept beside a model never travels into an export. Code is copied for other
-# libraries' sake, and never run.
+# Only files with such names travel into an export, so that data kept beside a model stays behind. Code is copied for
+# other libraries' sake, and never run.
 _SIDE_FILES = (*_TOKENIZER_FILES, "*config.json", "*.py", "README*", "*LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 _OPENING_FILES = (*_SIDE_FILES, "*.index.json", MANIFEST_FILE)
 _CONFIG_FILES = ("*config.json", "modeling_*.py", MANIFEST_FILE)
@@ -56,30 +58,56 @@ class Source:
     def revision(self) -> str | None:
         return self.folder.name if self.hub_id else self.step.parent.name if self.step else None
 
+    @cached_property
+    def tokenizer(self) -> "Tokenizer | None":
+        from jaxllm.text.tokenizer import read_tokenizer  # which `plan` need not wait for
+
+        return read_tokenizer(self.folder)
+
+    @property
+    def origin(self) -> "Origin":
+        return Origin(self.description, self, self.folder)
+
     def fingerprint(self) -> str:
         """Differs if the weights do."""
         from jaxllm.checkpoints.runs import fingerprint
 
         return self.revision if self.hub_id and self.revision else fingerprint(self.open_weights())[:16]
 
-    def open_weights(self) -> "Weights":
+    def open_weights(self, *, with_tower: bool = False, strict: bool = True) -> "Weights":
         """Checks every tensor's name, shape and dtype, and reads none. A hub model is downloaded only now."""
+        weights = self._weights(strict=strict)
+        if with_tower and self.description.tower:
+            with as_refusals(f"read {self.folder}"):
+                weights.check(tensor_mapping(self.description.tower), self.folder)
+        return weights
+
+    def _weights(self, *, strict: bool) -> "Weights":
         leaves, carried = tensor_mapping(self.description), self.description.carried
         with as_refusals(f"read {self.folder}"):
             if self.adapter:
                 return self._merged_weights()
             if self.manifest.weights != "safetensors":
                 from checkpoints_convert.orbax_io import OrbaxWeights  # slow to import, as are the others
+                from jaxllm.checkpoints.quantized import Widened
 
                 apart = self.folder / CARRIED_FOLDER if self.step else None
-                return OrbaxWeights(self.step or self.folder, leaves, carried, self.manifest.tensors, apart)
+                stored = partial(
+                    OrbaxWeights,
+                    self.step or self.folder,
+                    carried=carried,
+                    tensors=self.manifest.tensors,
+                    carried_folder=apart,
+                    strict=strict,
+                )
+                return Widened(stored, self.description) if self.manifest.quantize else stored(leaves)
             from checkpoints_convert.safetensors_io import SafetensorsWeights
 
             if self.hub_id:
                 from jaxllm.checkpoints import hub
 
                 hub.download_weights(self.hub_id, self.folder)
-            return SafetensorsWeights(self.folder, leaves, carried)
+            return SafetensorsWeights(self.folder, leaves, carried, strict=strict)
 
     def _merged_weights(self) -> "Weights":
         from jaxllm.checkpoints.runs import MergedWeights, fingerprint
@@ -105,13 +133,14 @@ class Origin:
     description: Description
     source: Source | None = None  # None for random weights
     folder: Path | None = None  # of its tokenizer
+    seed: int = 0  # of random weights
 
     def side_files(self) -> list[Path]:
         files = side_files(self.folder) if self.folder else []
         return files if self.source else [path for path in files if _matches(path.name, _TOKENIZER_FILES)]
 
-    def generation_config(self) -> dict[str, Any]:
-        return read_json(self.source.folder / "generation_config.json", optional=True) if self.source else {}
+    def side_json(self, name: str) -> dict[str, Any]:
+        return read_json(self.source.folder / name, optional=True) if self.source else {}
 
 
 def side_files(folder: Path) -> list[Path]:
@@ -119,8 +148,10 @@ def side_files(folder: Path) -> list[Path]:
 
 
 def open_source(
-    source: Location, revision: str | None = None, window: int | None = None, base: Location | None = None
+    source: Location | Source, revision: str | None = None, window: int | None = None, base: Location | None = None
 ) -> Source:
+    if isinstance(source, Source):  # the command line opens it ahead of `load`, and a hub is slow to answer
+        return source
     opened = _open(*find_folder(source, revision), window)
     if base is not None and not opened.adapter:
         raise JaxLLMError(f"base is for adapters, and {source} holds none.")
@@ -155,7 +186,7 @@ def _open(folder: Path, hub_id: str | None, window: int | None) -> Source:
     if hub_id and manifest.weights != "safetensors":
         raise JaxLLMError(f"{hub_id} is in jaxllm's own format. Fetch it with `hf download`, and give its folder.")
     description = describe(read_json(config), str(config), folder, manifest.window if window is None else window)
-    return Source(folder, hub_id, manifest, description)
+    return Source(folder, hub_id, manifest, replace(description, quantize=manifest.quantize))
 
 
 def find_folder(

@@ -6,19 +6,25 @@ import sys
 
 import typer
 
+from jaxllm.cli.bench import bench
 from jaxllm.cli.chat import chat
 from jaxllm.cli.convert import convert, export
+from jaxllm.cli.evaluate import evaluate
 from jaxllm.cli.generate import generate
+from jaxllm.cli.inspect import inspect
 from jaxllm.cli.plan import plan
+from jaxllm.cli.serve import serve
 from jaxllm.cli.train import train
+from jaxllm.cli.verify import verify
 from jaxllm.errors import JaxLLMError
 
 
 def main() -> None:
     app = _app()
-    app.info.help = "Convert, run and train language models in JAX."
-    for verb in (convert, export, generate, chat, plan, train):
+    app.info.help = "Convert, run, serve and train language models in JAX."
+    for verb in (convert, export, generate, chat, serve, train, plan, bench, verify, inspect):
         app.command()(verb)
+    app.command("eval")(evaluate)
     _run(app)
 
 

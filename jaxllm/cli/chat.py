@@ -8,34 +8,37 @@ from typing import Annotated, Any
 from typer import Option
 
 import jaxllm
-from jaxllm.cli.flags import HOSTS, LOADING, SAMPLING, Model, with_flags
-from jaxllm.cli.process import join_hosts, note
-from jaxllm.cli.prompts import find_tokenizer
+from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, PREFIXES, SAMPLING, SEEING, Images, Model, Videos, with_flags
+from jaxllm.cli.process import join_hosts, note, open_model
+from jaxllm.cli.prompts import read_media
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import decode_text
 from jaxllm.inference.options import SamplingOptions
 
 
-@with_flags(loading=LOADING, sampling=SAMPLING, joining=HOSTS)
+@with_flags(loading=LOADING | DRAFTING | PREFIXES | SEEING, sampling=SAMPLING, joining=HOSTS)
 def chat(
     model: Model,
     *,
     system: Annotated[str | None, Option(help="A system message to open the chat with.")] = None,
+    images: Images = None,
+    videos: Videos = None,
     loading: dict[str, Any],
     sampling: dict[str, Any],
     joining: dict[str, Any],
 ) -> None:
     """Chat, a message a line. /reset starts again, Ctrl-C cuts a reply short, and /exit or Ctrl-D ends."""
-    opening = [{"role": "system", "content": system}] if system else []
+    opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     # Whatever can be refused without the weights is refused before they load.
     SamplingOptions().updated(sampling)
     from jaxllm import hosts
 
     join_hosts(joining)
     with hosts.together():
-        tokenizer = find_tokenizer(model, loading.get("revision"))
-        tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
-    lm = jaxllm.load(model, **{"max_batch_size": 1, **loading})
+        source, intake = open_model(model, loading)
+        parts = [{"type": kind, kind: x} for kind, read in read_media(intake, images, videos).items() for x in read]
+        intake.plain(*intake.chat_ids([*opening, _message("Hello", parts)]))
+    lm = jaxllm.load(source, **{"max_batch_size": 1, "prefix_cache_gib": 1, **loading})
     lm._engine.compile()
 
     history, lines, at_terminal = opening, _lines(), hosts.from_first(sys.stdin.isatty)
@@ -45,16 +48,22 @@ def chat(
         if line.strip() == "/reset":
             history = opening
         elif line.strip():
-            asked = [*history, {"role": "user", "content": line}]
+            asked = [*history, _message(line, parts if history is opening else [])]
             try:
-                ids = hosts.gather(tokenizer.encode_chat(asked))[0]  # a template may read the clock
-                reply = _print_reply(lm.stream(ids, **sampling), may_stop=hosts.count() == 1)
+                ids, media = intake.chat_ids(asked)
+                ids = hosts.gather(ids)[0]  # a template may read the clock
+                pieces = lm.stream(ids, images=media["image"], videos=media["video"], **sampling)
+                reply = _print_reply(pieces, may_stop=hosts.count() == 1)
             except JaxLLMError as error:
                 if not at_terminal:
                     raise
                 note(f"Error: {error} /reset starts a new chat.")
             else:
                 history = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _message(text: str, pictures: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}
 
 
 def _lines() -> Iterator[str]:

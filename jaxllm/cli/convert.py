@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxllm
-from jaxllm.cli.flags import Base, Model, Revision, Window, with_flags
+from jaxllm.cli.flags import Base, Model, Quantize, Revision, Window, with_flags
 from jaxllm.cli.process import stay_on_cpu
 
 Target = Annotated[str, Argument(help="The folder or bucket path to create. It appears whole or not at all.")]
@@ -18,7 +18,7 @@ _WRITING = {
 }
 
 
-@with_flags(options=_WRITING)
+@with_flags(options=_WRITING | {"quantize": Quantize})
 def convert(source: Model, target: Target, *, options: dict[str, Any]) -> None:
     """Convert PyTorch safetensors to an Orbax checkpoint."""
     stay_on_cpu()

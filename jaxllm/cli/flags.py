@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -11,6 +12,7 @@ Model = Annotated[str, Argument(help="A hub id, a Hugging Face folder, a convert
 Revision = Annotated[str | None, Option(help="Branch, tag or commit of a hub id, or the step of a run.")]
 Base = Annotated[str | None, Option(help="For a run of adapters: the model to merge them into, if not their own.")]
 Window = Annotated[int | None, Option(help="Keys that a local query sees. Overrides the checkpoint.")]
+Quantize = Annotated[str | None, Option(help="int8 halves the weights, with a scale for each channel.")]
 AsJson = Annotated[bool, Option("--json", help="Print the results and figures as JSON.")]
 
 
@@ -24,6 +26,8 @@ def _sampling(text: str) -> Any:
 
 LOADING = {
     "dtype": Annotated[str | None, Option(help="bfloat16 or float32.")],
+    "quantize": Quantize,
+    "kv_dtype": Annotated[str | None, Option(help="int8 halves the cache.")],
     "mesh": Annotated[str | None, Option(help="Such as dp=2,tp=4. By default, the best over all devices.")],
     "max_length": Annotated[int | None, Option(help="Most tokens in a prompt plus its reply. By default, 4096.")],
     "max_batch_size": Annotated[int | None, Option(help="Prompts that run at once.")],
@@ -31,6 +35,18 @@ LOADING = {
     "base": Base,
     "window": Window,
     "unstacked": Annotated[bool | None, Option("--unstacked/--stacked", help="Unscanned layers. By default on v7x.")],
+}
+DRAFTING = {
+    "draft": Annotated[str | None, Option(help="Speculate: a smaller model, or `lookup` to copy from the prompt.")],
+    "draft_tokens": Annotated[int | None, Option(help="How many to guess in a step. By default 4, or 7 by lookup.")],
+}
+SEEING = {"image_tokens": Annotated[int | None, Option(help="Most for an image: 70, 140, 280, 560 or 1120.")]}
+Images = Annotated[list[Path] | None, Option("--image", help="A PNG, JPEG or WebP to show the model. May be repeated.")]
+Videos = Annotated[list[Path] | None, Option("--video", help="A video to show the model. May be repeated.")]
+PREFIXES = {
+    "prefix_cache_gib": Annotated[
+        float | None, Option(help="For earlier prompts, on each device. Default 1; 0 is off.")
+    ]
 }
 HOSTS = {
     "coordinator": Annotated[str | None, _hosts("Process 0's address and a free port, like 10.0.0.1:1234.")],

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import jaxllm
-from jaxllm.cli.flags import HOSTS, LOADING, SAMPLING, AsJson, Model, with_flags
-from jaxllm.cli.process import join_hosts, note
-from jaxllm.cli.prompts import Record, encode_prompts, own_options, read_prompts
+from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, SAMPLING, SEEING, AsJson, Images, Model, Videos, with_flags
+from jaxllm.cli.process import join_hosts, note, open_model
+from jaxllm.cli.prompts import Record, encode_prompts, own_options, parse_prompts, read_media, read_prompts
 from jaxllm.cli.results import open_results
 from jaxllm.errors import JaxLLMError
 from jaxllm.inference.options import DEFAULT_SLOTS, SamplingOptions
@@ -22,12 +22,13 @@ from jaxllm.progress import progress_bar
 if TYPE_CHECKING:
     from jaxllm.inference.engine import Engine
     from jaxllm.inference.request import Request
+    from jaxllm.media.layout import Shown
 
 _LOGPROBS = Annotated[int | None, Option(help="With --json or --output: log-probabilities, and this many others.")]
 _QUEUED = 4096  # prompts at a time, which bounds the memory that finished ones hold
 
 
-@with_flags(loading=LOADING, sampling=SAMPLING | {"logprobs": _LOGPROBS}, joining=HOSTS)
+@with_flags(loading=LOADING | DRAFTING | SEEING, sampling=SAMPLING | {"logprobs": _LOGPROBS}, joining=HOSTS)
 def generate(
     model: Model,
     prompt: Annotated[str | None, Argument(help="Read from standard input if left out.")] = None,
@@ -36,6 +37,8 @@ def generate(
     output: Annotated[Path | None, Option(help="Write results to this JSONL file, or go on where it ends.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's chat message.")] = False,
     token_ids: Annotated[bool, Option("--token-ids", help="Prompts and replies are ids, like 1,42,7.")] = False,
+    images: Images = None,
+    videos: Videos = None,
     as_json: AsJson = False,
     loading: dict[str, Any],
     sampling: dict[str, Any],
@@ -49,18 +52,26 @@ def generate(
     if chat and token_ids:
         raise JaxLLMError("--chat takes text, so it cannot be used with --token-ids.")
     from jaxllm import hosts
-    from jaxllm.checkpoints.source import open_source
 
     join_hosts(joining)
     records = hosts.from_first(lambda: read_prompts(prompt, prompt_file))
     start = time.perf_counter()
     with ExitStack() as stack:
         with hosts.together():
-            prompts, file = encode_prompts(records, model, loading, chat=chat, token_ids=token_ids), None
+            given = parse_prompts(records, chat=chat, token_ids=token_ids)
+            (source, intake), file = open_model(model, loading), None
+            media = read_media(intake, images, videos)
+            prompts = encode_prompts(records, given, intake, media)
+            for record, shown in zip(records.values(), prompts, strict=True):
+                if shown.pictures:  # so that a result is not kept for a file that has since changed
+                    record["picture_digests"] = [f"{picture.digest:x}" for _, picture in shown.pictures]
             if output and hosts.is_first():
-                deciding = {name: loading[name] for name in ("dtype", "window") if name in loading}
-                weights = open_source(model, loading.get("revision"), base=loading.get("base")).fingerprint()
-                settings = {"model": model, "weights": weights, "chat": chat} | deciding | sampling
+                deciding: dict[str, Any] = {
+                    name: loading[name]
+                    for name in ("dtype", "window", "quantize", "kv_dtype", "image_tokens")
+                    if name in loading
+                }
+                settings = {"model": model, "weights": source.fingerprint(), "chat": chat} | deciding | sampling
                 file = stack.enter_context(open_results(output, records, settings))
         done = hosts.gather(file.done if file else 0)[0]
         if done:
@@ -70,11 +81,12 @@ def generate(
             return
         if len(prompts) - done < DEFAULT_SLOTS:
             loading.setdefault("max_batch_size", len(prompts) - done)
-        engine = jaxllm.load(model, **loading)._engine
+        engine = jaxllm.load(source, **loading)._engine
         load_seconds, completions = time.perf_counter() - start, []
+        engine.compile(max(len(shown.ids) for shown in prompts[done:]))
 
-        shown = bool(output) and hosts.is_first()
-        advance = stack.enter_context(progress_bar("Generating", len(records), "prompts", shown=shown, done=done))
+        drawn = bool(output) and hosts.is_first()
+        advance = stack.enter_context(progress_bar("Generating", len(records), "prompts", shown=drawn, done=done))
         printing = not (output or as_json)
         for record, request in _started(engine, list(records.values())[done:], prompts[done:], sampling):
             if printing:
@@ -89,11 +101,11 @@ def generate(
 
 
 def _started(
-    engine: "Engine", records: list[Record], prompts: list[list[int]], sampling: dict[str, Any]
+    engine: "Engine", records: list[Record], prompts: list["Shown"], sampling: dict[str, Any]
 ) -> Iterator[tuple[Record, "Request"]]:
     for start in range(0, len(records), _QUEUED):
         part = slice(start, start + _QUEUED)
-        requests = engine.prepare(prompts[part], [sampling | own_options(record) for record in records[part]])
+        requests = engine.intake.prepare(prompts[part], [sampling | own_options(record) for record in records[part]])
         with engine.running(requests):
             yield from zip(records[part], requests, strict=True)
 
@@ -101,7 +113,7 @@ def _started(
 def _print_reply(engine: "Engine", record: Record, request: "Request", *, titled: bool, as_ids: bool) -> None:
     if titled:
         note(f"> {record.get('prompt') or record['messages'][-1]['content']}")
-    if as_ids or not engine.tokenizer:
+    if as_ids or not engine.intake.tokenizer:
         print(",".join(map(str, engine.wait(request).token_ids)), flush=True)
         return
     for piece in engine.pieces(request):
@@ -114,7 +126,7 @@ def _report(engine: "Engine", load_seconds: float, completions: list[Record] | N
     for phase in ("prefill", "decode"):
         figures[f"{phase}_tokens_per_second"] = figures[f"{phase}_tokens"] / (figures[f"{phase}_seconds"] or 1)
     if completions is None:
-        note(_REPORT.format(**figures))
+        note((_REPORT + (_GUESSES if figures["guessed_tokens"] else "")).format(**figures))
     else:
         print(json.dumps({"completions": completions, **figures}, ensure_ascii=False), flush=True)
 
@@ -124,3 +136,4 @@ _REPORT = (
     "prefill {prefill_tokens} tokens at {prefill_tokens_per_second:.0f}/s | "
     "decode {decode_tokens} tokens at {decode_tokens_per_second:.1f}/s"
 )
+_GUESSES = " | {accepted_guesses} of {guessed_tokens} guesses right"

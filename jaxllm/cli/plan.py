@@ -1,6 +1,7 @@
 """`jaxllm plan`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,21 +33,23 @@ def plan(
     from jaxllm.checkpoints.source import open_config
     from jaxllm.costs import Workload
     from jaxllm.hardware import Hardware
-    from jaxllm.shapes import Lora
+    from jaxllm.shapes import Lora, Storage
 
     if (dtype := loading.get("dtype", "bfloat16")) not in _ITEMSIZES:
         raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
     lora = Lora(lora_rank) if lora_rank else None
+    training, storage = train or lora_rank is not None, Storage.of(loading.get("quantize"), loading.get("kv_dtype"))
+    if training and storage != Storage():
+        raise JaxLLMError("--quantize and --kv-dtype are for inference. Training keeps its weights wide.")
     devices, plans = Hardware.parse(hardware), {}
     for name in models:
         description = open_config(name, loading.get("revision"), loading.get("window"))
         length = description.spec.checked_length(loading.get("max_length"))
-        work = Workload(
-            positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], train or lora_rank is not None, lora
-        )
+        own = replace(storage, int8_weights=True) if description.quantize and not training else storage
+        work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], training, lora, storage=own)
         plans[name] = Plan.of(description, devices, work, loading.get("mesh"))
     if plot:
-        plot_caches({name: each.description.spec for name, each in plans.items()}, _ITEMSIZES[dtype], plot)
+        plot_caches({name: each.description.spec for name, each in plans.items()}, work, plot)
     reports = [{"model": name, "dtype": dtype, **each.figures()} for name, each in plans.items()]
     if run_compiler:
         stay_on_cpu()
@@ -82,7 +85,10 @@ def _as_text(report: dict[str, Any]) -> str:
         "Roofline bound": f"at least {1e3 * time['total']:,.2f} ms a step ({seconds}), "
         f"so at most {tokens / time['total']:,.0f} tokens a second",
     }
-    title = "{model} in {dtype} on {hardware}: batch {batch_size:,}, {max_length:,} tokens".format(**report)
+    held = "".join(f", int8 {name}" for name in ("weights", "cache") if report[f"int8_{name}"])
+    title = "{model} in {dtype}{held} on {hardware}: batch {batch_size:,}, {max_length:,} tokens".format(
+        held=held, **report
+    )
     return "\n".join([title, *(f"{name:21}{text}" for name, text in rows.items() if text)])
 
 

@@ -2,7 +2,10 @@
 
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxllm.inference.intake import Intake
 
 
 def stay_on_cpu() -> None:
@@ -27,3 +30,12 @@ def note(text: str) -> None:
 
     if hosts.is_first():
         print(text, file=sys.stderr)
+
+
+def open_model(model: str, loading: dict[str, Any]) -> tuple[Any, "Intake"]:
+    """A source for `load`, and what checks its prompts. So a refusal comes before the weights load."""
+    from jaxllm.checkpoints.source import open_source
+    from jaxllm.inference.intake import Intake
+
+    source = open_source(model, *map(loading.get, ("revision", "window", "base")))
+    return source, Intake.of(source.origin, loading.get("max_length"), loading.get("image_tokens"))

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.files import JSONL_SUFFIXES, decode_text, parse_json_object, read_lines
 from jaxllm.inference.options import SamplingOptions
-from jaxllm.inference.token_ids import checked_prompt
 
 if TYPE_CHECKING:
-    from jaxllm.text.tokenizer import Tokenizer
+    from jaxllm.inference.intake import Intake
+    from jaxllm.media.layout import Shown
+    from jaxllm.media.parts import Media
 
 # "prompt" or "messages", any sampling options of its own, and other keys, which are copied to its result.
 Record = dict[str, Any]
@@ -42,38 +43,35 @@ def own_options(record: Record) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name in SamplingOptions.model_fields and value is not None}
 
 
-def find_tokenizer(model: str, revision: str | None) -> "Tokenizer":
-    """The tokenizer ahead of the weights, after the config, whose faults are the ones to hear of first."""
-    from jaxllm.checkpoints.source import open_source
-    from jaxllm.text.tokenizer import NO_TOKENIZER, read_tokenizer
+def read_media(intake: "Intake", images: list[Path] | None, videos: list[Path] | None) -> "Media":
+    from jaxllm.media.parts import listed_media
 
-    if (tokenizer := read_tokenizer(open_source(model, revision).folder)) is None:
-        raise JaxLLMError(f"{model} {NO_TOKENIZER}. Use generate with --token-ids.")
-    return tokenizer
+    media = listed_media(images, videos)
+    return intake.need_sight().read(media) if images or videos else media
 
 
-def encode_prompts(
-    records: dict[str, Record], model: str, loading: dict[str, Any], *, chat: bool, token_ids: bool
-) -> list[list[int]]:
-    from jaxllm.checkpoints.source import open_source
-
+def parse_prompts(records: dict[str, Record], *, chat: bool, token_ids: bool) -> dict[str, Any]:
     prompts = {}
     for where, record in records.items():
         with blaming(where):
             prompts[where] = _as_given(record, chat=chat, token_ids=token_ids)
-    spec = open_source(model, loading.get("revision")).description.spec
-    limit, encoded = spec.checked_length(loading.get("max_length")), []
-    has_text = any(not _is_ids(prompt) for prompt in prompts.values())
-    tokenizer = find_tokenizer(model, loading.get("revision")) if has_text else None
+    return prompts
+
+
+def encode_prompts(
+    records: dict[str, Record], prompts: dict[str, Any], intake: "Intake", media: "Media"
+) -> list["Shown"]:
+    """`media` go with every prompt."""
+    from jaxllm.text.tokenizer import NO_TOKENIZER
+
+    if not (intake.tokenizer or all(map(_is_ids, prompts.values()))):
+        raise JaxLLMError(f"The model {NO_TOKENIZER}. Use --token-ids.")
+    encoded = []
     for where, prompt in prompts.items():
         with blaming(where):
-            if tokenizer and not _is_ids(prompt):
-                prompt = (
-                    tokenizer.encode_prompt(prompt)
-                    if isinstance(prompt, str)
-                    else tokenizer.encode_chat(prompt, tools=records[where].get("tools"))
-                )
-            encoded.append(checked_prompt(prompt, spec, limit))
+            is_chat = not (isinstance(prompt, str) or _is_ids(prompt))
+            given = intake.chat_ids(prompt, media, tools=records[where].get("tools")) if is_chat else (prompt, media)
+            encoded.append(intake.plain(*given))
     return encoded
 
 

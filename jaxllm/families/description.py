@@ -6,7 +6,16 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec import ModelSpec
+from jaxllm.spec import ModelSpec, VisionSpec
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A vision tower. Its tensors are among the carried ones, so that text alone never reads them."""
+
+    spec: VisionSpec
+    model_tensors: dict[str, str]
+    block_tensors: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -15,9 +24,13 @@ class Description:
     # Parameter path to source tensor. Parameters that name one tensor are its rows, in this order.
     model_tensors: dict[str, str]
     block_tensors: dict[str, str]  # "{}" stands for the layer
-    carried: str  # a regular expression for tensors that are not run, but travel with the checkpoint
+    carried: (
+        str  # a regular expression for tensors that the text model does not use, but that travel with the checkpoint
+    )
     portable_config: dict[str, Any]  # the config as exported: the same, plus spellings that others need
-    vision_parameters: int = 0  # of a tower among the carried tensors
+    tower: Tower | None = None
+    why_blind: str = "this model takes only text"  # if it has none
+    quantize: str | None = None  # how the checkpoint stores its weights
 
 
 class DecoderConfig(BaseModel, protected_namespaces=(), allow_inf_nan=False):

@@ -1,5 +1,6 @@
-"""Google's Gemma 4: the text of the 31B dense model and of the 26B-A4B mixture of experts."""
+"""Google's Gemma 4: the 31B dense model and of the 26B-A4B mixture of experts."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from etils.epath import Path
@@ -7,6 +8,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.families.description import DecoderConfig, Description, check_heads
+from jaxllm.families.gemma4_vision import describe_tower
 from jaxllm.families.rope import rope_spec
 from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec, NormSpec, split_into_periods
 
@@ -54,23 +56,6 @@ _DEFAULT_ROPE: dict[_Kind, dict[str, Any]] = {
 class _Heads(BaseModel, extra="forbid"):
     head_dim: PositiveInt | None = None
     num_key_value_heads: PositiveInt | None = None
-
-
-class _Vision(BaseModel):
-    hidden_size: PositiveInt = 768
-    intermediate_size: PositiveInt = 3072
-    num_hidden_layers: PositiveInt = 16
-    num_attention_heads: PositiveInt = 12
-    num_key_value_heads: PositiveInt = 12
-    head_dim: PositiveInt = 64
-    patch_size: PositiveInt = 16
-    position_embedding_size: PositiveInt = 10240
-
-    def parameter_count(self, text_dim: int) -> int:
-        dim, head_rows = self.hidden_size, (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
-        layer = dim * (2 * head_rows + 3 * self.intermediate_size + 4) + 2 * self.head_dim
-        ends = dim * (3 * self.patch_size**2 + 2 * self.position_embedding_size + text_dim)
-        return self.num_hidden_layers * layer + ends
 
 
 class _Config(DecoderConfig):
@@ -137,8 +122,15 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
         "head": "lm_head.weight",
     }
     blocks = {path: f"{root}.layers.{{}}.{name}" for path, name in _BLOCK_TENSORS.items()}
-    vision = validated(_Vision, raw["vision_config"], f"{where}, vision_config") if raw.get("vision_config") else None
-    return Description(spec, model, blocks, _CARRIED, raw, vision.parameter_count(spec.dim) if vision else 0)
+    described = Description(spec, model, blocks, _CARRIED, raw)
+    try:
+        return (
+            replace(described, tower=describe_tower(raw, spec, _BLOCK_TENSORS))
+            if raw.get("vision_config")
+            else described
+        )
+    except JaxLLMError as error:  # its text still runs
+        return replace(described, why_blind=f"this model's vision tower cannot run ({error})")
 
 
 def _layer_kinds(config: _Config, where: str) -> list[_Kind]:
@@ -169,6 +161,7 @@ def _block(config: _Config, layer: int, kind: _Kind, where: str) -> BlockSpec:
         qk_norm=norm,
         value_norm_epsilon=norm.epsilon,
         values_from_keys=is_global and config.attention_k_eq_v,
+        two_way=not is_global and config.use_bidirectional_attention == "vision",
     )
     experts = _experts(config, norm, where) if config.enable_moe_block else None
     return BlockSpec(attention, config.intermediate_size, norm, norm, norm, norm, "gelu_tanh", experts, scaled=True)

@@ -2,12 +2,12 @@
 
 import os
 import warnings
-from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxllm import hosts
+from jaxllm.files import cache_folder
 
 
 def enable_compile_cache() -> None:
@@ -20,8 +20,7 @@ def enable_compile_cache() -> None:
     if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
         return
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxllm" / "xla"
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = cache_folder("xla")
     except (OSError, RuntimeError) as error:
         warnings.warn(f"Compiled programs will not be kept: {error}. Set JAX_COMPILATION_CACHE_DIR.", stacklevel=2)
         return

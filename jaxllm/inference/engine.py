@@ -1,31 +1,25 @@
 """Continuous batching: requests join and leave a fixed set of slots between steps."""
 
-import random
-import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import jax
-import numpy as np
 
-from jaxllm import hosts
-from jaxllm.errors import JaxLLMError, blaming
-from jaxllm.inference.options import GenerationDefaults, SamplingOptions
-from jaxllm.inference.request import Completion, Request
-from jaxllm.inference.runner import Runner
+from jaxllm.inference.dispatch import Dispatcher
+from jaxllm.inference.intake import Intake
+from jaxllm.inference.placement import Placement
+from jaxllm.inference.prefixes import Rows
+from jaxllm.inference.request import Completion, Request, Scored
+from jaxllm.inference.runner import Results
 from jaxllm.inference.sampling import Sampled
 from jaxllm.inference.scheduler import Scheduler, Step
-from jaxllm.inference.token_ids import checked_prompt
-from jaxllm.mesh_rules import shard_count
-from jaxllm.model.decoder import Decoder
+from jaxllm.inference.seeing import Eyes
+from jaxllm.inference.steps import NO_TOKEN
 from jaxllm.sharding import on_mesh
-from jaxllm.text.streaming import TextStream
-from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer
 
 
 @dataclass
@@ -37,55 +31,46 @@ class Statistics:
     prefill_seconds: float = 0.0
     decode_tokens: int = 0
     decode_seconds: float = 0.0
+    guessed_tokens: int = 0  # by a draft
+    accepted_guesses: int = 0
 
 
 class Engine:
     """Has no thread of its own: whoever waits for a request calls `step`, which advances all of them."""
 
-    def __init__(
-        self,
-        model: Decoder,
-        tokenizer: Tokenizer | None,
-        defaults: GenerationDefaults,
-        slots: int,
-        max_length: int,
-    ) -> None:
-        self.statistics = Statistics()
-        self._model, self.tokenizer, self._defaults, self._max_length = model, tokenizer, defaults, max_length
-        ids = np.arange(model.spec.vocab_size)
-        allowed = (ids < (tokenizer.vocab_size if tokenizer else len(ids))) & ~np.isin(ids, [*defaults.suppressed_ids])
-        self._runner = Runner(model, slots, max_length, allowed)
-        short, long = model.backend.prefill_chunks
-        chunks = (short, long if max_length > long // 2 else short)
-        self._scheduler = Scheduler(slots, shard_count(model.backend.mesh.shape, "batch", slots), chunks)
-        self._in_flight: deque[tuple[Step, Sampled]] = deque()
+    def __init__(self, placement: Placement, intake: Intake, eyes: Eyes, guesses: int) -> None:
+        self.intake, self.statistics, self._mesh = intake, Statistics(), placement.models[0].backend.mesh
+        self.spare_rows = placement.spare_rows
+        self._dispatcher = own = Dispatcher(placement, intake, eyes, guesses)
+        rows = Rows(own.rows, own.groups, own.local_rings, reuse=own.reuses)
+        self._scheduler = Scheduler(rows, placement.slots, own.chunks, own.stride)
+        self._in_flight: deque[tuple[Step, Results]] = deque()
         self._lock = threading.RLock()
         self._compiled = False
         self._clock = 0.0
 
-    def prepare(self, prompts: Sequence[Any], options: Sequence[Mapping[str, Any]]) -> list[Request]:
-        """Checks every prompt, as text or ids, with its options, and starts nothing."""
-        # Requests without a seed must still draw alike on every host.
-        seeds, requests = random.Random(hosts.gather(secrets.randbits(64))[0]), []
-        with hosts.together():
-            settings = [self._defaults.options.updated(own) for own in options]
-            for number, (prompt, own) in enumerate(zip(prompts, settings, strict=True), 1):
-                with blaming(f"Prompt {number}" if len(prompts) > 1 else None):
-                    requests.append(self._request(prompt, own, seeds.getrandbits(64)))
-        hosts.check_alike("the prompts or their options", [(r.prompt, r.options) for r in requests])
-        return requests
+    @property
+    def slots_in_use(self) -> int:
+        return len(self._scheduler.running)
+
+    def add(self, requests: list[Request]) -> None:
+        with self._lock:
+            # Now, so that a tower that does not load fails no other request.
+            if budgets := {picture.budget for request in requests for _, picture in request.pictures}:
+                with self._compiling():
+                    self._dispatcher.compile_pictures(budgets, scoring=False)
+            for request in requests:
+                self._scheduler.add(request)
 
     @contextmanager
     def running(self, requests: list[Request]) -> Iterator[None]:
         """Queues the requests. On leaving, any that is unfinished is cancelled and gives up its slot."""
         try:
-            with self._lock:
-                for request in requests:
-                    self._scheduler.add(request)
+            self.add(requests)
             yield
         finally:
             for request in requests:
-                request.fail("The request was cancelled.")
+                request.cancel()
 
     def wait(self, request: Request) -> Completion:
         while not request.done:
@@ -102,51 +87,74 @@ class Engine:
                 return
             self.step()
 
-    def compile(self) -> None:
-        """Compiles every shape that a step can have, so that no later request waits for the compiler."""
-        with self._lock, on_mesh(self._model.backend.mesh):
-            if not self._compiled:
-                start = time.perf_counter()
-                self._runner.compile(self._scheduler.shapes)
-                self._compiled = True
-                self.statistics.compile_seconds = time.perf_counter() - start
+    def compile(self, longest_prompt: int | None = None, *, serving: bool = False) -> None:
+        """Compiles each shape that generating text needs, so that no request waits for the compiler.
 
-    def step(self) -> None:
+        A server also compiles those for scores and pictures, which others do when they first need them.
+        """
+        with self._lock:
+            if self._compiled:
+                return
+            with self._compiling():
+                self._dispatcher.compile_text(longest_prompt or self.intake.max_length, scoring=serving)
+                if serving and self._dispatcher.budgets:
+                    self._dispatcher.compile_pictures(self._dispatcher.budgets, scoring=True)
+            self._compiled = True
+
+    def step(self, *, decode: bool = True) -> None:
         """Queues the next steps, then reads the earlier ones, so that the device is busy while the host works.
 
-        The price is one wasted decode step for a request that stops before its limit.
+        With a draft, each step is read at once, since the next guesses depend on it. Without `decode`, only
+        prompts advance, which lets a benchmark time the two phases apart.
         """
-        with self._lock, on_mesh(self._model.backend.mesh):
+        with self._lock, on_mesh(self._mesh):
             self.compile()
             try:
                 earlier = len(self._in_flight)
                 if not earlier:
                     self._clock = time.perf_counter()
-                for step in self._scheduler.plan():
-                    self._in_flight.append((step, self._runner.dispatch(step)))
+                for step in self._scheduler.plan(decode=decode):
+                    self._in_flight.append((step, self._dispatcher.dispatch(step)))
+                    if self._dispatcher.speculates:
+                        self._collect()
                 for _ in range(earlier):
-                    self._collect(*self._in_flight[0])
-                    self._in_flight.popleft()
+                    self._collect()
             except BaseException as error:  # Ctrl-C too: the host and the device may now disagree
                 self._abandon(error)
                 raise
 
-    def _collect(self, step: Step, sampled: Sampled) -> None:
-        tokens, logprobs, top_logprobs, top_tokens = (part.tolist() for part in jax.device_get(sampled))
-        count = 0
-        for row, entry in enumerate(step.entries):
-            if entry.request and not entry.request.done:
-                count += entry.length
-                if entry.samples:
-                    top = zip(top_tokens[row][: entry.request.options.logprobs or 0], top_logprobs[row], strict=False)
-                    entry.request.accept(tokens[row], logprobs[row], dict(top))
-        before, self._clock = self._clock, time.perf_counter()
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        start = time.perf_counter()
+        with on_mesh(self._mesh):
+            yield
+        self.statistics.compile_seconds += time.perf_counter() - start
+
+    def _collect(self) -> None:
+        (step, results), totals, count = self._in_flight[0], self.statistics, 0
+        sampled, scores = jax.device_get(jax.block_until_ready(results)[:2])
+        for row, (_, request, start, length, _) in enumerate(step.entries):
+            if not request or request.done:
+                continue
+            before = len(request.ids)
+            if scores and request.scored:
+                request.accept_scores(_listed(scores, row, request)[: min(length, len(request.prompt) - start - 1)])
+            for token in _listed(sampled, row, request) if sampled else ():
+                if token.id != NO_TOKEN:
+                    request.accept(token)
+            count += length if step.prefill else len(request.ids) - before
+            if self._dispatcher.speculates and not step.prefill:
+                request.fed = len(request.ids) - 1  # which rolls the wrong guesses back
+                totals.accepted_guesses += max(len(request.ids) - before - 1, 0)
+        totals.guessed_tokens += results.guesses
+        self._in_flight.popleft()
+        started, self._clock = self._clock, time.perf_counter()
         if step.prefill:
-            self.statistics.prefill_tokens += count
-            self.statistics.prefill_seconds += self._clock - before
+            totals.prefill_tokens += count
+            totals.prefill_seconds += self._clock - started
         elif count:
-            self.statistics.decode_tokens += count
-            self.statistics.decode_seconds += self._clock - before
+            totals.decode_tokens += count
+            totals.decode_seconds += self._clock - started
 
     def _abandon(self, error: BaseException) -> None:
         flying = [entry.request for step, _ in self._in_flight for entry in step.entries if entry.request]
@@ -154,25 +162,11 @@ class Engine:
         for request in (*flying, *self._scheduler.drop_all()):
             request.fail(f"Generation was interrupted by {error!r}.")
 
-    def _request(self, prompt: Any, options: SamplingOptions, spare_seed: int) -> Request:
-        ids = self._prompt_ids(prompt)
-        if options.stop and not self.tokenizer:
-            raise JaxLLMError(f"Stop strings need a tokenizer, and this model {NO_TOKENIZER}.")
-        if options.seed is None:
-            options = options.model_copy(update={"seed": spare_seed})
-        return Request(
-            ids,
-            options,
-            limit=min(options.max_new_tokens, self._max_length - len(ids)),
-            stop_ids=frozenset() if options.ignore_eos else self._defaults.stop_ids,
-            text=TextStream(self.tokenizer, ids, options.stop) if self.tokenizer else None,
-        )
 
-    def _prompt_ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            if not prompt:
-                raise JaxLLMError("The prompt is empty.")
-            if not self.tokenizer:
-                raise JaxLLMError(f"This model {NO_TOKENIZER}. Give token ids instead of text.")
-            prompt = self.tokenizer.encode_prompt(prompt)
-        return checked_prompt(prompt, self._model.spec, self._max_length)
+def _listed(sampled: Sampled, row: int, request: Request) -> list[Scored]:
+    wanted = request.options.logprobs or 0
+    tops = zip(
+        sampled.top_tokens[row, :, :wanted].tolist(), sampled.top_logprobs[row, :, :wanted].tolist(), strict=True
+    )
+    others = (dict(zip(*top, strict=True)) for top in tops)
+    return list(map(Scored, sampled.tokens[row].tolist(), sampled.logprobs[row].tolist(), others))

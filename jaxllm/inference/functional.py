@@ -11,12 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxllm.costs import Workload
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.inference.memory import memory_fault
 from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_array
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.model.cache import Cache, allocate, cache_shapes
-from jaxllm.model.decoder import Decoder
+from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.shapes import RING_AXES
 from jaxllm.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 
@@ -24,7 +25,8 @@ from jaxllm.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
     """An empty cache on the model's devices, for `batch_size` rows of up to `max_length` tokens."""
     rows, length = positive_int("batch_size", batch_size), model.spec.checked_length(max_length)
-    if fault := memory_fault(model.spec, model.backend, model.dtype, rows, length, "Lower batch_size or max_length"):
+    work = Workload(rows, length, model.dtype.itemsize, storage=model.storage)
+    if fault := memory_fault([(model.spec, work)], model.backend, "Lower batch_size or max_length"):
         raise fault
     with on_mesh(model.backend.mesh):
         return allocate(cache_shapes(model, rows, length))
@@ -75,20 +77,24 @@ def decode(model: Decoder, cache: Cache, tokens: Int[Any, " batch"]) -> tuple[Fl
 
 
 def run_chunk(
-    model: Decoder, rings: list[Ring], tokens: Int[Array, "batch time"], span: Span
-) -> tuple[Float[Array, "batch 1 dim"], list[Ring]]:
-    """One forward pass, reduced to each row's last token so that the head runs on nothing else."""
+    model: Decoder, rings: list[Ring], tokens: Int[Array, "batch time"], span: Span, pictures: Pictures | None = None
+) -> tuple[Float[Array, "batch time dim"], list[Ring]]:
+    """One forward pass, up to the head."""
     real = jnp.arange(tokens.shape[1]) < span.lengths[:, None]
-    hidden, rings, _ = model.forward(jnp.where(real, tokens, 0), span, rings)
-    last = jnp.maximum(span.lengths - 1, 0)[:, None, None]
-    rings = jax.tree.map(lambda half: constrain(half, model.backend.mesh, *RING_AXES), rings)
-    return jnp.take_along_axis(hidden, last, axis=1, mode="clip"), rings
+    hidden, rings, _ = model.forward(jnp.where(real, tokens, 0), span, rings, pictures)
+    return hidden, jax.tree.map(lambda x: constrain(x, model.backend.mesh, *RING_AXES[: x.ndim]), rings)
+
+
+def last_position(hidden: Float[Array, "batch time dim"], span: Span) -> Float[Array, "batch 1 dim"]:
+    """A sum, unlike a gather, leaves the positions split over the devices."""
+    last = jnp.arange(hidden.shape[1]) == span.lengths[:, None] - 1
+    return jnp.where(last[..., None], hidden, 0).sum(axis=1, keepdims=True)
 
 
 def _call(program: Callable[..., Any], model: Decoder, cache: Cache, *inputs: Any, **static: int) -> Any:
     mesh = model.backend.mesh
     # Only the outermost jit can give the compiler options.
-    nested = any(isinstance(x, jax.core.Tracer) for x in (model.embedding.get_value(), cache.lengths, *inputs))
+    nested = any(isinstance(x, jax.core.Tracer) for x in (model.final_norm.weight.get_value(), cache.lengths, *inputs))
     jitted = _jitted(program, () if nested else model.backend.compiler_options, tuple(static))
     with on_mesh(mesh):
         logits, cache = jitted(model, cache, *(to_mesh(x, mesh) for x in inputs), **static)
@@ -128,17 +134,17 @@ def _append(
     def step(index: Array, carry: tuple[Array, list[Ring]]) -> tuple[Array, list[Ring]]:
         done = jnp.minimum(index * chunk_size, lengths)
         span = Span(jnp.arange(batch, dtype=jnp.int32), cache.lengths + done, jnp.minimum(lengths - done, chunk_size))
-        last, rings = run_chunk(
+        hidden, rings = run_chunk(
             model, carry[1], lax.dynamic_slice_in_dim(tokens, index * chunk_size, chunk_size, 1), span
         )
-        return jnp.where(span.lengths[:, None, None] > 0, last, carry[0]), rings
+        return jnp.where(span.lengths[:, None, None] > 0, last_position(hidden, span), carry[0]), rings
 
     start = (jnp.zeros((batch, 1, model.spec.dim), model.dtype), cache.rings)
     if time == chunk_size:
         last, rings = step(jnp.int32(0), start)
     else:
         last, rings = lax.fori_loop(0, -(-lengths.max() // chunk_size), step, start)
-    logits = jnp.where(accepted[:, None], model.logits(last)[:, 0], jnp.nan)
+    logits = jnp.where(accepted[:, None], model.logits(last, fast=True)[:, 0], jnp.nan)
     return logits, replace(cache, rings=rings, lengths=constrain(cache.lengths + lengths, mesh))
 
 

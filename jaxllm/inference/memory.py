@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import psutil
 from jax.sharding import Mesh
 
@@ -17,6 +16,7 @@ from jaxllm.mesh_rules import spell_sizes
 from jaxllm.spec import ModelSpec
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+Models = list[tuple[ModelSpec, Workload]]
 
 
 def device_capacity(mesh: Mesh) -> float:
@@ -31,17 +31,21 @@ def device_capacity(mesh: Mesh) -> float:
     return limit / len(devices)
 
 
-def memory_fault(
-    spec: ModelSpec, backend: Backend, dtype: jnp.dtype, rows: int, length: int, smaller_cache: str
-) -> JaxLLMError | None:
-    """The refusal, if they do not fit. `smaller_cache` is the advice to give when the weights alone would."""
-    needed = device_memory(spec, backend.mesh.shape, Workload(rows, length, dtype.itemsize), backend.head_lanes)
+def room_left(models: Models, backend: Backend) -> float:
+    """Bytes that each device can still use once it holds them all."""
+    return USABLE * device_capacity(backend.mesh) - sum(_needed(models, backend))
+
+
+def memory_fault(models: Models, backend: Backend, smaller_cache: str) -> JaxLLMError | None:
+    """The refusal, if they do not fit together. `smaller_cache` is the advice to give when the weights alone would."""
+    needed, work = _needed(models, backend), models[0][1]
+    dtype = "int8" if work.storage.int8_weights else "float32" if work.itemsize > 2 else "bfloat16"
     if needed.fits(capacity := device_capacity(backend.mesh)):
         return None
     advice = [smaller_cache] if Memory(needed.weights + needed.working).fits(capacity) else []
     advice.append("Use a mesh with more devices on tp or fsdp")
-    if dtype.itemsize > 2:
-        advice.append("Use dtype bfloat16")
+    if dtype != "int8":
+        advice.append("Use dtype bfloat16" if dtype == "float32" else "Use quantize int8")
     if backend.platform == "gpu":
         advice.append("Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, since JAX takes only 75% of a card by default")
     return JaxLLMError(
@@ -49,3 +53,8 @@ def memory_fault(
         f"{(needed.weights + needed.working) / GIB:.2f} GiB for {dtype} weights and {needed.cache / GIB:.2f} GiB for "
         f"the cache, and can use {USABLE * capacity / GIB:.2f} GiB. {'. '.join(advice)}. `jaxllm plan` shows what fits."
     )
+
+
+def _needed(models: Models, backend: Backend) -> Memory:
+    each = (device_memory(spec, backend.mesh.shape, work, backend.head_lanes) for spec, work in models)
+    return Memory(*map(sum, zip(*each, strict=True)))

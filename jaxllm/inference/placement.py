@@ -1,9 +1,10 @@
 """Settling the options of `load`: the dtype, the mesh and the engine's size, so that they fit."""
 
-import re
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
@@ -11,49 +12,81 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxllm import hosts
-from jaxllm.costs import Workload, fastest_first, parameter_count
-from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.hardware import Hardware
-from jaxllm.inference.memory import memory_fault
+from jaxllm.costs import Workload, device_memory, fastest_first, parameter_count
+from jaxllm.errors import JaxLLMError, blaming, positive_int
+from jaxllm.hardware import GIB, Hardware
+from jaxllm.inference.memory import memory_fault, room_left
 from jaxllm.inference.options import DEFAULT_SLOTS
+from jaxllm.inference.prefixes import REUSE_SLACK
 from jaxllm.kernels.choose import checked_backend, preferred_backend, scanning_copies_weights
-from jaxllm.mesh_rules import Sizes, checked_sizes, spell_sizes, valid_sizes
+from jaxllm.kernels.native.build import cpu_features
+from jaxllm.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
 from jaxllm.model.decoder import Decoder
+from jaxllm.shapes import Storage
 from jaxllm.sharding import adopt_mesh, build_mesh, linked_count
 from jaxllm.spec import ModelSpec
 
 _SHORTEST_DEFAULT = 512
+_MOST_SPARE_ROWS = 8  # for each slot
 _FITS_IN_CPU_CACHE = 8 * 10**6  # parameters
 
 
+class Wanted(NamedTuple):
+    spec: ModelSpec
+    storage: Storage
+
+
 class Placement(NamedTuple):
-    model: Decoder  # without values
+    models: list[Decoder]  # without values
     slots: int
     max_length: int
+    spare_rows: int | None  # of the cache, that hold prefixes; None if none is reused
+    room: float  # bytes left on each device, for a vision tower
 
 
 def place(
-    spec: ModelSpec,
+    wanted: list[Wanted],
     *,
     dtype: Any,
     mesh: Mesh | str | None,
     max_length: int | None,
     max_batch_size: int | None,
     unstacked: bool | None,
+    prefix_cache_gib: float | None,
     stored_as_bfloat16: bool,
 ) -> Placement:
-    """The first choice that fits. Options that were given are never changed; if they cannot fit, that is refused."""
+    """The first choice that fits a model and its draft. Options that were given are never changed, but refused."""
     with hosts.together():
         if unstacked not in (None, True, False):
             raise JaxLLMError(f"unstacked must be True, False or None, not {unstacked!r}.")
+        if budget := _checked_gib(prefix_cache_gib):
+            wanted = [Wanted(spec, replace(own, slack=own.slack + REUSE_SLACK)) for spec, own in wanted]
+        (spec, storage), *drafts = wanted
         rows = DEFAULT_SLOTS if max_batch_size is None else positive_int("max_batch_size", max_batch_size)
-        meshes = candidate_meshes(spec, mesh, Workload(rows, spec.checked_length(max_length)))
+        meshes = candidate_meshes(spec, mesh, Workload(rows, spec.checked_length(max_length), storage=storage))
+        for draft, _ in drafts:
+            meshes = _suiting_draft(draft, spec, meshes)
         dtypes = _default_dtypes(spec, meshes[0], stored_as_bfloat16) if dtype is None else [parse_dtype(dtype)]
-        chosen, dtype, slots, length = _first_that_fits(spec, meshes, dtypes, max_length, max_batch_size)
+        fit = _first_that_fits(wanted, meshes, dtypes, max_length, max_batch_size, budget)
+    chosen, dtype, slots, length, spare, room = fit
     if scanning_copies_weights(chosen) if unstacked is None else unstacked:
-        spec = spec.unstacked()
-    hosts.check_alike("the model, or the options of load", (spec, spell_sizes(chosen.shape), dtype, slots, length))
-    return Placement(Decoder(spec, checked_backend(preferred_backend(chosen), spec, dtype), dtype), slots, length)
+        wanted = [Wanted(spec.unstacked(), storage) for spec, storage in wanted]
+    hosts.check_alike(
+        "the model, or the options of load", (wanted, spell_sizes(chosen.shape), dtype, slots, length, spare)
+    )
+    backend = preferred_backend(chosen)
+    models = [Decoder(spec, checked_backend(backend, spec, dtype, own), dtype, own) for spec, own in wanted]
+    return Placement(models, slots, length, spare if budget else None, room)
+
+
+def _suiting_draft(draft: ModelSpec, spec: ModelSpec, meshes: list[Mesh]) -> list[Mesh]:
+    if draft.vocab_size != spec.vocab_size:
+        raise JaxLLMError(f"The draft's vocabulary has {draft.vocab_size} ids, and the model's {spec.vocab_size}.")
+    suited = [mesh for mesh in meshes if dict(mesh.shape) in valid_sizes(draft, mesh.size)]
+    if not suited:
+        with blaming("The draft runs on the model's mesh"):
+            checked_sizes(draft, meshes[0].shape, meshes[0].size)
+    return suited
 
 
 def candidate_meshes(spec: ModelSpec, request: Mesh | str | None, work: Workload) -> list[Mesh]:
@@ -85,15 +118,33 @@ def _ranked_sizes(spec: ModelSpec, devices: list[jax.Device], work: Workload) ->
     return sorted(every, key=lambda sizes: sizes["tp"] * sizes["fsdp"] > linked)
 
 
+def _checked_gib(value: Any) -> float:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 2**20):
+        raise JaxLLMError(f"prefix_cache_gib must be a number of GiB, or 0 for none, not {value!r}.")
+    return float(value or 0) * GIB
+
+
 def _first_that_fits(
-    spec: ModelSpec, meshes: list[Mesh], dtypes: list[jnp.dtype], max_length: int | None, max_batch_size: int | None
-) -> tuple[Mesh, jnp.dtype, int, int]:
-    for dtype in dtypes:
-        for mesh in meshes:
-            for slots, length in _engine_sizes(spec, mesh, max_length, max_batch_size):
-                advice = "Lower max_length or max_batch_size"
-                if not (fault := memory_fault(spec, preferred_backend(mesh), dtype, slots, length, advice)):
-                    return mesh, dtype, slots, length
+    wanted: list[Wanted],
+    meshes: list[Mesh],
+    dtypes: list[jnp.dtype],
+    max_length: int | None,
+    max_batch_size: int | None,
+    budget: float,
+) -> tuple[Mesh, jnp.dtype, int, int, int, float]:
+    """With the slots, their length, the spare rows that `budget` bytes on each device pay for, and the room left."""
+    advice = "Lower max_length or max_batch_size" + (", or prefix_cache_gib" if budget else "")
+    for dtype, mesh in itertools.product(dtypes, meshes):
+        backend = preferred_backend(mesh)
+        for slots, length in _engine_sizes(wanted[0].spec, mesh, max_length, max_batch_size):
+            models = [(spec, Workload(slots, length, dtype.itemsize, storage=own)) for spec, own in wanted]
+            cache = sum(device_memory(spec, mesh.shape, work, backend.head_lanes).cache for spec, work in models)
+            spare, groups = int(min(budget / cache, _MOST_SPARE_ROWS) * slots), shard_count(mesh.shape, "batch", slots)
+            while shard_count(mesh.shape, "batch", slots + spare) != groups or spare % groups:
+                spare -= 1
+            models = [(spec, replace(work, batch_size=slots + spare)) for spec, work in models]
+            if not (fault := memory_fault(models, backend, advice)):
+                return mesh, dtype, slots, length, spare, room_left(models, backend)
     assert fault
     raise fault
 
@@ -122,13 +173,6 @@ def _default_dtypes(spec: ModelSpec, mesh: Mesh, stored_as_bfloat16: bool) -> li
     narrow, wide = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
     if mesh.devices.flat[0].platform != "cpu":
         return [narrow]
-    # BF16 wins only where the CPU multiplies it natively, and is not worth rounding other weights for.
-    if stored_as_bfloat16 and parameter_count(spec) > _FITS_IN_CPU_CACHE and _cpu_multiplies_bfloat16():
-        return [narrow]
-    return [wide, narrow]
-
-
-def _cpu_multiplies_bfloat16() -> bool:
-    with suppress(OSError):
-        return bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", Path("/proc/cpuinfo").read_text()))
-    return False
+    # BF16 wins only with the kernel or with instructions for it, and is not worth rounding other weights for.
+    suited = preferred_backend(mesh).products == "native" or {"avx512_bf16", "amx_bf16"} & {*cpu_features()}
+    return [narrow] if suited and stored_as_bfloat16 and parameter_count(spec) > _FITS_IN_CPU_CACHE else [wide, narrow]

@@ -1,122 +1,144 @@
 """The engine's side of the device: its state there, and the few compiled programs that advance it."""
 
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled, Lowered
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array
 
-from jaxllm.inference.functional import run_chunk
+from jaxllm.inference import steps
 from jaxllm.inference.options import SamplingOptions
-from jaxllm.inference.sampling import RowOptions, Sampled, sample
-from jaxllm.inference.scheduler import Step
-from jaxllm.kernels.blockwise import Ring, Span
+from jaxllm.inference.prefixes import Copy
+from jaxllm.inference.sampling import RowOptions, Sampled
+from jaxllm.inference.scheduler import Entry, Step
+from jaxllm.inference.steps import NO_TOKEN, Slots, Vocabulary
+from jaxllm.kernels.blockwise import Span
 from jaxllm.model.cache import allocate, cache_shapes, placeholder
-from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import constrain, sharding_for
+from jaxllm.model.decoder import Decoder, Pictures
+from jaxllm.sharding import sharding_for
 
-_FROM_DEVICE = -1  # in place of a token: the slot's last sample, which the host has not seen yet
 _IDLE = SamplingOptions()
 
 
-class Slots(NamedTuple):
-    rings: list[Ring]
-    seen: Bool[Array, "slots vocab"]  # for the repetition penalty
-    last_tokens: Int[Array, " slots"]
+class Program(NamedTuple):
+    kind: Literal["prefill", "first_token", "score", "decode", "verify", "copy"]
+    rows: int = 1
+    width: int = 1
+    pictures: bool = False
 
 
-def _slot_shapes(model: Decoder, slots: int, max_length: int) -> Slots:
-    everywhere = sharding_for(model.backend.mesh)
-    return Slots(
-        cache_shapes(model, slots, max_length).rings,
-        placeholder((slots, model.spec.vocab_size), jnp.bool, everywhere),
-        placeholder((slots,), jnp.int32, everywhere),
-    )
+class Results(NamedTuple):
+    """The first two are [rows, steps], and are not ready until they are read."""
+
+    sampled: Any = None
+    scores: Any = None  # of the tokens that follow those of a prefill
+    chunk: Array | None = None  # something to wait for, if there is neither
+    guesses: int = 0  # that were checked
 
 
 class Runner:
-    def __init__(self, model: Decoder, slots: int, max_length: int, allowed: Bool[np.ndarray, " vocab"]) -> None:
-        self._model, self._allowed = model, allowed
+    """Each method queues a step and returns at once."""
+
+    def __init__(self, model: Decoder, rows: int, max_length: int, vocabulary: Vocabulary) -> None:
+        self._model, self._vocabulary = model, vocabulary
         # Flattened once: doing it on every call costs as much as a small model's step.
         self._weights, self._structure = jax.tree.flatten(model)
-        self._everywhere = sharding_for(model.backend.mesh)
-        self._shapes = _slot_shapes(model, slots, max_length)
+        self._shapes = Slots(
+            cache_shapes(model, rows, max_length).rings,
+            self._empty((rows, model.spec.vocab_size), jnp.bool, "vocab"),
+            self._empty((rows,), jnp.int32),
+        )
         self._state: Slots | None = None
-        self._forward: dict[tuple[int, int], Compiled] = {}
-        self._sample: dict[int, Compiled] = {}
+        self._programs: dict[Program, Compiled] = {}
 
-    def compile(self, shapes: set[tuple[int, int]]) -> None:
-        """Compiles the steps of these (rows, width), side by side."""
+    @property
+    def local_rings(self) -> list[tuple[int, int]]:
+        """The window and the capacity of each."""
+        windows = (block.attention.window for block, _ in self._model.spec.stacks)
+        return [(window, x.keys.shape[3]) for window, x in zip(windows, self._shapes.rings, strict=True) if window]
+
+    def compile(self, programs: Iterable[Program]) -> None:
+        """Compiles those that are new, side by side."""
         options: dict[str, Any] = dict(self._model.backend.compiler_options)
+        new = [program for program in dict.fromkeys(programs) if program not in self._programs]
         with ThreadPoolExecutor() as pool:
-            forward = {shape: pool.submit(self.lower_forward(*shape).compile, options) for shape in shapes}
-            samplers = {rows: pool.submit(self.lower_sample(rows).compile) for rows in {rows for rows, _ in shapes}}
-        self._forward = {shape: future.result() for shape, future in forward.items()}
-        self._sample = {rows: future.result() for rows, future in samplers.items()}
+            futures = {program: pool.submit(self.lower(program).compile, options) for program in new}
+        self._programs |= {program: future.result() for program, future in futures.items()}
+        self._state = self._state or allocate(self._shapes)
 
-    def dispatch(self, step: Step) -> Sampled:
-        """Queues a step and returns at once. The result is not ready until it is read."""
-        rows = len(step.entries)
-        tokens = np.full((rows, step.width), _FROM_DEVICE, np.int32)
-        for row, (_, request, start, length, _) in enumerate(step.entries):
-            if request and step.prefill:
-                tokens[row, :length] = request.prompt[start : start + length]
-        places = np.array([(entry.slot, entry.start, entry.length) for entry in step.entries], np.int32).T
-        options = RowOptions.of([e.request.options if e.request and e.samples else _IDLE for e in step.entries])
+    def prefill(self, step: Step, pictures: Pictures | None = None, *, scoring: bool) -> Results:
+        """Gives the first token of each prompt that ends here and, with `scoring`, the scores that were asked for."""
+        (entries, width, *_), sampled, scores = step, None, None
+        last, hidden = self._run("prefill", entries, _tokens(entries, width), *[pictures] * bool(pictures))
+        if scoring and any(entry.request and entry.request.scored for entry in entries):
+            scores = self._run("score", entries, hidden, _tokens(entries, width, ahead=1))
+        if any(entry.samples for entry in entries):
+            in_prompt = np.zeros((len(entries), self._model.spec.vocab_size), bool)
+            for row, entry in zip(in_prompt, entries, strict=True):
+                if entry.request and entry.samples:
+                    row[entry.request.prompt] = True
+            ending = [entry if entry.samples else Entry(entry.slot) for entry in entries]
+            sampled = self._run("first_token", ending, last, in_prompt)
+        return Results(sampled, scores, last)
+
+    def decode(self, step: Step) -> Results:
+        return Results(self._run("decode", step.entries, _tokens(step.entries, step.width)))
+
+    def verify(self, step: Step, guesses: Sequence[Sequence[int]]) -> Results:
+        tokens = _tokens(step.entries, step.width)
+        for row, own in zip(tokens, guesses, strict=True):
+            row[1 : 1 + len(own)] = own
+        pairs = zip(step.entries, guesses, strict=True)
+        entries = [entry._replace(length=min(entry.length, 1 + len(own))) for entry, own in pairs]
+        return Results(self._run("verify", entries, tokens), guesses=sum(map(len, guesses)))
+
+    def copy(self, copy: Copy) -> None:
+        self._run("copy", [Entry(copy.target, length=copy.length)], np.full((1, 1), copy.source, np.int32))
+
+    def lower(self, program: Program) -> Lowered:
+        (kind, rows, width, pictures), model = program, self._model
+
+        def run(weights: list[Array], state: Slots, places: Array, *inputs: Any) -> tuple[Any, Slots]:
+            own = jax.tree.unflatten(self._structure, weights)
+            return getattr(steps, kind)(own, self._vocabulary, state, Span(*places), *inputs)
+
+        run.__name__ = kind  # which a profile shows
+        tokens, last = self._empty((rows, width), jnp.int32), self._empty((rows, 1, model.spec.dim), model.dtype)
+        hidden = self._empty((rows, width, model.spec.dim), model.dtype, "batch", "time", None)
+        in_prompt = self._empty((rows, model.spec.vocab_size), jnp.bool, "vocab")
+        inputs = {"first_token": (last, in_prompt), "score": (hidden, tokens)}.get(kind, (tokens,))
+        if pictures:
+            inputs = (tokens, Pictures(self._empty(hidden.shape, model.dtype), tokens))
+        options = jax.tree.map(lambda x: self._empty(x.shape, x.dtype), RowOptions.of([_IDLE] * rows))
+        result = (last, hidden) if kind == "prefill" else self._empty((), jnp.int32)  # which every host can read
+        outputs = jax.tree.map(lambda x: x.sharding, (result, self._shapes))
+        jitted = jax.jit(run, donate_argnums=1, out_shardings=outputs)
+        return jitted.lower(self._weights, self._shapes, self._empty((3, rows), jnp.int32), options, *inputs)
+
+    def _run(self, kind: Any, entries: list[Entry], *inputs: Any) -> Any:
+        rows, width = inputs[0].shape[:2]
+        if (program := Program(kind, rows, width, isinstance(inputs[-1], Pictures))) not in self._programs:
+            self.compile([program])
+        places = np.array([(entry.slot, entry.start, entry.length) for entry in entries], np.int32).T
+        options = RowOptions.of([entry.request.options if entry.request else _IDLE for entry in entries])
         # The state is donated. If a call fails it stays unset, and the next step starts from a fresh one.
         state, self._state = self._state or allocate(self._shapes), None
-        logits, state = self._forward[rows, step.width](self._weights, state, tokens, places)
-        sampled, last_tokens = self._sample[rows](logits, state.seen, state.last_tokens, places, options)
-        self._state = state._replace(last_tokens=last_tokens)
-        jax.copy_to_host_async(sampled)
-        return sampled
+        result, self._state = self._programs[program](self._weights, state, places, options, *inputs)
+        return jax.copy_to_host_async(result) if isinstance(result, Sampled) else result
 
-    def lower_forward(self, rows: int, width: int) -> Lowered:
-        def forward(weights: list[Array], state: Slots, tokens: Array, places: Array) -> tuple[Array, Slots]:
-            return _forward(jax.tree.unflatten(self._structure, weights), state, tokens, Span(*places))
-
-        kept = jax.tree.map(lambda shape: shape.sharding, self._shapes)
-        program = jax.jit(forward, donate_argnums=1, out_shardings=(self._logits(rows).sharding, kept))
-        return program.lower(self._weights, self._shapes, self._integers(rows, width), self._integers(3, rows))
-
-    def lower_sample(self, rows: int) -> Lowered:
-        def choose(
-            logits: Array, seen: Array, last: Array, places: Array, options: RowOptions
-        ) -> tuple[Sampled, Array]:
-            slots, starts, lengths = places
-            logits = constrain(logits, self._model.backend.mesh, "batch", None)
-            sampled = sample(logits, jnp.asarray(self._allowed), seen[slots], starts + lengths, options)
-            return sampled, last.at[slots].set(jnp.where(lengths > 0, sampled.tokens, last[slots]))
-
-        options = jax.tree.map(lambda x: placeholder(x.shape, x.dtype, self._everywhere), RowOptions.of([_IDLE] * rows))
-        arguments = (
-            self._logits(rows),
-            self._shapes.seen,
-            self._shapes.last_tokens,
-            self._integers(3, rows),
-            options,
-        )
-        return jax.jit(choose, out_shardings=self._everywhere).lower(*arguments)
-
-    def _integers(self, *shape: int) -> Any:
-        return placeholder(shape, jnp.int32, self._everywhere)
-
-    def _logits(self, rows: int) -> Any:
-        shape = (rows, self._model.spec.vocab_size)
-        return placeholder(shape, jnp.float32, sharding_for(self._model.backend.mesh, shape, ("batch", "vocab")))
+    def _empty(self, shape: tuple[int, ...], dtype: Any, *axes: str | None) -> Any:
+        return placeholder(shape, dtype, sharding_for(self._model.backend.mesh, shape, axes))
 
 
-def _forward(
-    model: Decoder, state: Slots, tokens: Int[Array, "rows width"], span: Span
-) -> tuple[Float[Array, "rows vocab"], Slots]:
-    tokens = jnp.where(tokens == _FROM_DEVICE, state.last_tokens[span.rows, None], tokens)
-    last, rings = run_chunk(model, state.rings, tokens, span)
-    # Rings need no clearing for a new request, since attention goes by position. This does.
-    new_request = (span.starts == 0) & (span.lengths > 0)
-    seen = state.seen.at[span.rows].set(state.seen[span.rows] & ~new_request[:, None])
-    real = jnp.arange(tokens.shape[1]) < span.lengths[:, None]
-    seen = seen.at[span.rows[:, None], jnp.where(real, tokens, seen.shape[1])].set(True, mode="drop")
-    return model.logits(last)[:, 0], state._replace(rings=rings, seen=seen)
+def _tokens(entries: list[Entry], width: int, ahead: int = 0) -> np.ndarray:
+    """Those that the host knows."""
+    tokens = np.full((len(entries), width), NO_TOKEN, np.int32)
+    for row, entry in zip(tokens, entries, strict=True):
+        if entry.request:
+            known = entry.request.ids[entry.start + ahead :][: entry.length]
+            row[: len(known)] = np.maximum(known, 0)  # any id will do under a picture
+    return tokens

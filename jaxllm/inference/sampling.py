@@ -1,15 +1,18 @@
 """Choosing tokens on the device. Options are arrays with an entry a row, so changing them compiles nothing."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllm.inference.options import MAX_LOGPROBS, SamplingOptions
+from jaxllm.mesh_rules import mesh_axes
 
 
 class RowOptions(NamedTuple):
@@ -19,6 +22,7 @@ class RowOptions(NamedTuple):
     min_p: Float[Array, "batch 1"]
     repetition_penalty: Float[Array, "batch 1"]
     alternatives: Bool[Array, "batch 1"]
+    ignore_eos: Bool[Array, "batch 1"]
     seed: UInt32[Array, "batch 2"]
 
     @classmethod
@@ -35,6 +39,7 @@ class RowOptions(NamedTuple):
             gather([row.min_p for row in rows], np.float32),
             gather([row.repetition_penalty for row in rows], np.float32),
             gather([row.logprobs for row in rows], np.bool_),
+            gather([row.ignore_eos for row in rows], np.bool_),
             gather([divmod(row.seed or 0, 2**32) for row in rows], np.uint32),
         )
 
@@ -42,10 +47,15 @@ class RowOptions(NamedTuple):
 class Sampled(NamedTuple):
     """Log-probabilities are the model's own, before any option changes them."""
 
-    tokens: Int[Array, " batch"]
-    logprobs: Float[Array, " batch"]
-    top_logprobs: Float[Array, "batch top"]
-    top_tokens: Int[Array, "batch top"]
+    tokens: Int[Array, "*batch"]
+    logprobs: Float[Array, "*batch"]
+    top_logprobs: Float[Array, "*batch top"]
+    top_tokens: Int[Array, "*batch top"]
+
+    @classmethod
+    def filled(cls, token: int, shape: tuple[int, ...], vocab_size: int) -> "Sampled":
+        top = jnp.zeros((*shape, min(MAX_LOGPROBS, vocab_size)), jnp.float32)
+        return cls(jnp.full(shape, token, jnp.int32), jnp.zeros(shape, jnp.float32), top, top.astype(jnp.int32))
 
 
 @jax.named_scope("sample")
@@ -55,42 +65,74 @@ def sample(
     seen: Bool[Array, "batch vocab"],
     positions: Int[Array, " batch"],
     options: RowOptions,
+    mesh: Mesh,
 ) -> Sampled:
-    """A row's randomness depends on its seed and position alone, not on its slot or its neighbours."""
-    penalty = options.repetition_penalty
+    """A row's randomness depends on its seed and position alone, not on its slot or its neighbours.
+
+    The vocabulary stays split over the devices: they exchange only sums, maxima and their own best few.
+    """
+    penalty, greedy = options.repetition_penalty, options.temperature == 0
     scores = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
     scores = jnp.where(allowed, scores, -jnp.inf)
-    greedy = options.temperature[:, 0] == 0
-    best = scores.argmax(axis=-1)
-    tokens = lax.cond(greedy.all(), lambda: best, lambda: jnp.where(greedy, best, _draw(scores, positions, options)))
+    bits = 4 if mesh_axes(mesh.shape, "vocab", logits.shape[1]) else 1
 
-    logprobs = jax.nn.log_softmax(logits)
-    top = (len(logits), min(MAX_LOGPROBS, logits.shape[1]))
-    top_logprobs, top_tokens = lax.cond(
-        options.alternatives.any(),
-        lambda: tuple(lax.top_k(logprobs, top[1])),
-        lambda: (jnp.zeros(top, jnp.float32), jnp.zeros(top, jnp.int32)),
+    def drawn() -> Int[Array, " batch"]:
+        noise = jax.vmap(partial(_noise, logits.shape[1]))(options.seed, positions)
+        return _best(jnp.where(greedy, scores, filtered(scores, options, bits) + noise))
+
+    tokens = lax.cond(greedy.all(), lambda: _best(scores), drawn)
+    return scored(logits, tokens, options.alternatives.any(), mesh)
+
+
+def scored(
+    logits: Float[Array, "batch vocab"], tokens: Int[Array, " batch"], alternatives: Bool[Array, ""], mesh: Mesh
+) -> Sampled:
+    total, empty = jax.nn.logsumexp(logits, axis=-1), Sampled.filled(0, tokens.shape, logits.shape[1])
+    count = empty.top_tokens.shape[1]
+    top_logits, top_tokens = lax.cond(alternatives, lambda: _top(logits, count, mesh), lambda: empty[2:])
+    chosen = jnp.where(tokens[:, None] == jnp.arange(logits.shape[1]), logits, 0).sum(axis=-1)
+    return Sampled(
+        tokens, jnp.where(jnp.isfinite(total), chosen - total, jnp.nan), top_logits - total[:, None], top_tokens
     )
-    chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0]
-    return Sampled(tokens.astype(jnp.int32), chosen, top_logprobs, top_tokens)
 
 
-def _draw(
-    scores: Float[Array, "batch vocab"], positions: Int[Array, " batch"], options: RowOptions
-) -> Int[Array, " batch"]:
-    def one(seed: Array, position: Array, row: Array) -> Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jax.random.categorical(key, row)
-
-    return jax.vmap(one)(options.seed, positions, filtered(scores, options))
+def _best(scores: Float[Array, "batch vocab"]) -> Int[Array, " batch"]:
+    """`argmax`, as two plain reductions, which a CPU vectorises."""
+    ids = jnp.arange(scores.shape[1], dtype=jnp.int32)
+    return jnp.where(scores == scores.max(axis=-1, keepdims=True), ids, ids[-1]).min(axis=-1)
 
 
-def filtered(scores: Float[Array, "batch vocab"], options: RowOptions) -> Float[Array, "batch vocab"]:
+def _noise(size: int, seed: UInt32[Array, " 2"], position: Int[Array, ""]) -> Float[Array, " vocab"]:
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+    return jax.random.gumbel(key, (size,), jnp.float32)
+
+
+def _top(
+    logits: Float[Array, "batch vocab"], count: int, mesh: Mesh
+) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"]]:
+    holders = mesh_axes(mesh.shape, "vocab", logits.shape[1])
+    rows = mesh_axes(mesh.shape, "batch", len(logits)) or None
+
+    def on_device(part: Array) -> tuple[Array, Array]:
+        values, ids = lax.top_k(part, min(count, part.shape[1]))
+        if not holders:
+            return values, ids
+        values, ids = lax.all_gather(
+            (values, ids + lax.axis_index(holders) * part.shape[1]), holders, axis=1, tiled=True
+        )
+        values, order = lax.top_k(values, count)
+        return values, jnp.take_along_axis(ids, order, axis=1)
+
+    specs: Any = {"in_specs": PartitionSpec(rows, holders or None), "out_specs": PartitionSpec(rows)}
+    return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(logits)
+
+
+def filtered(scores: Float[Array, "batch vocab"], options: RowOptions, bits: int = 1) -> Float[Array, "batch vocab"]:
     """Applies temperature, top-k, top-p and min-p, in transformers' order. Tokens that tie stay together."""
     gaps = jnp.abs(scores.max(axis=-1, keepdims=True) - scores) / jnp.maximum(options.temperature, 1e-30)
-    kept = _nearest(gaps, jnp.ones_like(gaps), options.top_k.astype(jnp.float32), options.top_k > 0)
+    kept = _nearest(gaps, jnp.ones_like(gaps), options.top_k.astype(jnp.float32), options.top_k > 0, bits)
     weights = jnp.where(kept, jnp.exp(-gaps), 0)
-    kept &= _nearest(gaps, weights, options.top_p * weights.sum(axis=-1, keepdims=True), options.top_p < 1)
+    kept &= _nearest(gaps, weights, options.top_p * weights.sum(axis=-1, keepdims=True), options.top_p < 1, bits)
     return jnp.where(kept & (weights >= options.min_p), -gaps, -jnp.inf)
 
 
@@ -99,18 +141,19 @@ def _nearest(
     weights: Float[Array, "batch vocab"],
     target: Float[Array, "batch 1"],
     enabled: Bool[Array, "batch 1"],
+    bits: int,
 ) -> Bool[Array, "batch vocab"]:
     """The fewest tokens, by smallest gap, whose weights reach `target`.
 
-    Sorting a vocabulary is slow on every platform. Non-negative floats order as their bits do, so 31 sums
-    find the exact threshold instead.
+    Sorting a vocabulary is slow on every platform. Non-negative floats order as their bits do, so sums find the exact
+    threshold instead, `bits` bits in a round. More of them take more arithmetic, and fewer exchanges between devices.
     """
-    ranks = lax.bitcast_convert_type(gaps, jnp.int32)
+    ranks, digits = lax.bitcast_convert_type(gaps, jnp.uint32), jnp.arange(1, 2**bits, dtype=jnp.uint32)
 
-    def settle_bit(step: Array, threshold: Array) -> Array:
-        raised = threshold | (jnp.int32(2**30) >> step)
-        below = jnp.where(ranks < raised, weights, 0).sum(axis=-1, keepdims=True)
-        return jnp.where(below < target, raised, threshold)
+    def settle_digit(step: Array, threshold: Array) -> Array:
+        raised = threshold | (digits << (32 - bits * (step + 1)).astype(jnp.uint32))
+        below = jnp.where(ranks[:, None] < raised[..., None], weights[:, None], 0).sum(axis=-1)
+        return jnp.where(below < target, raised, threshold).max(axis=-1, keepdims=True)
 
-    steps = jnp.where(enabled.any(), 31, 0).astype(jnp.int32)
-    return ~enabled | (ranks <= lax.fori_loop(jnp.int32(0), steps, settle_bit, jnp.zeros(target.shape, jnp.int32)))
+    steps = jnp.where(enabled.any(), 32 // bits, 0).astype(jnp.int32)
+    return ~enabled | (ranks <= lax.fori_loop(jnp.int32(0), steps, settle_digit, jnp.zeros(target.shape, jnp.uint32)))

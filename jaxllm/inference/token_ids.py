@@ -27,12 +27,12 @@ def check_layout(array: Any, name: str, axes: tuple[str, ...]) -> None:
         )
 
 
-def checked_prompt(prompt: Any, spec: ModelSpec, max_length: int) -> list[int]:
-    """The ids of a prompt that leaves room for a reply."""
+def checked_prompt(prompt: Any, spec: ModelSpec, max_length: int, *, replies: bool = True) -> list[int]:
+    """The ids of a prompt that fits, with room for a reply if it is to have one."""
     ids = integer_array(prompt, "The prompt", ("time",))
     check_vocabulary(ids, spec.vocab_size)
-    if len(ids) >= max_length:
-        advice = "Raise max_length" if len(ids) < spec.context_length else "Shorten it"
+    if len(ids) + replies > max_length:
+        advice = "Raise max_length" if len(ids) + replies <= spec.context_length else "Shorten it"
         raise JaxLLMError(
             f"The prompt has {len(ids)} tokens, but max_length is {max_length}, reply included. "
             f"{advice}: the model allows {spec.context_length}."

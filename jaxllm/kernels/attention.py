@@ -1,4 +1,4 @@
-"""Causal attention, with or without a cache, on whichever back end the model was given."""
+"""Attention, with or without a cache, on whichever back end the model was given."""
 
 from functools import partial
 
@@ -8,11 +8,12 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxllm.kernels import attention_cudnn, attention_xla
+from jaxllm.kernels import attention_cudnn, attention_xla, native
 from jaxllm.kernels.attention_backward import differentiable
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Partial, Ring, Span, Tiling, block_size, merge
 from jaxllm.kernels.cpu_bfloat16 import to_storage
+from jaxllm.kernels.int8 import quantized
 from jaxllm.mesh_rules import mesh_axes, shard_count
 
 
@@ -73,22 +74,37 @@ def _on_device(
         return attention_splash.attend(queries, keys, values, span.documents, window, scale, interpret=interpret), None
     group = heads // keys.shape[2]
     query_block = min(time, _query_block(backend, group))
-    # A chunk could overwrite keys that its own first queries need, so a local ring is read before the write.
-    write_first = time == 1 or window is None
+    if ring is not None:
+        # A mask hides a key that is NaN, but a weight of 0 does not hide such a value. So the fault moves to the key,
+        # and reaches only the queries that see it: not earlier ones, and not the next request in this row.
+        keys, values = jnp.where(jnp.isfinite(values), keys, jnp.nan), jnp.where(jnp.isfinite(values), values, 0)
+    halves, scales = [keys, values], []
+    if ring is not None and ring.scales:  # the new keys are rounded too, so that chunking changes no result
+        narrow = [quantized(half) for half in halves]
+        keys, values = (half.widened(keys.dtype) for half in narrow)
+        halves, scales = [half.values for half in narrow], [half.scales for half in narrow]
+    # A chunk could overwrite keys that its own first queries need. A ring without that slack is read before the write.
+    write_first = ring is None or window is None or ring.keys.shape[3] >= window + time - 1 or time == 1
     if ring is not None and write_first:
-        ring = _write(ring, keys, values, layer, span)
+        ring = _write(ring, halves, scales, layer, span)
 
-    folded = _fold(_pad_time(queries, query_block), group)
-    if backend.platform == "cpu" and backend.attention != "pallas" and query_block < 64:
+    in_place = backend.attention == "native" and (ring is not None or span.ahead is not None)  # so with no gradient
+    folded = queries if in_place else _fold(_pad_time(queries, query_block), group)
+    if backend.platform == "cpu" and backend.attention != "pallas" and not in_place and query_block < 64:
         folded = folded.astype(jnp.float32)  # small BF16 products are slower than float32 there
-    new = Ring(*(_pad_time(x, min(time, backend.key_block)).swapaxes(1, 2)[None] for x in (keys, values)))
-    documents = None if span.documents is None else _pad_time(span.documents, query_block)
-    own = Span(jnp.arange(batch, dtype=jnp.int32), jnp.zeros_like(span.starts), span.lengths, documents)
+    by_head = [_pad_time(x, min(time, backend.key_block)).swapaxes(1, 2)[None] for x in (*halves, *scales)]
+    new = Ring(by_head[0], by_head[1], tuple(by_head[2:]))
+    if not in_place:
+        documents, ahead = jax.tree.map(lambda x: _pad_time(x, query_block), (span.documents, span.ahead))
+        span = span._replace(documents=documents, ahead=ahead)
+    own = span._replace(rows=jnp.arange(batch, dtype=jnp.int32), starts=jnp.zeros_like(span.starts))
 
     def tiling_for(source: Ring) -> Tiling:
         return Tiling(group, query_block, block_size(source.keys.shape[3], backend.key_block), window, scale)
 
     def over(folded: Array, source: Ring, layer: Array, span: Span, key_ends: Array) -> Partial:
+        if in_place:
+            return native.attend(folded, source, layer, span, key_ends, tiling_for(source))
         if backend.attention != "pallas" or span.documents is not None:
             return attention_xla.attend(folded, source, layer, span, key_ends, tiling_for(source))
         from jaxllm.kernels import attention_pallas  # slow to import
@@ -105,9 +121,10 @@ def _on_device(
             mixed = over(folded, ring, layer, span, span.starts + span.lengths).output
         else:
             mixed = merge(over(folded, ring, layer, span, span.starts), over_new(folded, new, own))
-        return _unfold(mixed.astype(queries.dtype), group)[:, :time]
+        return mixed.astype(queries.dtype) if in_place else _unfold(mixed.astype(queries.dtype), group)[:, :time]
 
-    if backend.attention == "cudnn" and span.documents is None and attention_cudnn.applies(queries, backend):
+    causal = span.documents is None and span.ahead is None
+    if backend.attention == "cudnn" and causal and attention_cudnn.applies(queries, backend):
         fused = partial(attention_cudnn.attend, queries, keys, values, window, scale)
         output = fused() if ring is None else lax.cond((span.starts == 0).all(), fused, blockwise)
     else:
@@ -116,18 +133,18 @@ def _on_device(
     if ring is not None and not write_first:
         # Unless the write depends on the read, XLA copies the ring to keep them apart, and on CPU it drops
         # barriers before deciding. An average of finite values is never infinite.
-        ring = _write(ring, keys, values, layer + jnp.isinf(output[0, 0, 0, 0]), span)
+        ring = _write(ring, halves, scales, layer + jnp.isinf(output[0, 0, 0, 0]), span)
     return output, ring
 
 
 def _write(
     ring: Ring,
-    keys: Float[Array, "batch time heads dim"],
-    values: Float[Array, "batch time heads dim"],
+    halves: list[Shaped[Array, "batch time heads dim"]],
+    scales: list[Float[Array, "batch time heads"]],
     layer: Int[Array, ""],
     span: Span,
 ) -> Ring:
-    _, time, heads, _ = keys.shape
+    _, time, heads, _ = halves[0].shape
     capacity = ring.keys.shape[3]
     steps = jnp.arange(time, dtype=jnp.int32)
     remaining = span.lengths[:, None] - steps
@@ -135,8 +152,16 @@ def _write(
     slots = jnp.where((remaining > 0) & (remaining <= capacity), (span.starts[:, None] + steps) % capacity, capacity)
     # On TPU a dynamic_update_slice, or a scatter that leaves the heads as a slice, copies the whole cache.
     where = (layer, span.rows[:, None, None], jnp.arange(heads), slots[:, :, None])
-    pairs = zip(ring, (keys, values), strict=True)
-    return Ring(*(old.at[where].set(to_storage(new, old.dtype), mode="drop") for old, new in pairs))
+    pairs = zip(ring[:2], halves, strict=True)
+    keys, values = (old.at[where].set(to_storage(new, old.dtype), mode="drop") for old, new in pairs)
+
+    def with_scales(old: Array, new: Array) -> Array:
+        # To scatter along the last axis a TPU transposes the whole array, so the rows are taken out for it.
+        lines = (layer, span.rows[:, None], jnp.arange(heads))
+        entries = jnp.arange(len(new))[:, None, None]
+        return old.at[lines].set(old[lines].at[entries, *where[2:]].set(new, mode="drop"))
+
+    return Ring(keys, values, tuple(map(with_scales, ring.scales, scales)))
 
 
 def _query_block(backend: Backend, group: int) -> int:

@@ -33,7 +33,7 @@ def _backward(forward: Forward, tiling: Tiling, saved: Saved, cotangent: Folded)
     batch, heads, lines, _ = queries.shape
     size, block_lines = tiling.key_block, tiling.query_block * tiling.group
     firsts, counts = tiling.visits(span, span.lengths, lines // block_lines)
-    keys, values = (x.reshape(batch * heads, *x.shape[3:]).astype(queries.dtype) for x in new)
+    keys, values = (x.reshape(batch * heads, *x.shape[3:]).astype(queries.dtype) for x in new[:2])
 
     def query_block(totals: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         q, d_output, centre, log_total, offset, first, end = step
@@ -65,8 +65,8 @@ def _backward(forward: Forward, tiling: Tiling, saved: Saved, cotangent: Folded)
     steps = (*blocked, offsets, firsts.min(axis=0), (firsts + counts).max(axis=0))
     zeros = jnp.zeros(keys.shape, jnp.float32)
     totals, d_queries = lax.scan(query_block, (zeros, zeros), steps)
-    d_new = Ring(*(total.reshape(x.shape).astype(x.dtype) for total, x in zip(totals, new, strict=True)))
-    return d_queries.swapaxes(0, 1).reshape(queries.shape).astype(queries.dtype), d_new, None
+    d_keys, d_values = (total.reshape(new.keys.shape).astype(new.keys.dtype) for total in totals)
+    return d_queries.swapaxes(0, 1).reshape(queries.shape).astype(queries.dtype), Ring(d_keys, d_values), None
 
 
 differentiable.defvjp(_forward, _backward)

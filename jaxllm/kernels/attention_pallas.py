@@ -15,7 +15,6 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.blockwise import Partial, Ring, Softmax, Span, Tiling
-from jaxllm.kernels.cpu_bfloat16 import from_storage
 
 Ref = Any
 _STEP_BYTES = 2**20  # for a step's keys, and for its scores; the buffers then fit 16 MB of VMEM
@@ -52,8 +51,15 @@ def attend(
         position_block = firsts[at] + jnp.maximum(jnp.minimum(step, counts[at] - 1), 0)
         return layer[0], rows[entry], head, lax.rem(position_block, jnp.int32(ring_blocks)), 0
 
+    def scale_index(*arguments: Any) -> tuple[Array | int, ...]:
+        layer, row, _, block, _ = key_index(*arguments)
+        return layer, row, 0, block  # every head, since a block cannot cut its last axis but one freely
+
     wide, column = (step_heads, block_lines, dim), (step_heads, block_lines, 1)
-    key_spec = pl.BlockSpec((None, None, step_heads, size, dim), key_index)
+    key_spec: Any = pl.BlockSpec((None, None, step_heads, size, dim), key_index)
+    scale_specs: Any = tuple(pl.BlockSpec((None, None, heads, size), scale_index) for _ in ring.scales)
+    ahead = [] if span.ahead is None else [jnp.repeat(span.ahead, tiling.group, axis=1)[..., None]]
+    ahead_specs = [pl.BlockSpec((1, block_lines, 1), lambda entry, _, block, *__: (entry, block, 0)) for _ in ahead]
     call = pl.pallas_call(
         partial(_kernel, tiling, query_blocks),
         out_shape=[
@@ -63,7 +69,7 @@ def attend(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=6,
             grid=(batch, heads // step_heads, query_blocks, jnp.maximum(counts.max(), 1)),
-            in_specs=[pl.BlockSpec((None, *wide), query_index), key_spec, key_spec],
+            in_specs=[pl.BlockSpec((None, *wide), query_index), Ring(key_spec, key_spec, scale_specs), ahead_specs],
             out_specs=[pl.BlockSpec((None, *shape), query_index) for shape in (wide, column)],
             scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in (column, column, wide)],
         ),
@@ -73,13 +79,13 @@ def attend(
     )
     scalars = (layer[None], span.rows, span.starts, key_ends, firsts.ravel(), counts.ravel())
     if not interpret:  # or XLA may move a small stack into VMEM and back, whole, for every layer
-        ring = Ring(*(pltpu.with_memory_space_constraint(half, pltpu.HBM) for half in ring))
-    return Partial(*call(*scalars, queries, *ring))
+        ring = jax.tree.map(lambda x: pltpu.with_memory_space_constraint(x, pltpu.HBM), ring)
+    return Partial(*call(*scalars, queries, ring, ahead))
 
 
 def _kernel(tiling: Tiling, query_blocks: int, *refs: Ref) -> None:
-    _, _, starts, key_ends, firsts, counts, queries, keys, values, output, log_total, *running = refs
-    entry, block, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
+    _, _, starts, key_ends, firsts, counts, queries, ring, ahead, output, log_total, *running = refs
+    entry, head_block, block, step = map(pl.program_id, range(4))
     at = entry * query_blocks + block
 
     def load() -> Softmax:
@@ -95,14 +101,17 @@ def _kernel(tiling: Tiling, query_blocks: int, *refs: Ref) -> None:
 
     @pl.when(step < counts[at])
     def _visit() -> None:
-        shape = (1, queries.shape[1], tiling.key_block)
+        shape, first = (1, queries.shape[1], tiling.key_block), (firsts[at] + step) * tiling.key_block
         mask = tiling.visible(
             lax.broadcasted_iota(jnp.int32, shape, 1),
-            lax.broadcasted_iota(jnp.int32, shape, 2) + (firsts[at] + step) * tiling.key_block,
+            lax.broadcasted_iota(jnp.int32, shape, 2) + first,
             starts[entry] + block * tiling.query_block,
             key_ends[entry],
+            ahead[0][...] if ahead else None,
         )
-        store(tiling.accumulate(load(), queries[...], from_storage(keys[...]), from_storage(values[...]), mask))
+        own = [pl.ds(head_block * queries.shape[0] + head, 1) for head in range(queries.shape[0])]
+        scales = [jnp.stack([ref[head, :] for head in own]) for ref in ring.scales]
+        store(tiling.accumulate(load(), queries[...], ring.keys[...], ring.values[...], mask, scales))
 
     @pl.when(step == pl.num_programs(3) - 1)
     def _finish() -> None:

@@ -6,7 +6,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels.blockwise import Partial, Ring, Softmax, Span, Tiling
-from jaxllm.kernels.cpu_bfloat16 import from_storage
 
 
 def attend(
@@ -25,14 +24,14 @@ def attend(
     query_blocks = lines // block_lines
     firsts, counts = tiling.visits(span, key_ends, query_blocks)
 
-    def read(stack: Shaped[Array, "..."], blocks: Int[Array, " batch"]) -> Float[Array, "merged keys dim"]:
+    def read(stack: Shaped[Array, "..."], blocks: Int[Array, " batch"]) -> Shaped[Array, "merged keys *dim"]:
         def one(row: Array, block: Array) -> Array:
             zero = jnp.int32(0)
-            corner = (layer, row, zero, block % ring_blocks * size, zero)
-            return lax.dynamic_slice(stack, corner, (1, 1, heads, size, dim), allow_negative_indices=False)
+            corner = (layer, row, zero, block % ring_blocks * size, zero)[: stack.ndim]
+            return lax.dynamic_slice(stack, corner, (1, 1, heads, size, *stack.shape[4:]), allow_negative_indices=False)
 
         found = one(span.rows[0], blocks[0]) if batch == 1 else jax.vmap(one)(span.rows, blocks)
-        return from_storage(found).reshape(batch * heads, size, dim).astype(queries.dtype)
+        return found.reshape(batch * heads, size, *stack.shape[4:])
 
     def attend_block(step: tuple[Array, Array, Array, Array]) -> Partial:
         block_queries, offset, first, count = step
@@ -40,7 +39,8 @@ def attend(
         def visit(index: Array, state: Softmax) -> Softmax:
             blocks = first + index
             mask = jnp.repeat(tiling.mask(span, offset, blocks, key_ends), heads, axis=0)
-            return tiling.accumulate(state, block_queries, read(ring.keys, blocks), read(ring.values, blocks), mask)
+            keys, values, scales = jax.tree.map(lambda stack: read(stack, blocks), ring)
+            return tiling.accumulate(state, block_queries, keys, values, mask, [x[:, None] for x in scales])
 
         return lax.fori_loop(0, count.max(), visit, Softmax.empty(block_queries.shape)).finish()
 

@@ -1,5 +1,6 @@
 """Where a model runs, and with which kernels."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,10 +17,11 @@ COSTLY = "costly"  # names the results that a gradient keeps, unless it is to re
 @dataclass(frozen=True)
 class Backend:
     mesh: Mesh
-    attention: Literal["xla", "pallas", "cudnn"]
+    attention: Literal["xla", "pallas", "cudnn", "native"]
     query_block: int  # attention works on this many queries and keys at a time
     key_block: int
     prefill_chunks: tuple[int, int]  # tokens a prefill step takes: of a short prompt, and of a long one
+    products: Literal["xla", "native"] = "xla"  # with weights, in a step that has a cache
     packed_attention: Literal["xla", "splash"] = "xla"  # of documents that share a row, in training
     experts: Literal["xla", "megablox"] = "xla"
     expert_tiles: int = 1  # how many the XLA loop multiplies in one step
@@ -39,3 +41,8 @@ class Backend:
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision:
     """Accelerators round the operands of a float32 product unless told not to."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+
+
+def default_precision_for(dtype: DTypeLike) -> AbstractContextManager[Any]:
+    """The same, for products inside kernels that take no such argument."""
+    return jax.default_matmul_precision(precision_for(dtype).name.lower())

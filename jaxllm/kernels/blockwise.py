@@ -6,6 +6,7 @@ The query heads of one KV head are folded into the time axis: line r is head `r 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxllm.kernels.backend import precision_for
+from jaxllm.kernels.cpu_bfloat16 import from_storage
 
 MASKED = -1e30  # finite, so that a query with no visible key gives zeros rather than NaN
 
@@ -23,6 +25,7 @@ class Ring(NamedTuple):
 
     keys: Shaped[Array, "stack rows heads capacity dim"]
     values: Shaped[Array, "stack rows heads capacity dim"]
+    scales: tuple[Float[Array, "stack rows heads capacity"], ...] = ()  # of each of the two, if they are int8
 
 
 class Span(NamedTuple):
@@ -32,6 +35,8 @@ class Span(NamedTuple):
     starts: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
     documents: Int[Array, "batch time"] | None = None  # without a cache: where each token's own document begins
+    # How many later tokens of its chunk each one sees too, as in an image. No token sees less far than an earlier one.
+    ahead: Int[Array, "batch time"] | None = None
 
 
 class Partial(NamedTuple):
@@ -74,7 +79,8 @@ class Tiling:
         offsets = jnp.arange(query_blocks, dtype=jnp.int32) * self.query_block
         first_query = span.starts[:, None] + offsets
         query_end = jnp.minimum(first_query + self.query_block, (span.starts + span.lengths)[:, None])
-        key_end = jnp.minimum(query_end, key_ends[:, None])
+        last_ahead = 0 if span.ahead is None else span.ahead[:, self.query_block - 1 :: self.query_block]
+        key_end = jnp.minimum(query_end + last_ahead, key_ends[:, None])
         first_key = jnp.maximum(first_query - self.window + 1, 0) if self.window else first_query * 0
         if span.documents is not None:
             first_key = jnp.maximum(first_key, span.documents[:, :: self.query_block])
@@ -83,13 +89,13 @@ class Tiling:
         return first, jnp.where(needed, (key_end - 1) // self.key_block - first + 1, 0)
 
     def visible(
-        self, lines: Int[Array, "..."], keys: Int[Array, "..."], first_query: Array, key_end: Array
+        self, lines: Int[Array, "..."], keys: Int[Array, "..."], first_query: Array, key_end: Array, ahead: Array | None
     ) -> Bool[Array, "..."]:
-        """Whether a line of the query block at `first_query` sees a key position. All four broadcast."""
+        """Whether a line of the query block at `first_query` sees a key position. All five broadcast."""
         # Comparing in units of lines saves the TPU a vector division.
-        ahead = (keys - first_query) * self.group
-        mask = (ahead <= lines) & (keys < key_end)
-        return mask & (lines < ahead + self.window * self.group) if self.window else mask
+        own_line = (keys - first_query) * self.group
+        mask = (own_line <= (lines if ahead is None else lines + ahead * self.group)) & (keys < key_end)
+        return mask & (lines < own_line + self.window * self.group) if self.window else mask
 
     def mask(
         self, span: Span, offset: Int[Array, ""], blocks: Int[Array, " batch"], key_ends: Int[Array, " batch"]
@@ -97,11 +103,15 @@ class Tiling:
         """For the query block at `offset`, and one block of key positions for each entry."""
         keys = (blocks * self.key_block)[:, None, None] + jnp.arange(self.key_block)
         lines = jnp.arange(self.query_block * self.group)[:, None]
-        mask = self.visible(lines, keys, (span.starts + offset)[:, None, None], key_ends[:, None, None])
-        if span.documents is None:
-            return mask
-        firsts = jax.lax.dynamic_slice_in_dim(span.documents, offset, self.query_block, axis=1)
-        return mask & (keys >= jnp.repeat(firsts, self.group, axis=1)[..., None])
+
+        def by_line(x: Int[Array, "batch time"]) -> Int[Array, "batch lines 1"]:
+            return jnp.repeat(jax.lax.dynamic_slice_in_dim(x, offset, self.query_block, axis=1), self.group, axis=1)[
+                ..., None
+            ]
+
+        documents, ahead = jax.tree.map(by_line, (span.documents, span.ahead))
+        mask = self.visible(lines, keys, (span.starts + offset)[:, None, None], key_ends[:, None, None], ahead)
+        return mask if documents is None else mask & (keys >= documents)
 
     def accumulate(
         self,
@@ -110,17 +120,21 @@ class Tiling:
         keys: Float[Array, "heads keys dim"],
         values: Float[Array, "heads keys dim"],
         mask: Bool[Array, "#heads lines keys"],
+        scales: Sequence[Float[Array, "heads 1 keys"]],
     ) -> Softmax:
         """`state` after one more block of keys."""
-        scores = jnp.where(mask, product("hqd,hkd->hqk", queries, keys) * self.scale, MASKED)
+        keys, values = (from_storage(half).astype(queries.dtype) for half in (keys, values))
+        scores = product("hqd,hkd->hqk", queries, keys) * (self.scale * scales[0] if scales else self.scale)
+        scores = jnp.where(mask, scores, MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
         # Under this floor masked scores weigh 0 even on a line that has seen no key yet.
         weights = jnp.exp(scores - jnp.maximum(peak, MASKED / 2))
         decay = jnp.exp(state.peak - peak)
+        scaled = weights * scales[1] if scales else weights
         return Softmax(
             peak,
             state.total * decay + weights.sum(axis=-1, keepdims=True),
-            state.weighted * decay + product("hqk,hkd->hqd", weights.astype(values.dtype), values),
+            state.weighted * decay + product("hqk,hkd->hqd", scaled.astype(values.dtype), values),
         )
 
 

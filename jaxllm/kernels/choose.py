@@ -18,20 +18,30 @@ from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.experts import ExpertWeights, mix_experts
+from jaxllm.kernels.native import build
 from jaxllm.mesh_rules import stored_kv_heads
+from jaxllm.shapes import PLAIN, Storage
 from jaxllm.sharding import on_mesh, sharding_for
-from jaxllm.spec import AttentionSpec, ModelSpec
+from jaxllm.spec import AttentionSpec, ModelSpec, VisionSpec
 
 # On v7x, the weights that a loop reads are otherwise retiled, and so copied, before it: a prefill's loop too.
 _NO_RETILING = ("xla_tpu_control_large_2nd_minor_layout_for_x16", "false")
+# Overlapping a product with its reduce-scatter, window by window, would first copy the layer's weight.
+_NO_WINDOWS = ("xla_tpu_enable_windowed_einsum_for_reduce_scatter", "false")
+# XLA would use half the width for the work between the kernels.
+_WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
 # Merging the Q, K and V products would concatenate, and so copy, their weights on every step.
 _NO_MERGING = ("xla_gpu_dot_merger_threshold_mb", 0)
+
+
+def portable_backend(mesh: Mesh) -> Backend:
+    return Backend(mesh, "xla", query_block=256, key_block=256, prefill_chunks=(64, 512))
 
 
 def preferred_backend(mesh: Mesh) -> Backend:
     platform = mesh.devices.flat[0].platform
     if platform == "tpu":
-        options = (_NO_RETILING,) if scanning_copies_weights(mesh) else ()
+        options = (_NO_WINDOWS, _NO_RETILING) if scanning_copies_weights(mesh) else (_NO_WINDOWS,)
         return Backend(
             mesh,
             "pallas",
@@ -53,7 +63,11 @@ def preferred_backend(mesh: Mesh) -> Backend:
             expert_tiles=32,
             compiler_options=(_NO_MERGING,),
         )
-    return Backend(mesh, "xla", query_block=256, key_block=256, prefill_chunks=(64, 512))
+    # Several CPU devices only stand in for accelerators, and would share the kernels' threads.
+    if mesh.size > 1 or not build.available():
+        return portable_backend(mesh)
+    wide = (_WIDE_VECTORS,) if "avx512f" in build.cpu_features() else ()
+    return replace(portable_backend(mesh), attention="native", products="native", compiler_options=wide)
 
 
 def scanning_copies_weights(mesh: Mesh) -> bool:
@@ -61,16 +75,24 @@ def scanning_copies_weights(mesh: Mesh) -> bool:
     return re.search(CHIPS["v7x"].kind, mesh.devices.flat[0].device_kind) is not None
 
 
-def checked_backend(backend: Backend, spec: ModelSpec, dtype: DTypeLike) -> Backend:
+def checked_backend(
+    backend: Backend, spec: ModelSpec | VisionSpec, dtype: DTypeLike, storage: Storage = PLAIN
+) -> Backend:
     """`backend`, with the portable path in place of any kernel that disagrees with it on this model's shapes."""
     blocks = [stack.block for stack in spec.stacks]
     layers = dict.fromkeys(block.attention for block in blocks)
     widths = dict.fromkeys(block.experts.width for block in blocks if block.experts)
-    if not _works(backend.attention, (attention_error(backend, layer, dtype) for layer in layers), dtype):
+    errors = (attention_error(backend, layer, dtype, int8=storage.int8_cache) for layer in layers)
+    if not _works(backend.attention, errors, dtype):
         backend = replace(backend, attention="xla")
+    backend = suited(backend, storage)
     if not _works(backend.experts, (experts_error(backend, spec.dim, width, dtype) for width in widths), dtype):
         backend = replace(backend, experts="xla")
     return backend if _takes_options(backend) else replace(backend, compiler_options=())
+
+
+def suited(backend: Backend, storage: Storage) -> Backend:
+    return replace(backend, experts="xla") if storage.int8_weights else backend  # megablox takes no int8
 
 
 def _takes_options(backend: Backend) -> bool:
@@ -78,7 +100,7 @@ def _takes_options(backend: Backend) -> bool:
         if options := dict(backend.compiler_options):
             jax.jit(lambda: 0, out_shardings=sharding_for(backend.mesh)).lower().compile(options)
     except jax.errors.JaxRuntimeError as reason:
-        warnings.warn(f"Weights may be copied, because the compiler refused {options}: {reason}", RuntimeWarning, 3)
+        warnings.warn(f"Steps may be slower, because the compiler refused {options}: {reason}", RuntimeWarning, 3)
         return False
     return True
 
@@ -91,7 +113,7 @@ def checked_for_training(backend: Backend, spec: ModelSpec) -> Backend:
 
 
 def _works(kernel: str, errors: Iterator[float], dtype: DTypeLike) -> bool:
-    if kernel == "xla":
+    if kernel in ("xla", "native"):  # the tests run these two on the hardware that they are for
         return True
     try:
         for error in errors:
@@ -104,10 +126,10 @@ def _works(kernel: str, errors: Iterator[float], dtype: DTypeLike) -> bool:
     return True
 
 
-def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) -> float:
+def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike, *, int8: bool = False) -> float:
     """The largest difference from the portable path over a first chunk, a second one and a decode step."""
     chunk = backend.prefill_chunks[0]
-    kv_heads = stored_kv_heads(layer.kv_heads, backend.mesh.shape)
+    kv_heads = stored_kv_heads(layer, backend.mesh.shape)
     window = chunk // 2 + 1 if layer.window else None
 
     def run(backend: Backend) -> Float[Array, "1 time heads dim"]:
@@ -117,10 +139,11 @@ def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) ->
             for seed, count in enumerate(counts)
         ]
         shape = (1, 1, kv_heads, chunk if window else 4 * chunk, layer.head_dim + -layer.head_dim % backend.head_lanes)
-        empty = jnp.zeros(shape, storage_dtype(backend, dtype))
-        ring, outputs = Ring(empty, empty), []
+        empty = jnp.zeros(shape, jnp.int8 if int8 else storage_dtype(backend, dtype))
+        ring, outputs = Ring(empty, empty, (jnp.zeros(shape[:-1]),) * 2 if int8 else ()), []
         for start, length in ((0, chunk), (chunk, chunk), (2 * chunk, 1)):
             span = Span(*(jnp.full(1, n, jnp.int32) for n in (0, start, length)))
+            span = span._replace(ahead=jnp.arange(length)[None, ::-1]) if layer.two_way and start else span
             pieces = (x[:, start : start + length] for x in inputs)
             output, ring = attention(
                 *pieces, ring, jnp.int32(0), span, window=window, scale=layer.head_dim**-0.5, backend=backend
@@ -133,7 +156,7 @@ def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike) ->
 
 def packed_error(backend: Backend, layer: AttentionSpec) -> float:
     """The largest difference from the portable path in the gradients, for a row of two documents."""
-    time, kv_heads = 200, stored_kv_heads(layer.kv_heads, backend.mesh.shape)
+    time, kv_heads = 200, stored_kv_heads(layer, backend.mesh.shape)
     options: dict[str, Any] = {"window": 33 if layer.window else None, "scale": layer.head_dim**-0.5}
 
     def run(backend: Backend) -> Float[Array, "1 time all_heads dim"]:

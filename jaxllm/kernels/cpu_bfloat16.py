@@ -42,3 +42,14 @@ def take_layer(stack: BFloat16[Array, "stack *shape"], index: Int[Array, ""]) ->
 def _take_layer_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # Without this rule the bit casts would give a gradient of zero.
     return take_layer(*primals), lax.dynamic_index_in_dim(tangents[0], primals[1], keepdims=False)
+
+
+def take_rows(table: Shaped[Array, "rows *shape"], ids: Int[Array, "*batch"]) -> Shaped[Array, "..."]:
+    """An id out of range gives NaN, where JAX would silently read another row."""
+    return table.at[ids].get(mode="fill", wrap_negative_indices=False)
+
+
+def take_rows_in_loop(table: BFloat16[Array, "rows dim"], ids: Int[Array, "*batch"]) -> BFloat16[Array, "*batch dim"]:
+    """As `take_layer`, for an embedding. It has no gradient."""
+    table, ids = lax.optimization_barrier((table, ids))
+    return from_storage(take_rows(to_storage(table, jnp.uint16), ids))

@@ -19,15 +19,16 @@ from jaxtyping import Array, Float, Int
 from jaxllm.kernels import grouped_xla
 from jaxllm.kernels.backend import COSTLY, Backend
 from jaxllm.kernels.grouped_xla import Groups
+from jaxllm.kernels.int8 import Quantized
 from jaxllm.mesh_rules import mesh_axes
 
 
 class ExpertWeights(NamedTuple):
     """Of one layer, or of a whole stack of them, which is then read in place."""
 
-    gate: Float[Array, "*stack experts width dim"]
-    up: Float[Array, "*stack experts width dim"]
-    down: Float[Array, "*stack experts dim width"]
+    gate: Float[Array, "*stack experts width dim"] | Quantized
+    up: Float[Array, "*stack experts width dim"] | Quantized
+    down: Float[Array, "*stack experts dim width"] | Quantized
 
 
 def mix_experts(
@@ -40,21 +41,29 @@ def mix_experts(
     backend: Backend,
 ) -> Float[Array, "batch time dim"]:
     """The sum of `share * down(combine(gate(x), up(x)))` over each token's experts. An expert of -1 adds nothing."""
-    if weights.gate.ndim == 3:
-        weights, layer = ExpertWeights(*(weight[None] for weight in weights)), jnp.zeros_like(layer)
-    count, mesh = weights.gate.shape[1], backend.mesh
+    *stacked, count, _, _ = jax.tree.leaves(weights)[0].shape
+    if not stacked:
+        weights, layer = jax.tree.map(lambda weight: weight[None], weights), jnp.zeros_like(layer)
+    mesh = backend.mesh
     holders, rows = (
         mesh_axes(mesh.shape, "experts", count),
         PartitionSpec(mesh_axes(mesh.shape, "batch", len(x)) or None),
     )
 
     def on_device(x: Array, chosen: Array, shares: Array, weights: ExpertWeights, layer: Array) -> Array:
-        held, active = weights.gate.shape[1], chosen.shape[-1]
+        held, active = jax.tree.leaves(weights)[0].shape[1], chosen.shape[-1]
         own = chosen.ravel() - (lax.axis_index(holders) * held if holders else 0)
         own = jnp.where((own >= 0) & (own < held), own, held)  # the others sort last, in no group
         order = jnp.argsort(own)
         sizes = (own[:, None] == jnp.arange(held)).sum(axis=0, dtype=jnp.int32)
-        product = partial(_grouped_linear, backend, len(own) / count, Groups(sizes, layer))
+        grouped = partial(_grouped_linear, backend, len(own) / count, Groups(sizes, layer))
+
+        def product(rows: Array, weight: Array | Quantized) -> Array:
+            if not isinstance(weight, Quantized):
+                return grouped(rows, weight)
+            scales = weight.scales[layer, jnp.minimum(own[order], held - 1)]
+            return (grouped(rows, weight.values) * scales).astype(rows.dtype)
+
         inputs = x.reshape(-1, x.shape[-1])[order // active]
         outputs = product(combine(product(inputs, weights.gate), product(inputs, weights.up)), weights.down)
         unsorted = outputs[jnp.argsort(order)].reshape(*chosen.shape, -1)

@@ -1,15 +1,12 @@
 """Grouped matrix products on TPU, through megablox. The functions are those of `grouped_xla`."""
 
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.backend import Backend, precision_for
+from jaxllm.kernels.backend import Backend, default_precision_for
 from jaxllm.kernels.grouped_xla import Groups
 from jaxllm.shapes import TPU_LANES
 
@@ -33,7 +30,7 @@ def product(
     stored_transposed = stack.shape[3] % TPU_LANES != 0 and stack.shape[2] % TPU_LANES == 0
     tiling = _tiling(mean_size, inputs, outputs, x.dtype.itemsize)
     kernel = partial(gmm, transpose_rhs=backward == stored_transposed, interpret=backend.platform != "tpu")
-    with _precision(x):
+    with default_precision_for(x.dtype):
         y = kernel(_pad(x, tiling), matrices.mT if stored_transposed else matrices, sizes, x.dtype, tiling)
     return jnp.where(jnp.arange(len(x))[:, None] < groups.sizes.sum(), y[: len(x)], 0)  # it leaves those unwritten
 
@@ -46,7 +43,7 @@ def outer_products(
     backend: Backend,
 ) -> Float[Array, "experts outputs inputs"]:
     tiling = _tiling(mean_size, left.shape[1], right.shape[1], itemsize=4)  # it accumulates in float32
-    with _precision(left):
+    with default_precision_for(left.dtype):
         return tgmm(
             _pad(left, tiling).T, _pad(right, tiling), sizes, left.dtype, tiling, interpret=backend.platform != "tpu"
         )
@@ -63,7 +60,3 @@ def _tiling(mean_size: float, inputs: int, outputs: int, itemsize: int) -> tuple
 
 def _pad(x: Float[Array, "rows dim"], tiling: tuple[int, int, int]) -> Float[Array, "padded dim"]:
     return jnp.pad(x, ((0, -len(x) % tiling[0]), (0, 0)))
-
-
-def _precision(x: Float[Array, "..."]) -> AbstractContextManager[Any]:
-    return jax.default_matmul_precision(precision_for(x.dtype).name.lower())

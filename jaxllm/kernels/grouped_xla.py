@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.backend import Backend, precision_for
-from jaxllm.kernels.matmul import linear
+from jaxllm.kernels.matmul import Layer, linear
 
 _MAX_TILE = 256
 Visit = Callable[[Array, Int[Array, " tiles"], Int[Array, "tiles tile"]], Array]
@@ -41,11 +41,14 @@ def product(
     first = groups.layer * len(groups.sizes)
 
     def multiply(expert: Int[Array, ""], rows: Int[Array, " tile"]) -> Float[Array, "tile outputs"]:
+        tile = _take(wide, rows).astype(x.dtype)
+        if backend.products == "native" and not backward:
+            return linear(tile, Layer(matrices, first + expert), backend, jnp.float32)
         if cpu_bfloat16.applies(backend, stack.dtype):
             matrix = cpu_bfloat16.take_layer(matrices, first + expert)
         else:
             matrix = lax.dynamic_index_in_dim(matrices, first + expert, keepdims=False)
-        return linear(_take(wide, rows).astype(x.dtype), matrix.T if backward else matrix, backend, jnp.float32)
+        return linear(tile, matrix.T if backward else matrix, backend, jnp.float32)
 
     def visit(result: Array, experts: Array, rows: Array) -> Array:
         tiles = multiply(experts[0], rows[0])[None] if len(experts) == 1 else jax.vmap(multiply)(experts, rows)

@@ -1,15 +1,16 @@
 """Products with weights, and the loop that hands out stacked weights a layer at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
-from jaxllm.kernels import cpu_bfloat16
+from jaxllm.kernels import cpu_bfloat16, native
 from jaxllm.kernels.backend import Backend, precision_for
+from jaxllm.kernels.int8 import Quantized
 
 Carry = TypeVar("Carry")
 Weights = TypeVar("Weights")
@@ -23,16 +24,48 @@ class LowRank(NamedTuple):
     b: Float[Array, "outputs rank"]
 
 
+class Layer(NamedTuple):
+    """`stack[index]`, for a kernel that reads it in place. There is no gradient through one."""
+
+    stack: Shaped[Array, "stack *shape"]
+    index: Int[Array, ""]  # type: ignore[assignment]
+
+
+Weight = Shaped[Array, "outputs inputs"] | LowRank | Quantized | Layer
+
+
+def in_place(weight: Weight, backend: Backend) -> Weight:
+    """A matrix that is in no stack, for the kernel that reads stacks, if there is one."""
+    if backend.products == "xla":
+        return weight
+    return jax.tree.map(lambda x: Layer(x[None], jnp.int32(0)) if x.ndim == 2 else x, weight)
+
+
+def linears(
+    x: Float[Array, "*batch inputs"], weights: Sequence[Weight], backend: Backend
+) -> list[Float[Array, "*batch _"]]:
+    """`linear` with several weights of one layer. The CPU kernel takes them in one call, and so prepares `x` once."""
+    layers = [weight.values if isinstance(weight, Quantized) else weight for weight in weights]
+    if not (stacks := [layer.stack for layer in layers if isinstance(layer, Layer)]) or len(stacks) < len(layers):
+        return [linear(x, weight, backend) for weight in weights]
+    pairs = zip(native.products(x, stacks, cast(Layer, layers[0]).index), weights, strict=True)
+    return [(y * weight.scales if isinstance(weight, Quantized) else y).astype(x.dtype) for y, weight in pairs]
+
+
 def linear(
-    x: Float[Array, "*batch inputs"],
-    weight: Float[Array, "outputs inputs"] | LowRank,
-    backend: Backend,
-    dtype: DTypeLike | None = None,
+    x: Float[Array, "*batch inputs"], weight: Weight, backend: Backend, dtype: DTypeLike | None = None
 ) -> Float[Array, "*batch outputs"]:
     """`x @ weight.T` in `dtype`, which defaults to that of `x`. A master weight is first narrowed to match `x`."""
+    dtype = dtype or x.dtype
     if isinstance(weight, LowRank):
         return linear(x, weight.base, backend, dtype) + linear(linear(x, weight.a, backend), weight.b, backend, dtype)
-    dtype, weight = dtype or x.dtype, weight.astype(x.dtype)
+    if isinstance(weight, Quantized):
+        # Only a CPU asks for float32: elsewhere, devices that split the inputs would exchange twice the bytes.
+        product = linear(x, weight.values, backend, jnp.float32 if backend.platform == "cpu" else dtype)
+        return (product * weight.scales).astype(dtype)
+    if isinstance(weight, Layer):
+        return native.products(x, [weight.stack], weight.index)[0].astype(dtype)
+    weight = weight.astype(x.dtype)
     if backend.platform == "cpu" and weight.dtype == jnp.float32 and weight.shape[0] > weight.shape[1]:
         return _widening(x, weight).astype(dtype)
     if not cpu_bfloat16.applies(backend, weight.dtype):
@@ -71,7 +104,7 @@ def scan_stacks(
 ) -> tuple[Carry, Any]:
     """`lax.scan` over the leading axis of `stacks`, with the index as the body's third argument.
 
-    The leaves that `whole` marks reach the body unsliced.
+    The leaves that `whole` marks reach the body unsliced, as `Layer`s.
     """
     leaves, structure = jax.tree.flatten(stacks)
     kept = {at for at, flag in enumerate(whole) if flag}
@@ -81,6 +114,7 @@ def scan_stacks(
     def step(carry: Carry, inputs: tuple[dict[int, Array], Int[Array, ""]]) -> tuple[Carry, Any]:
         sliced, index = inputs
         sliced = sliced | {at: cpu_bfloat16.take_layer(leaves[at], index) for at in sorted(by_hand)}
-        return body(carry, jax.tree.unflatten(structure, [sliced.get(*item) for item in enumerate(leaves)]), index)
+        own = [Layer(leaf, index) if at in kept else sliced[at] for at, leaf in enumerate(leaves)]
+        return body(carry, jax.tree.unflatten(structure, own), index)
 
     return jax.lax.scan(step, carry, (scanned, jnp.arange(len(leaves[0]), dtype=jnp.int32)))

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import Ring
-from jaxllm.kernels.matmul import linear
+from jaxllm.kernels.matmul import linear, linears
 from jaxllm.mesh_rules import stored_kv_heads
 from jaxllm.model.context import Context
 from jaxllm.model.norm import optional_norm, unit_rms
@@ -31,19 +31,19 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "batch time dim"], Ring | None]:
         spec, backend, rotate = self.spec, context.backend, context.rotations[self.spec.rope]
         weights = (self.query, self.key) if spec.values_from_keys else (self.query, self.key, self.value)
-        projected = [linear(x, weight.get_value(), backend) for weight in weights]
+        projected = linears(x, [weight.get_value() for weight in weights], backend)
         # Without the barrier the TPU compiler moves the split into heads onto the weights, and copies them.
         heads = [self._split_heads(y, backend) for y in jax.lax.optimization_barrier(projected)]
         q, k, v = rotate(self.query_norm(heads[0])), rotate(self.key_norm(heads[1])), heads[-1]
         if spec.value_norm_epsilon:
             v = unit_rms(v, spec.value_norm_epsilon).astype(v.dtype)
-        copies = stored_kv_heads(spec.kv_heads, backend.mesh.shape) // spec.kv_heads
+        copies = stored_kv_heads(spec, backend.mesh.shape) // spec.kv_heads
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
+        span = context.span if spec.two_way else context.span._replace(ahead=None)
         mixed, ring = attention(
-            q, k, v, ring, context.layer, context.span, window=spec.window, scale=spec.scale, backend=backend
+            q, k, v, ring, context.layer, span, window=spec.window, scale=spec.scale, backend=backend
         )
-        y = linear(mixed.reshape(*x.shape[:2], -1), self.output.get_value(), backend)
-        return constrain(y, backend.mesh, "batch", None, None), ring
+        return linear(mixed.reshape(*x.shape[:2], -1), self.output.get_value(), backend), ring
 
     def _split_heads(
         self, x: Float[Array, "batch time features"], backend: Backend

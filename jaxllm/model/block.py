@@ -31,10 +31,10 @@ class Block(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context
     ) -> tuple[Float[Array, "batch time dim"], Ring | None]:
-        mixed, ring = self.attention(self.pre_attention_norm(x), ring, context)
-        x = x + self.post_attention_norm(mixed)
-        y = self.mlp(self.pre_mlp_norm(x), context.backend)
+        mixed, ring = self.attention(context.whole(self.pre_attention_norm(x)), ring, context)
+        x = x + self.post_attention_norm(context.split(mixed))
+        y = context.split(self.mlp(context.whole(self.pre_mlp_norm(x)), context.backend))
         if self.spec.experts:
-            y = self.post_dense_norm(y) + self.experts(x, context)
+            y = self.post_dense_norm(y) + context.split(self.experts(context.whole(x), context))
         x = x + self.post_mlp_norm(y)
         return x * self.scale.get_value().astype(x.dtype) if self.spec.scaled else x, ring

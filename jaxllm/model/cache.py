@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from jaxllm.kernels.blockwise import Ring
+from jaxllm.kernels.blockwise import Ring, block_size
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
+from jaxllm.mesh_rules import mesh_axes
 from jaxllm.model.decoder import Decoder
 from jaxllm.shapes import RING_AXES, ring_shape
 from jaxllm.sharding import sharding_for
@@ -31,13 +33,48 @@ class Cache:
 
 def cache_shapes(model: Decoder, batch_size: int, max_length: int) -> Cache:
     """A cache of shapes and shardings, without values."""
-    mesh, dtype = model.backend.mesh, storage_dtype(model.backend, model.dtype)
+    mesh, int8 = model.backend.mesh, model.storage.int8_cache
+
+    def part(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        return placeholder(shape, dtype, sharding_for(mesh, shape, RING_AXES[: len(shape)]))
+
     rings = []
     for stack in model.spec.stacks:
-        shape = ring_shape(stack, mesh.shape, batch_size, max_length, model.backend.head_lanes)
-        half = placeholder(shape, dtype, sharding_for(mesh, shape, RING_AXES))
-        rings.append(Ring(half, half))
+        shape = ring_shape(stack, mesh.shape, batch_size, max_length, model.backend.head_lanes, model.storage.slack)
+        half = part(shape, jnp.int8 if int8 else storage_dtype(model.backend, model.dtype))
+        rings.append(Ring(half, half, (part(shape[:-1], jnp.float32),) * 2 if int8 else ()))
     return Cache(rings, placeholder((batch_size,), jnp.int32, sharding_for(mesh)), max_length)
+
+
+def copy_row(
+    rings: list[Ring], mesh: Mesh, source: Int[Array, ""], target: Int[Array, ""], length: Int[Array, ""]
+) -> list[Ring]:
+    """Gives `target` the first `length` positions of a row on the same devices."""
+    holders = mesh_axes(mesh.shape, "batch", rings[0].keys.shape[1])
+
+    def on_device(x: Array, source: Array, target: Array, length: Array) -> Array:
+        rows, capacity, zero = x.shape[1], x.shape[3], jnp.int32(0)
+        size, first = block_size(capacity, 256), lax.axis_index(holders) * rows if holders else 0
+
+        def copy_block(block: Array, x: Array) -> Array:
+            def corner(row: Array) -> tuple[Array, ...]:
+                return (zero, row - first, zero, block * size, zero)[: x.ndim]
+
+            part = lax.dynamic_slice(x, corner(source), (x.shape[0], 1, x.shape[2], size, *x.shape[4:]))
+            # Without the barrier, reading and writing become one operation, for which XLA copies all of x.
+            return lax.dynamic_update_slice(x, lax.optimization_barrier(part), corner(target))
+
+        here = (target >= first) & (target < first + rows)
+        return lax.fori_loop(zero, here * -(-jnp.minimum(length, capacity) // size), copy_block, x)
+
+    def in_array(x: Array) -> Array:
+        split = sharding_for(mesh, x.shape, RING_AXES[: x.ndim]).spec
+        specs = (split, *[PartitionSpec()] * 3)
+        return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(
+            x, source, target, length
+        )
+
+    return jax.tree.map(in_array, rings)
 
 
 def placeholder(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> Any:

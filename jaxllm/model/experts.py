@@ -8,7 +8,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxllm.kernels.experts import ExpertWeights, mix_experts
-from jaxllm.kernels.matmul import linear
+from jaxllm.kernels.int8 import Quantized
+from jaxllm.kernels.matmul import Layer, linear
 from jaxllm.model.context import Context
 from jaxllm.model.mlp import gated
 from jaxllm.model.norm import RMSNorm
@@ -32,7 +33,12 @@ class Experts(nnx.Module):
         shares = jax.nn.softmax(best) * self.scales.get_value().astype(jnp.float32)[chosen]
         # Padding and idle rows go to no expert, so they make none be read.
         chosen = jnp.where((jnp.arange(time) < context.span.lengths[:, None])[..., None], chosen, -1)
-        weights = ExpertWeights(*(weight.get_value().astype(x.dtype) for weight in (self.gate, self.up, self.down)))
+        weights = ExpertWeights(self.gate.get_value(), self.up.get_value(), self.down.get_value())
+        weights = jax.tree.map(
+            lambda w: w.stack if isinstance(w, Layer) else w, weights, is_leaf=lambda w: isinstance(w, Layer)
+        )
+        if not isinstance(weights.gate, Quantized):
+            weights = jax.tree.map(lambda weight: weight.astype(x.dtype), weights)
         combine = partial(gated, self.activation)
         mixed = mix_experts(self.pre_norm(x), chosen, shares, weights, context.layer, combine, context.backend)
         return self.post_norm(mixed)

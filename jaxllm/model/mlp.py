@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.matmul import linear
+from jaxllm.kernels.matmul import linear, linears
 from jaxllm.model.parameters import declare
 from jaxllm.sharding import constrain
 from jaxllm.spec import Activation
@@ -31,6 +31,6 @@ class MLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "batch time dim"], backend: Backend) -> Float[Array, "batch time dim"]:
-        gate, up = linear(x, self.gate.get_value(), backend), linear(x, self.up.get_value(), backend)
+        gate, up = linears(x, [self.gate.get_value(), self.up.get_value()], backend)
         hidden = constrain(gated(self.activation, gate, up), backend.mesh, "batch", None, "mlp")
-        return constrain(linear(hidden, self.down.get_value(), backend), backend.mesh, "batch", None, None)
+        return linear(hidden, self.down.get_value(), backend)

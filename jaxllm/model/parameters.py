@@ -3,7 +3,14 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxllm.kernels.int8 import Quantized
+from jaxllm.shapes import Layout, Layouts
+from jaxllm.sharding import sharding_for
 
 
 def declare(*, indexed: bool = False) -> nnx.Param:
@@ -14,10 +21,23 @@ def declare(*, indexed: bool = False) -> nnx.Param:
     return nnx.Param(None, indexed=indexed)
 
 
-def indexed_leaves(modules: Any) -> list[bool]:
-    """Whether each leaf of a tree of modules was declared `indexed`."""
+def give_shapes(module: nnx.Module, layouts: Layouts, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> None:
+    """A shape, a dtype and a sharding for each parameter, which is enough to compile. A loader fills them."""
+
+    def empty(layout: Layout, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding_for(mesh, *layout))
+
+    for path, parameter in named_parameters(module).items():
+        if (layout := layouts[path]).quantizes and int8:
+            parameter.set_value(Quantized(empty(layout, jnp.int8), empty(layout.scales, jnp.float32)))
+        else:
+            parameter.set_value(empty(layout, dtype))
+
+
+def indexed_leaves(modules: Any, *, matrices: bool) -> list[bool]:
+    """Whether each leaf of a tree of stacked modules was declared `indexed` or, with `matrices`, is one."""
     parameters = jax.tree.leaves(modules, is_leaf=lambda node: isinstance(node, nnx.Param))
-    return [parameter.indexed for parameter in parameters for _ in jax.tree.leaves(parameter)]
+    return [x.indexed or (matrices and leaf.ndim == 3) for x in parameters for leaf in jax.tree.leaves(x)]
 
 
 def named_parameters(module: nnx.Module) -> dict[str, nnx.Param]:

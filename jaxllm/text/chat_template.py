@@ -1,5 +1,6 @@
 """A checkpoint's Jinja chat template, run in a sandbox with the helpers that transformers gives it."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -27,18 +28,18 @@ def find_template(folder: Path, configured: str | list[dict[str, str]] | None) -
     return configured or read_json(folder / "chat_template.json", optional=True).get("chat_template")
 
 
-def checked_messages(messages: Messages) -> list[dict[str, Any]]:
-    """Content given as a list of text parts is joined, since most templates expect a string."""
+def checked_messages(messages: Messages, *, pictures: bool = False) -> list[dict[str, Any]]:
+    """Text parts are joined, since most templates expect a string. A picture is a bare part: {"type": "image"}."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise JaxLLMError('messages must be a list like [{"role": "user", "content": "Hello"}], and not empty.')
-    checked = []
+    checked, bare = [], [{"type": "image"}, {"type": "video"}] * pictures
     for number, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise JaxLLMError(f"messages[{number}] must be a dict with a role and content, not {message!r}.")
         content = message.get("content") or "" if message.get("tool_calls") else message.get("content")
-        if isinstance(content, list) and all(map(_is_text_part, content)):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str):
+        if isinstance(content, list) and all(_is_text_part(part) or part in bare for part in content):
+            content = _joined(content)
+        elif not isinstance(content, str):
             raise JaxLLMError(f"The content of messages[{number}] must be text, or a list of text parts.")
         checked.append({**message, "content": content})
     return checked
@@ -49,6 +50,15 @@ def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> s
         return _compile(template).render(messages=messages, **variables)
     except Exception as error:  # a template is a program, and can fail in any way
         raise JaxLLMError(f"The chat template failed: {error}") from error
+
+
+def _joined(parts: list[Mapping[str, Any]]) -> str | list[Mapping[str, Any]]:
+    """Also between pictures, or the halves of a special token could pass as text and then meet."""
+    joined: list[Mapping[str, Any]] = []
+    for is_text, run in itertools.groupby(parts, _is_text_part):
+        own = list(run)
+        joined += [{"type": "text", "text": "".join(part["text"] for part in own)}] if is_text else own
+    return "".join(part["text"] for part in joined) if all(map(_is_text_part, joined)) else joined
 
 
 def _is_text_part(part: Any) -> bool:

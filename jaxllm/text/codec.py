@@ -1,5 +1,6 @@
 """What a tokenizer file must provide, and `tokenizer.json` through the `tokenizers` library."""
 
+import re
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -10,6 +11,9 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.files import read_text
 
 _COMPILES = hasattr(tokenizers, "CompiledTokenizer")
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, as the characters from 256.
+_INVISIBLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
 
 
 class Codec(Protocol):
@@ -24,6 +28,8 @@ class Codec(Protocol):
 
     def token_id(self, token: str) -> int | None: ...
 
+    def token_bytes(self, id_: int) -> bytes: ...
+
 
 class JsonCodec:
     """Works with `tokenizers` 1, and with the 0.x that transformers still requires."""
@@ -35,6 +41,7 @@ class JsonCodec:
         added = self._tokenizer.added_tokens if _COMPILES else self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = {token.content: id_ for id_, token in added.items() if token.special}
         own, whole = self.encode("a"), self._tokenizer.encode("a").ids
+        self._letter = own
         start = next(at for at in reversed(range(len(whole) + 1)) if whole[at : at + len(own)] == own)
         self.prefix, self.suffix = whole[:start], whole[start + len(own) :]
 
@@ -48,6 +55,15 @@ class JsonCodec:
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
+
+    def token_bytes(self, id_: int) -> bytes:
+        # After another token, since some tokenizers drop a text's first space.
+        text = self.decode([*self._letter, id_]).removeprefix(self.decode(self._letter))
+        if "\ufffd" not in text or "\ufffd" in (piece := self._tokenizer.id_to_token(id_)):
+            return text.encode()
+        if byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return bytes(_BYTE_OF[letter] for letter in piece) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
     @cached_property
     def _literal(self) -> Any:

@@ -55,6 +55,9 @@ class JsonlCodec:
     def token_id(self, token: str) -> int | None:
         return self._pieces[token][1] if token in self._pieces else None
 
+    def token_bytes(self, id_: int) -> bytes:
+        return self._bytes[id_]
+
     def _add_row(self, id_: int, piece: str, score: float, kind: str = "NORMAL") -> None:
         if kind not in _KINDS:
             raise ValueError(f"kind {kind!r} is none of {', '.join(_KINDS)}")

@@ -69,12 +69,22 @@ class Tokenizer:
             checked = [id_ for id_ in checked if id_ not in special]
         return self._codec.decode(checked)
 
+    def token_bytes(self, id_: int) -> bytes:
+        """Which may be part of a character. An id that only the model has gives none."""
+        return self._codec.token_bytes(id_) if id_ < self.vocab_size else b""
+
     def encode_prompt(self, text: str) -> list[int]:
         """Ids to generate from: a BOS is added only if the text does not bring its own, and no EOS."""
         return self._with_one_prefix(self.encode(text, add_special_tokens=False))
 
-    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, *, tools: Any = None) -> list[int]:
-        """Ids of a rendered chat. Only the template makes special tokens, so a message cannot forge a turn."""
+    def encode_chat(
+        self, messages: Messages, add_generation_prompt: bool = True, *, tools: Any = None, pictures: bool = False
+    ) -> list[int]:
+        """Ids of a rendered chat. Only the template makes special tokens, so a message cannot forge a turn.
+
+        With `pictures`, a part like {"type": "image"} may stand for one.
+        """
+        messages = checked_messages(messages, pictures=pictures)
         mark, extras = secrets.token_hex(16), {"tools": tools} if tools else {}
         return self._encode_rendered(
             self._render(messages, mark, {"add_generation_prompt": add_generation_prompt, **extras}), mark
@@ -126,7 +136,7 @@ class Tokenizer:
         """A mark inside each special token's text carries it through the template unrecognised."""
         if self.chat_template is None:
             raise JaxLLMError("This checkpoint has no chat template, so it takes plain prompts and not messages.")
-        chat, marked = _marked((checked_messages(messages), variables), self._special_pattern, mark)
+        chat, marked = _marked((messages, variables), self._special_pattern, mark)
         return _checked_text(render(self.chat_template, chat, marked | self._named_tokens))
 
     def _encode_rendered(self, text: str, mark: str) -> list[int]:

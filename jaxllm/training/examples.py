@@ -14,14 +14,13 @@ from checkpoints_convert.paths import as_path
 from jaxllm.checkpoints.manifest import MANIFEST_FILE
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.errors import JaxLLMError, blaming
-from jaxllm.files import JSONL_SUFFIXES, parse_json_object, read_lines, read_text
+from jaxllm.files import read_records
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer
 
 _KINDS = ("text", "messages", "completion", "input_ids")
 # Public chat data often repeats its first message as "prompt".
 _GOES_WITH = {"prompt": ("completion", "messages"), "tools": ("messages",), "loss_mask": ("input_ids",)}
-_NOT_TEXT = (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip")
 _IGNORED = -100  # in `labels`, as transformers has it
 
 
@@ -118,15 +117,7 @@ def _records(locations: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         with as_refusals(f"read {location}"):
             paths = list(_files(as_path(location)))
         for path in paths:
-            if path.suffix.lower() in _NOT_TEXT:
-                raise JaxLLMError(f"{path} is not plain text or JSONL. Convert it to one of them.")
-            if path.suffix.lower() not in JSONL_SUFFIXES:
-                yield str(path), {"text": read_text(path)}
-                continue
-            for where, line in read_lines(path).items():
-                with blaming(where):
-                    record = parse_json_object(line)
-                yield where, record
+            yield from read_records(path)
 
 
 def _files(path: Path) -> Iterator[Path]:

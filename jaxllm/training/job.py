@@ -58,8 +58,8 @@ class Job:
             lora.layouts(spec)
         if (length := recipe.seq_length or min(_DEFAULT_LENGTH, spec.context_length)) > spec.context_length:
             raise JaxLLMError(f"seq_length is {length}, but the model's context is {spec.context_length} tokens.")
-        config = origin.description.portable_config
-        defaults = generation_defaults(origin.generation_config(), config, tokenizer.eos_id if tokenizer else None)
+        config, eos = origin.description.portable_config, tokenizer.eos_id if tokenizer else None
+        defaults = generation_defaults(origin.side_json("generation_config.json"), config, eos)
         reader = Reader(tokenizer, spec.vocab_size, defaults.end_id, length)
         examples, report = reader.read(recipe.data)
         samples = examples[:SHOWN_EXAMPLES]
@@ -163,7 +163,7 @@ class Job:
         if not (name := self.recipe.teacher):
             return
         source, vocab_size = open_source(name), self.origin.description.spec.vocab_size
-        own, theirs, ids = self.tokenizer, read_tokenizer(source.folder), self.rows[0][0].ids.tolist()
+        own, theirs, ids = self.tokenizer, source.tokenizer, self.rows[0][0].ids.tolist()
         if source.description.spec.vocab_size != vocab_size or (own and theirs and not own.reads_like(theirs, ids)):
             raise JaxLLMError(f"The teacher, {name}, has another vocabulary than {self.recipe.model}.")
         if self.length > source.description.spec.context_length:
@@ -177,7 +177,9 @@ def _origin(recipe: Recipe) -> tuple[Origin, Tokenizer | None]:
         if recipe.tokenizer:
             raise JaxLLMError(f"tokenizer is for a model trained from scratch, and {recipe.model} is a checkpoint.")
         source = open_source(recipe.model, recipe.revision, recipe.window)
-        return Origin(source.description, source, source.folder), read_tokenizer(source.folder)
+        if source.manifest.quantize:
+            raise JaxLLMError(f"{recipe.model} is quantized. Train the checkpoint that it was made from.")
+        return source.origin, source.tokenizer
     description = open_config(recipe.model, recipe.revision, recipe.window)
     folder = find_folder(recipe.tokenizer, None)[0] if recipe.tokenizer else byte_tokenizer_folder()
     if not (tokenizer := read_tokenizer(folder)):

@@ -1,11 +1,10 @@
 """A run's figures, as JSONL and for TensorBoard."""
 
 import json
-import time
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from etils.epath import Path
 from jax.sharding import Mesh
@@ -13,6 +12,8 @@ from jax.sharding import Mesh
 from checkpoints_convert.paths import in_bucket
 from jaxllm.errors import optional_import
 from jaxllm.hardware import Hardware
+from jaxllm.kernels.choose import portable_backend
+from jaxllm.kernels.rates import flop_rate
 
 
 class MetricsLog:
@@ -49,16 +50,8 @@ class MetricsLog:
         new.replace(self._path)
 
 
+@cache
 def peak_flop_rate(mesh: Mesh, dtype: jnp.dtype) -> float:
     """Of the whole mesh: the maker's figure for a known chip, and else what a large product reaches here."""
-    device = jax.local_devices()[0]
-    if hardware := Hardware.of(device.device_kind, mesh.size, mesh.size):
-        return hardware.chip.flop_rate * mesh.size
-    size = 1024 if device.platform == "cpu" else 8192
-    x, seconds = jnp.ones((size, size), dtype, device=device), []
-    for _ in range(4):
-        start = time.perf_counter()
-        (x @ x).block_until_ready()
-        seconds.append(time.perf_counter() - start)
-    # A host's CPU devices share its cores.
-    return 2 * size**3 / min(seconds) * (jax.process_count() if device.platform == "cpu" else mesh.size)
+    hardware = Hardware.of(mesh.local_devices[0].device_kind, mesh.size, mesh.size)
+    return hardware.chip.flop_rate * mesh.size if hardware else flop_rate(portable_backend(mesh), dtype)

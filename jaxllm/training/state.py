@@ -76,6 +76,8 @@ def init_state(
     model = lm.model
     if model.spec != lm._origin.description.spec:
         raise JaxLLMError("Training scans over the layers. Load the model with unstacked=False.")
+    if model.storage.int8_weights:
+        raise JaxLLMError("Training needs weights that are not quantized. Load the original, without quantize.")
     backend = checked_for_training(model.backend, model.spec)
     return new_state(model, lm._origin, backend, optimizer, lora, seed)
 

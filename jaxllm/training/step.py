@@ -13,7 +13,7 @@ from jaxllm.costs import Workload, device_memory
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.inference.memory import device_capacity
 from jaxllm.inference.placement import parse_dtype
-from jaxllm.kernels.backend import Backend, precision_for
+from jaxllm.kernels.backend import Backend, default_precision_for
 from jaxllm.sharding import on_mesh, to_mesh
 from jaxllm.training.batch import Batch, Given, checked_batch
 from jaxllm.training.loss import Teacher, summed_loss
@@ -123,7 +123,7 @@ class Step:
             return summed_loss(replace(state, params=params).model, part, teacher, dtype, remat=remat) / targets
 
         def of_part(part: Batch) -> Any:
-            with jax.default_matmul_precision(precision_for(dtype).name.lower()):  # which reaches into kernels too
+            with default_precision_for(dtype):
                 result = (jax.value_and_grad(share) if differentiate else share)(state.params, part)
             return state.constrained(result)
 

@@ -11,14 +11,13 @@ from etils.epath import Path
 
 from checkpoints_convert.leaves import TensorInfo
 from checkpoints_convert.mapping import tensor_shapes
-from checkpoints_convert.orbax_io import MAX_CHUNK_BYTES, nested, write_orbax
+from checkpoints_convert.orbax_io import MAX_CHUNK_BYTES, gist, nested, write_orbax
 from checkpoints_convert.paths import as_path, resolved
 from checkpoints_convert.staging import staged
 from jaxllm import hosts
 from jaxllm.checkpoints.convert import write_side_files
 from jaxllm.checkpoints.manifest import (
     CARRIED_FOLDER,
-    FORMAT_VERSION,
     MANIFEST_FILE,
     STATE_ITEM,
     STEPS_FOLDER,
@@ -135,7 +134,6 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
         return
     description, source = state.origin.description, state.origin.source
     manifest = Manifest(
-        format_version=FORMAT_VERSION,
         weights="run",
         window=description.spec.window,
         recipe=identity,
@@ -180,4 +178,4 @@ def _naming(fault: str) -> Iterator[None]:
     except Exception as error:  # Orbax wraps what TensorStore reports in plain exceptions
         if isinstance(error, JaxLLMError | jax.errors.JaxRuntimeError):
             raise
-        raise JaxLLMError(f"{fault}: {str(error).split(' [source')[0]}") from error
+        raise JaxLLMError(f"{fault}: {gist(error)}") from error

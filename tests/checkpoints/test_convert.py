@@ -90,6 +90,12 @@ def test_a_checkpoint_written_by_format_1_still_opens(tmp_path):
     assert bits(read_tensors(jaxllm.export(stored / "orbax", tmp_path))) == bits(read_tensors(stored / "safetensors"))
 
 
+def test_a_checkpoint_written_by_format_2_still_opens():
+    stored = load(Path(__file__).parent / "format_2").model
+    fresh = load(Path(__file__).parent / "format_1" / "safetensors", quantize="int8").model
+    assert all(map(np.array_equal, jax.tree.leaves(stored), jax.tree.leaves(fresh)))
+
+
 def test_configs_saved_on_windows(folder, plamo, tmp_path):
     for path in folder.glob("*.json*"):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
@@ -151,7 +157,7 @@ CONVERTED_FAULTS = {
     "flipped bit": ("mlp.up is damaged", lambda f: flip_a_bit(f / CHUNK)),
     "lost leaf": ("embedding is missing", lambda f: shutil.rmtree(f / "params.embedding")),
     "no manifest": ("without jaxllm.json", lambda f: (f / "jaxllm.json").unlink()),
-    "newer": ("format version 2.*Upgrade", lambda f: edit_json(f / "jaxllm.json", format_version=2, weights="new")),
+    "newer": ("format version 3.*Upgrade", lambda f: edit_json(f / "jaxllm.json", format_version=3, weights="new")),
 }
 
 

@@ -91,3 +91,14 @@ def test_the_converter_module_refuses_without_a_traceback(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr == f"Error: {tmp_path} has no config.json, so it is not a checkpoint.\n"
+
+
+@pytest.mark.exhaustive
+def test_bench(run, plamo, tmp_path):
+    flags = ("--mesh", "tp=1", "--batch-sizes", "1,2", "--contexts", "9", "--new-tokens", "4", "--rounds", "1")
+    code, out, _ = run("bench", plamo / "config.json", *flags, "--quantize", "int8", "--json", "--profile", tmp_path)
+    report = json.loads(out)
+    assert (code, report["weights"], [case["batch_size"] for case in report["cases"]]) == (0, "int8", [1, 2])
+    assert report["cases"][0]["decode_step_bytes"] < report["cases"][1]["decode_step_bytes"]
+    assert len(list(tmp_path.rglob("*.xplane.pb"))) == 2
+    assert "positive integers" in run("bench", plamo, "--contexts", "0")[0]

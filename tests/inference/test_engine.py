@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxllm.analysis.reference import run_reference
+from jaxllm.inference.dispatch import STRIDE
 from tests.support import checkpoints
 from tests.support.models import assert_close, load, refused
 
@@ -74,11 +75,11 @@ def test_nothing_compiles_after_the_first_request(lm):
 def test_the_next_step_is_queued_before_a_result_is_read(lm, monkeypatch):
     engine, order = lm._engine, []
     engine.step()  # drains what earlier tests left in flight
-    dispatch, collect = engine._runner.dispatch, engine._collect
-    monkeypatch.setattr(engine._runner, "dispatch", lambda step: order.append(1) or dispatch(step))
+    dispatch, collect = engine._dispatcher.dispatch, engine._collect
+    monkeypatch.setattr(engine._dispatcher, "dispatch", lambda step: order.append(1) or dispatch(step))
     monkeypatch.setattr(engine, "_collect", lambda *result: order.append(-1) or collect(*result))
-    lm.generate("a", max_new_tokens=6, ignore_eos=True)
-    assert order.count(1) == 6
+    lm.generate("a", max_new_tokens=2 + 3 * STRIDE, ignore_eos=True)
+    assert order.count(1) == 2 + 3
     assert min(list(itertools.accumulate(order))[:-1]) >= 1
 
 
@@ -126,7 +127,7 @@ def test_it_recovers_from_an_interrupt(lm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setitem(lm._engine._runner._sample, 1, interrupt)
+        patch.setitem(lm._engine._dispatcher._runner._programs, ("decode", 1, STRIDE, False), interrupt)
         lm.generate("a", **SAMPLED)
     assert lm.generate("a", **SAMPLED) == expected
 

@@ -1,9 +1,12 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 
 from jaxllm.inference.options import SamplingOptions, generation_defaults
 from jaxllm.inference.sampling import RowOptions, filtered, sample
+from jaxllm.sharding import build_mesh
 from tests.support.models import refused
 
 
@@ -25,10 +28,12 @@ def draw(logits, rows, seen=False, allowed=True):
         np.broadcast_to(allowed, shape[1:]),
         np.broadcast_to(seen, shape),
     )
-    return np.asarray(jax.jit(sample)(*arrays, np.zeros(len(rows), np.int32), RowOptions.of(rows)).tokens)
+    program = jax.jit(partial(sample, mesh=build_mesh({}, jax.devices())))
+    return np.asarray(program(*arrays, np.zeros(len(rows), np.int32), RowOptions.of(rows)).tokens)
 
 
-def test_filters_equal_a_sort():
+@pytest.mark.parametrize("bits", [1, 4])
+def test_filters_equal_a_sort(bits):
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 3, (200, 500)).astype(np.float32)
     rows = [
@@ -40,7 +45,7 @@ def test_filters_equal_a_sort():
         )
         for _ in logits
     ]
-    actual = np.asarray(jax.nn.softmax(filtered(logits, RowOptions.of(rows))))
+    actual = np.asarray(jax.nn.softmax(filtered(logits, RowOptions.of(rows), bits)))
     expected = np.stack([probabilities(*pair) for pair in zip(logits, rows, strict=True)])
     assert np.array_equal(actual > 0, expected > 0)
     np.testing.assert_allclose(actual, expected, atol=1e-6)

@@ -4,23 +4,33 @@ import pytest
 
 import jaxllm
 from jaxllm.families import describe
+from jaxllm.inference.runner import Program, Runner
+from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import PLAMO, random_ids
-from tests.support.models import load, shard_bytes
+from tests.support.models import load, shard_bytes, with_kernels
 
 
 @pytest.mark.parametrize(("step", "shape"), [(jaxllm.decode, (1,)), (jaxllm.prefill, (1, 16))])
-def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape):
+@pytest.mark.parametrize("kernels", [{}, {"attention": "xla", "products": "xla"}])
+def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape, kernels):
     config = PLAMO | {"num_hidden_layers": 1024, "hidden_size": 256, "window_size": 512, "vocab_size": 2**16}
     model = Decoder(describe(config, "test").spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
-    cache = cache_shapes(model, 1, 1024)
+    cache = cache_shapes(with_kernels(model, **kernels), 1, 1024)
     compiled = jax.jit(step, donate_argnums=1).lower(model, cache, np.zeros(shape, np.int32)).compile()
     assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(cache)
     smallest_stack = model.blocks[0].attention.key.get_value()
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(smallest_stack)
+
+
+def test_a_loop_of_decode_steps_does_not_widen_the_embedding():
+    spec = describe(PLAMO | {"hidden_size": 256, "vocab_size": 2**16}, "test").spec
+    model = Decoder(spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
+    compiled = Runner(model, 1, 64, Vocabulary(spec.vocab_size)).lower(Program("decode", 1, 4)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(model.embedding) / 4
 
 
 def test_gradients_pass_through_the_bit_casts(plamo):

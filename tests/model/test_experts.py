@@ -30,16 +30,16 @@ def test_cached_and_sharded_equals_the_reference_past_the_window(source, mesh):
     assert_close(cached_logits(model, IDS, prefilled=7), run_reference(source, IDS).logits[:, 6:])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_engine_follows_the_reference_for_prompts_of_unlike_lengths(source):
     prompts, lm = [IDS[0, :9].tolist(), IDS[1, :2].tolist()], load(source, max_length=32, max_batch_size=2)
     for prompt, reply in zip(prompts, lm.generate(prompts, max_new_tokens=6, ignore_eos=True), strict=True):
         expected = run_reference(source, [prompt + reply.token_ids]).logits[0, len(prompt) - 1 : -1]
         assert reply.token_ids == expected.argmax(axis=-1).tolist()
-    assert lm._engine._defaults.stop_ids == {1, 6}
+    assert lm._engine.intake.defaults.stop_ids == {1, 6}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gradients_reach_every_parameter_in_bfloat16(source):
     gradients = jax.jit(jax.grad(lambda model: model(IDS).var()))(load(source, dtype="bfloat16").model)
     assert all(0 < np.abs(np.asarray(leaf, "f")).max() < np.inf for leaf in jax.tree.leaves(gradients))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.analysis.peer import as_gemma3
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.source import open_source
 from jaxllm.families import describe
@@ -39,52 +40,6 @@ def transformers():
 @pytest.fixture(scope="module")
 def peer(torch, transformers):
     return lambda source: transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-
-
-def as_gemma3(source, target):
-    config = json.loads((source / "config.json").read_text())
-    tensors = {name: value.astype(np.float32) for name, value in checkpoints.read_tensors(source).items()}
-    heads, kv_heads, size = config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]
-    embedding, layers = tensors["model.embed_tokens.weight"], range(config["num_hidden_layers"])
-    remapped = {
-        "model.embed_tokens.weight": embedding / (1 if config.get("scale_embedding") else config["hidden_size"] ** 0.5),
-        "lm_head.weight": tensors.get("lm_head.weight", embedding)[: config["vocab_size"]],
-        "model.norm.weight": tensors["model.norm.weight"],
-    }
-    for layer in layers:
-        prefix = f"model.layers.layers.{layer}."
-        old = {name[len(prefix) : -len(".weight")]: v for name, v in tensors.items() if name.startswith(prefix)}
-        q, k, v = np.split(old["mixer.qkv_proj"], [heads * size, (heads + kv_heads) * size])
-        gate, up = np.split(old["mlp.gate_up_proj"], 2)
-        new = {
-            **{f"self_attn.{n}_proj": w for n, w in zip("qkvo", (q, k, v, old["mixer.o_proj"]), strict=True)},
-            **{f"self_attn.{n}_norm": old[f"mixer.{n}_norm"] for n in "qk"},
-            **{"mlp.gate_proj": gate, "mlp.up_proj": up, "mlp.down_proj": old["mlp.down_proj"]},
-            "input_layernorm": old["pre_mixer_norm"],
-            "pre_feedforward_layernorm": old["pre_mlp_norm"],
-            # Gemma 3's gain is always 1 + w.
-            "post_attention_layernorm": old["post_mixer_norm"] + (0.2 - 1),
-            "post_feedforward_layernorm": old["post_mlp_norm"] + (5**-1.5 - 1),
-        }
-        remapped |= {f"model.layers.{layer}.{name}.weight": value for name, value in new.items()}
-    has_yarn, period = "rope_scaling_factor" in config, config["sliding_window_pattern"]
-    yarn = {"rope_type": "yarn", "factor": 256.0, "original_max_position_embeddings": 4096}
-    gemma = {
-        **{key: value for key, value in config.items() if key.endswith(("_size", "_heads", "_layers", "_dim"))},
-        "model_type": "gemma3_text",
-        "hidden_activation": "silu",
-        "query_pre_attn_scalar": size,
-        "tie_word_embeddings": False,
-        "max_position_embeddings": 256 * 4096,
-        "sliding_window": config["window_size"] + (not has_yarn),
-        "layer_types": ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in layers],
-        "rope_parameters": {
-            "truncate": False,  # transformers reads it here, and not beside the other YaRN keys
-            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-            "full_attention": {"rope_theta": 1e6, **(yarn if has_yarn else {"rope_type": "default"})},
-        },
-    }
-    return checkpoints.write_checkpoint(target, gemma, remapped)
 
 
 @pytest.mark.parametrize("variant", checkpoints.PLAMO_VARIANTS)

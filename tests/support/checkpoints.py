@@ -1,6 +1,7 @@
 """Tiny random checkpoints in the publishers' layouts, written without the package's help."""
 
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -55,6 +56,22 @@ GEMMA = {
     "max_position_embeddings": 256,
 }
 EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 24}
+VISION = {
+    "hidden_size": 24,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 12,
+    "position_embedding_size": 256,
+    "standardize": True,
+}
+PICTURE_MARKERS = ("boi", "eoi", "image", "video")
+SEEING_TEMPLATE = (
+    "{% for m in messages %}<|plamo:tag|>{{ m.role }}<|plamo:msg|>{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text or '<|plamo:' + part.type + '|>' }}{% endfor %}{% endif %}{% endfor %}"
+    "<|plamo:tag|>assistant<|plamo:msg|>"
+)
 GEMMA_VARIANTS = {
     "dense, the real period and a forced global layer": {"layer_types": None, "num_hidden_layers": 7},
     "experts": EXPERTS,
@@ -194,6 +211,36 @@ def random_tensors(shapes, norm_centre, dtype):
         ).astype(dtype)
         for name, shape in shapes.items()
     }
+
+
+def write_seeing_gemma(folder, vision=(), **text_changes):
+    """With a tokenizer of bytes, whose first ids after the usual markers are those of pictures."""
+    text = changed(GEMMA, {"vocab_size": 304, "use_bidirectional_attention": "vision", "max_position_embeddings": 4096})
+    text, tower = changed(text, text_changes), changed(VISION, dict(vision))
+    dim, root = tower["hidden_size"], "model.vision_tower"
+    blocks = gemma_shapes(tower | {"vocab_size": 1, "layer_types": ["local"] * tower["num_hidden_layers"]}, "encoder")
+    shapes = gemma_shapes(text, "model.language_model") | {
+        f"{root}.patch_embedder.input_proj.weight": (dim, 768),
+        f"{root}.patch_embedder.position_embedding_table": (2, tower["position_embedding_size"], dim),
+        **{f"{root}.std_{name}": (dim,) for name in ("bias", "scale") if tower.get("standardize")},
+        "model.embed_vision.embedding_projection.weight": (text["hidden_size"], dim),
+        **{f"{root}.{x.replace('_proj', '_proj.linear')}": y for x, y in blocks.items() if re.search(r"\d.*weight", x)},
+    }
+    ids = {f"{name}_token_id": FIRST_BYTE_ID + 256 + at for at, name in enumerate(PICTURE_MARKERS)}
+    config = {"model_type": "gemma4", "text_config": text, "vision_config": tower, "audio_config": None, **ids}
+    write_checkpoint(folder, config, random_tensors(shapes, 1.0, ml_dtypes.bfloat16))
+    write_tokenizer(folder, {})
+    with (folder / "tokenizer.jsonl").open("a") as file:
+        file.writelines(json.dumps([f"<|plamo:{name}|>", 0.0, "CONTROL"]) + "\n" for name in PICTURE_MARKERS)
+    (folder / "chat_template.jinja").write_text(SEEING_TEMPLATE)
+    edit_json(
+        folder / "processor_config.json", image_processor={"max_soft_tokens": 70}, video_processor={"num_frames": 3}
+    )
+    return folder
+
+
+def random_image(height, width, seed=0):
+    return np.random.default_rng([seed, height, width]).integers(256, size=(height, width, 3), dtype=np.uint8)
 
 
 def write_checkpoint(folder, config, tensors, shards=1):

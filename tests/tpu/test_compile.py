@@ -7,7 +7,6 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxllm
@@ -17,13 +16,18 @@ from jaxllm.checkpoints.source import open_config
 from jaxllm.costs import Workload
 from jaxllm.families.presets import config_path
 from jaxllm.hardware import Hardware
-from jaxllm.inference.runner import Runner
-from jaxllm.model.cache import cache_shapes
-from jaxllm.shapes import Lora
+from jaxllm.inference.runner import Program, Runner
+from jaxllm.inference.steps import Vocabulary
+from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.model.vision import VisionTower
+from jaxllm.shapes import PLAIN, Lora, Storage
+from jaxllm.sharding import sharding_for
 from tests.support.models import shard_bytes, with_kernels
 
 pytestmark = pytest.mark.tpu_compile
 TOPOLOGIES = ("v5e-8", "v6e-8")
+# All 64 layers, in periods of two, which compile four times sooner. `make tpu-table` has the real period.
+SHORT_PERIOD = json.loads(config_path("plamo3-31b").read_text()) | {"sliding_window_pattern": 2}
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\(")
 
 
@@ -32,9 +36,9 @@ def started_by_make():
     assert os.environ.get("TPU_SKIP_MDS_QUERY") == "1", "start these with `make test-tpu-compile`"
 
 
-def placed(config, hardware, dtype=jnp.bfloat16, unstacked=None, **sizes):
+def placed(config, hardware, dtype=jnp.bfloat16, unstacked=None, storage=PLAIN, **sizes):
     spec = open_config(config).spec
-    return tpu_compile.model_on_slice(spec, Hardware.parse(hardware), sizes or {"tp": 8}, dtype, unstacked)
+    return tpu_compile.model_on_slice(spec, Hardware.parse(hardware), sizes or {"tp": 8}, dtype, unstacked, storage)
 
 
 def compile_step(step, model, *shape):
@@ -68,7 +72,7 @@ def test_plamo3_31b_decode(hardware):
     assert collectives_in_blocks(compiled) == (["all-reduce"] * 2 * 8, ["all-reduce"])
 
 
-@pytest.mark.parametrize("hardware", TOPOLOGIES)
+@pytest.mark.parametrize("hardware", [pytest.param("v5e-8", marks=pytest.mark.exhaustive), "v6e-8"])
 def test_plamo3_31b_prefill(hardware):
     compiled, cache_bytes = compile_step(jaxllm.prefill, placed("plamo3-31b", hardware), 1, 8192)
     # A local layer attends over its ring and over the chunk, and the global one over its cache.
@@ -77,7 +81,9 @@ def test_plamo3_31b_prefill(hardware):
     assert compiled.memory_analysis().temp_size_in_bytes < 128e6
 
 
-@pytest.mark.parametrize(("preset", "products"), [("gemma4-31b", 0), ("gemma4-26b-a4b", 3 * 6)])
+@pytest.mark.parametrize(
+    ("preset", "products"), [pytest.param("gemma4-31b", 0, marks=pytest.mark.exhaustive), ("gemma4-26b-a4b", 3 * 6)]
+)
 def test_gemma4(preset, products):
     model = placed(preset, "v6e-8")
     compiled, cache_bytes = compile_step(jaxllm.decode, model, 8)
@@ -91,6 +97,21 @@ def test_gemma4(preset, products):
     assert sorted(kernels(compiled)) == ["gmm"] * (products // 3) + ["prefill_attention"] * 3
 
 
+def test_gemma4_sees():
+    config = json.loads(config_path("gemma4-31b").read_text())
+    config["text_config"] |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = placed(config, "v6e-8")
+    assert model.spec.period[0].attention.two_way
+    assert kernels(engine_program(model, "prefill", 1, 1024, True)) == ["prefill_attention"] * 3
+    tower = VisionTower(open_config(config).tower.spec, model.backend, model.dtype)
+    shapes = (((2520, 768), jnp.uint8), ((2520, 2), jnp.int32), ((), jnp.int32))
+    inputs = (placeholder(*shape, sharding_for(model.backend.mesh)) for shape in shapes)
+    compiled = jax.jit(VisionTower.__call__).lower(tower, *inputs).compile(dict(model.backend.compiler_options))
+    assert kernels(compiled) == ["prefill_attention"]
+    assert shard_bytes(tower.blocks) < 1.01 * 2 * sum(math.prod(x.shape) for x in jax.tree.leaves(tower.blocks)) / 8
+    assert compiled.memory_analysis().temp_size_in_bytes < 64e6
+
+
 def test_the_planner_is_near_the_compiler_at_the_whole_context():
     plan = Plan.of(open_config("plamo3-31b"), Hardware.parse("v6e-8"), Workload(1, 262144))
     model = placed("plamo3-31b", "v6e-8", **plan.sizes)
@@ -101,8 +122,9 @@ def test_the_planner_is_near_the_compiler_at_the_whole_context():
     assert tpu_compile.copied_bytes(compiled, model, 1, 262144) == 0
 
 
+@pytest.mark.exhaustive
 def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
-    config = json.loads(config_path("plamo3-31b").read_text()) | {"num_hidden_layers": 4, "sliding_window_pattern": 2}
+    config = SHORT_PERIOD | {"num_hidden_layers": 4}
     # As inside a user's own jit, where the compiler gets no options of ours.
     scanned, chosen = (
         with_kernels(placed(config, "tpu7x-8", unstacked=flag), compiler_options=()) for flag in (False, None)
@@ -115,22 +137,65 @@ def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(chosen.blocks) / 8
 
 
+@pytest.mark.exhaustive
 def test_plamo3_31b_trains_adapters_with_a_sequence_a_chip():
     hardware, sizes, lora = "v6e-8", {"fsdp": 8}, Lora(16)
-    # All 64 layers, in periods of two, which compile four times sooner. `make tpu-table` has the real period.
-    config = json.loads(config_path("plamo3-31b").read_text()) | {"sliding_window_pattern": 2}
     work = Workload(sizes["fsdp"], 4096, train=True, lora=lora)
-    compiled = tpu_compile.compile_training(placed(config, hardware, **sizes), open_config(config), work)
+    compiled = tpu_compile.compile_training(placed(SHORT_PERIOD, hardware, **sizes), open_config(SHORT_PERIOD), work)
     memory = compiled.memory_analysis()
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < Hardware.parse(hardware).chip.memory
     assert {"fwd", "dq", "dkv"} == set(re.findall(r"%splash_mha_([a-z]+)", compiled.as_text()))
 
 
-def test_the_engines_programs_copy_nothing():
-    model = placed("plamo3-31b", "v6e-8")
-    runner = Runner(model, 8, 8192, np.ones(model.spec.vocab_size, bool))
-    for lowered in (runner.lower_forward(8, 1), runner.lower_forward(1, 128), runner.lower_sample(8)):
-        assert lowered.compile().memory_analysis().temp_size_in_bytes < 64e6
+def exchanged_shapes(compiled):
+    lines = (line.split(" = ")[1] for line in compiled.as_text().splitlines() if COLLECTIVE.search(line))
+    results = (re.findall(r"\w\[([\d,]+)\]", line[: COLLECTIVE.search(line).start()]) for line in lines)
+    return [tuple(map(int, sizes.split(","))) for result in results for sizes in result]
+
+
+def engine_program(model, *program):
+    runner = Runner(model, 8, 8192, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
+    return runner.lower(Program(*program)).compile(dict(model.backend.compiler_options))
+
+
+@pytest.mark.parametrize(("kind", "kernel"), [("decode", "decode_attention"), ("verify", "prefill_attention")])
+def test_several_tokens_a_dispatch_copy_nothing_and_leave_the_vocabulary_split(kind, kernel):
+    model = placed(SHORT_PERIOD, "v6e-8", storage=Storage(slack=3 * (kind == "verify")))
+    compiled = engine_program(model, kind, 8, 4)
+    assert kernels(compiled) == [kernel] * 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 16e6
+    assert tpu_compile.copied_bytes(compiled, model, 8, 8192) == 0
+    assert max(map(max, exchanged_shapes(compiled))) <= model.spec.dim < model.spec.vocab_size // 8
+
+
+def test_copying_a_row_and_scoring_hold_little():
+    model = placed(SHORT_PERIOD, "v6e-8", storage=Storage(slack=64), dp=2, tp=4)
+    for program in (("copy",), ("score", 2, 1024)):
+        assert engine_program(model, *program).memory_analysis().temp_size_in_bytes < 32e6
+
+
+def test_a_long_chunk_is_split_by_position_between_the_products():
+    compiled = engine_program(placed(SHORT_PERIOD, "v6e-8"), "prefill", 1, 1024)
+    # Each block has two reduce-scatters, which the compiler makes as fused all-reduces, and two all-gathers.
+    assert len(re.findall(r"calls=%all-reduce-scatter", compiled.as_text())) >= 4
+    assert sorted(collectives_in_blocks(compiled)[0]) == ["all-gather"] * 4
+    assert compiled.memory_analysis().temp_size_in_bytes < 16e6  # a layer's down projection is 33 MB
+
+
+def test_int8_plamo3_31b_fits_four_v5e_chips_and_is_never_widened():
+    # One layer's gate in BF16 is 66 MB on each device.
+    model = placed("plamo3-31b", "v5e-4", storage=Storage(int8_weights=True), tp=4)
+    compiled = engine_program(model, "decode", 8, 4)
+    assert compiled.memory_analysis().argument_size_in_bytes < 0.6 * Hardware.parse("v5e-4").chip.memory
+    assert compiled.memory_analysis().temp_size_in_bytes < 16e6
+    assert tpu_compile.copied_bytes(compiled, model, 8, 8192) == 0
+
+
+@pytest.mark.exhaustive
+def test_an_int8_cache_and_an_int8_prefill_widen_nothing():
+    model = placed(SHORT_PERIOD, "v5e-4", storage=Storage(int8_weights=True, int8_cache=True), tp=4)
+    for program in (("decode", 8, 4), ("prefill", 1, 1024)):
+        assert engine_program(model, *program).memory_analysis().temp_size_in_bytes < 32e6
 
 
 @pytest.mark.parametrize(
@@ -141,6 +206,7 @@ def test_the_engines_programs_copy_nothing():
         ("llama3.2-1b", {}),
     ],
 )
+@pytest.mark.exhaustive
 def test_other_head_layouts_decode_without_copies(preset, options):
     compiled, _ = compile_step(jaxllm.decode, placed(preset, "v5e-8", **options), 8)
     assert kernels(compiled)

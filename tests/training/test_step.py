@@ -97,6 +97,7 @@ def test_moments_are_sharded_like_their_parameters(plamo):
     [optax.adafactor(1e-2, min_dim_size_to_factor=8), optax.chain(SGD, optax.scale_by_backtracking_linesearch(5))],
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_unusual_optimizers_lower_the_loss(optimizer):
     lm = jaxllm.random_model(LLAMA | {"num_hidden_layers": 1}, mesh="tp=2")
     step = training.make_step(optimizer)

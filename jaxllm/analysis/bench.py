@@ -1,0 +1,80 @@
+"""Timing the engine."""
+
+import resource
+import statistics
+import sys
+import time
+
+import numpy as np
+
+from jaxllm import costs
+from jaxllm.api import LanguageModel
+from jaxllm.costs import Workload
+from jaxllm.kernels import rates
+
+
+def timed_run(lm: LanguageModel, prompts: list[list[int]], new_tokens: int) -> dict[str, float]:
+    """Seconds to the first token of the first prompt, to those of all, and for `new_tokens` more of each."""
+    engine, options = lm._engine, {"max_new_tokens": 1 + new_tokens, "temperature": 0, "ignore_eos": True, "stop": ()}
+    start, firsts = time.perf_counter(), []
+    requests = engine.intake.prepare(prompts, [options] * len(prompts))
+    with engine.running(requests):
+        for request in requests:
+            while not (request.reply or request.done):
+                engine.step(decode=False)
+            firsts.append(time.perf_counter())
+        for request in requests:
+            engine.wait(request)
+    return {"first_token": firsts[0] - start, "prefill": firsts[-1] - start, "decode": time.perf_counter() - firsts[-1]}
+
+
+def random_prompts(lm: LanguageModel, rows: int, length: int, seed: int) -> list[list[int]]:
+    size = min(lm.model.spec.vocab_size, lm.tokenizer.vocab_size if lm.tokenizer else sys.maxsize)
+    plain = np.setdiff1d(np.arange(size), lm._intake.sight.spec.markers if lm._intake.sight else ())
+    return np.random.default_rng([seed, rows, length]).choice(plain, (rows, length)).tolist()
+
+
+def median_run(lm: LanguageModel, batch_size: int, context: int, new_tokens: int, rounds: int) -> dict[str, float]:
+    runs = [timed_run(lm, random_prompts(lm, batch_size, context, seed), new_tokens) for seed in range(rounds)]
+    return {phase: statistics.median(run[phase] for run in runs) for phase in runs[0]}
+
+
+def case_figures(
+    lm: LanguageModel,
+    batch_size: int,
+    context: int,
+    new_tokens: int,
+    seconds: dict[str, float],
+    reached: dict[str, float],
+) -> dict[str, float]:
+    """The shares count only what the cost model says that a step must read or compute."""
+    model, step = lm.model, seconds["decode"] / new_tokens
+    work = Workload(batch_size, context + new_tokens // 2, model.dtype.itemsize, storage=model.storage)
+    read = costs.weight_bytes_read(model.spec, work, batch_size) + batch_size * costs.cache_bytes_read(model.spec, work)
+    flops = batch_size * costs.prefill_flops(model.spec, context)
+    return {
+        "batch_size": batch_size,
+        "context": context,
+        "first_token_seconds": seconds["first_token"],
+        "prefill_tokens_per_second": batch_size * context / seconds["prefill"],
+        "prefill_flop_share": flops / seconds["prefill"] / reached["flops_per_second"],
+        "decode_tokens_per_second": batch_size / step,
+        "decode_step_seconds": step,
+        "decode_step_bytes": round(read),
+        "decode_bandwidth_share": read / step / reached["bytes_per_second"],
+    }
+
+
+def device_rates(lm: LanguageModel) -> dict[str, float]:
+    backend = lm.model.backend
+    return {
+        "bytes_per_second": rates.memory_rate(backend),
+        "flops_per_second": rates.flop_rate(backend, lm.model.dtype),
+    }
+
+
+def peak_memory(lm: LanguageModel) -> int:
+    """Bytes on the fullest device or, on CPU, in this process."""
+    if peak := max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in lm.mesh.local_devices):
+        return peak
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,46 @@
+"""Perplexity of documents, each cut into windows that fit the context."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.files import read_records
+
+if TYPE_CHECKING:
+    from jaxllm.api import LanguageModel
+    from jaxllm.text.tokenizer import Tokenizer
+
+_AT_ONCE = 16  # windows
+
+
+def read_documents(path: Path) -> dict[str, str]:
+    """Each by the place to name if it is at fault. A text file is one document, and JSONL has one a line."""
+    documents = {}
+    for where, record in read_records(path):
+        if not isinstance(text := record.get("text"), str):
+            found = f"is {json.dumps(text):.40}" if "text" in record else f"has {', '.join(record) or 'no key'}"
+            raise JaxLLMError(f'{where}: expected a string under "text". It {found}.')
+        documents[where] = text
+    if not any(documents.values()):
+        raise JaxLLMError(f"{path} holds no text.")
+    return documents
+
+
+def windows(tokenizer: "Tokenizer", text: str, length: int) -> Iterator[list[int]]:
+    """Each opens with the BOS or, if there is none, with the last token of the one before. That one is not scored."""
+    opening = tokenizer.encode_prompt("")[:1]
+    ids = tokenizer.encode_prompt(text)
+    for start in range(1, len(ids), length - 1):
+        yield (opening or [ids[start - 1]]) + ids[start : start + length - 1]
+
+
+def perplexity(lm: "LanguageModel", pieces: list[list[int]], advance: Callable[[int], object]) -> dict[str, Any]:
+    total, tokens = 0.0, sum(len(piece) - 1 for piece in pieces)
+    for start in range(0, len(pieces), _AT_ONCE):
+        for scores in lm.score(pieces[start : start + _AT_ONCE]):
+            total -= math.fsum(scores.logprobs)
+            advance(len(scores.logprobs))
+    return {"perplexity": math.exp(min(total / tokens, 700)), "nats_per_token": total / tokens, "tokens": tokens}

@@ -1,0 +1,58 @@
+"""`jaxllm serve`."""
+
+import os
+import re
+from dataclasses import replace
+from typing import Annotated, Any
+
+from typer import Option
+
+import jaxllm
+from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, PREFIXES, SEEING, Model, with_flags
+from jaxllm.cli.process import join_hosts, open_model
+from jaxllm.errors import JaxLLMError, optional_import, positive_int
+
+
+@with_flags(loading=LOADING | DRAFTING | PREFIXES | SEEING, joining=HOSTS)
+def serve(
+    model: Model,
+    *,
+    host: Annotated[str, Option(help="0.0.0.0 listens to other machines too.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, Option(help="Clients must send it. Better set in JAXLLM_API_KEY.")] = None,
+    model_name: Annotated[str | None, Option(help="What clients call the model. By default, MODEL.")] = None,
+    max_queue: Annotated[int, Option(help="Choices that may wait for a slot. More get a 429.", min=0)] = 256,
+    max_body_mib: Annotated[int, Option(help="A larger request gets a 413.")] = 32,
+    text_only: Annotated[bool, Option("--text-only", help="Leave a vision tower unloaded.")] = False,
+    loading: dict[str, Any],
+    joining: dict[str, Any],
+) -> None:
+    """Serve the OpenAI API. SIGTERM or Ctrl-C lets running requests finish, and a second one does not."""
+    key = os.environ.get("JAXLLM_API_KEY") if api_key is None else api_key
+    # An empty variable is more likely a secret that failed to arrive than a wish for no guard.
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise JaxLLMError("The API key must be visible ASCII characters, and not empty.")
+    if not host:
+        raise JaxLLMError("--host is empty. Give 127.0.0.1, or 0.0.0.0 for every interface.")
+    body_bytes = 2**20 * positive_int("max_body_mib", max_body_mib)
+    for module in ("fastapi", "prometheus_client", "uvicorn"):
+        optional_import(module, "serve")
+    from jaxllm import hosts
+    from jaxllm.server import app, running
+    from jaxllm.text.tokenizer import NO_TOKENIZER
+
+    def load() -> jaxllm.LanguageModel:
+        with hosts.together():
+            source, intake = open_model(model, loading)
+            if intake.sight and not text_only:
+                for module in ("PIL", "av"):
+                    optional_import(module, "vision")
+            if intake.tokenizer is None:
+                raise JaxLLMError(f"{model} {NO_TOKENIZER}, and the API answers in text.")
+        if text_only:
+            blind = replace(source.description, tower=None, why_blind="the server was started with --text-only")
+            source = replace(source, description=blind)
+        return jaxllm.load(source, **{"prefix_cache_gib": 1, **loading})
+
+    join_hosts(joining)
+    running.serve(load, host, port, app.Settings(model_name or model, key, max_queue, body_bytes))

@@ -1,0 +1,114 @@
+"""lm-eval's model `jaxllm`. Import this module to register it, or run lm-eval as `python -m jaxllm.harness`."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jaxllm
+from jaxllm import hosts
+from jaxllm.errors import JaxLLMError, optional_import
+from jaxllm.progress import progress_bar
+
+optional_import("lm_eval", "eval")
+
+from lm_eval import utils  # noqa: E402
+from lm_eval.api.model import TemplateLM  # noqa: E402
+from lm_eval.api.registry import register_model  # noqa: E402
+
+__all__ = ["JaxLLM"]
+
+_AT_ONCE = 64  # requests
+_LIMIT_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+
+
+@register_model("jaxllm")
+class JaxLLM(TemplateLM):
+    def __init__(self, pretrained: Any, batch_size: Any = None, device: Any = None, **options: Any) -> None:
+        """`pretrained` is a loaded model, or a source with the options of `load`.
+
+        lm-eval passes `batch_size` and `device` to every model. Here `max_batch_size` and `mesh` decide those.
+        """
+        super().__init__()
+        if isinstance(pretrained, jaxllm.LanguageModel) and options:
+            raise JaxLLMError(f"The model is already loaded, so {next(iter(options))} cannot apply.")
+        self._lm = pretrained if isinstance(pretrained, jaxllm.LanguageModel) else jaxllm.load(pretrained, **options)
+        self._tokenizer = self._lm._intake.need_tokenizer()
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self._lm._intake.defaults.end_id
+
+    @property
+    def prefix_token_id(self) -> int | None:
+        return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is False:
+            return self._tokenizer.encode(string, add_special_tokens=False)
+        return self._tokenizer.encode_prompt(string)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        results = []
+        for some in _in_parts("Scoring", requests):
+            texts = [
+                self._fitted(context or [self.prefix_token_id], len(answer)) + answer for _, context, answer in some
+            ]
+            for scores, (_, _, answer) in zip(self._lm.score(texts), some, strict=True):
+                start = len(scores.logprobs) - len(answer)
+                results.append((math.fsum(scores.logprobs[start:]), all(scores.is_greedy[start:])))
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        def windows(text: str) -> list[Any]:
+            ids = self.tok_encode(text, add_special_tokens=False)
+            rolling = utils.get_rolling_token_windows(ids, self.prefix_token_id, self._lm.max_length - 1, 1)
+            return [(None, *utils.make_disjoint_window(pair)) for pair in rolling]
+
+        documents = [windows(request.args[0]) for request in requests]
+        results = iter(self._loglikelihood_tokens([window for document in documents for window in document]))
+        return [math.fsum(next(results)[0] for _ in document) for document in documents]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        texts, engine = [], self._lm._engine
+        for some in _in_parts("Generating", requests):
+            options = [_sampling(dict(request.args[1])) for request in some]
+            pairs = zip(some, options, strict=True)
+            prompts = [self._fitted(self.tok_encode(x.args[0]), own["max_new_tokens"]) for x, own in pairs]
+            with engine.running(started := engine.intake.prepare(prompts, options)):
+                texts += [engine.wait(request).text for request in started]
+        return texts
+
+    def _fitted(self, context: list[Any], following: int) -> list[int]:
+        """Cut from the left, as lm-eval's other models do."""
+        if (room := self._lm.max_length - following) < 1:
+            raise JaxLLMError(
+                f"The task needs {following} tokens after its prompt, and max_length is {self._lm.max_length}."
+            )
+        if len(context) > room:
+            logging.getLogger("jaxllm").warning(
+                "A prompt of %d tokens is cut to %d. Raise max_length.", len(context), room
+            )
+        return context[-room:]
+
+
+def _sampling(given: dict[str, Any]) -> dict[str, Any]:
+    """A task's settings are greedy unless they say otherwise, whatever temperature the checkpoint gives."""
+    limits, until = [given.pop(name) for name in _LIMIT_NAMES if name in given], given.pop("until", None) or []
+    if (sampled := given.pop("do_sample", None)) is not None:
+        given["temperature"] = given.get("temperature", 1) if sampled else 0
+    stop = [text for text in ([until] if isinstance(until, str) else until) if text]
+    return {"temperature": 0, "max_new_tokens": limits[0] if limits else 256, "stop": stop} | given
+
+
+def _in_parts(label: str, requests: list[Any]) -> Iterator[list[Any]]:
+    with progress_bar(label, len(requests), "requests", shown=hosts.is_first()) as advance:
+        for start in range(0, len(requests), _AT_ONCE):
+            yield (some := requests[start : start + _AT_ONCE])
+            advance(len(some))
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

@@ -1,0 +1,38 @@
+"""CPU kernels in C++, which read stacked weights and the cache in place. XLA would copy a layer's slice first."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int, Shaped
+
+from jaxllm.kernels.blockwise import Partial, Ring, Span, Tiling
+
+
+def products(
+    x: Float[Array, "*batch inputs"], stacks: Sequence[Shaped[Array, "stack _ inputs"]], layer: Int[Array, ""]
+) -> Sequence[Float32[Array, "*batch _"]]:
+    """`x @ stack[layer].T` for each of the stacks, which share a dtype."""
+    assert all(stack.shape[2:] == x.shape[-1:] and stack.dtype == stacks[0].dtype for stack in stacks)
+    assert {x.dtype.name, stacks[0].dtype.name} <= {"float32", "bfloat16", "int8"}
+    results = [jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), jnp.float32) for stack in stacks]
+    return jax.ffi.ffi_call("jaxllm_products", results, vmap_method="sequential")(x, layer.astype(jnp.int32), *stacks)
+
+
+def attend(
+    queries: Float[Array, "batch time heads dim"],
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    key_ends: Int[Array, " batch"],
+    tiling: Tiling,
+) -> Partial:
+    """Unlike the other kernels, it takes and gives unfolded heads: XLA's transposes would cost a tenth of a prefill."""
+    results = [jax.ShapeDtypeStruct((*queries.shape[:3], width), jnp.float32) for width in (queries.shape[3], 1)]
+    assert queries.shape[3] % 2 == 0 and queries.dtype in (jnp.float32, jnp.bfloat16)
+    ahead = jnp.zeros(0) if span.ahead is None else span.ahead
+    places = (x.astype(jnp.int32) for x in (layer, span.rows, span.starts, span.lengths, key_ends, ahead))
+    arrays = (queries, ring.keys, ring.values, *places, *ring.scales)
+    call = jax.ffi.ffi_call("jaxllm_attention", results, vmap_method="sequential")
+    return Partial(*call(*arrays, window=np.int64(tiling.window or 2**31), scale=np.float32(tiling.scale)))

@@ -1,0 +1,90 @@
+// The kernels as XLA FFI calls. __init__.py gives the arrays' shapes.
+#include "attention.h"
+#include "products.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+using Integers = ffi::Buffer<ffi::S32>;
+using Reals = ffi::Buffer<ffi::F32>;
+
+static Threads* threads;  // never freed, since its threads outlive the program's end
+
+template <class Body>
+static void with_type(const ffi::AnyBuffer& array, Body body) {
+  if (array.element_type() == ffi::F32)
+    body(float());
+  else if (array.element_type() == ffi::S8)
+    body(int8_t());
+  else
+    body(Bf16());
+}
+
+template <class T>
+static const T* data(const ffi::AnyBuffer& array) {
+  return static_cast<const T*>(array.untyped_data());
+}
+
+static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs stacks,
+                                ffi::RemainingRets results) {
+  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
+  with_type(*stacks.get<ffi::AnyBuffer>(0), [&](auto type) {
+    using W = decltype(type);
+    std::vector<Matrix<W>> matrices;
+    for (size_t i = 0; i < stacks.size(); ++i) {
+      ffi::AnyBuffer stack = *stacks.get<ffi::AnyBuffer>(i);
+      int64_t outputs = stack.dimensions()[1],
+              own = std::clamp<int64_t>(*layer.typed_data(), 0, stack.dimensions()[0] - 1);
+      matrices.push_back({data<W>(stack) + own * outputs * inputs, (*results.get<Reals>(i))->typed_data(), outputs});
+    }
+    if (x.element_type() == ffi::F32)
+      products(*threads, data<float>(x), rows, inputs, matrices);
+    else
+      products(*threads, data<Bf16>(x), rows, inputs, matrices);
+  });
+  return ffi::Error::Success();
+}
+
+static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values, Integers layer,
+                                 Integers rows, Integers starts, Integers lengths, Integers key_ends, Integers ahead,
+                                 ffi::RemainingArgs scales, int64_t window, float scale, ffi::Result<Reals> output,
+                                 ffi::Result<Reals> log_total) {
+  const auto shape = queries.dimensions(), ring = keys.dimensions();
+  const int64_t heads = ring[2], capacity = ring[3], dim = ring[4], group = shape[2] / heads;
+  const int64_t lines = shape[1] * group, blocks = parts(lines, kLines);
+  with_type(keys, [&](auto type) {
+    using T = decltype(type);
+    threads->run(shape[0] * heads * blocks, [&](int64_t task) {
+      const int64_t entry = task / blocks / heads, head_index = task / blocks % heads, first = task % blocks * kLines;
+      const int64_t row =
+          std::clamp<int64_t>(*layer.typed_data() * ring[1] + rows.typed_data()[entry], 0, ring[0] * ring[1] - 1);
+      const int64_t slot = (row * heads + head_index) * capacity, line = entry * heads * lines + head_index * group;
+      auto scales_of = [&](int half) {
+        return scales.empty() ? nullptr : scales.get<Reals>(half)->typed_data() + slot;
+      };
+      // clang-format off
+      const Head<T> head{data<T>(keys) + slot * dim, data<T>(values) + slot * dim, scales_of(0), scales_of(1),
+                         ahead.element_count() ? ahead.typed_data() + entry * shape[1] : nullptr,
+                         capacity, dim, group, shape[2], window, scale,
+                         starts.typed_data()[entry], lengths.typed_data()[entry], key_ends.typed_data()[entry]};
+      // clang-format on
+      const int64_t count = std::min(kLines, lines - first);
+      float *mixed = output->typed_data() + line * dim, *totals = log_total->typed_data() + line;
+      if (queries.element_type() == ffi::F32)
+        attend<false>(head, first, count, data<float>(queries) + line * dim, mixed, totals);
+      else
+        attend<kCanPair<Bf16, T>>(head, first, count, data<Bf16>(queries) + line * dim, mixed, totals);
+    });
+  });
+  return ffi::Error::Success();
+}
+
+extern "C" void jaxllm_start(int count) { threads = new Threads(count); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_products, call_products,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().RemainingRets());
+
+// clang-format off
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, call_attention, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+    .Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().RemainingArgs()
+    .Attr<int64_t>("window").Attr<float>("scale").Ret<Reals>().Ret<Reals>());

@@ -1,0 +1,111 @@
+// x @ weight.T for several weights at once, each read where it lies, as float32, BF16 or int8.
+#pragma once
+
+#include "threads.h"
+#include "vectors.h"
+
+constexpr int64_t kBlock = 48;    // rows of a weight that one task takes
+constexpr int64_t kDepth = 1024;  // words of each row at a time, so that a block and two panels fit the second cache
+constexpr int kFewRows = 4;       // of x; up to here, spreading them over the lanes would waste most lanes
+
+template <class W>
+struct Matrix {
+  const W* weight;  // [outputs, inputs]
+  float* result;    // [rows, outputs]
+  int64_t outputs;
+};
+
+// Calls `task` with the weight, the result, its stride and the outputs of each block.
+template <class W, class Task>
+void over_blocks(Threads& threads, const std::vector<Matrix<W>>& matrices, int64_t inputs, Task task) {
+  int64_t blocks = 0;
+  for (const auto& matrix : matrices) blocks += parts(matrix.outputs, kBlock);
+  threads.run(blocks, [&](int64_t block) {
+    const Matrix<W>* matrix = matrices.data();
+    for (; block * kBlock >= matrix->outputs; ++matrix) block -= parts(matrix->outputs, kBlock);
+    int64_t first = block * kBlock;
+    task(matrix->weight + first * inputs, matrix->result + first, matrix->outputs,
+         std::min(kBlock, matrix->outputs - first));
+  });
+}
+
+// Dot products along the lanes. Memory bounds this, so it is read in order and fetched ahead.
+template <int kRows, int kOutputs, class W>
+void dot_products(const float* x, int64_t inputs, const W* weight, int64_t outputs, float* result, int64_t stride) {
+  const int64_t padded = parts(inputs, kLanes) * kLanes;
+  for (; outputs >= kOutputs; outputs -= kOutputs, weight += kOutputs * inputs, result += kOutputs) {
+    Floats sums[kOutputs * kRows] = {};
+    auto add = [&](int64_t at, auto read) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kOutputs * kRows; ++i)
+        sums[i] += read(weight + i / kRows * inputs + at) * load(x + i % kRows * padded + at);
+    };
+    const char* ahead = reinterpret_cast<const char*>(weight + kOutputs * inputs) + 2048;
+    int64_t at = 0;
+    for (; at + kLanes <= inputs; at += kLanes, ahead += kOutputs * kLanes * sizeof(W)) {
+      for (size_t line = 0; line < kOutputs * kLanes * sizeof(W); line += 64) __builtin_prefetch(ahead + line);
+      add(at, [](const W* from) { return load(from); });
+    }
+    if (at < inputs) add(at, [&](const W* from) { return load(from, inputs - at); });
+#pragma GCC unroll 16
+    for (int i = 0; i < kOutputs * kRows; ++i) result[i % kRows * stride + i / kRows] = sum(sums[i]);
+  }
+  if constexpr (kOutputs > 1) dot_products<kRows, 1>(x, inputs, weight, outputs, result, stride);
+}
+
+template <int kRows = kFewRows, class W>
+void few_rows(Threads& threads, const float* x, int64_t rows, int64_t inputs, const std::vector<Matrix<W>>& matrices) {
+  if constexpr (kRows > 1)
+    if (rows < kRows) return few_rows<kRows - 1>(threads, x, rows, inputs, matrices);
+  over_blocks(threads, matrices, inputs, [&](const W* weight, float* result, int64_t stride, int64_t outputs) {
+    dot_products<kRows, (4 * kRows < kSums ? 4 : 2)>(x, inputs, weight, outputs, result, stride);
+  });
+}
+
+// The rows of x lie along the lanes, so only x is packed, and each block's result is transposed back.
+template <bool kPaired, class X, class W>
+void many_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const std::vector<Matrix<W>>& matrices) {
+  static thread_local Scratch packed;
+  const int64_t in_word = kPaired ? 2 : 1, depth = inputs / in_word;
+  const int64_t width = std::min<int64_t>(parts(rows, kLanes) * kLanes, kPanel);
+  float* panels = packed(parts(rows, width) * width * depth);
+  threads.run(parts(rows, width), [&](int64_t panel) {
+    int64_t first = panel * width;
+    transpose(x + first * depth, depth, std::min(width, rows - first), depth, panels + first * depth, width);
+  });
+  const int64_t step = parts(parts(depth, parts(depth, kDepth)), kLanes) * kLanes;
+  over_blocks(threads, matrices, inputs, [&](const W* weight, float* result, int64_t stride, int64_t outputs) {
+    static thread_local Scratch spare, totals;
+    float* all_sums = totals(parts(rows, width) * width * kBlock);
+    for (int64_t done = 0; done < depth; done += step) {
+      const int64_t part = std::min(step, depth - done);
+      const Words words = as_words<kPaired>(weight + done * in_word, inputs, outputs, part * in_word, spare);
+      for (int64_t first = 0; first < rows; first += width) {
+        const int64_t count = std::min(width, rows - first);
+        const float* panel = panels + first * depth + done * width;
+        float* sums = all_sums + (step < depth ? first * kBlock : 0);
+        // Meanwhile the next panel is fetched or, after the last, a share of the next block.
+        const Ahead ahead = first + count < rows
+                                ? Ahead{panel + width * depth, parts(sizeof(float) * width, kBlock)}
+                                : Ahead{weight + kBlock * (inputs + done * in_word), int64_t(sizeof(W)) * in_word};
+        multiply<kPaired>({words.first, words.stride, panel, width, sums, width, part, done > 0, ahead}, outputs,
+                          count);
+        if (done + part == depth) transpose(sums, width, outputs, count, result + first * stride, stride, true);
+      }
+    }
+  });
+}
+
+template <class X, class W>
+void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const std::vector<Matrix<W>>& matrices) {
+  if (rows <= kFewRows) {
+    static thread_local Scratch spare;
+    int64_t padded = parts(inputs, kLanes) * kLanes;
+    float* wide = spare(rows * padded);
+    widen(x, rows, inputs, wide, padded);
+    return few_rows(threads, wide, rows, inputs, matrices);
+  }
+  if constexpr (kCanPair<X, W>)
+    if (inputs % 2 == 0) return many_rows<true>(threads, reinterpret_cast<const float*>(x), rows, inputs, matrices);
+  many_rows<false>(threads, x, rows, inputs, matrices);
+}

@@ -1,0 +1,65 @@
+"""The vision tower: patches, a scan over the decoder's own kind of block, pooling, and the projection into text."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, UInt8
+
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.blockwise import Span
+from jaxllm.kernels.cpu_bfloat16 import take_rows
+from jaxllm.kernels.matmul import in_place, linear, scan_stacks
+from jaxllm.model.block import Block
+from jaxllm.model.context import Context
+from jaxllm.model.norm import unit_rms
+from jaxllm.model.parameters import declare, give_shapes, indexed_leaves
+from jaxllm.model.rope import Rotation
+from jaxllm.shapes import PLAIN, parameter_layouts
+from jaxllm.spec import VisionSpec
+
+
+class GridRotation(NamedTuple):
+    by_column: Rotation
+    by_row: Rotation
+
+    def __call__(self, x: Float[Array, "batch time heads dim"]) -> Float[Array, "batch time heads dim"]:
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([self.by_column(first), self.by_row(second)], axis=-1)
+
+
+class VisionTower(nnx.Module):
+    def __init__(self, spec: VisionSpec, backend: Backend, dtype: DTypeLike) -> None:
+        self.spec, self.backend, self.dtype, self.storage = spec, backend, jnp.dtype(dtype), PLAIN
+        self.patches, self.positions, self.projection = declare(), declare(), declare()
+        self.blocks = nnx.List([Block(spec.block)])
+        if spec.standardized:
+            self.centre, self.gain = declare(), declare()
+        give_shapes(self, parameter_layouts(spec), backend.mesh, dtype)
+
+    @jax.named_scope("vision")
+    def __call__(
+        self, pixels: UInt8[Array, "patches values"], places: Int[Array, "patches 2"], count: Int[Array, ""]
+    ) -> Float[Array, "tokens output_dim"]:
+        """Of one picture, whose first `count` patches are real. Those that pool into one token are neighbours."""
+        spec, backend, rope = self.spec, self.backend, self.spec.block.attention.rope
+        x = linear(
+            (2 * (pixels[None] / 255 - 0.5)).astype(self.dtype), in_place(self.patches.get_value(), backend), backend
+        )
+        x += sum(take_rows(table, place) for table, place in zip(self.positions.get_value(), places.T, strict=True))
+        zero = jnp.zeros(1, jnp.int32)
+        span = Span(zero, zero, count[None], ahead=jnp.maximum(count - 1 - jnp.arange(len(pixels)), 0)[None])
+        rotations = {rope: GridRotation(*(Rotation.at(place[None], rope) for place in places.T))}
+
+        def run_block(x: Array, block: Block, layer: Int[Array, ""]) -> tuple[Array, None]:
+            return block(x, None, Context(backend, span, rotations, None, layer))[0], None
+
+        whole = indexed_leaves(self.blocks[0], matrices=backend.products == "native")
+        x, _ = scan_stacks(run_block, x, self.blocks[0], backend, whole)
+        pooled = x.reshape(-1, spec.pool**2, spec.dim).astype(jnp.float32).mean(axis=1) * spec.dim**0.5
+        if spec.standardized:
+            pooled = (pooled - self.centre.get_value()) * self.gain.get_value()
+        normed = unit_rms(pooled, spec.block.pre_mlp_norm.epsilon).astype(self.dtype)
+        return linear(normed, in_place(self.projection.get_value(), backend), backend)

@@ -1,0 +1,125 @@
+"""What a request's body may hold, and OpenAI's shape for a refusal."""
+
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import BaseModel, BeforeValidator, Field
+
+from jaxllm.errors import describe_fault
+from jaxllm.inference.options import MAX_LOGPROBS
+
+MAX_N = 16
+MAX_CHOICES = 128  # prompts times n
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+
+# Fields that change the answer and are not supported, with the values at which they change nothing.
+_OFF: dict[str, tuple[Any, ...]] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "logit_bias": ({},),
+    "best_of": (1,),
+    "suffix": ("",),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "store": (False,),
+}
+_NO_BEARING = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _Strict(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: Any) -> Any:
+        return (
+            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
+        )
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Body(_Strict):
+    """The defaults are OpenAI's, not the checkpoint's."""
+
+    model: str | None = None
+    n: int = Field(default=1, ge=1, le=MAX_N)
+    temperature: float = Field(default=1.0, ge=0, le=2)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+        Field(max_length=MAX_STOPS),
+        BeforeValidator(_listed),
+    ] = []
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
+    # Beyond OpenAI's own.
+    top_k: int = Field(default=0, ge=-1, lt=2**31)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=1e-6, le=1e6)
+    ignore_eos: bool = False
+
+
+class CompletionBody(Body):
+    prompt: str | list[Any]
+    echo: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+
+
+class Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant"]  # a free choice could forge a turn
+    content: str | list[dict[str, Any]]
+    name: str | None = Field(default=None, pattern=r"^[\w-]{1,64}$")
+    # Clients send these back, empty, with an answer that they were given.
+    annotations: list[Any] = Field(default=[], max_length=0)
+    tool_calls: list[Any] = Field(default=[], max_length=0)
+
+
+class ChatBody(Body):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+
+
+Kind = TypeVar("Kind", bound=Body)
+
+
+def parse(kind: type[Kind], data: bytes) -> Kind:
+    try:
+        values = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    for key, off in _OFF.items():
+        if (
+            (value := values.pop(key, None)) is not None
+            and value not in off
+            and (key, value) != ("best_of", values.get("n"))
+        ):
+            raise ApiError(400, f"{key} is not supported. Leave it out.", param=key, code="unsupported_parameter")
+    try:
+        return kind.model_validate({key: value for key, value in values.items() if key not in _NO_BEARING})
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise ApiError(400, describe_fault(fault)[:500], param=str(next(iter(fault["loc"]), ""))[:100]) from None

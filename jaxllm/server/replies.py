@@ -1,0 +1,136 @@
+"""Replies in OpenAI's shapes, whole or as a stream's chunks."""
+
+import codecs
+import secrets
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from jaxllm.inference.intake import Intake
+from jaxllm.inference.request import Scored
+from jaxllm.server.orders import Asked
+from jaxllm.server.protocol import ChatBody, CompletionBody
+from jaxllm.server.worker import Progress
+
+Json = dict[str, Any]
+_LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Reply:
+    def __init__(self, asked: Asked, intake: Intake, model: str) -> None:
+        assert intake.tokenizer
+        self._asked, self._tokenizer, self._chat = asked, intake.tokenizer, isinstance(asked.body, ChatBody)
+        self._stop_ids = frozenset() if asked.body.ignore_eos else intake.defaults.stop_ids
+        kind = "chat.completion" + ".chunk" * asked.body.stream if self._chat else "text_completion"
+        prefix = "chatcmpl" if self._chat else "cmpl"
+        self._head = {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._counted = bool(asked.body.stream_options and asked.body.stream_options.include_usage)
+        self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
+        self._orders = [order for order in asked.orders for _ in order.seeds]  # of each choice
+        self._cached: dict[int, int] = {}
+        self._generated = 0
+
+    @property
+    def usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        firsts = range(0, len(self._orders), self._asked.body.n)
+        prompt = sum(len(order.ids) for order in self._asked.orders)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt + self._generated,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.get(choice, 0) for choice in firsts)},
+        }
+
+    def whole(self, news: list[Progress]) -> Json:
+        by_choice: list[list[Progress]] = [[] for _ in self._orders]
+        for progress in news:
+            by_choice[progress.choice].append(progress)
+        return self._head | {"choices": [self._choice(_joined(own)) for own in by_choice], "usage": self.usage}
+
+    def chunk(self, progress: Progress) -> Json:
+        return self._head | {"choices": [self._choice(progress)]} | ({"usage": None} if self._counted else {})
+
+    def last_chunks(self) -> list[Json]:
+        return [self._head | {"choices": [], "usage": self.usage}] if self._counted else []
+
+    def _choice(self, progress: Progress) -> Json:
+        index, body = progress.choice, self._asked.body
+        first, scored = index not in self._offsets, self._orders[index].options["logprobs"] is not None
+        self._offsets.setdefault(index, _Offsets())
+        self._cached[index] = progress.cached_tokens
+        self._generated += len(progress.tokens)
+        choice = {"index": index, "finish_reason": progress.finish_reason}
+        if self._chat:
+            message = ({"role": "assistant"} if first else {}) | {"content": progress.text}
+            logprobs = self._chat_logprobs(progress.tokens) if scored else None
+            return choice | {"delta" if body.stream else "message": message, "logprobs": logprobs}
+        echo = first and isinstance(body, CompletionBody) and body.echo
+        logprobs = self._text_logprobs(progress, first=first, echo=echo) if scored else None
+        return choice | {"text": (self._prompt_text(index) if echo else "") + progress.text, "logprobs": logprobs}
+
+    def _prompt_text(self, index: int) -> str:
+        known = (id_ for id_ in self._orders[index].ids if id_ < self._tokenizer.vocab_size)
+        return self._asked.texts[index // self._asked.body.n] or self._tokenizer.decode(known)
+
+    def _text_logprobs(self, progress: Progress, *, first: bool, echo: bool) -> Json:
+        """A stop id has an entry too, since scorers count on one for each generated token."""
+        offsets, prompt, starts = self._offsets[progress.choice], self._orders[progress.choice].ids, []
+        if first:
+            text = self._prompt_text(progress.choice)
+            if echo:  # counted back from the end, since an added BOS is not in the text
+                starts = offsets.of(map(self._tokenizer.token_bytes, prompt))
+                starts = [max(start + len(text) - offsets.reached, 0) for start in starts]
+            offsets = self._offsets[progress.choice] = _Offsets(len(text))
+        scored, unscored = [*progress.prompt_scores, *progress.tokens], [None] * echo
+        # The likeliest go last, so that they win where two ids are spelled alike.
+        tops = ([(x.id, x.logprob)] * (x.id not in x.top) + [*x.top.items()][::-1] for x in scored)
+        return {
+            "tokens": [self._spelled(id_) for id_ in (*prompt[:echo], *(x.id for x in scored))],
+            "token_logprobs": unscored + [max(x.logprob, _LOWEST) for x in scored],
+            "top_logprobs": unscored
+            + [{self._spelled(id_): max(value, _LOWEST) for id_, value in top} for top in tops],
+            "text_offset": starts + offsets.of(self._tokenizer.token_bytes(x.id) for x in progress.tokens),
+        }
+
+    def _chat_logprobs(self, tokens: list[Scored]) -> Json:
+        def entry(id_: int, logprob: float) -> Json:
+            return {
+                "token": self._spelled(id_),
+                "logprob": max(logprob, _LOWEST),
+                "bytes": [*self._tokenizer.token_bytes(id_)],
+            }
+
+        shown = (token for token in tokens if token.id not in self._stop_ids)
+        content = [entry(x.id, x.logprob) | {"top_logprobs": [entry(*other) for other in x.top.items()]} for x in shown]
+        return {"content": content, "refusal": None}
+
+    def _spelled(self, id_: int) -> str:
+        try:
+            return (data := self._tokenizer.token_bytes(id_)).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class _Offsets:
+    """Where in a text each token begins, in characters."""
+
+    def __init__(self, reached: int = 0) -> None:
+        self.reached, self._decoder = reached, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of(self, tokens: Iterable[bytes]) -> list[int]:
+        starts = []
+        for token in tokens:
+            starts.append(self.reached)
+            self.reached += len(self._decoder.decode(token))
+        return starts
+
+
+def _joined(news: list[Progress]) -> Progress:
+    text, tokens = "".join(part.text for part in news), [token for part in news for token in part.tokens]
+    return news[-1]._replace(text=text, tokens=tokens, prompt_scores=news[0].prompt_scores)

@@ -1,0 +1,80 @@
+"""A server's life: it listens, loads, serves, and on a signal finishes what it has begun."""
+
+import ipaddress
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+
+import uvicorn
+
+from jaxllm import hosts
+from jaxllm.api import LanguageModel
+from jaxllm.errors import JaxLLMError
+from jaxllm.server.app import STALL_SECONDS, Service, Settings
+from jaxllm.server.worker import Worker
+
+
+class _Server(uvicorn.Server):
+    worker: Worker | None = None
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or bool(self.worker and self.worker.draining)
+
+
+def serve(load: Callable[[], LanguageModel], host: str, port: int, settings: Settings) -> None:
+    """The engine stays in the main thread, which hears the signals. HTTP has a thread of its own, on process 0."""
+    with hosts.together():  # first, so that a port in use is heard of before the weights load
+        listener = _listen(host, port) if hosts.is_first() else None
+    service = Service(settings)
+    server = _Server(uvicorn.Config(service.app, log_level="warning", lifespan="off", timeout_keep_alive=75))
+
+    def answer() -> None:
+        try:
+            server.run([listener] if listener else None)  # it returns once every reply is sent
+        finally:
+            if server.worker:
+                server.worker.stop()
+
+    if listener:
+        threading.Thread(target=answer, daemon=True).start()
+    lm = load()
+    lm._engine.compile(serving=True)
+    worker = server.worker = Worker(lm._engine)
+    service.start(worker, lm.max_batch_size)
+
+    def drain(*_: object) -> None:
+        worker.draining = True
+        _on_signals(signal.SIG_DFL)
+
+    _on_signals(drain)
+    if listener:
+        _announce(listener, settings, lm)
+    worker.run()
+
+
+def _on_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError, TypeError) as error:
+        raise JaxLLMError(f"Cannot listen on {host}, port {port} ({error}). Choose another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; a token must not wait
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # a client that stops reading would keep its place, and the server alive
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
+    return listener
+
+
+def _announce(listener: socket.socket, settings: Settings, lm: LanguageModel) -> None:
+    host, port = listener.getsockname()[:2]
+    if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
+        print("Anyone who can reach this address can use the model. Set JAXLLM_API_KEY.", file=sys.stderr)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    size = f"{lm.max_batch_size} slots of {lm.max_length} tokens"
+    spare = "no prefix reuse" if (rows := lm._engine.spare_rows) is None else f"{rows} more for prefixes"
+    print(f"Serving {settings.model_name} at {url} with {size}, and {spare}", file=sys.stderr, flush=True)

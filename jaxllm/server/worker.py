@@ -1,0 +1,125 @@
+"""The loop that owns the engine. Process 0 takes orders from other threads, and the other hosts follow it in step."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxllm import hosts
+from jaxllm.inference.engine import Engine
+from jaxllm.inference.request import FinishReason, Request, Scored
+from jaxllm.server.orders import Order
+
+
+class Progress(NamedTuple):
+    """What is new in one choice."""
+
+    choice: int
+    text: str
+    tokens: list[Scored]
+    prompt_scores: list[Scored]  # all of them, in a choice's first report
+    cached_tokens: int
+    finish_reason: FinishReason | None
+    error: str | None
+
+
+Listener = Callable[[list[Progress]], object]
+
+
+@dataclass
+class _Job:
+    requests: dict[int, Request]  # by choice, until each is done
+    listener: Listener | None
+    reported: dict[int, int] = field(default_factory=dict)
+
+
+class Worker:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.draining = False  # set by a signal on any host, for the HTTP side to see
+        self._jobs: dict[int, _Job] = {}
+        self._news = threading.Condition()
+        self._added: dict[int, tuple[list[Order], Listener]] = {}
+        self._cancelled: list[int] = []
+        self._numbers, self._stopping = itertools.count(), False
+
+    def submit(self, orders: list[Order], listener: Listener) -> Callable[[], None]:
+        """From any thread. `listener` is called in the worker's. Gives a function that cancels what is unfinished."""
+        number = next(self._numbers)
+
+        def cancel() -> None:
+            with self._news:
+                self._cancelled.append(number)
+                self._news.notify()
+
+        with self._news:
+            self._added[number] = orders, listener
+            self._news.notify()
+        return cancel
+
+    def stop(self) -> None:
+        with self._news:
+            self._stopping = True
+            self._news.notify()
+
+    def run(self) -> None:
+        """Until `stop`. Only this loop changes a request, so every host's scheduler makes the same plans."""
+        while True:
+            with self._news:
+                if hosts.is_first() and not (self._jobs or self.engine.slots_in_use):
+                    self._news.wait_for(lambda: self._added or self._stopping, timeout=0.5)  # to hear of signals
+                added, cancelled, self._added, self._cancelled = self._added, self._cancelled, {}, []
+            own = [
+                [(number, orders) for number, (orders, _) in added.items()],
+                cancelled,
+                self._stopping,
+                self.draining,
+            ]
+            every: list[Any] = hosts.gather(own)
+            arrivals, departures, stopping, _ = every[0]
+            if stopping:
+                return
+            self.draining |= any(host[3] for host in every)
+            for number, orders in arrivals:
+                self._start(number, orders, added[number][1] if added else None)
+            for job in (self._jobs.pop(number) for number in departures if number in self._jobs):
+                for request in job.requests.values():
+                    request.cancel()
+            self._step()
+            for number, job in list(self._jobs.items()):
+                _report(job)
+                if not job.requests:
+                    del self._jobs[number]
+
+    def _start(self, number: int, orders: list[Order], listener: Listener | None) -> None:
+        requests = [request for order in orders for request in Order(*order).requests(self.engine.intake)]
+        self._jobs[number] = _Job(dict(enumerate(requests)), listener)
+        self.engine.add(requests)
+
+    def _step(self) -> None:
+        try:
+            self.engine.step()
+        except Exception:  # the engine has failed its requests, and starts afresh
+            if hosts.count() > 1:
+                raise
+            logging.getLogger("jaxllm").exception("A step failed.")
+
+
+def _report(job: _Job) -> None:
+    news = []
+    for choice, request in list(job.requests.items()):
+        if request.done or len(request.reply) > job.reported.get(choice, 0):
+            text, tokens = "".join(request.unread), request.reply[job.reported.get(choice, 0) :]
+            scores, error = (
+                [] if choice in job.reported else request.prompt_scores,
+                str(request.error) if request.error else None,
+            )
+            news.append(Progress(choice, text, tokens, scores, request.cached_tokens, request.finish_reason, error))
+            request.unread.clear()
+            job.reported[choice] = len(request.reply)
+        if request.done:
+            del job.requests[choice]
+    if news and job.listener:
+        job.listener(news)

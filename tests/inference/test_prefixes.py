@@ -1,0 +1,103 @@
+import random
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm.analysis.reference import run_reference
+from jaxllm.inference.options import SamplingOptions
+from jaxllm.inference.prefixes import Rows
+from jaxllm.inference.request import Request, Scored
+from jaxllm.inference.scheduler import Chunks, Scheduler
+from jaxllm.media.layout import Shown
+from tests.support import checkpoints
+from tests.support.models import assert_close, load, refused
+
+SIZE = {"max_batch_size": 4, "max_length": 400}
+
+
+def ids(length, seed):
+    return checkpoints.random_ids(1, length, seed=seed)[0].tolist()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_query_finds_its_own_prefix_in_a_simulated_ring(seed):
+    """A slot of the ring holds the whole prefix that wrote it. Replies stop early, so rows run past what they keep."""
+    rng, window, capacity, groups = random.Random(seed), 20, 20 + 40 * (seed % 3), 1 + seed % 2
+    count, texts, reused = groups * (2 + seed // 2), [[]], 0
+    scheduler = Scheduler(Rows(count, groups, [(window, capacity)], reuse=True), 2 * groups, Chunks(16, 64, 64), 4)
+    rings = [{} for _ in range(count)]
+    for _ in range(400):
+        if len(scheduler.running) < 2 * groups and rng.random() < 0.5:
+            text = rng.choice(texts[-4:])[:400]
+            prompt = text[: len(text) - rng.choice([0, 3, 50])] + rng.choices(range(1, 99), k=rng.choice([1, 9, 90]))
+            scheduler.add(Request(Shown(prompt), SamplingOptions(), rng.randrange(70), frozenset({0}), None))
+        for step in scheduler.plan(decode=True):
+            for source, target, length in step.copies:
+                assert source * groups // count == target * groups // count
+                rings[target] |= {at: held for at, held in rings[source].items() if at < length}
+            assert len({entry.slot for entry in step.entries}) == len(step.entries)
+            for slot, request, start, length, _ in step.entries:
+                for position in range(start, start + length):
+                    prefix = None if request.done else tuple(request.ids[: position + 1].tolist())
+                    rings[slot][position % capacity] = prefix
+                    for seen in range(max(position - window + 1, 0), position if prefix else 0):
+                        assert rings[slot][seen % capacity] == prefix[: seen + 1]
+                    if prefix and position >= len(request.prompt) - 1:
+                        request.accept(Scored(rng.randrange(40), 0.0, {}))
+                if request and request.done:
+                    texts.append(request.ids.tolist())
+                    reused += request.cached_tokens
+    assert reused > 500
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"mesh": "dp=2,tp=2", "kv_dtype": "int8"}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_reuse_gives_the_tokens_of_a_cold_run_far_past_the_window(plamo, options):
+    warm, cold = load(plamo, prefix_cache_gib=1, **SIZE, **options), load(plamo, **SIZE, **options)
+
+    def cached(prompt, count=45):
+        settings = {"max_new_tokens": count, "ignore_eos": True, "repetition_penalty": 1.2, "logprobs": 0}
+        requests = warm._engine.intake.prepare([prompt], [settings])
+        with warm._engine.running(requests):
+            actual, expected = warm._engine.wait(requests[0]), cold.generate(prompt, **settings)
+        assert actual.token_ids == expected.token_ids
+        assert_close(actual.logprobs, expected.logprobs, 2e-2 if options else 1e-4)  # rounding to int8 may flip
+        return requests[0].cached_tokens, prompt + actual.token_ids
+
+    count, chat = cached(ids(150, 0))
+    assert count == 0
+    assert cached(chat + ids(5, 1))[0] == 150 + 44  # the next turn
+    assert cached(chat[:145] + ids(9, 2))[0] == 145  # the first answer is dropped, after the ring has passed it
+    system = ids(130, 3)
+    assert [cached(system + ids(120, seed), 3)[0] for seed in range(4, 8)] == [0, 0, 130, 130]
+
+
+@pytest.mark.slow
+def test_a_prefix_stays_sound_when_what_follows_it_is_nan(tmp_path):
+    folder = checkpoints.write_plamo(tmp_path, tie_word_embeddings=False)
+    embedding = checkpoints.read_tensors(folder)["model.embed_tokens.weight"].copy()
+    embedding[303] = np.nan
+    checkpoints.edit_tensors(folder, {"model.embed_tokens.weight": embedding})
+    engine, shared = load(folder, prefix_cache_gib=1, max_batch_size=2, max_length=64)._engine, list(range(20))
+    bad, good = engine.intake.prepare([[*shared, 303, 4], [*shared, 7]], [{"max_new_tokens": 1, "logprobs": 0}] * 2)
+    with engine.running([bad, good]):
+        logprobs = engine.wait(good).logprobs
+    assert ("not finite" in str(bad.error), good.cached_tokens) == (True, 20)
+    assert_close(logprobs, jax.nn.log_softmax(run_reference(folder, [good.prompt]).logits[0, -1]).max())
+
+
+def test_the_budget_bounds_the_spare_rows(plamo):
+    def rows(**options):
+        return load(plamo, **SIZE, **options)._engine._dispatcher._runner._shapes.rings
+
+    plain, tight = rows(prefix_cache_gib=1e-9), rows(prefix_cache_gib=2**-10)
+    each = sum(x.size * x.dtype.itemsize for ring in plain for x in ring[:2]) // 4
+    assert (plain[0].keys.shape[1], tight[0].keys.shape[1]) == (4, 4 + 2**20 // each)
+    with refused("prefix_cache_gib must be"):
+        rows(prefix_cache_gib=-1)
