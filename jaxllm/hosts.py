@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import jax
-from jax._src import distributed, xla_bridge  # JAX has no public way to its key-value store, or to this state
 
 from jaxllm.errors import JaxLLMError, positive_int
 
@@ -40,16 +39,16 @@ def init_hosts(
     if num_processes == 1:
         jax.devices()  # once JAX has started, a later call from `load` detects nothing
         return
-    if jax.distributed.is_initialized() or xla_bridge.backends_are_initialized():
+    if not given and not _in_cluster(os.environ):
+        return
+    if _jax_has_started():
         if given:
             raise JaxLLMError("init_hosts must come first, and once: JAX has already been started.")
         return
     if len(given) == 3:
         given["cluster_detection_method"] = "deactivate"
     elif not _in_cluster(os.environ):
-        if given:
-            raise JaxLLMError("Outside Cloud TPU and Slurm, give all of coordinator, num_processes and process_id.")
-        return
+        raise JaxLLMError("Outside Cloud TPU and Slurm, give all of coordinator, num_processes and process_id.")
     if coordinator and coordinator.startswith(("127.", "localhost:")):
         given["coordinator_bind_address"] = coordinator  # JAX would listen on every interface
     _connect(given, host_timeout)
@@ -57,19 +56,19 @@ def init_hosts(
 
 def is_first() -> bool:
     """Whether this is the process that prints and writes. Asking starts no device."""
-    return distributed.global_state.process_id == 0
+    return not jax.distributed.is_initialized() or _joined().process_id == 0
 
 
 def count() -> int:
-    return distributed.global_state.num_processes or 1
+    return _joined().num_processes if jax.distributed.is_initialized() else 1
 
 
 def gather(value: Value) -> list[Value]:
     """Every host's JSON value, in order. All must call it, and it waits for the last."""
     if count() == 1:
         return [value]
-    client: Any = distributed.global_state.client
-    own, now = distributed.global_state.process_id, next(_rounds)
+    client, own = _joined().client, _joined().process_id
+    now = next(_rounds)
     client.key_value_set(f"jaxllm/{now}/{own}", json.dumps(value))
     values = [json.loads(client.blocking_key_value_get(f"jaxllm/{now}/{n}", _FOREVER_MS)) for n in range(count())]
     client.key_value_delete(f"jaxllm/{now - 1}/{own}")  # all have read it, since all have begun this round
@@ -117,6 +116,19 @@ def abort(message: str) -> NoReturn:
     os._exit(1)
 
 
+def _joined() -> Any:
+    """JAX's record of the hosts, with their key-value store. It is private, so a lone host never imports it."""
+    from jax._src import distributed
+
+    return distributed.global_state
+
+
+def _jax_has_started() -> bool:
+    from jax._src import xla_bridge  # each public way to ask would start it
+
+    return jax.distributed.is_initialized() or xla_bridge.backends_are_initialized()
+
+
 def _checked_arguments(coordinator: str | None, num_processes: int | None, process_id: int | None) -> dict[str, Any]:
     if coordinator is not None and not re.fullmatch(r"[^\s/]+:[0-9]{1,5}", str(coordinator)):
         raise JaxLLMError(f"coordinator must be process 0's address and a port, like host:1234, not {coordinator!r}.")
@@ -156,7 +168,7 @@ def _connect(arguments: dict[str, Any], timeout: int) -> None:
 
     def report_and_abort(*failure: Any) -> None:
         report(*failure)
-        abort(f"Host {distributed.global_state.process_id} failed, so the others will stop within {timeout} s.")
+        abort(f"Host {_joined().process_id} failed, so the others will stop within {timeout} s.")
 
     if count() > 1:
         sys.excepthook = report_and_abort

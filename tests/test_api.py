@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import jaxllm
+from jaxllm import hosts
 from jaxllm.families.presets import config_path
 from jaxllm.inference import memory, placement
 from jaxllm.kernels.native import build
@@ -17,6 +18,14 @@ from tests.support.models import load, refused
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(jaxllm, name)) for name in jaxllm.__all__)
+
+
+def test_a_lone_host_needs_no_private_module_of_jax(monkeypatch):
+    for name in ("distributed", "xla_bridge"):
+        monkeypatch.delattr(jax._src, name)
+        monkeypatch.setitem(sys.modules, f"jax._src.{name}", None)  # so importing it fails
+    jaxllm.init_hosts()
+    assert (hosts.count(), hosts.is_first(), hosts.from_first(lambda: 7)) == (1, True, 7)
 
 
 def test_the_tiny_preset_generates_from_ids():
