@@ -2,12 +2,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 TPU_VENV ?= .venv-tpu
+FLOORS_VENV = .venv-floors
+UV_VENV = .venv-uv
 # pip leaves the bytecode to the first import, which must then be allowed to keep it.
 unexport PYTHONDONTWRITEBYTECODE
+
+# pip installs the exact versions that CI has tested. `make CONSTRAINTS= ...` takes the newest instead.
+VENV_PYTHON = $(firstword $(wildcard $(VENV)/bin/python) $(PYTHON))
+PYTHON_VERSION := $(shell $(VENV_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+CONSTRAINTS ?= $(wildcard .ci/constraints/python$(PYTHON_VERSION).txt)
+# Unlike `pip -c`, these reach the build back end too. An old pip reads the first for it, and a new one the second.
+PINNED = $(if $(CONSTRAINTS),PIP_CONSTRAINT=$(CONSTRAINTS) PIP_BUILD_CONSTRAINT=$(CONSTRAINTS))
+
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_CHECKPOINT = build/smollm2-135m
 
-.PHONY: demo test test-slow lint test-parity test-tpu-compile test-package test-exhaustive bench tpu-table
+.PHONY: demo test test-slow lint test-parity test-package test-exhaustive test-floors bench
+.PHONY: test-tpu-compile tpu-table upgrade
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-test
@@ -15,7 +26,7 @@ demo: $(VENV)/.has-test
 	$(VENV)/bin/jaxllm generate $(DEMO_CHECKPOINT) "What is the capital of France?" --chat
 
 # Tiny products gain nothing from threads, which would spin in the way of the other tests.
-test test-slow: export OPENBLAS_NUM_THREADS = 1
+test test-slow test-floors: export OPENBLAS_NUM_THREADS = 1
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal
@@ -32,6 +43,9 @@ lint: $(VENV)/.has-lint
 test-parity: $(VENV)/.has-test $(VENV)/.has-parity
 	$(VENV)/bin/pytest -q -m "peer and not exhaustive"
 
+test-exhaustive: $(VENV)/.has-test $(VENV)/.has-parity
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m exhaustive
+
 # libtpu asks a cloud metadata server unless told not to. So it has an environment of its own, these
 # variables and, where the system allows it, no network.
 NO_NETWORK = $(shell unshare -n true 2>/dev/null && echo unshare -n)
@@ -39,28 +53,45 @@ TPU_PYTHON = TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu TPU_WORKER_HOSTNAMES=localho
 	$(NO_NETWORK) $(TPU_VENV)/bin/python
 
 test-tpu-compile: $(TPU_VENV)/.has-tpu
-	$(TPU_PYTHON) -m pytest -q -m "tpu_compile and not exhaustive" tests/tpu
-
-test-exhaustive: $(VENV)/.has-test $(VENV)/.has-parity $(TPU_VENV)/.has-tpu
-	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "exhaustive and not tpu_compile"
-	$(TPU_PYTHON) -m pytest -q -m exhaustive tests/tpu
+	$(TPU_PYTHON) -m pytest -q -m tpu_compile tests/tpu
 
 tpu-table: $(TPU_VENV)/.has-tpu
 	$(TPU_PYTHON) experiments/tpu_table.py
 
 test-package: $(VENV)/.has-test
-	$(VENV)/bin/pytest -q -m package
+	$(PINNED) $(VENV)/bin/pytest -q -m package
 
 bench: $(VENV)/.has-peers
 	$(VENV)/bin/python experiments/compare_peers.py
 
-$(VENV)/bin/python $(TPU_VENV)/bin/python:
+# Tests the oldest version of each dependency that pyproject.toml allows.
+test-floors: $(UV_VENV)/bin/uv
+	$< venv -q --clear --python $(PYTHON) $(FLOORS_VENV)
+	$< pip install -q --python $(FLOORS_VENV) --resolution lowest-direct -e ".[test]"
+	$(FLOORS_VENV)/bin/pytest -q -n 2 --dist worksteal
+
+# Pins the newest versions that pyproject.toml allows, and runs CI with them. transformers holds some packages back,
+# so only Python 3.11 has the peers. Python 3.12 has what a plain `pip install .` takes.
+RESOLVE = $(UV_VENV)/bin/uv pip compile -q --upgrade --no-header --no-annotate pyproject.toml --group build \
+	--extra test --extra lint
+upgrade: $(UV_VENV)/bin/uv
+	$(RESOLVE) --python-version 3.11 -o .ci/constraints/python3.11.txt --extra parity --extra peers
+	$(RESOLVE) --python-version 3.12 -o .ci/constraints/python3.12.txt
+	.ci/run
+
+$(VENV)/.has-parity $(VENV)/.has-peers: CONSTRAINTS := $(filter-out %3.12.txt,$(CONSTRAINTS))
+
+$(UV_VENV)/bin/uv: | $(UV_VENV)/bin/python
+	$(UV_VENV)/bin/python -m pip install -q uv
+
+$(VENV)/bin/python $(TPU_VENV)/bin/python $(UV_VENV)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
-$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install -q --no-compile -e ".[$*]"
+$(VENV)/.has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/python
+	$(if $(CONSTRAINTS),,@echo "No versions are pinned for .[$*] on Python $(PYTHON_VERSION), so pip takes the newest.")
+	$(PINNED) $(VENV)/bin/python -m pip install -q --no-compile -e ".[$*]"
 	touch $@
 
-$(TPU_VENV)/.has-tpu: pyproject.toml | $(TPU_VENV)/bin/python
-	$(TPU_VENV)/bin/python -m pip install -q --no-compile -e ".[tpu]" pytest
+$(TPU_VENV)/.has-tpu: pyproject.toml $(CONSTRAINTS) | $(TPU_VENV)/bin/python
+	$(PINNED) $(TPU_VENV)/bin/python -m pip install -q --no-compile -e ".[tpu]" pytest
 	touch $@

@@ -72,7 +72,7 @@ def test_plamo3_31b_decode(hardware):
     assert collectives_in_blocks(compiled) == (["all-reduce"] * 2 * 8, ["all-reduce"])
 
 
-@pytest.mark.parametrize("hardware", [pytest.param("v5e-8", marks=pytest.mark.exhaustive), "v6e-8"])
+@pytest.mark.parametrize("hardware", TOPOLOGIES)
 def test_plamo3_31b_prefill(hardware):
     compiled, cache_bytes = compile_step(jaxllm.prefill, placed("plamo3-31b", hardware), 1, 8192)
     # A local layer attends over its ring and over the chunk, and the global one over its cache.
@@ -81,9 +81,7 @@ def test_plamo3_31b_prefill(hardware):
     assert compiled.memory_analysis().temp_size_in_bytes < 128e6
 
 
-@pytest.mark.parametrize(
-    ("preset", "products"), [pytest.param("gemma4-31b", 0, marks=pytest.mark.exhaustive), ("gemma4-26b-a4b", 3 * 6)]
-)
+@pytest.mark.parametrize(("preset", "products"), [("gemma4-31b", 0), ("gemma4-26b-a4b", 3 * 6)])
 def test_gemma4(preset, products):
     model = placed(preset, "v6e-8")
     compiled, cache_bytes = compile_step(jaxllm.decode, model, 8)
@@ -122,7 +120,6 @@ def test_the_planner_is_near_the_compiler_at_the_whole_context():
     assert tpu_compile.copied_bytes(compiled, model, 1, 262144) == 0
 
 
-@pytest.mark.exhaustive
 def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
     config = SHORT_PERIOD | {"num_hidden_layers": 4}
     # As inside a user's own jit, where the compiler gets no options of ours.
@@ -137,7 +134,6 @@ def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(chosen.blocks) / 8
 
 
-@pytest.mark.exhaustive
 def test_plamo3_31b_trains_adapters_with_a_sequence_a_chip():
     hardware, sizes, lora = "v6e-8", {"fsdp": 8}, Lora(16)
     work = Workload(sizes["fsdp"], 4096, train=True, lora=lora)
@@ -191,7 +187,6 @@ def test_int8_plamo3_31b_fits_four_v5e_chips_and_is_never_widened():
     assert tpu_compile.copied_bytes(compiled, model, 8, 8192) == 0
 
 
-@pytest.mark.exhaustive
 def test_an_int8_cache_and_an_int8_prefill_widen_nothing():
     model = placed(SHORT_PERIOD, "v5e-4", storage=Storage(int8_weights=True, int8_cache=True), tp=4)
     for program in (("decode", 8, 4), ("prefill", 1, 1024)):
@@ -206,7 +201,6 @@ def test_an_int8_cache_and_an_int8_prefill_widen_nothing():
         ("llama3.2-1b", {}),
     ],
 )
-@pytest.mark.exhaustive
 def test_other_head_layouts_decode_without_copies(preset, options):
     compiled, _ = compile_step(jaxllm.decode, placed(preset, "v5e-8", **options), 8)
     assert kernels(compiled)
