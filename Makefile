@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # pip installs the exact versions that CI has tested. `make CONSTRAINTS= ...` takes the newest instead.
 VENV_PYTHON = $(firstword $(wildcard $(VENV)/bin/python) $(PYTHON))
 PYTHON_VERSION := $(shell $(VENV_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
-CONSTRAINTS ?= $(wildcard .ci/constraints/python$(PYTHON_VERSION).txt)
+CONSTRAINTS = $(wildcard .ci/constraints/python$(PYTHON_VERSION).txt)
 # Unlike `pip -c`, these reach the build back end too. An old pip reads the first for it, and a new one the second.
 PINNED = $(if $(CONSTRAINTS),PIP_CONSTRAINT=$(CONSTRAINTS) PIP_BUILD_CONSTRAINT=$(CONSTRAINTS))
 
