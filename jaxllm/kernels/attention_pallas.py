@@ -38,7 +38,8 @@ def attend(
     query_blocks = lines // block_lines
     firsts, counts = tiling.visits(span, key_ends, query_blocks)
     # Decode has few lines, so it takes several heads a step to spread the step's fixed cost.
-    head_bytes = max(size * dim * ring.keys.dtype.itemsize, block_lines * max(size, dim) * 4)
+    # Keys count at the queries' width, to which the kernel widens an int8 cache.
+    head_bytes = max(size * dim * queries.dtype.itemsize, block_lines * max(size, dim) * 4)
     step_heads = max(n for n in range(1, heads + 1) if heads % n == 0 and (n == 1 or n * head_bytes <= _STEP_BYTES))
 
     def query_index(entry: Array, head: Array, block: Array, *_: Ref) -> tuple[Array | int, ...]:
