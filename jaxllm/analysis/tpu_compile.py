@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.experimental import topologies
-from jax.stages import Compiled
+from jax.sharding import Mesh
+from jax.stages import Compiled, Traced
 from jax.typing import DTypeLike
 
 from jaxllm.analysis.plan import Plan
@@ -68,8 +69,13 @@ def model_on_slice(
     unstacked: bool | None = None,
     storage: Storage = PLAIN,
 ) -> Decoder:
-    """The model as `load` would lay it out there."""
-    mesh = build_mesh(sizes, slice_devices(hardware))
+    return model_on_mesh(spec, build_mesh(sizes, slice_devices(hardware)), dtype, unstacked, storage)
+
+
+def model_on_mesh(
+    spec: ModelSpec, mesh: Mesh, dtype: DTypeLike, unstacked: bool | None = None, storage: Storage = PLAIN
+) -> Decoder:
+    """The model as `load` would lay it out there, without values."""
     apart = scanning_copies_weights(mesh) if unstacked is None else unstacked
     return Decoder(spec.unstacked() if apart else spec, suited(preferred_backend(mesh), storage), dtype, storage)
 
@@ -82,11 +88,15 @@ def compile_step(step: Callable[..., Any], model: Decoder, tokens: tuple[int, ..
 
 
 def compile_training(model: Decoder, description: Description, work: Workload) -> Compiled:
+    return trace_training(model, description, work).lower().compile()
+
+
+def trace_training(model: Decoder, description: Description, work: Workload) -> Traced:
     """A step of AdamW, with rematerialisation."""
     optimizer, everywhere = optax.adamw(1e-5, mask=decay_mask), sharding_for(model.backend.mesh)
     state = new_state(model, Origin(description), model.backend, optimizer, work.lora, seed=0)
     batch = Batch(*(placeholder((work.batch_size, work.length), x, everywhere) for x in (jnp.int32, bool, jnp.int32)))
-    return make_step(optimizer, dtype=model.dtype, remat=True).lower(state, batch).compile()
+    return make_step(optimizer, dtype=model.dtype, remat=True).trace(state, batch)
 
 
 def compiler_figures(plan: Plan, dtype: DTypeLike, unstacked: bool | None = None) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled, Traced
 from jaxtyping import Array
 
 from jaxllm.inference import steps
@@ -66,7 +66,7 @@ class Runner:
         options: dict[str, Any] = dict(self._model.backend.compiler_options)
         new = [program for program in dict.fromkeys(programs) if program not in self._programs]
         with ThreadPoolExecutor() as pool:
-            futures = {program: pool.submit(self.lower(program).compile, options) for program in new}
+            futures = {program: pool.submit(self.trace(program).lower().compile, options) for program in new}
         self._programs |= {program: future.result() for program, future in futures.items()}
         self._state = self._state or allocate(self._shapes)
 
@@ -99,7 +99,7 @@ class Runner:
     def copy(self, copy: Copy) -> None:
         self._run("copy", [Entry(copy.target, length=copy.length)], np.full((1, 1), copy.source, np.int32))
 
-    def lower(self, program: Program) -> Lowered:
+    def trace(self, program: Program) -> Traced:
         (kind, rows, width, pictures), model = program, self._model
 
         def run(weights: list[Array], state: Slots, places: Array, *inputs: Any) -> tuple[Any, Slots]:
@@ -117,7 +117,7 @@ class Runner:
         result = (last, hidden) if kind == "prefill" else self._empty((), jnp.int32)  # which every host can read
         outputs = jax.tree.map(lambda x: x.sharding, (result, self._shapes))
         jitted = jax.jit(run, donate_argnums=1, out_shardings=outputs)
-        return jitted.lower(self._weights, self._shapes, self._empty((3, rows), jnp.int32), options, *inputs)
+        return jitted.trace(self._weights, self._shapes, self._empty((3, rows), jnp.int32), options, *inputs)
 
     def _run(self, kind: Any, entries: list[Entry], *inputs: Any) -> Any:
         rows, width = inputs[0].shape[:2]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import AbstractDevice, Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.shapes import TPU_LANES
@@ -29,13 +29,18 @@ class Backend:
 
     @property
     def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+        return device_of(self.mesh).platform
 
     @property
     def head_lanes(self) -> int:
         """The multiple to which heads are padded."""
         # A TPU stores narrower heads transposed, and would copy the whole cache back for the kernel.
         return TPU_LANES if self.attention == "pallas" else 1
+
+
+def device_of(mesh: Mesh) -> AbstractDevice:
+    """The kind of device in a mesh. An abstract mesh has one too, so tests can lower for a TPU that is not there."""
+    return mesh.abstract_mesh.abstract_device
 
 
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxllm.hardware import CHIPS
 from jaxllm.kernels.attention import attention
-from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.backend import Backend, device_of
 from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.experts import ExpertWeights, mix_experts
@@ -39,7 +39,7 @@ def portable_backend(mesh: Mesh) -> Backend:
 
 
 def preferred_backend(mesh: Mesh) -> Backend:
-    platform = mesh.devices.flat[0].platform
+    platform = device_of(mesh).platform
     if platform == "tpu":
         options = (_NO_WINDOWS, _NO_RETILING) if scanning_copies_weights(mesh) else (_NO_WINDOWS,)
         return Backend(
@@ -72,7 +72,7 @@ def preferred_backend(mesh: Mesh) -> Backend:
 
 def scanning_copies_weights(mesh: Mesh) -> bool:
     """Inside a user's `jit`, which takes no options of ours, this chip's compiler retiles every stacked weight."""
-    return re.search(CHIPS["v7x"].kind, mesh.devices.flat[0].device_kind) is not None
+    return re.search(CHIPS["v7x"].kind, device_of(mesh).device_kind) is not None
 
 
 def checked_backend(

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.stages import Lowered
+from jax.stages import Lowered, Traced
 from jaxtyping import Array, Float
 
 from jaxllm.costs import Workload, device_memory
@@ -73,7 +73,10 @@ class Step:
             return self._evaluate(replace(state, run_id=""), self._checked(state, batch), self._teacher)
 
     def lower(self, state: TrainState, batch: Batch) -> Lowered:
-        return self._update.lower(replace(state, frozen={}, run_id=""), state.frozen, batch, self._teacher)
+        return self.trace(state, batch).lower()
+
+    def trace(self, state: TrainState, batch: Batch) -> Traced:
+        return self._update.trace(replace(state, frozen={}, run_id=""), state.frozen, batch, self._teacher)
 
     def _checked(self, state: TrainState, given: Given) -> Batch:
         if not isinstance(state.step, jax.core.Tracer) and state.step.is_deleted():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm.families import describe
-from jaxllm.kernels import attention_cudnn, choose
+from jaxllm.kernels import attention_cudnn, attention_pallas, choose
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.blockwise import Ring, Span, Tiling
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
@@ -16,6 +16,7 @@ from jaxllm.kernels.int8 import quantized
 from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import PLAMO
 from tests.support.models import assert_close
+from tests.support.tpu_interpreter import on_simulated_tpu
 
 SPEC = describe(PLAMO, "test").spec
 
@@ -87,6 +88,21 @@ def test_seeded_cases(name, seed):
 @pytest.mark.parametrize("name", ["xla", "pallas", "native"])
 def test_bfloat16_at_the_default_block_sizes(name):
     check(backend_for(name), seed=0, window=257, capacity=384, chunk=300, total=700, dtype=jnp.bfloat16)
+
+
+@pytest.mark.parametrize(("window", "capacity", "int8"), [(None, 16, False), (5, 8, False), (5, 8, True)])
+def test_pallas_on_a_simulated_tpu(window, capacity, int8):
+    backend = backend_for("pallas", query_block=4, key_block=4)
+    with on_simulated_tpu():
+        check(backend, seed=0, window=window, capacity=capacity, chunk=7, total=16, int8=int8)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_pallas_takes_the_heads_in_several_steps_if_they_are_large(monkeypatch, int8):
+    monkeypatch.setattr(attention_pallas, "_STEP_BYTES", 1)
+    backend = backend_for("pallas", query_block=2, key_block=6)  # sizes of its own, so that no earlier trace is reused
+    with on_simulated_tpu():
+        check(backend, seed=1, window=None, capacity=6, chunk=2, total=5, int8=int8)
 
 
 @pytest.mark.parametrize("dim", [64, 72, 128, 256, 512])

@@ -29,7 +29,7 @@ def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape, 
 def test_a_loop_of_decode_steps_does_not_widen_the_embedding():
     spec = describe(PLAMO | {"hidden_size": 256, "vocab_size": 2**16}, "test").spec
     model = Decoder(spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
-    compiled = Runner(model, 1, 64, Vocabulary(spec.vocab_size)).lower(Program("decode", 1, 4)).compile()
+    compiled = Runner(model, 1, 64, Vocabulary(spec.vocab_size)).trace(Program("decode", 1, 4)).lower().compile()
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(model.embedding) / 4
 
 

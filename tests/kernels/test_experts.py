@@ -13,6 +13,7 @@ from jaxllm.kernels.experts import ExpertWeights, mix_experts
 from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import EXPERTS, GEMMA
 from tests.support.models import assert_close
+from tests.support.tpu_interpreter import on_simulated_tpu
 
 
 def backend_for(sizes=None, **changes):
@@ -57,10 +58,12 @@ def test_values_and_gradients(sizes, changes):
     check(backend_for(sizes, **changes))
 
 
-def test_megablox_in_interpret_mode(monkeypatch):
+def test_megablox_in_interpret_mode_and_on_a_simulated_tpu(monkeypatch):
     # As in the real model, the width is no multiple of 128 and a matrix takes several steps.
     monkeypatch.setattr(grouped_megablox, "_BLOCK_BYTES", 128 * 24 * 4)
     check(backend_for({"tp": 2}, experts="megablox"), dim=256)
+    with on_simulated_tpu():
+        check(backend_for(experts="megablox"), dim=256)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -14,19 +14,21 @@ from jaxllm.kernels.blockwise import Span
 from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import LLAMA
 from tests.support.models import assert_close
+from tests.support.tpu_interpreter import on_simulated_tpu
 
 
 def backend_for(**changes):
     return replace(choose.preferred_backend(build_mesh({}, jax.devices())), **changes)
 
 
-def check(backend, seed, window, time, dim=8, packed=True):
+def check(backend, seed, window, time, dim=8, packed=True, rows=2):
     rng = np.random.default_rng(seed)
-    inputs = [rng.normal(size=(2, time, heads, dim)).astype("f") for heads in (4, 2, 2)]
-    documents = np.maximum.accumulate(np.where(rng.random((2, time)) < 3 / time * packed, np.arange(time), 0), axis=1)
+    inputs = [rng.normal(size=(rows, time, heads, dim)).astype("f") for heads in (4, 2, 2)]
+    begins_document = rng.random((rows, time)) < 3 / time * packed
+    documents = np.maximum.accumulate(np.where(begins_document, np.arange(time), 0), axis=1)
     distance = np.arange(time)[:, None] - np.arange(time)
     mask = (distance >= 0) & (distance < (window or time)) & (documents[:, :, None] == documents[:, None])
-    span = Span(np.arange(2), np.zeros(2, int), np.full(2, time), documents if packed else None)
+    span = Span(np.arange(rows), np.zeros(rows, int), np.full(rows, time), documents if packed else None)
 
     def with_gradients(attend):
         def run(*inputs):
@@ -55,6 +57,14 @@ def test_the_pallas_forward_pass_has_a_gradient():
 @pytest.mark.parametrize("window", [None, 33])
 def test_splash_in_interpret_mode(window):
     check(backend_for(packed_attention="splash"), 0, window, 150)
+
+
+@pytest.mark.parametrize("window", [None, 33])
+def test_splash_on_a_simulated_tpu(window):
+    # JAX 0.10's splash keeps its scratch in outputs that it discards. Two cores both write those, which is harmless.
+    with on_simulated_tpu(cores=1 if jax.__version_info__ < (0, 12) else 2):
+        # The interpreter cannot run a kernel under vmap, so there is one row. It is two blocks long.
+        check(backend_for(packed_attention="splash"), 0, window, 600, rows=1)
 
 
 def test_a_wrong_splash_falls_back(monkeypatch):

@@ -22,13 +22,13 @@ from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.vision import VisionTower
 from jaxllm.shapes import PLAIN, Lora, Storage
 from jaxllm.sharding import sharding_for
+from tests.support.collectives import COLLECTIVE, exchanged_shapes
 from tests.support.models import shard_bytes, with_kernels
 
 pytestmark = pytest.mark.tpu_compile
 TOPOLOGIES = ("v5e-8", "v6e-8")
 # All 64 layers, in periods of two, which compile four times sooner. `make tpu-table` has the real period.
 SHORT_PERIOD = json.loads(config_path("plamo3-31b").read_text()) | {"sliding_window_pattern": 2}
-COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\(")
 
 
 @pytest.fixture(autouse=True)
@@ -143,15 +143,9 @@ def test_plamo3_31b_trains_adapters_with_a_sequence_a_chip():
     assert {"fwd", "dq", "dkv"} == set(re.findall(r"%splash_mha_([a-z]+)", compiled.as_text()))
 
 
-def exchanged_shapes(compiled):
-    lines = (line.split(" = ")[1] for line in compiled.as_text().splitlines() if COLLECTIVE.search(line))
-    results = (re.findall(r"\w\[([\d,]+)\]", line[: COLLECTIVE.search(line).start()]) for line in lines)
-    return [tuple(map(int, sizes.split(","))) for result in results for sizes in result]
-
-
 def engine_program(model, *program):
     runner = Runner(model, 8, 8192, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
-    return runner.lower(Program(*program)).compile(dict(model.backend.compiler_options))
+    return runner.trace(Program(*program)).lower().compile(dict(model.backend.compiler_options))
 
 
 @pytest.mark.parametrize(("kind", "kernel"), [("decode", "decode_attention"), ("verify", "prefill_attention")])

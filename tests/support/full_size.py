@@ -1,0 +1,82 @@
+"""Full-size models without values, and their programs. The mesh may be of TPUs that are not there."""
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from jaxllm.analysis.tpu_compile import model_on_mesh, trace_training
+from jaxllm.checkpoints.source import open_config
+from jaxllm.costs import Workload
+from jaxllm.inference import functional
+from jaxllm.inference.runner import Program, Runner
+from jaxllm.inference.steps import Vocabulary
+from jaxllm.mesh_rules import MESH_AXES
+from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.model.vision import VisionTower
+from jaxllm.shapes import PLAIN
+from jaxllm.sharding import sharding_for
+
+ROWS = 8
+MAX_LENGTH = 8192
+DEVICE_KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite", "v7x": "TPU7x"}
+
+
+def abstract_tpus(chip="v6e", **sizes):
+    device = AbstractDevice(device_kind=DEVICE_KINDS[chip], num_cores=1, platform="tpu")
+    shape = tuple(sizes.get(axis, 1) for axis in MESH_AXES)
+    return AbstractMesh(shape, MESH_AXES, (AxisType.Auto,) * len(shape), abstract_device=device)
+
+
+def placed(config, mesh, dtype=jnp.bfloat16, storage=PLAIN):
+    return model_on_mesh(open_config(config).spec, mesh, dtype, storage=storage)
+
+
+def cache_of(model):
+    return cache_shapes(model, ROWS, MAX_LENGTH)
+
+
+def _whole(model, shape, dtype=jnp.int32):
+    return placeholder(shape, dtype, sharding_for(model.backend.mesh))
+
+
+def _on_its_mesh(model):
+    return jax.sharding.use_abstract_mesh(model.backend.mesh.abstract_mesh)
+
+
+def trace_decode(model):
+    """The jit is the one that `jaxllm.decode` calls, so what it donates is tested too."""
+    jitted = functional._jitted(functional._decode, (), ())
+    with _on_its_mesh(model):
+        return jitted.trace(model, cache_of(model), _whole(model, (ROWS,)))
+
+
+def trace_prefill(model):
+    """`jaxllm.prefill` of every row to its whole length, which is a loop over chunks."""
+    jitted = functional._jitted(functional._prefill, (), ("chunk_size",))
+    inputs = (_whole(model, shape) for shape in ((ROWS, MAX_LENGTH), (ROWS,), ()))
+    with _on_its_mesh(model):
+        return jitted.trace(model, cache_of(model), *inputs, chunk_size=model.backend.prefill_chunks[-1])
+
+
+def trace_engine(model, *program):
+    runner = Runner(model, ROWS, MAX_LENGTH, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
+    with _on_its_mesh(model):
+        return runner.trace(Program(*program))
+
+
+def trace_training_step(model, config, lora=None):
+    with _on_its_mesh(model):
+        return trace_training(model, open_config(config), Workload(ROWS, 4096, train=True, lora=lora))
+
+
+def trace_tower(model, config):
+    """The vision tower, on an image of the default size."""
+    tower = VisionTower(open_config(config).tower.spec, model.backend, model.dtype)
+    inputs = (_whole(model, (2520, 768), jnp.uint8), _whole(model, (2520, 2)), _whole(model, ()))
+    with _on_its_mesh(model):
+        return jax.jit(VisionTower.__call__).trace(tower, *inputs)
+
+
+def lower_for_tpu(traced):
+    """This runs Pallas's lowering and Mosaic's verifier on each kernel, but not the TPU compiler."""
+    return traced.lower(lowering_platforms=("tpu",))

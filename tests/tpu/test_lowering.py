@@ -1,0 +1,210 @@
+"""Full-size programs lowered for a TPU that is not there. No TPU compiler runs.
+
+So a copy cannot be counted here. Instead, each test holds in place a structure that keeps that compiler from copying
+weights or cache on every step.
+"""
+
+import functools
+import json
+from collections import Counter
+from typing import NamedTuple
+
+import jax
+import pytest
+from jax.stages import Lowered
+
+from jaxllm.model.decoder import Decoder
+from jaxllm.shapes import PLAIN, TPU_LANES, Lora, Storage
+from tests.support.dataflow import Dataflow, routes, sources
+from tests.support.full_size import (
+    abstract_tpus,
+    cache_of,
+    lower_for_tpu,
+    placed,
+    trace_decode,
+    trace_engine,
+    trace_prefill,
+    trace_tower,
+    trace_training_step,
+)
+
+MEGABLOX = "kernel"  # the name that JAX gives its grouped products
+MODELS = {
+    "plamo3": ("plamo3-31b", abstract_tpus("v6e", tp=8), PLAIN),
+    "plamo3 with slack": ("plamo3-31b", abstract_tpus("v6e", dp=2, tp=4), Storage(slack=3)),
+    "plamo3 in int8": ("plamo3-31b", abstract_tpus("v5e", tp=4), Storage(int8_weights=True, int8_cache=True)),
+    "plamo3 on v7x": ("plamo3-31b", abstract_tpus("v7x", tp=8), PLAIN),
+    "gemma4": ("gemma4-31b", abstract_tpus("v6e", tp=8), PLAIN),
+    "experts": ("gemma4-26b-a4b", abstract_tpus("v6e", tp=8), PLAIN),
+    "narrow heads": ("llama3.2-1b", abstract_tpus("v5e", tp=4), PLAIN),
+}
+PROGRAMS = {
+    "decode": trace_decode,
+    "prefill": trace_prefill,
+    "engine decode": lambda model: trace_engine(model, "decode", 8, 4),
+    "engine verify": lambda model: trace_engine(model, "verify", 8, 4),
+    "engine prefill": lambda model: trace_engine(model, "prefill", 1, 1024),
+    "engine pictures": lambda model: trace_engine(model, "prefill", 1, 1024, True),
+    "engine first token": lambda model: trace_engine(model, "first_token"),
+    "engine score": lambda model: trace_engine(model, "score", 2, 1024),
+    "engine copy": lambda model: trace_engine(model, "copy"),
+}
+# The kernels in one trip of the scan. In a prefill, a local layer attends over its ring and over the chunk apart.
+KERNELS = {
+    ("plamo3", "decode"): {"decode_attention": 8},
+    ("plamo3", "prefill"): {"prefill_attention": 2 * 7 + 1},
+    ("plamo3", "engine decode"): {"decode_attention": 8},
+    ("plamo3", "engine prefill"): {"prefill_attention": 2 * 7 + 1},
+    ("plamo3 with slack", "engine verify"): {"prefill_attention": 8},
+    ("plamo3 in int8", "engine decode"): {"decode_attention": 8},
+    ("plamo3 in int8", "engine prefill"): {"prefill_attention": 2 * 7 + 1},
+    ("plamo3 on v7x", "decode"): {"decode_attention": 64},  # stacks would be retiled there, so each layer stands alone
+    ("gemma4", "decode"): {"decode_attention": 6},
+    ("experts", "engine decode"): {"decode_attention": 6, MEGABLOX: 3 * 6},
+    ("experts", "engine pictures"): {"prefill_attention": 2 * 5 + 1, MEGABLOX: 3 * 6},
+    ("narrow heads", "decode"): {"decode_attention": 1},
+}
+WITHOUT_BLOCKS = [("plamo3 with slack", f"engine {name}") for name in ("first token", "score", "copy")]
+MOVES = {"dynamic_slice", "slice", "reshape", "transpose", "convert"}
+
+
+class Program(NamedTuple):
+    model: Decoder
+    lowered: Lowered
+    flow: Dataflow
+
+    @property
+    def cache(self):
+        return self.flow.arguments_like(jax.tree.leaves(cache_of(self.model).rings))
+
+    def block_weights(self, axes):
+        return self.flow.arguments_like([x for x in jax.tree.leaves(self.model.blocks) if x.ndim == axes])
+
+
+@functools.cache
+def program_for(model_name, program_name):
+    preset, mesh, storage = MODELS[model_name]
+    model = placed(preset, mesh, storage=storage)
+    lowered = lower_for_tpu(PROGRAMS[program_name](model))
+    return Program(model, lowered, Dataflow(lowered))
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=", ".join)
+
+
+def kernel_counts(flow):
+    return Counter(kernel.attributes["kernel_name"] for kernel in flow.kernels())
+
+
+def written(array):
+    """The one scatter that updates a cache array."""
+    scatters = [reader for reader in array.readers if reader.name == "scatter"]
+    assert len(scatters) == 1, f"The cache goes to {routes(array, MOVES)}."
+    return scatters[0]
+
+
+@over(KERNELS)
+def test_the_scan_writes_out_one_period_with_its_kernels(case):
+    assert kernel_counts(program_for(*case).flow) == KERNELS[case]
+
+
+@over(KERNELS)
+def test_a_weight_is_sliced_once_and_goes_straight_to_its_product(case):
+    """A nested scan would slice it twice. An int8 weight is widened last, so that the product can absorb that."""
+    program = program_for(*case)
+    widening = ("convert",) if program.model.storage.int8_weights else ()
+    found = {route for stack in program.block_weights(axes=3) for route in routes(stack, MOVES)}
+    assert found == {("dynamic_slice", "reshape", *widening, "dot_general")}
+
+
+@over(KERNELS)
+def test_a_barrier_stands_between_the_products_and_the_split_into_heads(case):
+    flow = program_for(*case).flow
+    inputs = [value for kernel in flow.kernels("attention") for value in kernel.inputs]
+    nearest = sources(inputs, until={"dot_general", "optimization_barrier"})
+    assert {op.name for op in nearest} == {"optimization_barrier"}
+    assert {len(shape) for barrier in nearest for shape in barrier.input_shapes} == {3}  # batch, time and features
+
+
+@over(KERNELS)
+def test_the_cache_rides_in_the_carry_and_a_scatter_that_indexes_the_heads_writes_it(case):
+    program = program_for(*case)
+    for array in program.cache:
+        scatter = written(array)
+        assert scatter.outputs[0] in program.flow.results
+        # Only the last axis is a slice: one head's key or value, or its line of int8 scales.
+        indexed = list(range(len(array.shape) - 1))
+        assert f"inserted_window_dims = {indexed}" in scatter.attributes["scatter_dimension_numbers"]
+
+
+@over(KERNELS)
+def test_attention_reads_the_whole_stack_of_the_cache_where_it_lies(case):
+    for array in program_for(*case).cache:
+        versions = (array, written(array).outputs[0])
+        readers = [(reader, version) for version in versions for reader in version.readers]
+        is_scales = len(array.shape) == 4
+        assert {reader.name for reader, _ in readers} == {"scatter", "kernel", *["gather"] * is_scales}
+        ((kernel, version),) = ((reader, version) for reader, version in readers if reader.name == "kernel")
+        # Left free, XLA may move a small stack into VMEM and back for every layer.
+        config = json.loads(kernel.attributes["backend_config"])["custom_call_config"]
+        held_in_hbm = {"operand_index": kernel.inputs.index(version), "color": 0}
+        assert held_in_hbm in config.get("input_memory_space_colors", [])
+        # A narrower last axis would be stored transposed, and copied back for the kernel.
+        assert array.shape[-1] % TPU_LANES == 0
+
+
+@over([("plamo3", "prefill"), ("plamo3", "engine prefill"), ("experts", "engine pictures")])
+def test_a_ring_that_is_read_before_it_is_written_makes_the_write_wait(case):
+    """If the two could run in either order, XLA would copy the ring to keep them apart."""
+    cache = program_for(*case).cache
+    early_reads = [(array, reader) for array in cache for reader in array.readers if reader.name == "kernel"]
+    assert early_reads
+    for array, kernel in early_reads:
+        assert kernel in sources(written(array).inputs, until={"kernel", "optimization_barrier"})
+
+
+@over([("experts", "engine decode"), ("experts", "engine pictures")])
+def test_megablox_reads_every_layers_experts_as_the_tpu_stores_them(case):
+    for stack in program_for(*case).block_weights(axes=4):
+        # A TPU stores a matrix transposed if that saves padding. Then it is the transpose that moves nothing.
+        turn = ("transpose",) if stack.shape[-1] % TPU_LANES else ()
+        assert routes(stack, MOVES) == {("reshape", *turn, "kernel")}
+
+
+def test_copying_a_row_keeps_its_read_apart_from_its_write():
+    for array in program_for("plamo3 with slack", "engine copy").cache:
+        assert routes(array, MOVES) == {("dynamic_slice", "optimization_barrier"), ("dynamic_update_slice",)}
+
+
+@over([*KERNELS, *WITHOUT_BLOCKS])
+def test_the_cache_is_donated_and_the_weights_are_not(case):
+    (weights, state, *_), _ = program_for(*case).lowered.args_info
+    assert {array.donated for array in jax.tree.leaves(state)} == {True}
+    assert {array.donated for array in jax.tree.leaves(weights)} == {False}
+
+
+@pytest.mark.parametrize(("chip", "retiles"), [("v5e", False), ("v6e", False), ("v7x", True)])
+def test_the_compiler_options_that_stop_copies(chip, retiles):
+    options = dict(placed("plamo3-31b", abstract_tpus(chip, tp=8)).backend.compiler_options)
+    assert options["xla_tpu_enable_windowed_einsum_for_reduce_scatter"] == "false"
+    assert options.get("xla_tpu_control_large_2nd_minor_layout_for_x16") == ("false" if retiles else None)
+
+
+@pytest.mark.parametrize(
+    ("preset", "lora", "experts"),
+    [("plamo3-31b", None, False), ("plamo3-31b", Lora(16), False), ("gemma4-26b-a4b", None, True)],
+)
+def test_a_training_step_has_its_kernels_and_donates_its_state(preset, lora, experts):
+    lowered = lower_for_tpu(trace_training_step(placed(preset, abstract_tpus(fsdp=8)), preset, lora))
+    names = set(kernel_counts(Dataflow(lowered)))
+    assert {name.split("_")[2] for name in names if name.startswith("splash_mha_")} == {"fwd", "dq", "dkv"}
+    assert (MEGABLOX in names) == experts
+    (state, frozen, *_), _ = lowered.args_info
+    assert {array.donated for array in jax.tree.leaves(state)} == {True}
+    assert not any(array.donated for array in jax.tree.leaves(frozen))
+
+
+def test_the_vision_tower_has_its_kernel():
+    lowered = lower_for_tpu(trace_tower(placed("gemma4-31b", abstract_tpus(tp=8)), "gemma4-31b"))
+    assert kernel_counts(Dataflow(lowered)) == {"prefill_attention": 1}

@@ -1,0 +1,87 @@
+"""Full-size programs split over 8 CPU devices, from shapes alone.
+
+The partitioner is the one that a TPU uses, so bytes a device, aliasing and collectives carry over. Temporaries do not.
+"""
+
+import math
+from collections import Counter
+
+import jax
+import pytest
+
+from jaxllm.sharding import build_mesh
+from tests.support.collectives import COLLECTIVE, exchanged_shapes
+from tests.support.full_size import cache_of, placed, trace_decode, trace_engine, trace_training_step
+from tests.support.models import shard_bytes
+
+PERIOD = 8  # blocks in the scan's body
+
+
+def on_cpus(preset="plamo3-31b", **sizes):
+    return placed(preset, build_mesh(sizes, jax.devices()))
+
+
+def parameter_count(model):
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model))
+
+
+def collectives(compiled):
+    """Those of the scan's body, which is the computation with the most, and all the others."""
+    by_computation = sorted(map(COLLECTIVE.findall, compiled.as_text().split("\n}\n")), key=len)
+    *others, body = map(Counter, by_computation)
+    return body, sum(others, Counter())
+
+
+def assert_holds_its_share_and_updates_the_cache_in_place(compiled, model):
+    memory, rings = compiled.memory_analysis(), cache_of(model).rings
+    assert shard_bytes(rings) == sum(2 * math.prod(array.shape) for array in jax.tree.leaves(rings)) / 8
+    assert memory.alias_size_in_bytes >= shard_bytes(rings)
+    weights = 2 * parameter_count(model) / model.backend.mesh.shape["tp"]
+    assert memory.argument_size_in_bytes - shard_bytes(rings) == pytest.approx(weights, rel=0.01)
+
+
+def test_decode_has_two_all_reduces_a_block_and_one_for_the_embedding():
+    model = on_cpus(tp=8)
+    compiled = trace_decode(model).lower().compile()
+    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model)
+    assert collectives(compiled) == ({"all-reduce": 2 * PERIOD}, {"all-reduce": 1})
+
+
+def test_the_engines_decode_leaves_the_vocabulary_split():
+    model = on_cpus(dp=2, tp=4)
+    compiled = trace_engine(model, "decode", 8, 4).lower().compile()
+    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model)
+    assert collectives(compiled)[0] == {"all-reduce": 2 * PERIOD}
+    assert max(map(max, exchanged_shapes(compiled))) <= model.spec.dim < model.spec.vocab_size // 4
+
+
+def test_a_long_chunk_is_split_by_position_between_the_products():
+    model = on_cpus(tp=8)
+    compiled = trace_engine(model, "prefill", 1, 1024).lower().compile()
+    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model)
+    # The CPU compiler makes each reduce-scatter as an all-reduce and a slice.
+    assert collectives(compiled)[0] == {"all-reduce": 2 * PERIOD, "all-gather": 2 * PERIOD}
+    assert max(map(math.prod, exchanged_shapes(compiled))) == 1024 * model.spec.dim
+
+
+def test_experts_stay_on_their_devices():
+    model = on_cpus("gemma4-26b-a4b", tp=8)
+    compiled = trace_decode(model).lower().compile()
+    assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(cache_of(model).rings)
+    assert shard_bytes(model) == pytest.approx(2 * parameter_count(model) / 8, rel=0.01)
+    assert max(map(math.prod, exchanged_shapes(compiled))) == 8 * model.spec.dim  # one token a row
+
+
+def test_copying_a_row_exchanges_nothing():
+    model = on_cpus(dp=2, tp=4)
+    compiled = trace_engine(model, "copy").lower().compile()
+    assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(cache_of(model).rings)
+    assert not COLLECTIVE.search(compiled.as_text())
+
+
+def test_training_splits_the_weights_and_both_moments_and_updates_them_in_place():
+    model = on_cpus(fsdp=8)
+    memory = trace_training_step(model, "plamo3-31b").lower().compile().memory_analysis()
+    share = pytest.approx(3 * 4 * parameter_count(model) / 8, rel=0.01)  # three arrays of float32
+    assert memory.argument_size_in_bytes == share
+    assert memory.alias_size_in_bytes == share

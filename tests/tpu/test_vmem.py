@@ -1,0 +1,39 @@
+"""Each kernel's on-chip memory, by arithmetic. Lowering would accept a kernel of any size."""
+
+import jax.numpy as jnp
+import pytest
+
+from jaxllm.shapes import Storage
+from tests.support.full_size import abstract_tpus, placed, trace_decode, trace_engine, trace_tower, trace_training_step
+from tests.support.vmem import estimated_bytes, pallas_calls
+
+VMEM_BYTES = 16 * 2**20  # all that a v4 core has, and the least of any chip
+# Between them: the widest heads, the most KV heads, the most queries to a KV head, and experts.
+# A single chip is the worst case, because it holds every head.
+PRESETS = ["plamo3-31b", "gemma4-31b", "gemma4-26b-a4b", "llama2-7b", "llama3.1-405b"]
+
+pytestmark = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+
+
+def assert_fits(traced):
+    sizes = [(estimated_bytes(call), call.params["name"] or "megablox") for call in pallas_calls(traced.jaxpr.jaxpr)]
+    size, kernel = max(sizes)
+    assert size <= VMEM_BYTES, kernel
+
+
+@pytest.mark.parametrize("int8_cache", [False, True])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_decode_and_prefill(preset, dtype, int8_cache):
+    model = placed(preset, abstract_tpus(), dtype, Storage(int8_cache=int8_cache))
+    assert_fits(trace_decode(model))
+    pictures = preset.startswith("gemma4")
+    assert_fits(trace_engine(model, "prefill", 1, model.backend.prefill_chunks[-1], pictures))
+
+
+@pytest.mark.parametrize("preset", ["plamo3-31b", "gemma4-26b-a4b"])
+def test_training(preset, dtype):
+    assert_fits(trace_training_step(placed(preset, abstract_tpus(), dtype), preset))
+
+
+def test_the_vision_tower(dtype):
+    assert_fits(trace_tower(placed("gemma4-31b", abstract_tpus(), dtype), "gemma4-31b"))
