@@ -1,6 +1,7 @@
 """Against transformers: Llama and Gemma 4 directly, and PLaMo 3 as a Gemma 3 with remapped weights."""
 
 import json
+from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
@@ -136,6 +137,16 @@ def test_rope_far_into_the_context_matches_to_bfloat16_rounding(torch, transform
     rotation = Rotation.at(jnp.array(positions), rope)
     for actual, expected in zip(rotation, theirs(torch.zeros(1), torch.tensor(positions)), strict=True):
         assert_close(actual[:, :, 0], expected[..., :64].numpy(), 2**-9)
+
+
+def test_smollm2_logits(torch, peer):
+    lm = load(SMOLLM, max_batch_size=1, max_length=512)
+    ids = np.array([lm.tokenizer.encode(topics[name])[:512] for name in ("class", "import", "try")])
+    expected = peer(SMOLLM)(torch.tensor(ids)).logits.numpy()
+    difference, largest = np.abs(np.asarray(lm.logits(ids)) - expected).max(), np.abs(expected).max()
+    print(f"The logits differ by at most {difference:.2g}, and the largest is {largest:.0f}.")
+    # Rounding grows with the logits, and these are far larger than a tiny model's.
+    assert difference < 1e-5 * largest
 
 
 def test_smollm2_greedy_output_token_for_token(tmp_path, torch, transformers, peer):
