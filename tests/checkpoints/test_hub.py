@@ -75,6 +75,20 @@ def test_it_fetches_only_the_indexed_shards_and_then_works_offline(hub, tmp_path
     assert load("owner/model").tokenizer.encode("a")
 
 
+def test_a_first_conversion_prints_two_lines_and_a_cached_one_prints_one(hub, run, tmp_path):
+    first, again = (run("convert", "owner/model", tmp_path / name)[2].splitlines() for name in "ab")
+    assert first == ["Downloading the weights of owner/model.", *again]
+    assert [line[:16] for line in again] == ["Converting: 100%"]
+
+
+def test_a_shard_that_is_missing_from_the_cache_is_fetched(hub, tmp_path):
+    jaxllm.convert("owner/model", tmp_path / "a")
+    (shard,) = (tmp_path / "cache").rglob("model-00002*")
+    shard.unlink()
+    jaxllm.convert("owner/model", tmp_path / "b")
+    assert shard.exists()
+
+
 def test_no_weights_are_fetched_for_a_tokenizer_or_a_refusal(hub):
     jaxllm.load_tokenizer("owner/model")
     with refused("cannot work"):
