@@ -1,7 +1,9 @@
 """lm-eval's model `jaxllm`. Import this module to register it, or run lm-eval as `python -m jaxllm.harness`."""
 
+import inspect
 import logging
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,7 @@ __all__ = ["JaxLLM"]
 
 _AT_ONCE = 64  # requests
 _LIMIT_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+_LOAD_OPTIONS = tuple(inspect.signature(jaxllm.load).parameters)[1:]
 
 
 @register_model("jaxllm")
@@ -32,8 +35,28 @@ class JaxLLM(TemplateLM):
         super().__init__()
         if isinstance(pretrained, jaxllm.LanguageModel) and options:
             raise JaxLLMError(f"The model is already loaded, so {next(iter(options))} cannot apply.")
+        if unknown := [name for name in options if name not in _LOAD_OPTIONS]:
+            raise JaxLLMError(f"The model argument {unknown[0]} is not known. These are: {', '.join(_LOAD_OPTIONS)}.")
         self._lm = pretrained if isinstance(pretrained, jaxllm.LanguageModel) else jaxllm.load(pretrained, **options)
         self._tokenizer = self._lm._intake.need_tokenizer()
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> "JaxLLM":
+        """lm-eval has flags of its own for some model arguments, and would pass on both."""
+        flags = {name: value for name, value in (additional_config or {}).items() if value is not None}
+        arguments = flags | arg_dict
+        if "max_batch_size" in flags and flags["max_batch_size"] != arguments["max_batch_size"]:
+            raise JaxLLMError(
+                f"max_batch_size is given twice: as {arguments['max_batch_size']} in --model_args, "
+                f"and as {flags['max_batch_size']} by --max_batch_size. Give one of them."
+            )
+        if "pretrained" not in arguments:
+            raise JaxLLMError("The model is not named. Give --model_args pretrained=MODEL.")
+        return cls(**arguments)
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: dict[str, Any] | None = None) -> "JaxLLM":
+        return cls.create_from_arg_obj(utils.simple_parse_args_string(arg_string), additional_config)
 
     @property
     def eot_token_id(self) -> int | None:
@@ -111,4 +134,7 @@ def _in_parts(label: str, requests: list[Any]) -> Iterator[list[Any]]:
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except JaxLLMError as error:
+        sys.exit(f"Error: {error}")

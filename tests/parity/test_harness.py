@@ -1,0 +1,44 @@
+"""The arguments that lm-eval hands to our model."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.models import refused
+
+pytestmark = pytest.mark.peer
+
+
+@pytest.fixture
+def create():
+    from jaxllm.harness import JaxLLM
+
+    return JaxLLM.create_from_arg_string
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flag"), [("max_batch_size=3", None), ("batch_size=1,device=cpu", 3), ("max_batch_size=3", 3)]
+)
+def test_max_batch_size_may_be_an_argument_a_flag_or_both(create, plamo, arguments, flag):
+    flags = {"batch_size": 1, "max_batch_size": flag, "device": "cuda:0"}
+    assert create(f"pretrained={plamo},mesh=tp=1,{arguments}", flags)._lm.max_batch_size == 3
+
+
+def test_bad_arguments_are_refused_by_name(create, plamo):
+    with refused("max_batch_size is given twice: as 3 in --model_args, and as 4"):
+        create(f"pretrained={plamo},max_batch_size=3", {"max_batch_size": 4})
+    with refused("parallelize is not known.*mesh"):
+        create(f"pretrained={plamo},parallelize=True")
+    with refused("pretrained=MODEL"):
+        create("dtype=float32")
+
+
+def test_the_command_ends_in_one_line(plamo, tmp_path):
+    (tmp_path / "task.yaml").write_text("task: unused\ndataset_path: json\n")
+    flags = ["--model", "jaxllm", "--model_args", f"pretrained={plamo},max_batch_size=3", "--max_batch_size", "4"]
+    command = [sys.executable, "-m", "jaxllm.harness", *flags, "--tasks", tmp_path / "task.yaml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("Error: max_batch_size is given twice")
