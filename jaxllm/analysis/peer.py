@@ -2,18 +2,18 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt8
 from safetensors.numpy import save_file
 
-from jaxllm.analysis.reference import Plamo3, open_reference
+from jaxllm.analysis.reference import open_reference
+from jaxllm.analysis.reference.decoders import Plamo3
 from jaxllm.errors import optional_import
 
 
-def peer_logits(
-    folder: Path, ids: Int[np.ndarray, "batch time"], window: int | None, scratch: Path
-) -> Float[np.ndarray, "batch time vocab"]:
+def load_peer(folder: Path, window: int | None, scratch: Path) -> Any:
     """In float32, on the CPU. No code of the checkpoint's is run."""
     torch, transformers = (optional_import(name, "parity") for name in ("torch", "transformers"))
     if isinstance(open_reference(folder), Plamo3):
@@ -22,8 +22,25 @@ def peer_logits(
     if window:
         config.get_text_config().sliding_window = window
     options = {"config": config, "dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
-    with torch.inference_mode():
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)(torch.tensor(ids)).logits.numpy()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).requires_grad_(False)
+
+
+def logits(model: Any, ids: Int[np.ndarray, "batch time"]) -> Float[np.ndarray, "batch time vocab"]:
+    import torch
+
+    return model(torch.tensor(ids)).logits.numpy()
+
+
+def image_tokens(model: Any, image: UInt8[np.ndarray, "height width 3"]) -> Float[np.ndarray, "tokens dim"]:
+    """What Gemma 4's tower makes of an image that is already resized."""
+    import torch
+
+    side = model.config.vision_config.patch_size
+    rows, columns = image.shape[0] // side, image.shape[1] // side
+    patches = image.reshape(rows, side, columns, -1).swapaxes(1, 2).reshape(1, rows * columns, -1)
+    places = [(column, row) for row in range(rows) for column in range(columns)]
+    features = model.get_image_features(torch.tensor(patches / 255, dtype=torch.float32), torch.tensor([places]))
+    return features.pooler_output[0].numpy()
 
 
 def as_gemma3(source: Path, target: Path, window: int | None = None) -> Path:

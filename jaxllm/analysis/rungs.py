@@ -1,6 +1,8 @@
 """The rungs of `verify`, how each measures an error, and the record of what they found."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +22,7 @@ RUNGS = (
     "bfloat16",  # in BF16
     "kernels",  # this device's own kernels
     "whole",  # the model as load makes it
+    "vision",  # the tower, a part at a time and whole
     "transformers",  # the logits against transformers'
     "expected",  # the logits against the saved ones
 )
@@ -38,6 +41,14 @@ class Rung:
     def record(self, where: str, error: float, limit: float = WIDE_LIMIT) -> None:
         if not self.failed and not (self.error is not None and error / limit <= self.error / self.limit):
             self.error, self.limit, self.where, self.failed = error, limit, where, not error <= limit
+
+    @contextmanager
+    def failing_on_error(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a compiler or driver may raise anything
+            self.record(where, math.nan)
+            self.notes.append(f"{type(error).__name__}: {str(error)[:500]}")
 
     def figures(self) -> dict[str, Any]:
         status = "FAILED" if self.failed else "skipped" if self.error is None else "ok"

@@ -23,6 +23,7 @@ from jaxllm.analysis import peer, rungs
 from jaxllm.analysis.layerwise import Hidden, Layerwise, run_block
 from jaxllm.analysis.reference import open_reference
 from jaxllm.analysis.rungs import NARROW_LIMIT, RUNGS, Rung, block_error, largest_error, narrow_error
+from jaxllm.analysis.verify_vision import TowerCheck
 from jaxllm.analysis.witnesses import Expected, Witness
 from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError
@@ -68,6 +69,7 @@ class Ladder:
             ("window", not self._edge_layer_exists(), "no local layer's window is shorter than the context"),
             ("mesh", self._mesh.size == 1, "there is one device"),
             ("kernels", self._preferred == self._portable, "this mesh uses only the portable ones"),
+            ("vision", not source.description.tower, source.description.why_blind),
             ("transformers", not options.against_transformers, "give --against transformers"),
             ("expected", not options.expected, "give --expected FILE"),
         ):
@@ -100,10 +102,11 @@ class Ladder:
         if first.failed:
             return
         self._check_whole(outputs, logits)
+        tower = self._check_tower()
         if expected:
             self.rungs["expected"].record("the logits", largest_error(self._ours.head(own[1]), expected.logits))
         if self._options.against_transformers:
-            self.rungs["transformers"].record("the logits", largest_error(self._ours.head(own[0]), self._peer_logits()))
+            self._check_against_transformers(self._ours.head(own[0]), tower)
 
     def _check_block(self, layer: int, x: Hidden, wanted: Hidden, own: list[Hidden]) -> list[Hidden]:
         """Gives `own`, the decoder's unaided stream, one block on."""
@@ -136,7 +139,7 @@ class Ladder:
         ):
             if self.rungs[name].skipped or self.rungs[name].failed:
                 continue
-            try:
+            with self.rungs[name].failing_on_error(where):
                 block = self._ours.block(layer, values, backend, dtype)
                 actual = run_block(block, x.repeat(rows, axis=0), steps)
                 if dtype == jnp.bfloat16:
@@ -146,9 +149,6 @@ class Ladder:
                     if edge:
                         self.rungs[name].record(f"{where}, past its window", self._edge_error(block, *edge))
                 del block
-            except Exception as error:  # a compiler or driver may raise anything
-                self.rungs[name].record(where, math.nan)
-                self.rungs[name].notes.append(f"{type(error).__name__}: {str(error)[:500]}")
         return own
 
     def _edge_layer_exists(self) -> bool:
@@ -195,12 +195,24 @@ class Ladder:
         rung.record("the logits", error(cached, logits[:, PREFILLED - 1 :]), limit)
         rung.notes.append(f"in {lm.model.dtype}")
 
-    def _peer_logits(self) -> Hidden:
-        with tempfile.TemporaryDirectory() as scratch:
+    def _check_tower(self) -> TowerCheck | None:
+        described = self._source.description.tower
+        if not described:
+            return None
+        check = TowerCheck(self.rungs["vision"], self._source, described, self._witness)
+        check.run(self._portable, self._preferred)
+        return check
+
+    def _check_against_transformers(self, logits: Hidden, tower: TowerCheck | None) -> None:
+        rung = self.rungs["transformers"]
+        with rung.failing_on_error("its own run"), tempfile.TemporaryDirectory() as scratch:
             folder = self._witness.folder
             if self._witness.read:  # transformers reads only safetensors
                 folder = Path(jaxllm.export(self._source, Path(scratch) / "exported"))  # type: ignore[arg-type]
-            return peer.peer_logits(folder, self._ids, self._reference.window, Path(scratch))
+            model = peer.load_peer(folder, self._reference.window, Path(scratch))
+            rung.record("the logits", largest_error(logits, peer.logits(model, self._ids)))
+            if tower and tower.tokens is not None:
+                rung.record("the tower", largest_error(tower.tokens, peer.image_tokens(model, tower.picture.pixels)))
 
     @contextmanager
     def _reading(self, where: str, tensors: list[str]) -> Iterator[None]:

@@ -11,12 +11,12 @@ import safetensors.numpy
 from checkpoints_convert.blocks import leading_block, tiles
 from checkpoints_convert.mapping import Weights
 from checkpoints_convert.paths import in_bucket
-from jaxllm.analysis.reference import Read, tensor_reader
+from jaxllm.analysis.reference.tensors import Read, tensor_reader
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source, open_source
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
-from jaxllm.shapes import parameter_layouts
+from jaxllm.shapes import Layouts, parameter_layouts
 from jaxllm.spec import ModelSpec
 
 
@@ -26,7 +26,7 @@ class Witness:
     window: int | None
     read: Read | None  # if the reference cannot read the tensors itself
     account: str
-    apart: bool = False  # whether they are other files than those that are verified
+    original: Source | None = None  # if the reference reads other files than those that are verified
 
     @classmethod
     def of(cls, source: Source, original: str | None, window: int | None) -> "Witness":
@@ -61,17 +61,19 @@ class Witness:
     def _in(cls, original: Source, source: Source, window: int | None) -> "Witness":
         if original.manifest.weights != "safetensors" or in_bucket(original.folder):
             raise JaxLLMError(f"{original.name} is not a local folder or a hub id with safetensors.")
-        if parameter_layouts(original.description.spec) != parameter_layouts(source.description.spec):
+        shapes = _shapes(source)
+        if _shapes(original)[: len(shapes)] != shapes:
             raise JaxLLMError(f"{original.name} has other shapes than {source.name}.")
         theirs, ours = original.open_weights().tensors, source.open_weights().tensors
         if recast := [name for name, info in ours.items() if info.dtype not in ("F32", theirs.get(name, info).dtype)]:
             raise JaxLLMError(f"{recast[0]} was converted to another dtype, so it differs from {original.name}'s.")
-        return cls(Path(original.folder), window, None, f"The reference reads {original.name}.", original is not source)
+        apart = None if original is source else original
+        return cls(Path(original.folder), window, None, f"The reference reads {original.name}.", apart)
 
     def fault_in(self, weights: Weights, names: list[str]) -> str | None:
         """Every value is looked at, since a few tokens use only some rows of the embedding, and some experts."""
         unlike, broken = dict[str, None](), dict[str, None]()
-        read = tensor_reader(self.folder) if self.apart else None
+        read = tensor_reader(self.folder) if self.original else None
         for name in names:
             count, *rest = weights.tensors[name].shape
             for (rows,) in tiles((count,), leading_block((count,), 2**24 // math.prod(rest))):
@@ -84,6 +86,11 @@ class Witness:
         if unlike:
             return f"Unlike the original: {', '.join(unlike)}."
         return f"Not finite: {', '.join(broken)}." if broken else None
+
+
+def _shapes(source: Source) -> list[Layouts]:
+    """Those of the text model, and then of the tower if there is one."""
+    return [parameter_layouts(part.spec) for part in (source.description, source.description.tower) if part]
 
 
 @dataclass(frozen=True)

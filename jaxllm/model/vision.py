@@ -44,20 +44,34 @@ class VisionTower(nnx.Module):
         self, pixels: UInt8[Array, "patches values"], places: Int[Array, "patches 2"], count: Int[Array, ""]
     ) -> Float[Array, "tokens output_dim"]:
         """Of one picture, whose first `count` patches are real. Those that pool into one token are neighbours."""
-        spec, backend, rope = self.spec, self.backend, self.spec.block.attention.rope
-        x = linear(
-            (2 * (pixels[None] / 255 - 0.5)).astype(self.dtype), in_place(self.patches.get_value(), backend), backend
-        )
-        x += sum(take_rows(table, place) for table, place in zip(self.positions.get_value(), places.T, strict=True))
+        return self.tokens(self.mix(self.blocks[0], self.embed(pixels, places), places, count))
+
+    def embed(
+        self, pixels: UInt8[Array, "patches values"], places: Int[Array, "patches 2"]
+    ) -> Float[Array, "1 patches dim"]:
+        centred = (2 * (pixels[None] / 255 - 0.5)).astype(self.dtype)
+        x = linear(centred, in_place(self.patches.get_value(), self.backend), self.backend)
+        tables = zip(self.positions.get_value(), places.T, strict=True)
+        return x + sum(take_rows(table, place) for table, place in tables)
+
+    def mix(
+        self, stack: Block, x: Float[Array, "1 patches dim"], places: Int[Array, "patches 2"], count: Int[Array, ""]
+    ) -> Float[Array, "1 patches dim"]:
+        """Runs each layer of `stack`, with every real patch seeing all the others."""
+        backend, rope = self.backend, self.spec.block.attention.rope
         zero = jnp.zeros(1, jnp.int32)
-        span = Span(zero, zero, count[None], ahead=jnp.maximum(count - 1 - jnp.arange(len(pixels)), 0)[None])
+        span = Span(zero, zero, count[None], ahead=jnp.maximum(count - 1 - jnp.arange(len(places)), 0)[None])
         rotations = {rope: GridRotation(*(Rotation.at(place[None], rope) for place in places.T))}
 
         def run_block(x: Array, block: Block, layer: Int[Array, ""]) -> tuple[Array, None]:
             return block(x, None, Context(backend, span, rotations, None, layer))[0], None
 
-        whole = indexed_leaves(self.blocks[0], matrices=backend.products == "native")
-        x, _ = scan_stacks(run_block, x, self.blocks[0], backend, whole)
+        whole = indexed_leaves(stack, matrices=backend.products == "native")
+        return scan_stacks(run_block, x, stack, backend, whole)[0]
+
+    def tokens(self, x: Float[Array, "1 patches dim"]) -> Float[Array, "tokens output_dim"]:
+        """Pools the patches, and projects them into the text model's width."""
+        spec, backend = self.spec, self.backend
         pooled = x.reshape(-1, spec.pool**2, spec.dim).astype(jnp.float32).mean(axis=1) * spec.dim**0.5
         if spec.standardized:
             pooled = (pooled - self.centre.get_value()) * self.gain.get_value()

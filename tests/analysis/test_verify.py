@@ -39,7 +39,7 @@ def test_a_sound_checkpoint_passes_every_rung_that_can_run(run, plamo, expected)
     code, out, _ = run("verify", plamo, "--mesh", "tp=1", "--expected", expected)
     *rungs, verdict = (line.split()[:2] for line in out.splitlines())
     assert (code, verdict) == (0, ["Passed."])
-    assert [name for name, status in rungs if status != "ok"] == ["mesh", "transformers"]
+    assert [name for name, status in rungs if status != "ok"] == ["mesh", "vision", "transformers"]
 
 
 @pytest.mark.exhaustive

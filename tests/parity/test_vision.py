@@ -1,5 +1,6 @@
 """Pictures against transformers. Its video processor needs torchvision, so frames go through the image one."""
 
+import json
 from types import SimpleNamespace
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from jaxllm.analysis import verify
 from jaxllm.media.parts import listed_media
 from tests.support import checkpoints
 from tests.support.checkpoints import random_image
@@ -91,3 +93,15 @@ def test_logits_with_and_without_the_cache(tmp_path, mesh, changes):
         rows.append(ids[0].tolist() + [0] * (256 - ids.shape[1]))
     for actual, wanted in zip(np.asarray(lm.logits(rows, images=images, videos=videos)), expected, strict=True):
         assert_close(actual[: len(wanted)], wanted)
+
+
+def test_verify_compares_the_tower_with_transformers(run, tmp_path, monkeypatch):
+    def failed_rungs():
+        report = json.loads(run("verify", source, "--mesh", "tp=1", "--against", "transformers", "--json")[1])
+        return [(row["rung"], row["where"]) for row in report["rungs"] if row["status"] == "FAILED"]
+
+    source = checkpoints.write_seeing_gemma(tmp_path, num_hidden_layers=1, layer_types=["full_attention"])
+    assert failed_rungs() == []
+    theirs = verify.peer.image_tokens
+    monkeypatch.setattr(verify.peer, "image_tokens", lambda model, image: theirs(model, image[:, ::-1]))
+    assert failed_rungs() == [("transformers", "the tower")]

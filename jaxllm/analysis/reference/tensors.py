@@ -1,0 +1,50 @@
+"""Reading source tensors by name, and the two layers that are one tensor each."""
+
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name "bfloat16")
+import numpy as np
+import safetensors
+from jaxtyping import Float
+
+from jaxllm.analysis.reference.equations import Hidden, unit_rms
+
+Config = dict[str, Any]
+Read = Callable[[str, slice], np.ndarray]  # part of a tensor's first axis, cut short at its end
+_ROWS = 2048
+
+
+class Tensors:
+    offset = 0.0  # of a norm's gain
+
+    def __init__(self, config: Config, read: Read) -> None:
+        self.config, self._read = config, read
+        self.epsilon = config.get("rms_norm_eps", 1e-6)
+
+    def tensor(self, name: str, rows: slice = slice(0, 2**31)) -> Float[np.ndarray, "..."]:
+        return self._read(name, rows).astype(np.float64)
+
+    def project(self, x: Hidden, name: str) -> Hidden:
+        blocks = (self.tensor(f"{name}.weight", slice(at, at + _ROWS)) for at in itertools.count(0, _ROWS))
+        return np.concatenate([x @ rows.T for rows in itertools.takewhile(len, blocks)], axis=-1)
+
+    def norm(self, x: Hidden, name: str, offset: float | None = None) -> Hidden:
+        return unit_rms(x, self.epsilon) * ((offset or self.offset) + self.tensor(f"{name}.weight"))
+
+
+def tensor_reader(folder: Path) -> Read:
+    index = folder / "model.safetensors.index.json"
+    sharded = index.exists() and not (folder / "model.safetensors").exists()
+    files = json.loads(index.read_bytes())["weight_map"] if sharded else {}
+
+    def read(name: str, rows: slice) -> np.ndarray:
+        with safetensors.safe_open(folder / files.get(name, "model.safetensors"), "numpy") as file:
+            tensor = file.get_slice(name)
+            count = tensor.get_shape()[0]
+            return tensor[rows.start : min(rows.stop, count)] if rows.start < count else np.zeros(0)
+
+    return read
