@@ -17,7 +17,7 @@ PINNED = $(if $(CONSTRAINTS),PIP_CONSTRAINT=$(CONSTRAINTS) PIP_BUILD_CONSTRAINT=
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_CHECKPOINT = build/smollm2-135m
 
-.PHONY: demo test test-slow lint test-parity test-package test-exhaustive test-floors bench
+.PHONY: demo test test-slow lint test-parity test-package test-exhaustive test-asan test-floors bench
 .PHONY: test-tpu-compile tpu-table upgrade
 .PRECIOUS: $(VENV)/.has-%
 
@@ -26,7 +26,7 @@ demo: $(VENV)/.has-test
 	$(VENV)/bin/jaxllm generate $(DEMO_CHECKPOINT) "What is the capital of France?" --chat
 
 # Tiny products gain nothing from threads, which would spin in the way of the other tests.
-test test-slow test-floors: export OPENBLAS_NUM_THREADS = 1
+test test-slow test-exhaustive test-asan test-floors: export OPENBLAS_NUM_THREADS = 1
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal
@@ -45,6 +45,9 @@ test-parity: $(VENV)/.has-test $(VENV)/.has-parity
 
 test-exhaustive: $(VENV)/.has-test $(VENV)/.has-parity
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m exhaustive
+
+test-asan: $(VENV)/.has-test
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m asan
 
 # libtpu asks a cloud metadata server unless told not to. So it has an environment of its own, these
 # variables and, where the system allows it, no network.

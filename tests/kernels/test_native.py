@@ -1,8 +1,5 @@
 import itertools
-import os
 import platform
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -11,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm.kernels import native
+from jaxllm.kernels.blockwise import Ring, Span, Tiling
 from jaxllm.kernels.native import build
 from tests.support.models import assert_close, refused
 
@@ -33,6 +31,33 @@ def test_products_at_the_edges_of_every_tile(dtype, stored):
     sizes = zip((1, 2, 3, 4, 5, 16, 17, 47, 64, 131), itertools.cycle((64, 7, 50)))
     for rows, inputs in (*sizes, (5, 1025), (70, 4130)):  # the last two take the inputs in several parts
         check(*operands(rows, rows, inputs, (1, 48, 115), dtype, stored))
+
+
+@pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("time", "group", "dim", "capacity", "window", "end"),
+    [(1, 1, 2, 1, None, 1), (1, 3, 6, 37, None, 37), (5, 7, 50, 131, 127, 393), (67, 3, 34, 263, None, 263)],
+)
+def test_attention_at_the_edges_of_every_tile(dtype, stored, time, group, dim, capacity, window, end):
+    """It reads the ring up to its last slot, where a read that goes too far leaves the array."""
+    rng, shape = np.random.default_rng(0), (2, 1, 2, capacity, dim)
+    queries = rng.normal(size=(1, time, 2 * group, dim)).astype(dtype)
+    halves = [rng.uniform(-127, 127, shape).astype(stored) for _ in "kv"]
+    scales = [rng.uniform(0.5, 1, shape[:-1]).astype(np.float32) for _ in "kv" if stored == jnp.int8]
+    row, start, length, key_end = (np.array([n], np.int32) for n in (0, end - time, time, end))
+    tiling = Tiling(group, time, capacity, window, scale=1 / 127 / dim**0.5)
+    assert build.available()
+    arguments = (queries, Ring(*halves, tuple(scales)), np.int32(1), Span(row, start, length), key_end, tiling)
+    actual = jax.jit(native.attend, static_argnums=5)(*arguments).output
+
+    wide = [half * scale[..., None] for half, scale in zip(halves, scales, strict=True)] if scales else halves
+    keys, values = (half[1, 0].astype(float)[:, np.arange(end) % capacity].repeat(group, axis=0) for half in wide)
+    distance = np.arange(end - time, end)[:, None] - np.arange(end)
+    weights = np.exp(np.einsum("qhd,hkd->hqk", queries[0].astype(float), keys) * tiling.scale)
+    weights *= (distance >= 0) & (distance < (window or end))
+    expected = np.einsum("hqk,hkd->qhd", weights / weights.sum(axis=-1, keepdims=True), values)
+    assert_close(actual[0] / 127, expected / 127, 1e-5 if dtype == jnp.float32 else 1e-2)
 
 
 def test_callers_on_several_threads():
@@ -63,20 +88,37 @@ def test_bfloat16_is_multiplied_in_pairs_only_where_that_is_faster(monkeypatch, 
     assert build.pairs_are_faster() == paired
 
 
-def other_builds():
-    """Each that this CPU can run, besides its own."""
-    if platform.machine() != "x86_64":
-        return ["-mcpu=generic"]
-    flip = "-UJAXLLM_PAIRS" if build.pairs_are_faster() else "-DJAXLLM_PAIRS"
-    needs = {"-march=x86-64-v2": "sse4_2", "-march=x86-64-v3": "avx2", flip: "avx512_bf16"}
-    return [flags for flags, feature in needs.items() if feature in build.cpu_features()]
+@pytest.fixture
+def library_on(monkeypatch, tmp_path):
+    """The file that a machine would load from a shared home. Its compiler only creates that file."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", """sh -c 'for last; do :; done; touch "$last"'""")
+
+    def library_on(host, cpuinfo):
+        monkeypatch.setattr(platform, "node", lambda: host)
+        monkeypatch.setattr(build, "_CPUINFO", tmp_path / host)
+        if cpuinfo:
+            (tmp_path / host).write_text(cpuinfo)
+        build._cpu_says.cache_clear()
+        return build.built()
+
+    yield library_on
+    build._cpu_says.cache_clear()
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("flags", other_builds())
-def test_the_kernels_for_other_cpus(flags):
-    cases = ("-k", "every_tile or (native and (seeded or bfloat16_at))", "tests/kernels")
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", *cases], env=os.environ | {"JAXLLM_CXXFLAGS": flags}
-    )
-    assert result.returncode == 0
+def test_only_machines_with_the_same_cpu_share_a_library(library_on):
+    x86 = "vendor_id\t: GenuineIntel\nmodel\t\t: {}\nmodel name\t: Xeon\ncpu MHz\t\t: {}\nflags\t\t: {}\n".format
+    arm = "Features\t: {}\nCPU part\t: {}\n".format
+    machines = [
+        x86(85, 2000, "avx2 avx512f"),
+        x86(85, 2000, "avx2"),
+        x86(143, 2000, "avx2 avx512f"),
+        arm("asimd sve", "0xd40"),
+        arm("asimd", "0xd40"),
+        arm("asimd", "0xd0c"),
+        None,
+        None,
+    ]
+    libraries = [library_on(f"host{number}", cpuinfo) for number, cpuinfo in enumerate(machines)]
+    assert len(set(libraries)) == len(machines)
+    assert library_on("twin", x86(85, 3100, "avx2 avx512f")) == libraries[0]

@@ -24,6 +24,7 @@ from jaxllm.files import cache_folder
 
 TARGETS = ("jaxllm_products", "jaxllm_attention")
 _SOURCES = Path(__file__).parent
+_CPUINFO = Path("/proc/cpuinfo")
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-strict-aliasing", "-w")
 _THIS_CPU = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 
@@ -65,7 +66,7 @@ def built() -> Path:
     if not any(flag.startswith(("-march=", "-mcpu=")) for flag in command):
         command.append(_THIS_CPU)
     sources = [path.read_text() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
-    digest = hashlib.sha256(repr((command, sources, jax.__version__, cpu_features())).encode()).hexdigest()
+    digest = hashlib.sha256(repr((command, sources, jax.__version__, _cpu_identity())).encode()).hexdigest()
     library = cache_folder("kernels") / f"{digest[:16]}.so"
     if not library.exists():
         if not shutil.which(command[0]):
@@ -83,7 +84,16 @@ def built() -> Path:
 
 
 def cpu_features() -> list[str]:
-    return _cpu_says("flags|Features") or [platform.machine(), platform.processor()]
+    return _cpu_says("flags|Features")
+
+
+def _cpu_identity() -> list[list[str]]:
+    """Machines share a library only if this is equal, since a CPU that lacks one of its instructions would crash."""
+    if not cpu_features():  # as on macOS
+        return [[platform.machine(), platform.node()]]
+    # The model counts too: the compiler uses instructions that an older Linux does not list.
+    model = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+    return [cpu_features(), *map(_cpu_says, model)]
 
 
 def pairs_are_faster() -> bool:
@@ -94,7 +104,7 @@ def pairs_are_faster() -> bool:
 @cache
 def _cpu_says(key: str) -> list[str]:
     with suppress(OSError):
-        if listed := re.search(rf"^(?:{key})\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+        if listed := re.search(rf"^(?:{key})\s*:(.*)", _CPUINFO.read_text(), re.MULTILINE):
             return listed[1].split()
     return []
 

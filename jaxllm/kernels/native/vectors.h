@@ -153,7 +153,11 @@ void transpose(const T* from, int64_t stride, int64_t rows, int64_t columns, flo
 class Scratch {
  public:
   float* operator()(int64_t floats) {
-    if (size_t(floats / kLanes) >= vectors_.size()) vectors_.resize(floats / kLanes + 1);
+    const size_t needed = parts(floats, kLanes);
+#ifdef __SANITIZE_ADDRESS__
+    vectors_ = std::vector<Floats>(needed);  // room left by an earlier call would hide an overrun
+#endif
+    if (needed > vectors_.size()) vectors_.resize(needed);
     return reinterpret_cast<float*>(vectors_.data());
   }
 
