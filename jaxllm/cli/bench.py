@@ -24,6 +24,10 @@ _COLUMNS = {
     "Decode/s": "{decode_tokens_per_second:,.1f}",
     "of bandwidth": "{decode_bandwidth_share:.0%}",
 }
+_OVER_THE_CEILING = (
+    "A share is over 100%, so do not trust it. Either the machine was busier while its own rates were measured, "
+    "or the model is small enough to stay in the processor's cache."
+)
 
 
 @with_flags(
@@ -85,6 +89,8 @@ def bench(
         **rates,
         "cases": [measure.case_figures(lm, *case, new_tokens, seconds, rates) for case, seconds in runs.items()],
     }
+    if any(case[share] > 1 for case in report["cases"] for share in ("prefill_flop_share", "decode_bandwidth_share")):
+        note(_OVER_THE_CEILING)
     print(json.dumps(report) if as_json else _as_text(report))
 
 

@@ -1,4 +1,4 @@
-"""What the devices really reach on one large sum or product, by XLA or by a kernel of ours, whichever is faster."""
+"""The most bytes and FLOPs a second that the devices are seen to reach. `bench` gives its shares of these."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,54 +12,78 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import in_place, linear
+from jaxllm.kernels.native import build
 from jaxllm.sharding import build_mesh, sharding_for
 
+Burst = Callable[[], float]  # does some work on one device, waits for it, and says how much it was
 _COLUMNS = 4096
 _SAMPLE_SECONDS = 1.0  # a CPU starts slowly, and a shared one loses a core for tenths of a second
 
 
 def memory_rate(backend: Backend) -> float:
-    """Bytes a second, over the whole mesh."""
-    rows = (2**30 if backend.platform in ("cpu", "gpu") else 2**28) // (4 * _COLUMNS)  # far past any cache
+    """Bytes a second over the whole mesh, in reading one large array."""
+    size = 2**30 if backend.platform in ("cpu", "gpu") else 2**28  # far past any cache
+    operands = _operands(backend, 1, _COLUMNS, size // (4 * _COLUMNS), jnp.float32)
     readers = (lambda _, weight, __: weight.sum(), _by_kernel)
-    return 4 * rows * _COLUMNS * _best_rate(backend, readers, ((1, _COLUMNS), (rows, _COLUMNS)), jnp.float32)
+    return _units(backend) * _best_rate([_burst(reader, operands, backend, size) for reader in readers])
 
 
 def flop_rate(backend: Backend, dtype: DTypeLike) -> float:
-    side = 2048 if backend.platform == "cpu" else 8192
-    products = (linear,) if backend.products == "xla" else (linear, _by_kernel)
-    return 2 * side**3 * _best_rate(backend, products, ((side, side),) * 2, dtype)
+    """FLOPs a second over the whole mesh, in a large product or, on CPU, in multiply-adds on registers alone."""
+    # XLA's CPU products run up to a quarter slower on a square of 2,048 than on this shape, which is like a prefill's.
+    rows, inputs, outputs = (512, 1056, 6144) if backend.platform == "cpu" else (8192, 8192, 8192)
+    operands = _operands(backend, rows, inputs, outputs, dtype)
+    bursts = [_burst(linear, operands, backend, 2 * rows * inputs * outputs)]
+    # A product by our own kernel would be no ceiling: a prefill runs that kernel too, on shapes that may suit it more.
+    if backend.products == "native" and (library := build.started()):
+        bursts.append(partial(library.jaxllm_peak_flops, jnp.dtype(dtype) == jnp.bfloat16))
+    return _units(backend) * _best_rate(bursts)
 
 
 def _by_kernel(x: Array, weight: Array, backend: Backend) -> Array:
     return linear(x, in_place(weight, backend), backend)
 
 
-def _best_rate(
-    backend: Backend, functions: tuple[Callable[..., Array], ...], shapes: tuple[tuple[int, int], ...], dtype: DTypeLike
-) -> float:
-    """Calls a second."""
-    one, on_cpu = replace(backend, mesh=build_mesh({}, backend.mesh.local_devices[:1])), backend.platform == "cpu"
-    inputs = [jax.jit(partial(_varied, shape, dtype), out_shardings=sharding_for(one.mesh))() for shape in shapes]
-    programs = [partial(jax.jit(function, static_argnums=2), *inputs, one) for function in functions]
-    seconds = _best_seconds(programs, 2 if on_cpu else 20)
-    # A host's CPU devices share its cores.
-    return (jax.process_count() if on_cpu else backend.mesh.size) / seconds
+def _units(backend: Backend) -> int:
+    """How many can work at once. A host's CPU devices share its cores."""
+    return jax.process_count() if backend.platform == "cpu" else backend.mesh.size
 
 
-def _best_seconds(programs: Sequence[Callable[[], Array]], calls: int) -> float:
-    """For one call of the fastest. Several are queued at once, so that starting one is not counted."""
-    for program in programs:
-        program().block_until_ready()  # compiles
-    rounds: list[float] = []
-    while len(rounds) < 3 * len(programs) or sum(rounds) < _SAMPLE_SECONDS * len(programs):
-        for program in programs:  # in turns, so that no slow spell takes all of one's rounds
+def _on_one_device(backend: Backend) -> Backend:
+    return replace(backend, mesh=build_mesh({}, backend.mesh.local_devices[:1]))
+
+
+def _operands(backend: Backend, rows: int, inputs: int, outputs: int, dtype: DTypeLike) -> list[Array]:
+    make = jax.jit(_varied, static_argnums=(0, 1), out_shardings=sharding_for(_on_one_device(backend).mesh))
+    return [make(shape, dtype) for shape in ((rows, inputs), (outputs, inputs))]
+
+
+def _burst(function: Callable[..., Array], operands: list[Array], backend: Backend, work: int) -> Burst:
+    """Several calls are queued at once, so that starting one is not counted."""
+    program = partial(jax.jit(function, static_argnums=2), *operands, _on_one_device(backend))
+    calls = 2 if backend.platform == "cpu" else 20
+
+    def burst() -> float:
+        for _ in range(calls):
+            result = program()
+        result.block_until_ready()
+        return calls * work
+
+    return burst
+
+
+def _best_rate(bursts: Sequence[Burst]) -> float:
+    """The work a second of the fastest burst."""
+    for burst in bursts:
+        burst()  # compiles
+    rates: list[float] = []
+    end = time.perf_counter() + _SAMPLE_SECONDS * len(bursts)
+    while len(rates) < 3 * len(bursts) or time.perf_counter() < end:
+        for burst in bursts:  # in turns, so that no slow spell takes all of one's rounds
             start = time.perf_counter()
-            for _ in range(calls):
-                result = program()
-            result.block_until_ready()
-            rounds.append(time.perf_counter() - start)
-    return min(rounds) / calls
+            work = burst()
+            rates.append(work / (time.perf_counter() - start))
+    return max(rates)
 
 
 def _varied(shape: tuple[int, int], dtype: DTypeLike) -> Float[Array, "rows columns"]:

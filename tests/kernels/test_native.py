@@ -75,7 +75,7 @@ def test_a_bad_thread_count_is_refused(monkeypatch):
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_compiler_one_line_says_why(monkeypatch, caplog, compiler):
     monkeypatch.setenv("CXX", compiler)
-    assert not build.available.__wrapped__()
+    assert build.started.__wrapped__() is None
     (line,) = caplog.messages
     assert compiler in line
     assert "slower" in line

@@ -29,21 +29,27 @@ _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-ffp-contract=fa
 _THIS_CPU = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 
 
-@cache
 def available() -> bool:
-    """Whether the kernels can be called. If they cannot be built, one line says why."""
+    """Whether the kernels can be called."""
+    return started() is not None
+
+
+@cache
+def started() -> ctypes.CDLL | None:
+    """The library, with its threads running and its kernels known to XLA. If it cannot be built, one line says why."""
     if not (threads := thread_count()):
-        return False
+        return None
     try:
         library = _opened()
     except (OSError, RuntimeError, ValueError) as reason:
         message = "jaxllm is slower, because its CPU kernel was not built: %s. Install a C++ compiler, or set CXX."
         logging.getLogger("jaxllm").warning(message, reason)
-        return False
+        return None
     library.jaxllm_start(threads)
     for name in TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    return True
+    library.jaxllm_peak_flops.restype = ctypes.c_int64
+    return library
 
 
 def _opened() -> ctypes.CDLL:

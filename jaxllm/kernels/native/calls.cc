@@ -1,5 +1,6 @@
 // The kernels as XLA FFI calls. __init__.py gives the arrays' shapes.
 #include "attention.h"
+#include "peak.h"
 #include "products.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -79,6 +80,10 @@ static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ff
 }
 
 extern "C" void jaxllm_start(int count) { threads = new Threads(count); }
+
+extern "C" int64_t jaxllm_peak_flops(bool bfloat16) {
+  return bfloat16 ? peak_flops<kCanPair<Bf16, Bf16>>(*threads) : peak_flops<false>(*threads);
+}
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_products, call_products,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().RemainingRets());

@@ -16,6 +16,8 @@ class Threads {
     for (int id = 1; id < count; ++id) std::thread([this, id] { serve(id); }).detach();
   }
 
+  int64_t size() const { return shares_.size(); }
+
   // Calls `task` with each number below `count`. The caller works too, and never waits for a thread to start.
   void run(int64_t count, const std::function<void(int64_t)>& task) {
     std::unique_lock<std::mutex> alone(caller_, std::try_to_lock);
