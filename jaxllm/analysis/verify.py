@@ -212,7 +212,8 @@ class Ladder:
             model = peer.load_peer(folder, self._reference.window, Path(scratch))
             rung.record("the logits", largest_error(logits, peer.logits(model, self._ids)))
             if tower and tower.tokens is not None:
-                rung.record("the tower", largest_error(tower.tokens, peer.image_tokens(model, tower.picture.pixels)))
+                theirs = peer.image_tokens(model, tower.picture.pixels)
+                rung.record("the tower", largest_error(tower.tokens, theirs), tower.limit)
 
     @contextmanager
     def _reading(self, where: str, tensors: list[str]) -> Iterator[None]:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from checkpoints_convert.mapping import Weights
 from jaxllm.analysis.reference import open_tower
-from jaxllm.analysis.rungs import NARROW_LIMIT, Rung, block_error, largest_error, narrow_error
+from jaxllm.analysis.rungs import NARROW_LIMIT, WIDE_LIMIT, Rung, block_error, largest_error, narrow_error
 from jaxllm.analysis.witnesses import Witness
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.mapping import tensor_mapping
@@ -33,6 +33,7 @@ Patches = Float[np.ndarray, "patches dim"]
 Tokens = Float[np.ndarray, "tokens text_dim"]
 # In tokens. The picture is not square, so that swapped axes show, and it leaves room for padding.
 _ROWS, _COLUMNS, _BUDGET = 2, 3, 8
+_NUDGE = 1e-5  # a few times what float32 gets wrong in a block of the real width
 _EMBEDDING, _PROJECTION = "the tower's embedding", "the tower's projection"
 
 
@@ -43,6 +44,7 @@ class TowerCheck:
         image = np.random.default_rng(0).integers(256, size=(_ROWS * side, _COLUMNS * side, 3), dtype=np.uint8)
         self.picture = Picture(image, _BUDGET, _ROWS * _COLUMNS)
         self.tokens: Tokens | None = None  # what the whole tower makes of the picture, in float32
+        self.limit = WIDE_LIMIT  # of an error in those tokens
         self._pixels, self._places = self.picture.patches(described.spec)
         self._count = np.int32(self.picture.tokens * described.spec.pool**2)
 
@@ -50,7 +52,10 @@ class TowerCheck:
         weights = self._sound_weights()
         if weights is None:
             return
-        streams, tokens = self._reference_outputs()
+        streams, tokens = self._reference_outputs(nudge=0)
+        # A sound tower can grow a rounding error a thousandfold, so the reference shows how much this one does.
+        _, nudged = self._reference_outputs(nudge=_NUDGE)
+        self.limit = max(WIDE_LIMIT, largest_error(nudged, tokens))
         cases = [("", portable, jnp.float32), (" in BF16", preferred, jnp.bfloat16)]
         if preferred != portable:
             cases.insert(1, (" with this device's kernels", preferred, jnp.float32))
@@ -84,12 +89,17 @@ class TowerCheck:
             yield f"tower block {layer}", [leaf.tensors[layer] for leaf in leaves if leaf.stacked]
         yield _PROJECTION, [leaf.tensors[0] for leaf in leaves if not leaf.stacked and leaf.tensors[0] not in first]
 
-    def _reference_outputs(self) -> tuple[list[Patches], Tokens]:
-        """The residual stream before each block and after the last, in our order of patches, and the tokens."""
+    def _reference_outputs(self, nudge: float) -> tuple[list[Patches], Tokens]:
+        """The residual stream before each block and after the last, in our order of patches, and the tokens.
+
+        Each block's input is first given a random error of relative size `nudge`.
+        """
+        rng = np.random.default_rng(0)
         reference = open_tower(self._witness.folder, self._witness.read)
         grids = [reference.embed(self.picture.pixels)]
         for layer in range(self._described.spec.layers):
-            grids.append(reference.block(layer, grids[-1]))
+            x = grids[-1] * rng.normal(1, nudge, grids[-1].shape)
+            grids.append(reference.block(layer, x))
         columns, rows = self._places[: self._count].T
         return [grid[rows, columns] for grid in grids], reference.tokens(grids[-1])
 
@@ -118,7 +128,7 @@ class TowerCheck:
         record(_PROJECTION, _run(VisionTower.tokens, tower, padded(streams[-1])), tokens, 0 * tokens)
         if tower.dtype == jnp.float32:
             self.tokens = _run(VisionTower.__call__, tower, self._pixels, self._places, self._count)[: len(tokens)]
-            self._rung.record(f"the whole tower{manner}", largest_error(self.tokens, tokens))
+            self._rung.record(f"the whole tower{manner}", largest_error(self.tokens, tokens), self.limit)
 
 
 def _one_block(

@@ -95,6 +95,20 @@ def test_a_config_that_differs_from_the_original_is_located(seeing, copy):
 
 
 @pytest.mark.slow
+def test_a_deep_tower_may_grow_rounding_errors_but_not_skip_a_layer(tmp_path, monkeypatch, retraced):
+    deep = checkpoints.write_seeing_gemma(tmp_path, {"num_hidden_layers": 27, "head_dim": 72}, **ONE_LAYER)
+    assert failure(deep) is None
+
+    def without_the_last_layer(body, x, stack, *rest):
+        return scan(body, x, jax.tree.map(lambda values: values[:26], stack), *rest)
+
+    scan = vision.scan_stacks
+    monkeypatch.setattr(vision, "scan_stacks", without_the_last_layer)
+    jax.clear_caches()
+    assert failure(deep) == ("the whole tower",)
+
+
+@pytest.mark.slow
 def test_swapped_axes_are_located(seeing, monkeypatch, retraced):
     rotation = vision.GridRotation
     monkeypatch.setattr(vision, "GridRotation", lambda by_column, by_row: rotation(by_row, by_column))
