@@ -102,3 +102,12 @@ def test_bench(run, plamo, tmp_path):
     assert report["cases"][0]["decode_step_bytes"] < report["cases"][1]["decode_step_bytes"]
     assert len(list(tmp_path.rglob("*.xplane.pb"))) == 2
     assert "positive integers" in run("bench", plamo, "--contexts", "0")[0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("low", ["bytes_per_second", "flops_per_second", None])
+def test_bench_warns_of_a_share_over_its_ceiling(run, plamo, monkeypatch, low):
+    rates = {name: 1 if name == low else 1e18 for name in ("bytes_per_second", "flops_per_second")}
+    monkeypatch.setattr("jaxllm.analysis.bench.device_rates", lambda _: rates)
+    code, _, err = run("bench", plamo, "--mesh", "tp=1", "--batch-sizes", 1, "--contexts", 9, "--new-tokens", 2)
+    assert (code, "over 100%" in err) == (0, low is not None)
