@@ -12,11 +12,16 @@ from jaxllm import hosts
 from jaxllm.errors import JaxLLMError, optional_import
 from jaxllm.progress import progress_bar
 
-optional_import("lm_eval", "eval")
+try:
+    optional_import("lm_eval", "eval")
+except JaxLLMError as error:
+    if __name__ == "__main__":
+        sys.exit(f"Error: {error}")
+    raise
 
-from lm_eval import utils  # noqa: E402
-from lm_eval.api.model import TemplateLM  # noqa: E402
-from lm_eval.api.registry import register_model  # noqa: E402
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
 
 __all__ = ["JaxLLM"]
 

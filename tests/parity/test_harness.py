@@ -42,3 +42,10 @@ def test_the_command_ends_in_one_line(plamo, tmp_path):
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert result.stderr.splitlines()[-1].startswith("Error: max_batch_size is given twice")
+
+
+def test_the_command_names_the_missing_extra_in_one_line():
+    script = "import runpy, sys; sys.modules['lm_eval'] = None; runpy.run_module('jaxllm.harness', run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr == 'Error: This needs lm_eval. In the jaxllm checkout, run: pip install ".[eval]"\n'
