@@ -44,7 +44,7 @@ def test_several_devices_equal_the_reference(tmp_path, mesh, batch, changes):
 
 
 def test_pallas_kernels_on_a_mesh(plamo):
-    check_cached(with_kernels(load(plamo, mesh="dp=2,tp=2").model, attention="pallas"), plamo, 4)
+    check_cached(with_kernels(load(plamo, mesh="dp=2,tp=2").model, attention=("pallas",)), plamo, 4)
 
 
 def test_a_mesh_with_explicit_axes_in_any_order(plamo):

@@ -82,7 +82,7 @@ def bench(
         "weights": "int8" if lm.model.storage.int8_weights else lm.model.dtype.name,
         "device": lm.mesh.local_devices[0].device_kind,
         "mesh": spell_sizes(lm.mesh.shape),
-        "attention": lm.model.backend.attention,
+        "attention": lm.model.backend.attention_name,
         "load_seconds": load_seconds,
         "compile_seconds": lm._engine.statistics.compile_seconds,
         "peak_memory_bytes": peak,

@@ -39,7 +39,7 @@ def chat(
         parts = [{"type": kind, kind: x} for kind, read in read_media(intake, images, videos).items() for x in read]
         intake.plain(*intake.chat_ids([*opening, _message("Hello", parts)]))
     lm = jaxllm.load(source, **{"max_batch_size": 1, "prefix_cache_gib": 1, **loading})
-    lm._engine.compile()
+    lm._engine.compile(at_once=1)
 
     history, lines, at_terminal = opening, _lines(), hosts.from_first(sys.stdin.isatty)
     while (line := hosts.from_first(lambda: next(lines, None))) is not None:

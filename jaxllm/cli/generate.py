@@ -83,7 +83,7 @@ def generate(
             loading.setdefault("max_batch_size", len(prompts) - done)
         engine = jaxllm.load(source, **loading)._engine
         load_seconds, completions = time.perf_counter() - start, []
-        engine.compile(max(len(shown.ids) for shown in prompts[done:]))
+        engine.compile(max(len(shown.ids) for shown in prompts[done:]), len(prompts) - done)
 
         drawn = bool(output) and hosts.is_first()
         advance = stack.enter_context(progress_bar("Generating", len(records), "prompts", shown=drawn, done=done))

@@ -12,6 +12,7 @@ from jaxllm.cli.process import stay_on_cpu
 from jaxllm.errors import JaxLLMError, positive_int
 
 _ITEMSIZES = {"bfloat16": 2, "float32": 4}
+_COUNTS = {"host_waits": "host waits", "cuda_graphs": "CUDA graphs", "launches": "launches"}
 _PREFIXES = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -24,7 +25,7 @@ def plan(
     train: Annotated[bool, Option("--train", help="Plan a step of AdamW on all weights, not of decode.")] = False,
     lora_rank: Annotated[int | None, Option(help="Plan a step that trains adapters of this rank.")] = None,
     plot: Annotated[Path | None, Option(help="Draw cache size against context to this .png, .svg or .pdf.")] = None,
-    run_compiler: Annotated[bool, Option("--compile", help="Also ask the TPU compiler. It needs no TPU.")] = False,
+    run_compiler: Annotated[bool, Option("--compile", help="Also run the compiler. It needs no chip.")] = False,
     as_json: AsJson = False,
     loading: dict[str, Any],
 ) -> None:
@@ -53,7 +54,7 @@ def plan(
     reports = [{"model": name, "dtype": dtype, **each.figures()} for name, each in plans.items()]
     if run_compiler:
         stay_on_cpu()
-        from jaxllm.analysis.tpu_compile import compiler_figures
+        from jaxllm.analysis.compiling import compiler_figures
 
         for report, each in zip(reports, plans.values(), strict=True):
             report["compiler"] = compiler_figures(each, dtype, loading.get("unstacked"))
@@ -95,7 +96,9 @@ def _as_text(report: dict[str, Any]) -> str:
 def _compiled(figures: dict[str, Any]) -> str:
     if "error" in figures:
         return figures["error"]
-    return f"{_size(figures['total'])}: " + ", ".join(f"{k} {_size(n)}" for k, n in figures.items() if k != "total")
+    sizes = (f"{name} {_size(n)}" for name, n in figures.items() if name not in ("total", *_COUNTS))
+    counts = (f"{label} {figures[name]:,}" for name, label in _COUNTS.items() if name in figures)
+    return f"{_size(figures['total'])}: " + ", ".join([*sizes, *counts])
 
 
 def _size(count: int) -> str:

@@ -27,6 +27,7 @@ class Statistics:
     """Totals so far. A request's first token comes from prefill, so decode does not count it."""
 
     compile_seconds: float = 0.0
+    prefill_steps: int = 0
     prefill_tokens: int = 0
     prefill_seconds: float = 0.0
     decode_tokens: int = 0
@@ -43,7 +44,7 @@ class Engine:
         self.spare_rows = placement.spare_rows
         self._dispatcher = own = Dispatcher(placement, intake, eyes, guesses)
         rows = Rows(own.rows, own.groups, own.local_rings, reuse=own.reuses)
-        self._scheduler = Scheduler(rows, placement.slots, own.chunks, own.stride)
+        self._scheduler = Scheduler(rows, own.shapes)
         self._in_flight: deque[tuple[Step, Results]] = deque()
         self._lock = threading.RLock()
         self._compiled = False
@@ -87,16 +88,18 @@ class Engine:
                 return
             self.step()
 
-    def compile(self, longest_prompt: int | None = None, *, serving: bool = False) -> None:
+    def compile(self, longest_prompt: int | None = None, at_once: int | None = None, *, serving: bool = False) -> None:
         """Compiles each shape that generating text needs, so that no request waits for the compiler.
 
+        `longest_prompt` and `at_once` leave out the shapes that only longer or more prompts need.
         A server also compiles those for scores and pictures, which others do when they first need them.
         """
         with self._lock:
             if self._compiled:
                 return
             with self._compiling():
-                self._dispatcher.compile_text(longest_prompt or self.intake.max_length, scoring=serving)
+                longest = longest_prompt or self.intake.max_length
+                self._dispatcher.compile_text(longest, at_once or self._dispatcher.rows, scoring=serving)
                 if serving and self._dispatcher.budgets:
                     self._dispatcher.compile_pictures(self._dispatcher.budgets, scoring=True)
             self._compiled = True
@@ -150,6 +153,7 @@ class Engine:
         self._in_flight.popleft()
         started, self._clock = self._clock, time.perf_counter()
         if step.prefill:
+            totals.prefill_steps += 1
             totals.prefill_tokens += count
             totals.prefill_seconds += self._clock - started
         elif count:

@@ -15,7 +15,7 @@ from jaxllm.costs import Workload
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.inference.memory import memory_fault
 from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_array
-from jaxllm.kernels.blockwise import Ring, Span
+from jaxllm.kernels.ring import Extent, Ring, Span
 from jaxllm.model.cache import Cache, allocate, cache_shapes
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.shapes import RING_AXES
@@ -103,7 +103,9 @@ def _call(program: Callable[..., Any], model: Decoder, cache: Cache, *inputs: An
 
 @functools.cache
 def _jitted(program: Callable[..., Any], options: tuple[tuple[str, Any], ...], static: tuple[str, ...]) -> Any:
-    return jax.jit(program, static_argnames=static, donate_argnums=1, compiler_options=dict(options))
+    named = functools.wraps(program)(functools.partial(program))
+    named.__name__ = program.__name__.removeprefix("_")  # which dumps and profiles show
+    return jax.jit(named, static_argnames=static, donate_argnums=1, compiler_options=dict(options))
 
 
 def _prefill(
@@ -133,7 +135,8 @@ def _append(
 
     def step(index: Array, carry: tuple[Array, list[Ring]]) -> tuple[Array, list[Ring]]:
         done = jnp.minimum(index * chunk_size, lengths)
-        span = Span(jnp.arange(batch, dtype=jnp.int32), cache.lengths + done, jnp.minimum(lengths - done, chunk_size))
+        rows, fed = jnp.arange(batch, dtype=jnp.int32), jnp.minimum(lengths - done, chunk_size)
+        span = Span(rows, cache.lengths + done, fed, extent=Extent(in_order=True))
         hidden, rings = run_chunk(
             model, carry[1], lax.dynamic_slice_in_dim(tokens, index * chunk_size, chunk_size, 1), span
         )

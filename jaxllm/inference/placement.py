@@ -18,8 +18,9 @@ from jaxllm.hardware import GIB, Hardware
 from jaxllm.inference.memory import memory_fault, room_left
 from jaxllm.inference.options import DEFAULT_SLOTS
 from jaxllm.inference.prefixes import REUSE_SLACK
-from jaxllm.kernels.choose import checked_backend, preferred_backend, scanning_copies_weights
+from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
 from jaxllm.kernels.native.build import cpu_features
+from jaxllm.kernels.trials import checked_backend
 from jaxllm.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
 from jaxllm.model.decoder import Decoder
 from jaxllm.shapes import Storage

@@ -25,6 +25,7 @@ class Copy(NamedTuple):
     source: int
     target: int
     length: int
+    both_ways: bool = False  # the two rows change places
 
 
 @dataclass
@@ -60,8 +61,7 @@ class Rows:
 
     def assign(self, request: Request, groups: list[range]) -> int:
         """A row for the request in one of these groups, by preference the first. Sets how much of it is fed."""
-        # The last token must run, for its logits. So must all of a prompt that is to be scored.
-        wanted = request.ids[: -1 if self._reuse and not request.scored else 0]
+        wanted = self._reusable(request)
         shared = [request.boundary(_shared_length(row.ids, wanted)) for row in self._rows]
         within = (at for group in groups for at in group)
         usable = (at for at in within if shared[at] >= max(self._floor(self._rows[at].written), _WORTH_A_COPY))
@@ -80,6 +80,11 @@ class Rows:
         request.fed = request.cached_tokens = length
         return target
 
+    def is_worth_waiting(self, request: Request, prompts: list[Request]) -> bool:
+        """Whether one of these prompts is about to leave a prefix that the request could go on from."""
+        wanted = self._reusable(request)
+        return any(_shared_length(other.ids, wanted) >= other.fed + _WORTH_A_COPY for other in prompts)
+
     def advance(self, at: int, fed: int, length: int) -> int:
         """Notes that a row is to be fed `length` tokens, and gives how many it may be: it pauses at a mark."""
         row = self._rows[at]
@@ -93,9 +98,18 @@ class Rows:
         row.written = max(row.written, fed + length)
         return length
 
+    def swap(self, first: int, second: int) -> None:
+        rows = self._rows
+        self._copies.append(Copy(first, second, max(rows[first].written, rows[second].written), both_ways=True))
+        rows[first], rows[second] = rows[second], rows[first]
+
     def release(self, at: int) -> None:
         row = self._rows[at]
         row.running, row.used = False, next(self._clock)
+
+    def _reusable(self, request: Request) -> Int[np.ndarray, " time"]:
+        # The last token must run, for its logits. So must all of a prompt that is to be scored.
+        return request.ids[: -1 if self._reuse and not request.scored else 0]
 
     def _floor(self, written: int) -> int:
         """The shortest prefix from which a row with so many positions can go on."""
@@ -109,7 +123,9 @@ class Rows:
         return not row.running and row.snapshot is None and len(row.ids) - length <= _TAIL
 
     def _idle(self, group: range) -> list[int]:
-        return sorted((at for at in group if not self._rows[at].running), key=lambda at: self._rows[at].used)
+        """In the order in which to take them: by how long their prefixes have gone unused, if any are kept."""
+        idle = [at for at in group if not self._rows[at].running]
+        return sorted(idle, key=lambda at: self._rows[at].used) if self._reuse else idle
 
     def _fork(self, source: int, length: int) -> int | None:
         """Copies a prefix to the row that has been idle for longest, if there is one."""

@@ -16,19 +16,21 @@ from jaxllm.inference.prefixes import Copy
 from jaxllm.inference.sampling import RowOptions, Sampled
 from jaxllm.inference.scheduler import Entry, Step
 from jaxllm.inference.steps import NO_TOKEN, Slots, Vocabulary
-from jaxllm.kernels.blockwise import Span
+from jaxllm.kernels.ring import Extent, Span
 from jaxllm.model.cache import allocate, cache_shapes, placeholder
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.sharding import sharding_for
 
 _IDLE = SamplingOptions()
+_UNKNOWN = Extent()
 
 
 class Program(NamedTuple):
-    kind: Literal["prefill", "first_token", "score", "decode", "verify", "copy"]
+    kind: Literal["prefill", "first_token", "score", "decode", "verify", "copy", "swap"]
     rows: int = 1
     width: int = 1
     pictures: bool = False
+    extent: Extent = _UNKNOWN
 
 
 class Results(NamedTuple):
@@ -70,10 +72,12 @@ class Runner:
         self._programs |= {program: future.result() for program, future in futures.items()}
         self._state = self._state or allocate(self._shapes)
 
-    def prefill(self, step: Step, pictures: Pictures | None = None, *, scoring: bool) -> Results:
+    def prefill(self, step: Step, extent: Extent, pictures: Pictures | None = None, *, scoring: bool) -> Results:
         """Gives the first token of each prompt that ends here and, with `scoring`, the scores that were asked for."""
         (entries, width, *_), sampled, scores = step, None, None
-        last, hidden = self._run("prefill", entries, _tokens(entries, width), *[pictures] * bool(pictures))
+        last, hidden = self._run(
+            "prefill", entries, _tokens(entries, width), *[pictures] * bool(pictures), extent=extent
+        )
         if scoring and any(entry.request and entry.request.scored for entry in entries):
             scores = self._run("score", entries, hidden, _tokens(entries, width, ahead=1))
         if any(entry.samples for entry in entries):
@@ -85,26 +89,27 @@ class Runner:
             sampled = self._run("first_token", ending, last, in_prompt)
         return Results(sampled, scores, last)
 
-    def decode(self, step: Step) -> Results:
-        return Results(self._run("decode", step.entries, _tokens(step.entries, step.width)))
+    def decode(self, step: Step, extent: Extent) -> Results:
+        return Results(self._run("decode", step.entries, _tokens(step.entries, step.width), extent=extent))
 
-    def verify(self, step: Step, guesses: Sequence[Sequence[int]]) -> Results:
+    def verify(self, step: Step, guesses: Sequence[Sequence[int]], extent: Extent) -> Results:
         tokens = _tokens(step.entries, step.width)
         for row, own in zip(tokens, guesses, strict=True):
             row[1 : 1 + len(own)] = own
         pairs = zip(step.entries, guesses, strict=True)
         entries = [entry._replace(length=min(entry.length, 1 + len(own))) for entry, own in pairs]
-        return Results(self._run("verify", entries, tokens), guesses=sum(map(len, guesses)))
+        return Results(self._run("verify", entries, tokens, extent=extent), guesses=sum(map(len, guesses)))
 
     def copy(self, copy: Copy) -> None:
-        self._run("copy", [Entry(copy.target, length=copy.length)], np.full((1, 1), copy.source, np.int32))
+        kind = "swap" if copy.both_ways else "copy"
+        self._run(kind, [Entry(copy.target, length=copy.length)], np.full((1, 1), copy.source, np.int32))
 
     def trace(self, program: Program) -> Traced:
-        (kind, rows, width, pictures), model = program, self._model
+        (kind, rows, width, pictures, extent), model = program, self._model
 
         def run(weights: list[Array], state: Slots, places: Array, *inputs: Any) -> tuple[Any, Slots]:
             own = jax.tree.unflatten(self._structure, weights)
-            return getattr(steps, kind)(own, self._vocabulary, state, Span(*places), *inputs)
+            return getattr(steps, kind)(own, self._vocabulary, state, Span(*places)._replace(extent=extent), *inputs)
 
         run.__name__ = kind  # which a profile shows
         tokens, last = self._empty((rows, width), jnp.int32), self._empty((rows, 1, model.spec.dim), model.dtype)
@@ -119,9 +124,10 @@ class Runner:
         jitted = jax.jit(run, donate_argnums=1, out_shardings=outputs)
         return jitted.trace(self._weights, self._shapes, self._empty((3, rows), jnp.int32), options, *inputs)
 
-    def _run(self, kind: Any, entries: list[Entry], *inputs: Any) -> Any:
+    def _run(self, kind: Any, entries: list[Entry], *inputs: Any, extent: Extent = _UNKNOWN) -> Any:
         rows, width = inputs[0].shape[:2]
-        if (program := Program(kind, rows, width, isinstance(inputs[-1], Pictures))) not in self._programs:
+        program = Program(kind, rows, width, isinstance(inputs[-1], Pictures), extent)
+        if program not in self._programs:
             self.compile([program])
         places = np.array([(entry.slot, entry.start, entry.length) for entry in entries], np.int32).T
         options = RowOptions.of([entry.request.options if entry.request else _IDLE for entry in entries])

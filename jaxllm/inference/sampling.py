@@ -66,6 +66,8 @@ def sample(
     positions: Int[Array, " batch"],
     options: RowOptions,
     mesh: Mesh,
+    *,
+    fixed_loops: bool = False,
 ) -> Sampled:
     """A row's randomness depends on its seed and position alone, not on its slot or its neighbours.
 
@@ -74,11 +76,11 @@ def sample(
     penalty, greedy = options.repetition_penalty, options.temperature == 0
     scores = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
     scores = jnp.where(allowed, scores, -jnp.inf)
-    bits = 4 if mesh_axes(mesh.shape, "vocab", logits.shape[1]) else 1
+    bits = 4 if fixed_loops or mesh_axes(mesh.shape, "vocab", logits.shape[1]) else 1
 
     def drawn() -> Int[Array, " batch"]:
         noise = jax.vmap(partial(_noise, logits.shape[1]))(options.seed, positions)
-        return _best(jnp.where(greedy, scores, filtered(scores, options, bits) + noise))
+        return _best(jnp.where(greedy, scores, filtered(scores, options, bits, fixed_loops) + noise))
 
     tokens = lax.cond(greedy.all(), lambda: _best(scores), drawn)
     return scored(logits, tokens, options.alternatives.any(), mesh)
@@ -127,12 +129,15 @@ def _top(
     return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(logits)
 
 
-def filtered(scores: Float[Array, "batch vocab"], options: RowOptions, bits: int = 1) -> Float[Array, "batch vocab"]:
+def filtered(
+    scores: Float[Array, "batch vocab"], options: RowOptions, bits: int = 1, fixed_loops: bool = False
+) -> Float[Array, "batch vocab"]:
     """Applies temperature, top-k, top-p and min-p, in transformers' order. Tokens that tie stay together."""
     gaps = jnp.abs(scores.max(axis=-1, keepdims=True) - scores) / jnp.maximum(options.temperature, 1e-30)
-    kept = _nearest(gaps, jnp.ones_like(gaps), options.top_k.astype(jnp.float32), options.top_k > 0, bits)
+    nearest = partial(_nearest, bits=bits, fixed_loops=fixed_loops)
+    kept = nearest(gaps, jnp.ones_like(gaps), options.top_k.astype(jnp.float32), options.top_k > 0)
     weights = jnp.where(kept, jnp.exp(-gaps), 0)
-    kept &= _nearest(gaps, weights, options.top_p * weights.sum(axis=-1, keepdims=True), options.top_p < 1, bits)
+    kept &= nearest(gaps, weights, options.top_p * weights.sum(axis=-1, keepdims=True), options.top_p < 1)
     return jnp.where(kept & (weights >= options.min_p), -gaps, -jnp.inf)
 
 
@@ -142,6 +147,7 @@ def _nearest(
     target: Float[Array, "batch 1"],
     enabled: Bool[Array, "batch 1"],
     bits: int,
+    fixed_loops: bool,
 ) -> Bool[Array, "batch vocab"]:
     """The fewest tokens, by smallest gap, whose weights reach `target`.
 
@@ -151,9 +157,14 @@ def _nearest(
     ranks, digits = lax.bitcast_convert_type(gaps, jnp.uint32), jnp.arange(1, 2**bits, dtype=jnp.uint32)
 
     def settle_digit(step: Array, threshold: Array) -> Array:
-        raised = threshold | (digits << (32 - bits * (step + 1)).astype(jnp.uint32))
+        raised = threshold | (digits << jnp.uint32(32 - bits * (step + 1)))
         below = jnp.where(ranks[:, None] < raised[..., None], weights[:, None], 0).sum(axis=-1)
         return jnp.where(below < target, raised, threshold).max(axis=-1, keepdims=True)
 
-    steps = jnp.where(enabled.any(), 32 // bits, 0).astype(jnp.int32)
-    return ~enabled | (ranks <= lax.fori_loop(jnp.int32(0), steps, settle_digit, jnp.zeros(target.shape, jnp.uint32)))
+    start = jnp.zeros(target.shape, jnp.uint32)
+    if fixed_loops:
+        threshold = lax.fori_loop(0, 32 // bits, settle_digit, start, unroll=True)
+    else:
+        rounds = jnp.where(enabled.any(), 32 // bits, 0).astype(jnp.int32)
+        threshold = lax.fori_loop(jnp.int32(0), rounds, settle_digit, start)
+    return ~enabled | (ranks <= threshold)

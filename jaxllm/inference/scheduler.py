@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from jaxllm.inference.prefixes import Copy, Rows
 from jaxllm.inference.request import Request
+from jaxllm.inference.step_shapes import Shape, StepShapes
 
 
 class Entry(NamedTuple):
@@ -25,26 +27,13 @@ class Step(NamedTuple):
     copies: list[Copy]  # to make first
 
 
-class Chunks(NamedTuple):
-    """The widths of a prefill step."""
-
-    short: int
-    long: int
-    pictures: int  # which holds any picture whole
-
-    def width_for(self, unfed: int) -> int:
-        return self.long if unfed > self.long // 2 else self.short
-
-
 class Scheduler:
-    """A step has one entry from each group of rows, or a full batch of them in order. So no row changes device."""
+    """A step has equally many entries from each group of rows, in the rows' order. So no row changes device."""
 
-    def __init__(self, rows: Rows, batch_size: int, chunks: Chunks, stride: int) -> None:
-        """`stride` is the most tokens that a row decodes in one step."""
-        self._rows, self._share = rows, batch_size // len(rows.groups)
-        self._chunks, self._stride = chunks, stride
+    def __init__(self, rows: Rows, shapes: StepShapes) -> None:
+        self._rows, self._shapes = rows, shapes
         self._waiting: deque[Request] = deque()
-        self.running: dict[int, Request] = {}  # by row
+        self.running: dict[int, Request] = {}  # by row, the oldest first
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -57,37 +46,81 @@ class Scheduler:
         return dropped
 
     def plan(self, *, decode: bool) -> Iterator[Step]:
-        """At most one chunk of prefill and then one step of decode, so that a long prompt freezes no stream."""
+        """At most one step of prefill and then one of decode, so that prompts freeze no stream."""
         for slot in [slot for slot, request in self.running.items() if not request.wants_more]:
             del self.running[slot]
             self._rows.release(slot)
         self._admit()
-        if unfed := {slot: request.unfed for slot, request in self.running.items() if request.unfed}:
-            width = self._chunks.width_for(max(unfed.values()))
-            if any(self.running[slot].pictures_in(self.running[slot].fed, width) for slot in unfed):
-                width = self._chunks.pictures
-            yield self._step(unfed, width, prefill=True)
-        ready = {slot: x.limit - x.sampled for slot, x in self.running.items() if x.wants_more and not x.unfed}
-        if decode and ready:
-            # While prompts wait, a whole stride after each chunk would delay their first tokens.
-            yield self._step(dict.fromkeys(ready, 1) if unfed else ready, self._stride, prefill=False)
+        prompts = [slot for slot, request in self.running.items() if request.unfed]
+        if prompts:
+            yield self._prefill(prompts)
+        if decode and self._decoding():
+            yield self._decode(prompts_wait=bool(prompts))
 
     def _admit(self) -> None:
         """A request gets its row only when its prefill can begin, so that it finds the prefixes of those before it."""
+        running = {group: [x for slot, x in self.running.items() if slot in group] for group in self._rows.groups}
         while self._waiting:
-            running = {group: [x for slot, x in self.running.items() if slot in group] for group in self._rows.groups}
-            free = [group for group, own in running.items() if len(own) < self._share and not any(x.unfed for x in own)]
+            free = [group for group, own in running.items() if self._has_room(own, self._waiting[0])]
             if not free:
                 return
             if (request := self._waiting.popleft()).wants_more:
-                self.running[self._rows.assign(request, sorted(free, key=lambda group: len(running[group])))] = request
+                slot = self._rows.assign(request, sorted(free, key=lambda group: len(running[group])))
+                self.running[slot] = request
+                running[next(group for group in free if slot in group)].append(request)
 
-    def _step(self, lengths: dict[int, int], width: int, *, prefill: bool) -> Step:
-        alone = all(sum(slot in group for slot in lengths) <= 1 for group in self._rows.groups)
-        ordered = (sorted(group, key=lambda slot: slot not in lengths) for group in self._rows.groups)
-        slots = [slot for group in ordered for slot in group[: 1 if alone else self._share]]
-        entries = [self._feed(slot, min(lengths[slot], width)) if slot in lengths else Entry(slot) for slot in slots]
-        return Step(entries, width, prefill, self._rows.take_copies())
+    def _has_room(self, running: list[Request], request: Request) -> bool:
+        """Whether the request can start beside those that a group is running."""
+        if len(running) == self._shapes.decode_rows[-1]:
+            return False
+        prompts = [other for other in running if other.unfed]
+        return len(prompts) < self._shapes.most_prompts and not self._rows.is_worth_waiting(request, prompts)
+
+    def _prefill(self, prompts: list[int]) -> Step:
+        queues = [own for group in self._rows.groups if (own := [slot for slot in prompts if slot in group])]
+        if all(self._can_share(queue[0]) for queue in queues):
+            queues = [list(takewhile(self._can_share, queue)) for queue in queues]
+        else:
+            queues = [queue[:1] for queue in queues]
+        shape = self._shapes.prefill_for([[self.running[slot].unfed for slot in queue] for queue in queues])
+        chosen = {slot: self.running[slot] for queue in queues for slot in queue[: shape.rows]}
+        if any(request.pictures_in(request.fed, shape.width) for request in chosen.values()):
+            shape = Shape(1, self._shapes.picture_width)
+        return self._step({slot: request.unfed for slot, request in chosen.items()}, shape, prefill=True)
+
+    def _decoding(self) -> list[int]:
+        return [slot for slot, request in self.running.items() if request.wants_more and not request.unfed]
+
+    def _decode(self, *, prompts_wait: bool) -> Step:
+        slots = self._decoding()
+        rows = self._shapes.decode_rows_for(max(sum(slot in group for slot in slots) for group in self._rows.groups))
+        if self._shapes.bounds:
+            slots = self._move_to_front(slots, rows)
+        # While prompts wait, a whole stride after each chunk would delay their first tokens.
+        lengths = {x: 1 if prompts_wait else self.running[x].limit - self.running[x].sampled for x in slots}
+        return self._step(lengths, Shape(rows, self._shapes.stride), prefill=False)
+
+    def _move_to_front(self, slots: list[int], rows: int) -> list[int]:
+        """Brings each of these into the first `rows` of its group, and gives where they then are."""
+        moved: dict[int, int] = {}
+        for group in self._rows.groups:
+            behind = (slot for slot in slots if slot in group[rows:])
+            places = (slot for slot in group[:rows] if slot not in slots)
+            for slot, place in zip(behind, places, strict=False):
+                self._rows.swap(slot, place)
+                moved |= {slot: place, place: slot}
+        self.running = {moved.get(slot, slot): request for slot, request in self.running.items()}
+        return [moved.get(slot, slot) for slot in slots]
+
+    def _can_share(self, slot: int) -> bool:
+        request = self.running[slot]
+        return not request.pictures and len(request.prompt) <= self._shapes.longest_shared
+
+    def _step(self, lengths: dict[int, int], shape: Shape, *, prefill: bool) -> Step:
+        wanted_first = (sorted(group, key=lambda slot: slot not in lengths) for group in self._rows.groups)
+        slots = sorted(slot for group in wanted_first for slot in group[: shape.rows])
+        entries = [self._feed(x, min(lengths[x], shape.width)) if x in lengths else Entry(x) for x in slots]
+        return Step(entries, shape.width, prefill, self._rows.take_copies())
 
     def _feed(self, slot: int, most: int) -> Entry:
         request = self.running[slot]

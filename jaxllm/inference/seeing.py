@@ -15,7 +15,7 @@ from jaxllm.checkpoints.source import Origin
 from jaxllm.costs import Workload, held_bytes
 from jaxllm.errors import JaxLLMError
 from jaxllm.hardware import GIB
-from jaxllm.kernels.choose import checked_backend
+from jaxllm.kernels.trials import checked_backend
 from jaxllm.media.images import Picture
 from jaxllm.model.cache import allocate, placeholder
 from jaxllm.model.decoder import Decoder, Pictures

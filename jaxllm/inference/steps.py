@@ -11,13 +11,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.inference.functional import last_position, run_chunk
 from jaxllm.inference.sampling import RowOptions, Sampled, sample, scored
-from jaxllm.kernels.blockwise import Ring, Span
+from jaxllm.kernels.ring import Ring, Span
+from jaxllm.mesh_rules import shard_count
 from jaxllm.model.cache import copy_row
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.sharding import constrain
 
 NO_TOKEN = -1  # as an input, the slot's last sample, which the host has not seen yet; as a result, none
-_SCORED_AT_ONCE = 128  # positions
+_SCORED_AT_ONCE = 128  # positions, of all the rows on a device
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def score(
 ) -> tuple[Sampled, Slots]:
     """The log-probability of each target, a few positions at a time, so that the logits never exist whole."""
     (rows, width), mesh = targets.shape, model.backend.mesh
-    size, hidden = math.gcd(width, _SCORED_AT_ONCE), constrain(hidden, mesh, "batch", None, None)
+    halvings = (rows // shard_count(mesh.shape, "batch", rows) - 1).bit_length()
+    size = math.gcd(width, max(_SCORED_AT_ONCE >> halvings, 1))
+    hidden = constrain(hidden, mesh, "batch", None, None)
 
     def add(index: Array, results: Sampled) -> Sampled:
         own, wanted = (lax.dynamic_slice_in_dim(x, index * size, size, axis=1) for x in (hidden, targets))
@@ -77,8 +80,18 @@ def score(
 def copy(
     model: Decoder, _: Vocabulary, state: Slots, span: Span, __: RowOptions, source: Int[Array, "1 1"]
 ) -> tuple[None, Slots]:
-    rings = copy_row(state.rings, model.backend.mesh, source[0, 0], span.rows[0], span.lengths[0])
+    rings = copy_row(state.rings, model.backend, source[0, 0], span.rows[0], span.lengths[0])
     return None, state._replace(rings=rings)
+
+
+def swap(
+    model: Decoder, _: Vocabulary, state: Slots, span: Span, __: RowOptions, source: Int[Array, "1 1"]
+) -> tuple[None, Slots]:
+    """Makes two rows change places, with all that the sampler keeps of them."""
+    pair = jnp.stack([source[0, 0], span.rows[0]])
+    rings = copy_row(state.rings, model.backend, pair[0], pair[1], span.lengths[0], both_ways=True)
+    seen, last_tokens = (x.at[pair].set(x[pair[::-1]]) for x in (state.seen, state.last_tokens))
+    return None, Slots(rings, seen, last_tokens)
 
 
 def first_token(
@@ -113,7 +126,7 @@ def decode(
 
     def one(step: Array, state: Slots) -> tuple[Sampled, Slots]:
         running, fed = active(step, state), state.last_tokens[span.rows, None]
-        own = Span(span.rows, span.starts + step, running.astype(jnp.int32))
+        own = span._replace(starts=span.starts + step, lengths=running.astype(jnp.int32))
         hidden, rings = run_chunk(model, state.rings, fed, own)
         state = _see(state._replace(rings=rings), span, fed, running[:, None])
         sampled = _sample(model, vocabulary, hidden, state.seen[span.rows, None], own.starts + 1, options)
@@ -127,6 +140,8 @@ def decode(
     given = _only(state, span, tokens[:, 0] != NO_TOKEN)
     state = state._replace(last_tokens=state.last_tokens.at[given].set(tokens[:, 0], mode="drop"))
     start = (jnp.int32(0), Sampled.filled(NO_TOKEN, tokens.shape, model.spec.vocab_size), state)
+    if model.backend.fixed_loops:
+        return lax.fori_loop(0, tokens.shape[1], lambda _, carry: advance(carry), start)[1:]
     return lax.while_loop(lambda carry: active(carry[0], carry[2]).any(), advance, start)[1:]
 
 
@@ -167,6 +182,7 @@ def _sample(
         (first_positions[:, None] + jnp.arange(time)).ravel(),
         jax.tree.map(lambda x: jnp.repeat(x, time, axis=0), options),
         model.backend.mesh,
+        fixed_loops=model.backend.fixed_loops,
     )
     return jax.tree.map(lambda x: x.reshape(rows, time, *x.shape[1:]), sampled)
 

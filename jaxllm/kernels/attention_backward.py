@@ -10,25 +10,26 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxllm.kernels.backend import COSTLY
-from jaxllm.kernels.blockwise import Partial, Ring, Span, Tiling, product
+from jaxllm.kernels.blockwise import Attended, Tiling, product
+from jaxllm.kernels.ring import Ring, Span
 
 Folded = Float[Array, "batch heads lines dim"]
-Forward = Callable[[Folded, Ring, Span], Partial]
-Saved = tuple[Folded, Ring, Span, Partial]
+Forward = Callable[[Folded, Ring, Span], Attended]
+Saved = tuple[Folded, Ring, Span, Attended]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def differentiable(forward: Forward, tiling: Tiling, queries: Folded, new: Ring, span: Span) -> Folded:
-    """`forward`'s output. `new` is one layer that holds the batch's own keys, from position 0."""
-    return forward(queries, new, span).output
+def differentiable(forward: Forward, tiling: Tiling, queries: Folded, new: Ring, span: Span) -> Attended:
+    """`forward`'s result. `new` is one layer that holds the batch's own keys, from position 0."""
+    return forward(queries, new, span)
 
 
-def _forward(forward: Forward, tiling: Tiling, queries: Folded, new: Ring, span: Span) -> tuple[Folded, Saved]:
-    result = Partial(*(checkpoint_name(x, COSTLY) for x in forward(queries, new, span)))
-    return result.output, (queries, new, span, result)
+def _forward(forward: Forward, tiling: Tiling, queries: Folded, new: Ring, span: Span) -> tuple[Attended, Saved]:
+    result = Attended(*(checkpoint_name(x, COSTLY) for x in forward(queries, new, span)))
+    return result, (queries, new, span, result)
 
 
-def _backward(forward: Forward, tiling: Tiling, saved: Saved, cotangent: Folded) -> tuple[Folded, Ring, None]:
+def _backward(forward: Forward, tiling: Tiling, saved: Saved, cotangent: Attended) -> tuple[Folded, Ring, None]:
     queries, new, span, result = saved
     batch, heads, lines, _ = queries.shape
     size, block_lines = tiling.key_block, tiling.query_block * tiling.group
@@ -58,14 +59,14 @@ def _backward(forward: Forward, tiling: Tiling, saved: Saved, cotangent: Folded)
         d_q, d_keys, d_values = lax.fori_loop(first, end, visit, (jnp.zeros(q.shape, jnp.float32), *totals))
         return (d_keys, d_values), d_q
 
-    centres = (cotangent * result.output).sum(axis=-1, keepdims=True)
-    by_line = (queries, cotangent.astype(queries.dtype), centres, result.log_total)
+    centres = (cotangent.output * result.output).sum(axis=-1, keepdims=True) - cotangent.log_total
+    by_line = (queries, cotangent.output.astype(queries.dtype), centres, result.log_total)
     blocked = [x.reshape(batch * heads, -1, block_lines, x.shape[-1]).swapaxes(0, 1) for x in by_line]
     offsets = jnp.arange(lines // block_lines, dtype=jnp.int32) * tiling.query_block
     steps = (*blocked, offsets, firsts.min(axis=0), (firsts + counts).max(axis=0))
-    zeros = jnp.zeros(keys.shape, jnp.float32)
-    totals, d_queries = lax.scan(query_block, (zeros, zeros), steps)
-    d_keys, d_values = (total.reshape(new.keys.shape).astype(new.keys.dtype) for total in totals)
+    zeros = (jnp.zeros(keys.shape, jnp.float32), jnp.zeros(values.shape, jnp.float32))
+    totals, d_queries = lax.scan(query_block, zeros, steps)
+    d_keys, d_values = (total.reshape(x.shape).astype(x.dtype) for total, x in zip(totals, new[:2], strict=True))
     return d_queries.swapaxes(0, 1).reshape(queries.shape).astype(queries.dtype), Ring(d_keys, d_values), None
 
 

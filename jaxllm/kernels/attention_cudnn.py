@@ -1,39 +1,79 @@
-"""cuDNN's fused attention. It has no query offset, so it serves only tokens with nothing before them."""
+"""cuDNN's fused attention, for chunks of BF16 tokens.
 
-from typing import Literal
+Its causal mask always starts at the first key. So the tokens before a chunk take one call, and the chunk another.
+"""
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxllm.kernels.backend import Backend
-
-IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"  # JAX's other one takes the same arguments, and runs anywhere
-
-
-def applies(queries: Float[Array, "batch time heads dim"], backend: Backend) -> bool:
-    _, time, _, dim = queries.shape
-    hopper = float(getattr(backend.mesh.devices.flat[0], "compute_capability", 0)) >= 9
-    return queries.dtype == jnp.bfloat16 and time > 1 and dim % 8 == 0 and dim <= (256 if hopper else 128)
+from jaxllm.kernels.blockwise import MASKED, Attended
+from jaxllm.kernels.ring import Chunk, Ring, Span, held_positions, held_rows, widened
 
 
 def attend(
     queries: Float[Array, "batch time heads dim"],
-    keys: Float[Array, "batch time kv_heads dim"],
-    values: Float[Array, "batch time kv_heads dim"],
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    key_ends: Int[Array, " batch"],
     window: int | None,
     scale: float,
-) -> Float[Array, "batch time heads dim"]:
-    """Causal attention within a chunk. Padding is on the right, where no real query looks."""
+) -> Attended:
+    """Attention over the positions before `key_ends`, which must all precede the queries. It copies their rows."""
+    positions = held_positions(ring, span, key_ends)
+    firsts, ends = span.seen(queries.shape[1], window, key_ends)
+    keys, values = widened(held_rows(ring, layer, span, positions.shape[1]), queries.dtype)
+    # cuDNN adds its mask to the scores, which would not hide a stale key that is NaN.
+    keys = jnp.where((positions >= firsts[:, :1])[:, None, :, None], keys, 0)
+    mask = positions[:, None] >= firsts[..., None] if window else None
+    # It is never asked to attend over nothing. What a query gets that sees nothing is replaced below.
+    filled = jnp.clip(key_ends, 1, positions.shape[1])
+    result = fused(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), scale, mask=mask, key_counts=filled)
+    sees_any = (firsts < ends)[:, :, None, None]
+    return Attended(jnp.where(sees_any, result.output, 0), jnp.where(sees_any, result.log_total, MASKED))
+
+
+def attend_within(
+    queries: Float[Array, "batch time heads dim"], chunk: Chunk, span: Span, window: int | None, scale: float
+) -> Attended:
+    """Attention over the queries' own chunk. Padding is on the right, where no real query looks."""
     time = queries.shape[1]
-    # Its window leaves out the current token, and must be shorter than the chunk.
-    local = (window - 1, 0) if window and window < time else None
-    return jax.nn.dot_product_attention(
+    keys, values = widened(chunk, queries.dtype)
+    if span.documents is None and span.ahead is None:
+        return fused(queries, keys, values, scale, causal=True, window=window if window and window < time else None)
+    # cuDNN takes no window beside a mask, so the mask holds the window too.
+    firsts, ends = span.seen(time, window, jnp.full_like(span.lengths, time))
+    positions = jnp.arange(time)
+    mask = (positions >= firsts[..., None]) & (positions < ends[..., None])
+    return fused(queries, keys, values, scale, mask=mask, causal=span.ahead is None)
+
+
+def fused(
+    queries: Float[Array, "batch time heads dim"],
+    keys: Float[Array, "batch keys kv_heads dim"],
+    values: Float[Array, "batch keys kv_heads dim"],
+    scale: float,
+    *,
+    mask: Bool[Array, "batch time keys"] | None = None,
+    key_counts: Int[Array, " batch"] | None = None,
+    causal: bool = False,
+    window: int | None = None,
+) -> Attended:
+    """One call of cuDNN. It skips the blocks of keys that `key_counts`, `causal` or `window` hide."""
+    # JAX's public function rounds the log of the total to BF16, which would misweigh the two calls by some percent.
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    unless_causal = MaskType.NO_MASK if key_counts is None else MaskType.PADDING
+    output, log_total = dot_product_attention(
         queries,
         keys,
         values,
+        mask=None if mask is None else mask[:, None],
+        q_seqlen=None if key_counts is None else jnp.full_like(key_counts, queries.shape[1]),
+        kv_seqlen=key_counts,
         scale=scale,
-        is_causal=True,
-        local_window_size=local,
-        implementation=IMPLEMENTATION,
+        mask_type=MaskType.CAUSAL if causal else unless_causal,
+        sliding_window_length=window,
+        return_residual=True,
     )
+    return Attended(output, log_total.swapaxes(1, 2)[..., None])

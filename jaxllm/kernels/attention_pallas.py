@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.blockwise import Partial, Ring, Softmax, Span, Tiling
+from jaxllm.kernels.blockwise import Attended, Softmax, Tiling
+from jaxllm.kernels.ring import Ring, Span
 
 Ref = Any
 _STEP_BYTES = 2**20  # for a step's keys, and for its scores; the buffers then fit 16 MB of VMEM
@@ -29,10 +30,10 @@ def attend(
     tiling: Tiling,
     *,
     interpret: bool,
-) -> Partial:
+) -> Attended:
     """Attention over the positions before `key_ends` in one layer of `ring`."""
     batch, heads, lines, dim = queries.shape
-    size = tiling.key_block
+    size, value_dim = tiling.key_block, ring.values.shape[4]
     ring_blocks = ring.keys.shape[3] // size
     block_lines = tiling.query_block * tiling.group
     query_blocks = lines // block_lines
@@ -56,21 +57,23 @@ def attend(
         layer, row, _, block, _ = key_index(*arguments)
         return layer, row, 0, block  # every head, since a block cannot cut its last axis but one freely
 
-    wide, column = (step_heads, block_lines, dim), (step_heads, block_lines, 1)
+    wide, column = (step_heads, block_lines, value_dim), (step_heads, block_lines, 1)
+    query_spec = pl.BlockSpec((None, step_heads, block_lines, dim), query_index)
     key_spec: Any = pl.BlockSpec((None, None, step_heads, size, dim), key_index)
+    value_spec: Any = pl.BlockSpec((None, None, step_heads, size, value_dim), key_index)
     scale_specs: Any = tuple(pl.BlockSpec((None, None, heads, size), scale_index) for _ in ring.scales)
     ahead = [] if span.ahead is None else [jnp.repeat(span.ahead, tiling.group, axis=1)[..., None]]
     ahead_specs = [pl.BlockSpec((1, block_lines, 1), lambda entry, _, block, *__: (entry, block, 0)) for _ in ahead]
     call = pl.pallas_call(
         partial(_kernel, tiling, query_blocks),
         out_shape=[
-            jax.ShapeDtypeStruct(queries.shape, jnp.float32),
+            jax.ShapeDtypeStruct((batch, heads, lines, value_dim), jnp.float32),
             jax.ShapeDtypeStruct((batch, heads, lines, 1), jnp.float32),
         ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=6,
             grid=(batch, heads // step_heads, query_blocks, jnp.maximum(counts.max(), 1)),
-            in_specs=[pl.BlockSpec((None, *wide), query_index), Ring(key_spec, key_spec, scale_specs), ahead_specs],
+            in_specs=[query_spec, Ring(key_spec, value_spec, scale_specs), ahead_specs],
             out_specs=[pl.BlockSpec((None, *shape), query_index) for shape in (wide, column)],
             scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in (column, column, wide)],
         ),
@@ -81,7 +84,7 @@ def attend(
     scalars = (layer[None], span.rows, span.starts, key_ends, firsts.ravel(), counts.ravel())
     if not interpret:  # or XLA may move a small stack into VMEM and back, whole, for every layer
         ring = jax.tree.map(lambda x: pltpu.with_memory_space_constraint(x, pltpu.HBM), ring)
-    return Partial(*call(*scalars, queries, ring, ahead))
+    return Attended(*call(*scalars, queries, ring, ahead))
 
 
 def _kernel(tiling: Tiling, query_blocks: int, *refs: Ref) -> None:
@@ -98,7 +101,7 @@ def _kernel(tiling: Tiling, query_blocks: int, *refs: Ref) -> None:
 
     @pl.when(step == 0)
     def _start() -> None:
-        store(Softmax.empty(queries.shape))
+        store(Softmax.empty(output.shape))
 
     @pl.when(step < counts[at])
     def _visit() -> None:

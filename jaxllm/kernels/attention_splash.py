@@ -12,13 +12,13 @@ from jaxllm.shapes import TPU_LANES
 def attend(
     queries: Float[Array, "batch time heads dim"],
     keys: Float[Array, "batch time kv_heads dim"],
-    values: Float[Array, "batch time kv_heads dim"],
+    values: Float[Array, "batch time kv_heads value_dim"],
     documents: Int[Array, "batch time"],
     window: int | None,
     scale: float,
     *,
     interpret: bool,
-) -> Float[Array, "batch time heads dim"]:
+) -> Float[Array, "batch time heads value_dim"]:
     _, time, heads, dim = queries.shape
     block = min(512 if dim <= 256 else 256, time + -time % TPU_LANES)  # its buffers must fit 16 MB of VMEM
     padded = time + -time % block

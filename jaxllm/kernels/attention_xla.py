@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxllm.kernels.blockwise import Partial, Ring, Softmax, Span, Tiling
+from jaxllm.kernels.blockwise import Attended, Softmax, Tiling
+from jaxllm.kernels.ring import Ring, Span
 
 
 def attend(
@@ -15,7 +16,7 @@ def attend(
     span: Span,
     key_ends: Int[Array, " batch"],
     tiling: Tiling,
-) -> Partial:
+) -> Attended:
     """Attention over the positions before `key_ends` in one layer of `ring`."""
     batch, heads, lines, dim = queries.shape
     size = tiling.key_block
@@ -33,7 +34,7 @@ def attend(
         found = one(span.rows[0], blocks[0]) if batch == 1 else jax.vmap(one)(span.rows, blocks)
         return found.reshape(batch * heads, size, *stack.shape[4:])
 
-    def attend_block(step: tuple[Array, Array, Array, Array]) -> Partial:
+    def attend_block(step: tuple[Array, Array, Array, Array]) -> Attended:
         block_queries, offset, first, count = step
 
         def visit(index: Array, state: Softmax) -> Softmax:
@@ -42,9 +43,10 @@ def attend(
             keys, values, scales = jax.tree.map(lambda stack: read(stack, blocks), ring)
             return tiling.accumulate(state, block_queries, keys, values, mask, [x[:, None] for x in scales])
 
-        return lax.fori_loop(0, count.max(), visit, Softmax.empty(block_queries.shape)).finish()
+        empty = Softmax.empty((batch * heads, block_lines, ring.values.shape[4]))
+        return lax.fori_loop(0, count.max(), visit, empty).finish()
 
     blocked = queries.reshape(batch * heads, query_blocks, block_lines, dim).swapaxes(0, 1)
     offsets = jnp.arange(query_blocks, dtype=jnp.int32) * tiling.query_block
     parts = lax.map(attend_block, (blocked, offsets, firsts.T, counts.T))
-    return Partial(*(part.swapaxes(0, 1).reshape(batch, heads, lines, -1) for part in parts))
+    return Attended(*(part.swapaxes(0, 1).reshape(batch, heads, lines, -1) for part in parts))

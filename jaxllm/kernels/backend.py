@@ -14,17 +14,25 @@ from jaxllm.shapes import TPU_LANES
 COSTLY = "costly"  # names the results that a gradient keeps, unless it is to recompute everything
 
 
+# "xla" is the portable path, which serves every case that no listed kernel does.
+AttentionKernel = Literal["xla", "native", "pallas", "splash", "dense", "cudnn", "mosaic"]
+ExpertKernel = Literal["xla", "megablox", "chosen", "all", "mosaic"]
+
+
 @dataclass(frozen=True)
 class Backend:
     mesh: Mesh
-    attention: Literal["xla", "pallas", "cudnn", "native"]
     query_block: int  # attention works on this many queries and keys at a time
     key_block: int
     prefill_chunks: tuple[int, int]  # tokens a prefill step takes: of a short prompt, and of a long one
+    shared_prefills: tuple[tuple[int, int], ...] = ()  # the other shapes of such a step, as rows and tokens a row
+    attention: tuple[AttentionKernel, ...] = ()  # the first that serves a case is used
+    experts: tuple[ExpertKernel, ...] = ()
     products: Literal["xla", "native"] = "xla"  # with weights, in a step that has a cache
-    packed_attention: Literal["xla", "splash"] = "xla"  # of documents that share a row, in training
-    experts: Literal["xla", "megablox"] = "xla"
+    widest_cudnn_head: int = 128
+    mosaic_heads: tuple[int, ...] = (64, 128, 256, 512)  # the sizes for which that kernel is used
     expert_tiles: int = 1  # how many the XLA loop multiplies in one step
+    fixed_loops: bool = False  # a GPU waits for the host on each trip of a loop that ends at run time
     compiler_options: tuple[tuple[str, Any], ...] = ()
 
     @property
@@ -32,10 +40,20 @@ class Backend:
         return device_of(self.mesh).platform
 
     @property
+    def attention_name(self) -> str:
+        """For reports. It leaves out splash, which only training uses."""
+        return "+".join(kernel for kernel in self.attention if kernel != "splash") or "xla"
+
+    @property
     def head_lanes(self) -> int:
         """The multiple to which heads are padded."""
         # A TPU stores narrower heads transposed, and would copy the whole cache back for the kernel.
-        return TPU_LANES if self.attention == "pallas" else 1
+        return TPU_LANES if {"pallas", "splash"} & {*self.attention} else 1
+
+    @property
+    def needs_bounds(self) -> bool:
+        """Whether a kernel reads whole rows of the cache, unless it is compiled with a bound on their length."""
+        return bool({"dense", "cudnn"} & {*self.attention})
 
 
 def device_of(mesh: Mesh) -> AbstractDevice:

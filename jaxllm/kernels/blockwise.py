@@ -1,7 +1,6 @@
 """What the blockwise attention kernels share: which blocks to visit, their masks, and a running softmax.
 
-Keys lie in a ring, position p in slot `p % capacity`; a global layer's ring never wraps. Kernels walk
-blocks of *positions* and mask by position, so nothing depends on where the ring currently starts.
+Kernels walk blocks of *positions* and mask by position, so nothing depends on where the ring currently starts.
 The query heads of one KV head are folded into the time axis: line r is head `r % group` at time `r // group`.
 """
 
@@ -12,38 +11,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.kernels.backend import precision_for
 from jaxllm.kernels.cpu_bfloat16 import from_storage
+from jaxllm.kernels.ring import Span
 
 MASKED = -1e30  # finite, so that a query with no visible key gives zeros rather than NaN
 
 
-class Ring(NamedTuple):
-    """The keys and values of one stack of layers."""
+class Attended(NamedTuple):
+    """Attention over some of the keys, with the log of its softmax's total. The first axes are those of the queries."""
 
-    keys: Shaped[Array, "stack rows heads capacity dim"]
-    values: Shaped[Array, "stack rows heads capacity dim"]
-    scales: tuple[Float[Array, "stack rows heads capacity"], ...] = ()  # of each of the two, if they are int8
-
-
-class Span(NamedTuple):
-    """Batch entry i adds `lengths[i]` tokens to cache row `rows[i]`, which holds `starts[i]` so far."""
-
-    rows: Int[Array, " batch"]
-    starts: Int[Array, " batch"]
-    lengths: Int[Array, " batch"]
-    documents: Int[Array, "batch time"] | None = None  # without a cache: where each token's own document begins
-    # How many later tokens of its chunk each one sees too, as in an image. No token sees less far than an earlier one.
-    ahead: Int[Array, "batch time"] | None = None
-
-
-class Partial(NamedTuple):
-    """Attention over some of the keys, with the log of its softmax's denominator."""
-
-    output: Float[Array, "batch heads lines dim"]
-    log_total: Float[Array, "batch heads lines 1"]
+    output: Float[Array, "*queries value_dim"]
+    log_total: Float[Array, "*queries 1"]
 
 
 class Softmax(NamedTuple):
@@ -58,10 +39,10 @@ class Softmax(NamedTuple):
         column = jnp.zeros((*shape[:-1], 1), jnp.float32)
         return cls(column + MASKED, column, jnp.zeros(shape, jnp.float32))
 
-    def finish(self) -> Partial:
+    def finish(self) -> Attended:
         # The peak's own term makes the total at least 1, unless no key was visible.
         total = jnp.where(self.total > 0, self.total, 1.0)
-        return Partial(self.weighted / total, self.peak + jnp.log(total))
+        return Attended(self.weighted / total, self.peak + jnp.log(total))
 
 
 @dataclass(frozen=True)
@@ -143,10 +124,25 @@ def product(subscripts: str, left: Float[Array, "..."], right: Float[Array, "...
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
-def merge(first: Partial, second: Partial) -> Float[Array, "batch heads lines dim"]:
+def merge(first: Attended, second: Attended) -> Float[Array, "*queries value_dim"]:
     """Attention over the union of two sets of keys."""
     share = jax.nn.sigmoid(first.log_total - second.log_total)
     return first.output * share + second.output * (1 - share)
+
+
+def fold(x: Float[Array, "batch time heads dim"], group: int) -> Float[Array, "batch kv_heads lines dim"]:
+    batch, time, _, dim = x.shape
+    return x.reshape(batch, time, -1, group, dim).swapaxes(1, 2).reshape(batch, -1, time * group, dim)
+
+
+def unfold(folded: Attended, group: int, time: int) -> Attended:
+    """The result for folded queries, by time and head again. Padding past `time` is dropped."""
+
+    def by_time(x: Float[Array, "batch kv_heads lines dim"]) -> Float[Array, "batch time heads dim"]:
+        batch, kv_heads, _, dim = x.shape
+        return x.reshape(batch, kv_heads, -1, group, dim).swapaxes(1, 2).reshape(batch, -1, kv_heads * group, dim)
+
+    return Attended(*(by_time(x)[:, :time] for x in folded))
 
 
 def block_size(length: int, preferred: int) -> int:

@@ -27,6 +27,33 @@ class Groups(NamedTuple):
     layer: Int[Array, ""]
 
 
+class Tiles(NamedTuple):
+    """Groups of rows, each cut into tiles of `size` rows. A group's last tile may be partly empty."""
+
+    size: int
+    group_sizes: Int[Array, " experts"]
+    counts: Int[Array, " experts"]  # of each group's tiles
+
+    @classmethod
+    def of(cls, group_sizes: Int[Array, " experts"], size: int) -> "Tiles":
+        return cls(size, group_sizes, -(-group_sizes // size))
+
+    @property
+    def total(self) -> Int[Array, ""]:
+        return self.counts.sum()
+
+    def contents(
+        self, tiles: Int[Array, " tiles"], padding: int
+    ) -> tuple[Int[Array, " tiles"], Int[Array, "tiles size"]]:
+        """The expert of each of these tiles, and its rows. An empty place holds `padding`."""
+        row_ends, tile_ends = jnp.cumsum(self.group_sizes), jnp.cumsum(self.counts)
+        experts = jnp.minimum((tile_ends <= tiles[:, None]).sum(axis=1), len(self.counts) - 1)
+        place_in_group = tiles - (tile_ends - self.counts)[experts]
+        firsts = (row_ends - self.group_sizes)[experts] + place_in_group * self.size
+        rows = firsts[:, None] + jnp.arange(self.size)
+        return experts, jnp.where(rows < row_ends[experts, None], rows, padding)
+
+
 def product(
     x: Float[Array, "rows inputs"],
     stack: Float[Array, "stack experts _ _"],
@@ -41,7 +68,7 @@ def product(
     first = groups.layer * len(groups.sizes)
 
     def multiply(expert: Int[Array, ""], rows: Int[Array, " tile"]) -> Float[Array, "tile outputs"]:
-        tile = _take(wide, rows).astype(x.dtype)
+        tile = rows_or_zeros(wide, rows).astype(x.dtype)
         if backend.products == "native" and not backward:
             return linear(tile, Layer(matrices, first + expert), backend, jnp.float32)
         if cpu_bfloat16.applies(backend, stack.dtype):
@@ -69,7 +96,7 @@ def outer_products(
     precision, wide = precision_for(left.dtype), (left.astype(jnp.float32), right.astype(jnp.float32))
 
     def visit(result: Array, experts: Array, rows: Array) -> Array:
-        tiles = (_take(x, rows) for x in wide)
+        tiles = (rows_or_zeros(x, rows) for x in wide)
         return result.at[experts].add(jnp.einsum("tro,tri->toi", *tiles, precision=precision))
 
     zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), jnp.float32)
@@ -81,20 +108,14 @@ def _over_tiles(
 ) -> Array:
     """Folds `visit` over the tiles that hold a row. It gets their experts, and their rows padded with `rows`."""
     # Two deviations over the mean, so that most experts are read once.
-    tile = min(max(round(mean_size + 2 * math.sqrt(mean_size)), 1), _MAX_TILE)
+    tiles = Tiles.of(sizes, min(max(round(mean_size + 2 * math.sqrt(mean_size)), 1), _MAX_TILE))
     at_once = min(backend.expert_tiles, rows)
-    counts = -(-sizes // tile)
-    row_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(counts)
 
     def step(index: Array, state: Array) -> Array:
-        tiles = index * at_once + jnp.arange(at_once)
-        experts = jnp.minimum((tile_ends <= tiles[:, None]).sum(axis=1), len(sizes) - 1)
-        firsts = (row_ends - sizes)[experts] + (tiles - (tile_ends - counts)[experts]) * tile
-        wanted = firsts[:, None] + jnp.arange(tile)
-        return visit(state, experts, jnp.where(wanted < row_ends[experts, None], wanted, rows))
+        return visit(state, *tiles.contents(index * at_once + jnp.arange(at_once), rows))
 
-    return lax.fori_loop(0, -(-tile_ends[-1] // at_once), step, start)
+    return lax.fori_loop(0, -(-tiles.total // at_once), step, start)
 
 
-def _take(x: Float[Array, "rows dim"], rows: Int[Array, "*shape"]) -> Float[Array, "*shape dim"]:
+def rows_or_zeros(x: Float[Array, "rows dim"], rows: Int[Array, "*shape"]) -> Float[Array, "*shape dim"]:
     return x.at[rows].get(mode="fill", fill_value=0)

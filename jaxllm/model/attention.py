@@ -7,8 +7,8 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.blockwise import Ring
 from jaxllm.kernels.matmul import linear, linears
+from jaxllm.kernels.ring import Ring
 from jaxllm.mesh_rules import stored_kv_heads
 from jaxllm.model.context import Context
 from jaxllm.model.norm import optional_norm, unit_rms

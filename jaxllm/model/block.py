@@ -3,7 +3,7 @@
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxllm.kernels.blockwise import Ring
+from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import Attention
 from jaxllm.model.context import Context
 from jaxllm.model.experts import Experts

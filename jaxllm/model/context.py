@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.blockwise import Span
+from jaxllm.kernels.ring import Span
 from jaxllm.sharding import constrain
 from jaxllm.spec import RopeSpec
 

@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.backend import COSTLY, Backend
-from jaxllm.kernels.blockwise import Ring, Span
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import in_place, linear, scan_stacks
+from jaxllm.kernels.ring import Ring, Span
 from jaxllm.model.block import Block
 from jaxllm.model.context import Context
 from jaxllm.model.norm import RMSNorm

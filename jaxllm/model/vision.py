@@ -9,9 +9,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt8
 
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.blockwise import Span
 from jaxllm.kernels.cpu_bfloat16 import take_rows
 from jaxllm.kernels.matmul import in_place, linear, scan_stacks
+from jaxllm.kernels.ring import Span
 from jaxllm.model.block import Block
 from jaxllm.model.context import Context
 from jaxllm.model.norm import unit_rms

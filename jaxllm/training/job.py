@@ -18,6 +18,7 @@ from jaxllm.hardware import GIB
 from jaxllm.inference.memory import device_capacity
 from jaxllm.inference.options import generation_defaults
 from jaxllm.inference.placement import candidate_meshes
+from jaxllm.kernels.backend import device_of
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.mesh_rules import spell_sizes
 from jaxllm.recipe import FREE_KEYS, SHOWN_EXAMPLES, Recipe
@@ -145,7 +146,9 @@ class Job:
 
     def start(self, mesh: Mesh, dtype: jnp.dtype) -> tuple[TrainState, Step]:
         recipe, optimizer, teacher = self.recipe, self.optimizer(), None
-        common: dict[str, Any] = {"mesh": mesh, "max_length": 1, "max_batch_size": 1, "unstacked": False}
+        # A GPU's scan would copy each frozen weight. Trained ones are narrowed as they are sliced, which costs no more.
+        unstacked = self.lora is not None and device_of(mesh).platform == "gpu"
+        common: dict[str, Any] = {"mesh": mesh, "max_length": 1, "max_batch_size": 1, "unstacked": unstacked}
         own: dict[str, Any] = common | {"dtype": dtype if self.lora else "float32", "window": recipe.window}
         if self.origin.source:
             lm = api.load(recipe.model, revision=recipe.revision, **own)

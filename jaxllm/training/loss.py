@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.kernels.blockwise import Span
+from jaxllm.kernels.ring import Span
 from jaxllm.mesh_rules import shard_count
 from jaxllm.model.decoder import Decoder
 from jaxllm.sharding import constrain, on_mesh

@@ -16,8 +16,8 @@ from jaxllm.api import LanguageModel
 from jaxllm.checkpoints.source import Origin
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.choose import checked_for_training
 from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.trials import checked_for_training
 from jaxllm.model.decoder import Decoder
 from jaxllm.shapes import LORA_A, LORA_B, Lora, parameter_layouts
 from jaxllm.sharding import on_mesh, sharding_for
@@ -40,16 +40,20 @@ class TrainState:
     backend: Backend = field(metadata=_STATIC)
     lora: Lora | None = field(metadata=_STATIC)
     run_id: str = field(default="", metadata=_STATIC)  # a run's folder takes no state of another
+    unstacked: bool = field(default=False, metadata=_STATIC)  # whether `frozen` has arrays for each layer
 
     @property
     def model(self) -> Decoder:
         """The model as it stands, for `loss`, `prefill` and `decode`. The next step consumes its trained arrays."""
-        values: dict[str, Any] = self.frozen | self.params
+        spec, params = self.origin.description.spec, self.params
+        if self.unstacked:
+            spec, params = spec.unstacked(), _unstacked(params, spec)
+        values: dict[str, Any] = self.frozen | params
         for path in self.frozen:
             if self.lora and path + LORA_A in values:
                 a, b = values.pop(path + LORA_A), values.pop(path + LORA_B)
                 values[path] = LowRank(values[path], a, b * self.lora.scale)
-        return Decoder(self.origin.description.spec, self.backend, jnp.float32).with_values(values)
+        return Decoder(spec, self.backend, jnp.float32).with_values(values)
 
     def constrained(self, tree: Any) -> Any:
         shardings = trained_shardings(tree, self.origin.description.spec, self.backend.mesh, self.lora)
@@ -74,8 +78,6 @@ def init_state(
     if not isinstance(lm, LanguageModel):
         raise JaxLLMError(f"init_state takes what load or random_model returned, not a {type(lm).__name__}.")
     model = lm.model
-    if model.spec != lm._origin.description.spec:
-        raise JaxLLMError("Training scans over the layers. Load the model with unstacked=False.")
     if model.storage.int8_weights:
         raise JaxLLMError("Training needs weights that are not quantized. Load the original, without quantize.")
     backend = checked_for_training(model.backend, model.spec)
@@ -90,30 +92,60 @@ def new_state(
     lora: Lora | None,
     seed: int,
 ) -> TrainState:
-    """A model without values gives a state without them, which is enough to compile."""
-    values: dict[str, Any] = model.values()
-    # A block's scalar is not trained.
-    frozen = {path: value for path, value in values.items() if lora or path.endswith(".scale")}
-    trained = {path: value for path, value in values.items() if path not in frozen}
-    layouts = lora.layouts(model.spec) if lora else {}
+    """A model without values gives a state without them, which is enough to compile.
 
-    def create(trained: Parameters) -> tuple[Array, Parameters, optax.OptState]:
-        params = {path: jnp.array(value, jnp.float32) for path, value in trained.items()}
+    What is trained is always stacked. Adapters share the model's own arrays, whether those are stacked or not.
+    """
+    spec = origin.description.spec
+    values: dict[str, Any] = model.values()
+    unstacked = model.spec != spec
+    layouts = lora.layouts(spec) if lora else {}
+
+    def create(copied: Parameters) -> tuple[Array, Parameters, optax.OptState, Parameters]:
+        copied = _stacked(copied, spec) if unstacked else copied
+        scalars = {path: value for path, value in copied.items() if path.endswith(".scale")}  # which are not trained
+        params = {path: jnp.array(value, jnp.float32) for path, value in copied.items() if path not in scalars}
         for path, (shape, _) in layouts.items():
             key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(path.encode()))
             radius = shape[-1] ** -0.5 if path.endswith(LORA_A) else 0.0  # so that the model starts unchanged
             params[path] = jax.random.uniform(key, shape, jnp.float32, -radius, radius)
-        return jnp.int32(0), params, optimizer.init(params)
+        return jnp.int32(0), params, optimizer.init(params), scalars
 
+    copied = {} if lora else values
     with on_mesh(backend.mesh):
-        shapes = jax.eval_shape(create, trained)
-        shardings = trained_shardings(shapes, model.spec, backend.mesh, lora)
+        shapes = jax.eval_shape(create, copied)
+        shardings = trained_shardings(shapes, spec, backend.mesh, lora)
         if isinstance(values["embedding"], jax.Array):
-            parts = jax.jit(create, out_shardings=shardings)(trained)
+            parts = jax.jit(create, out_shardings=shardings)(copied)
         else:
             parts = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
-    step, params, opt_state = parts
-    return TrainState(step, params, opt_state, frozen, origin, backend, lora, secrets.token_hex(8))
+    step, params, opt_state, scalars = parts
+    frozen, run_id = values if lora else scalars, secrets.token_hex(8)
+    return TrainState(step, params, opt_state, frozen, origin, backend, lora, run_id, unstacked and lora is not None)
+
+
+def _stacked(by_layer: Parameters, spec: ModelSpec) -> Parameters:
+    """The arrays of `spec.unstacked()`, joined into those of `spec`."""
+    if not by_layer:
+        return {}
+    paths = parameter_layouts(spec)
+    return {path: jnp.concatenate([by_layer[part] for part in _layer_paths(path, spec)]) for path in paths}
+
+
+def _unstacked(stacked: Parameters, spec: ModelSpec) -> Parameters:
+    by_layer: Parameters = {}
+    for path, value in stacked.items():
+        parts = _layer_paths(path, spec)
+        by_layer.update(zip(parts, jnp.split(value, len(parts)), strict=True))
+    return by_layer
+
+
+def _layer_paths(path: str, spec: ModelSpec) -> list[str]:
+    """Where the layers of a stacked array lie in the unstacked model."""
+    if not path.startswith("blocks."):
+        return [path]
+    _, place, name = path.split(".", 2)
+    return [f"blocks.{layer}.{name}" for layer in spec.stacks[int(place)].layers]
 
 
 def decay_mask(params: Mapping[str, Any]) -> dict[str, bool]:

@@ -1,6 +1,7 @@
 """One update, jitted and sharded, for any optax optimizer."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -43,6 +44,14 @@ def default_dtype(backend: Backend) -> jnp.dtype:
     return jnp.dtype(jnp.float32 if backend.platform == "cpu" else jnp.bfloat16)
 
 
+def _compiler_options(state: TrainState, batch: Given) -> tuple[tuple[str, Any], ...]:
+    """A GPU's keep it from copying weights. Only the outermost `jit` can give options."""
+    if state.backend.platform != "gpu":
+        return ()
+    nested = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, batch)))
+    return () if nested else state.backend.compiler_options
+
+
 class Step:
     def __init__(
         self,
@@ -54,15 +63,15 @@ class Step:
     ) -> None:
         self._optimizer = optax.with_extra_args_support(optimizer)
         self._dtype, self._accumulation, self._remat, self._teacher = dtype, accumulation, remat, teacher
-        self._update = jax.jit(self._updated, donate_argnums=0)
-        self._evaluate = jax.jit(self._evaluated)
+        self._update = cache(lambda options: jax.jit(self._updated, donate_argnums=0, compiler_options=dict(options)))
+        self._evaluate = cache(lambda options: jax.jit(self._evaluated, compiler_options=dict(options)))
 
     def __call__(self, state: TrainState, batch: Given) -> tuple[TrainState, Metrics]:
         """The metrics are `loss`, `targets`, `grad_norm`, and whether the loss and the new weights are `finite`."""
         with on_mesh(state.backend.mesh):
             # The frozen weights travel apart, since the loaded model shares them and they must not be donated.
             # The id is left out, so that another run does not compile the step again.
-            new, metrics = self._update(
+            new, metrics = self._update(_compiler_options(state, batch))(
                 replace(state, frozen={}, run_id=""), state.frozen, self._checked(state, batch), self._teacher
             )
         return replace(new, frozen=state.frozen, run_id=state.run_id), metrics
@@ -70,13 +79,15 @@ class Step:
     def evaluate(self, state: TrainState, batch: Given) -> Metrics:
         """The batch's `loss` and its number of `targets`. Nothing is updated or consumed."""
         with on_mesh(state.backend.mesh):
-            return self._evaluate(replace(state, run_id=""), self._checked(state, batch), self._teacher)
+            evaluate = self._evaluate(_compiler_options(state, batch))
+            return evaluate(replace(state, run_id=""), self._checked(state, batch), self._teacher)
 
     def lower(self, state: TrainState, batch: Batch) -> Lowered:
         return self.trace(state, batch).lower()
 
     def trace(self, state: TrainState, batch: Batch) -> Traced:
-        return self._update.trace(replace(state, frozen={}, run_id=""), state.frozen, batch, self._teacher)
+        update = self._update(_compiler_options(state, batch))
+        return update.trace(replace(state, frozen={}, run_id=""), state.frozen, batch, self._teacher)
 
     def _checked(self, state: TrainState, given: Given) -> Batch:
         if not isinstance(state.step, jax.core.Tracer) and state.step.is_deleted():

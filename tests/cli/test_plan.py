@@ -123,7 +123,7 @@ def test_the_plot_and_the_text(run, plamo, tmp_path):
         (["--batch-size", 0], "batch_size"),
         (["--max-length", 300000], "300000.*262144"),
         (["--mesh", "tp=16"], "needs 16 devices"),
-        (["--hardware", "h100", "--compile"], "Only a TPU"),
+        (["--hardware", "h100-12", "--compile"], "whole hosts"),
         (["plamo3-1t"], "Presets: "),
     ],
 )

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxllm.analysis.reference import run_reference
-from jaxllm.inference.dispatch import STRIDE
+from jaxllm.inference.runner import Program
+from jaxllm.inference.step_shapes import STRIDE
 from tests.support import checkpoints
 from tests.support.models import assert_close, load, refused
 
@@ -127,7 +128,7 @@ def test_it_recovers_from_an_interrupt(lm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setitem(lm._engine._dispatcher._runner._programs, ("decode", 1, STRIDE, False), interrupt)
+        patch.setitem(lm._engine._dispatcher._runner._programs, Program("decode", 1, STRIDE), interrupt)
         lm.generate("a", **SAMPLED)
     assert lm.generate("a", **SAMPLED) == expected
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 import jaxllm
+from jaxllm.analysis.compiling import compile_step
 from jaxllm.analysis.reference import run_reference
-from jaxllm.analysis.tpu_compile import compile_step
 from jaxllm.model.cache import cache_shapes
 from tests.support.checkpoints import LLAMA, PLAMO, random_ids, write_plamo
 from tests.support.models import assert_close, cached_logits, load, shard_bytes

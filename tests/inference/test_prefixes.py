@@ -8,7 +8,8 @@ from jaxllm.analysis.reference import run_reference
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.prefixes import Rows
 from jaxllm.inference.request import Request, Scored
-from jaxllm.inference.scheduler import Chunks, Scheduler
+from jaxllm.inference.scheduler import Scheduler
+from jaxllm.inference.step_shapes import Shape, StepShapes
 from jaxllm.media.layout import Shown
 from tests.support import checkpoints
 from tests.support.models import assert_close, load, refused
@@ -21,11 +22,14 @@ def ids(length, seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_every_query_finds_its_own_prefix_in_a_simulated_ring(seed):
+@pytest.mark.parametrize("filling", [False, True])
+def test_every_query_finds_its_own_prefix_in_a_simulated_ring(seed, filling):
     """A slot of the ring holds the whole prefix that wrote it. Replies stop early, so rows run past what they keep."""
     rng, window, capacity, groups = random.Random(seed), 20, 20 + 40 * (seed % 3), 1 + seed % 2
     count, texts, reused = groups * (2 + seed // 2), [[]], 0
-    scheduler = Scheduler(Rows(count, groups, [(window, capacity)], reuse=True), 2 * groups, Chunks(16, 64, 64), 4)
+    prefills = (Shape(1, 16), Shape(1, 48), *[Shape(2, 8)] * filling)
+    shapes = StepShapes(prefills, 64, 1024, decode_rows=(1, 2), stride=4, bounds=(1024,) * filling)
+    scheduler = Scheduler(Rows(count, groups, [(window, capacity)], reuse=True), shapes)
     rings = [{} for _ in range(count)]
     for _ in range(400):
         if len(scheduler.running) < 2 * groups and rng.random() < 0.5:
@@ -33,9 +37,13 @@ def test_every_query_finds_its_own_prefix_in_a_simulated_ring(seed):
             prompt = text[: len(text) - rng.choice([0, 3, 50])] + rng.choices(range(1, 99), k=rng.choice([1, 9, 90]))
             scheduler.add(Request(Shown(prompt), SamplingOptions(), rng.randrange(70), frozenset({0}), None))
         for step in scheduler.plan(decode=True):
-            for source, target, length in step.copies:
+            for source, target, length, both_ways in step.copies:
                 assert source * groups // count == target * groups // count
-                rings[target] |= {at: held for at, held in rings[source].items() if at < length}
+                before = {row: rings[row].copy() for row in (source, target)}
+                for giver, taker in [(source, target), *[(target, source)] * both_ways]:
+                    rings[taker] |= {at: held for at, held in before[giver].items() if at < length}
+            if filling and not step.prefill:
+                assert max(entry.slot % (count // groups) for entry in step.entries) < len(step.entries) // groups
             assert len({entry.slot for entry in step.entries}) == len(step.entries)
             for slot, request, start, length, _ in step.entries:
                 for position in range(start, start + length):

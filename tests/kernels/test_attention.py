@@ -1,67 +1,22 @@
 """Every back end against attention with a whole mask, over seeded lengths, chunks, windows and blocks."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxllm.families import describe
-from jaxllm.kernels import attention_cudnn, attention_pallas, choose
+from jaxllm.kernels import attention_cudnn, attention_pallas, choose, trials
 from jaxllm.kernels.attention import attention
-from jaxllm.kernels.blockwise import Ring, Span, Tiling
-from jaxllm.kernels.cpu_bfloat16 import storage_dtype
-from jaxllm.kernels.int8 import quantized
+from jaxllm.kernels.blockwise import Tiling
+from jaxllm.kernels.ring import Span
 from jaxllm.sharding import build_mesh
+from tests.support.attention import backend_for, check, check_picture
 from tests.support.checkpoints import PLAMO
-from tests.support.models import assert_close
+from tests.support.gpu import like_cudnn
 from tests.support.tpu_interpreter import on_simulated_tpu
 
 SPEC = describe(PLAMO, "test").spec
-
-
-def backend_for(name, **changes):
-    return replace(choose.preferred_backend(build_mesh({}, jax.devices())), attention=name, **changes)
-
-
-def dense(q, k, v, window):
-    k, v = (np.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
-    distance = np.arange(q.shape[1])[:, None] - np.arange(q.shape[1])
-    scores = np.einsum("bqhd,bkhd->bhqk", q, k, optimize=True) / np.sqrt(q.shape[-1])
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (window or np.inf)))
-    return np.einsum("bhqk,bkhd->bqhd", weights / weights.sum(-1, keepdims=True), v, optimize=True)
-
-
-def check(
-    backend, *, seed, window, capacity, chunk, total, heads=(4, 2), dim=16, dtype=jnp.float32, cached=True, int8=False
-):
-    """Feeds two of three rows, full of stale junk, at different speeds, in chunks and in single steps."""
-    rng, tolerance = np.random.default_rng(seed), 1e-5 if dtype == jnp.float32 else 3e-2
-    inputs = [rng.normal(size=(2, total + chunk, n, dim)).astype(dtype) for n in (heads[0], heads[1], heads[1])]
-    stored = [inputs[0], *(np.asarray(quantized(x).widened(jnp.float32)) if int8 else x for x in inputs[1:])]
-    expected = dense(*(x.astype(np.float64) for x in stored), window)
-    options = {"window": window, "scale": dim**-0.5, "backend": backend}
-    rows, starts = np.array([2, 0], np.int32), np.zeros(2, np.int32)
-    if not cached:
-        span = Span(np.arange(2, dtype=np.int32), starts, starts + total + chunk)
-        return assert_close(attention(*inputs, None, np.int32(0), span, **options)[0], expected, tolerance)
-    shape = (2, 3, heads[1], capacity, dim + -dim % backend.head_lanes)
-    stale = [np.full(shape, value, dtype).view(storage_dtype(backend, dtype)) for value in (np.nan, 99)]
-    scales = tuple(np.full(shape[:-1], value, np.float32) for value in (np.nan, 99))
-    ring = before = Ring(*[np.full(shape, 99, np.int8)] * 2, scales) if int8 else Ring(*stale)
-    while starts.min() < total:
-        width = 1 if starts.any() and rng.random() < 0.5 else chunk
-        lengths = np.minimum(rng.integers(0, 2 * width, 2).clip(max=width), total - starts).astype(np.int32)
-        pieces = [np.stack([x[row, start : start + width] for row, start in enumerate(starts)]) for x in inputs]
-        output, ring = attention(*pieces, ring, np.int32(1), Span(rows, starts, lengths), **options)
-        output, ring = jax.device_get((output, ring))
-        for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
-            assert_close(output[row, :length], expected[row, start : start + length], tolerance)
-        starts = starts + lengths
-    for half, old in zip(ring[:2], before[:2], strict=True):
-        assert np.array_equal(half[0], old[0], equal_nan=True)
-        assert np.array_equal(half[1, 1], old[1, 1], equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["xla", "pallas", "native"])
@@ -111,29 +66,15 @@ def test_head_sizes(dim):
     check(backend_for("native"), seed=dim, window=70, capacity=128, chunk=50, total=150, dim=dim)
 
 
-@pytest.mark.parametrize("window", [None, 5])
-def test_the_cudnn_route_with_its_arguments_run_by_xla(monkeypatch, window):
-    monkeypatch.setattr(attention_cudnn, "IMPLEMENTATION", "xla")
-    for cached in (True, False):
-        case = {"window": window, "capacity": window or 24, "chunk": 8, "total": 24, "cached": cached}
-        check(backend_for("cudnn"), seed=1, dtype=jnp.bfloat16, **case)
+@pytest.mark.parametrize("name", ["xla", "pallas", "native", "dense"])
+def test_values_may_be_narrower_than_keys(name):
+    backend = backend_for(name, query_block=4, key_block=4)
+    check(backend, seed=3, window=5, capacity=8, chunk=6, total=20, dim=144, value_dim=8)
 
 
 @pytest.mark.parametrize("name", ["xla", "pallas", "native"])
 def test_the_tokens_of_an_image_see_each_other_but_not_past_the_window(name):
-    """Text, five image tokens and text, with a window of 3. Equal scores make the output show the keys seen."""
-    seen = [range(1), range(6), range(6), range(1, 6), range(2, 6), range(3, 6), range(4, 7)]
-    one, zeros, backend = (
-        np.zeros(1, np.int32),
-        np.zeros((1, 7, 2, 8), "f4"),
-        backend_for(name, query_block=2, key_block=2),
-    )
-    span = Span(one, one, one + 7, ahead=np.array([[0, 4, 3, 2, 1, 0, 0]], np.int32))
-    empty = np.zeros((1, 1, 1, 4, 8 + -8 % backend.head_lanes), "f4")
-    for ring in (None, Ring(empty, empty)):
-        inputs = (zeros, zeros[:, :, :1], np.eye(7, 8, dtype="f4")[None, :, None], ring, one[0], span)
-        output = np.asarray(attention(*inputs, window=3, scale=1.0, backend=backend)[0])
-        assert [np.flatnonzero(line).tolist() for line in output[0, :, 1]] == list(map(list, seen))
+    check_picture(backend_for(name, query_block=2, key_block=2))
 
 
 def test_work_follows_the_window_and_the_tokens_held():
@@ -157,29 +98,28 @@ def test_temporary_memory_is_linear_in_the_length():
 
 def test_a_working_kernel_is_kept():
     backend = backend_for("pallas", prefill_chunks=(8, 8))
-    assert choose.checked_backend(backend, SPEC, jnp.float32) == backend
+    assert trials.checked_backend(backend, SPEC, jnp.float32) == backend
 
 
 def test_a_kernel_that_cannot_run_falls_back_and_says_why():
     with pytest.warns(RuntimeWarning, match="cudnn kernel failed: .+"):
-        assert choose.checked_backend(backend_for("cudnn"), SPEC, jnp.bfloat16).attention == "xla"
+        assert trials.checked_backend(backend_for("cudnn"), SPEC, jnp.bfloat16).attention == ()
 
 
 def test_an_option_that_the_compiler_does_not_know_is_dropped():
     known = backend_for("xla", compiler_options=(choose._NO_MERGING,))
-    assert choose.checked_backend(known, SPEC, jnp.float32) == known
+    assert trials.checked_backend(known, SPEC, jnp.float32) == known
     with pytest.warns(RuntimeWarning, match="compiler refused"):
-        assert not choose.checked_backend(
+        assert not trials.checked_backend(
             backend_for("xla", compiler_options=(("no_such", 1),)), SPEC, jnp.float32
         ).compiler_options
 
 
 def test_a_kernel_with_wrong_answers_falls_back(monkeypatch):
-    monkeypatch.setattr(attention_cudnn, "attend", lambda queries, *_: queries)
+    # It would be right for a first chunk without a window.
+    monkeypatch.setattr(attention_cudnn, "fused", lambda *inputs, **_: like_cudnn(*inputs, causal=True))
     with pytest.warns(RuntimeWarning, match="differs from the portable path"):
-        assert (
-            choose.checked_backend(backend_for("cudnn", prefill_chunks=(8, 8)), SPEC, jnp.bfloat16).attention == "xla"
-        )
+        assert trials.checked_backend(backend_for("cudnn", prefill_chunks=(8, 8)), SPEC, jnp.bfloat16).attention == ()
 
 
 @pytest.mark.accelerator
@@ -192,3 +132,16 @@ def test_kernels_on_this_accelerator(window, dtype):
     for cached in (True, False):
         check(backend, seed=0, dim=128, dtype=dtype, cached=cached, **case)
     check(backend, seed=0, dim=128, dtype=dtype, int8=True, **case)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("mosaic", ["auto", "decode"])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+def test_head_sizes_and_pictures_on_this_accelerator(monkeypatch, mosaic, dim):
+    monkeypatch.setenv("JAXLLM_MOSAIC", mosaic)
+    backend = choose.preferred_backend(build_mesh({}, jax.devices()))
+    assert backend.platform != "cpu", "JAX sees no TPU or GPU"
+    case = {"seed": dim, "dim": dim, "dtype": jnp.bfloat16, "chunk": 256, "total": 1000, "heads": (8, 2)}
+    check(backend, window=256, capacity=256, **case)
+    check(backend, window=None, capacity=2048, longest=1024, **case)
+    check_picture(backend, dim, jnp.bfloat16, capacity=128)

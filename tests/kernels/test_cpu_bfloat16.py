@@ -15,7 +15,7 @@ from tests.support.models import load, shard_bytes, with_kernels
 
 
 @pytest.mark.parametrize(("step", "shape"), [(jaxllm.decode, (1,)), (jaxllm.prefill, (1, 16))])
-@pytest.mark.parametrize("kernels", [{}, {"attention": "xla", "products": "xla"}])
+@pytest.mark.parametrize("kernels", [{}, {"attention": (), "products": "xla"}])
 def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape, kernels):
     config = PLAMO | {"num_hidden_layers": 1024, "hidden_size": 256, "window_size": 512, "vocab_size": 2**16}
     model = Decoder(describe(config, "test").spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jaxllm.kernels import native
-from jaxllm.kernels.blockwise import Ring, Span, Tiling
+from jaxllm.kernels.blockwise import Tiling
 from jaxllm.kernels.native import build
+from jaxllm.kernels.ring import Ring, Span
 from tests.support.models import assert_close, refused
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from jaxllm.analysis.tpu_compile import model_on_mesh, trace_training
+from jaxllm.analysis.compiling import model_on_mesh, trace_training
 from jaxllm.checkpoints.source import open_config
 from jaxllm.costs import Workload
 from jaxllm.inference import functional

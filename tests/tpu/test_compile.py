@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxllm
-from jaxllm.analysis import tpu_compile
+from jaxllm.analysis import compiling, tpu_compile
 from jaxllm.analysis.plan import Plan
 from jaxllm.checkpoints.source import open_config
 from jaxllm.costs import Workload
@@ -38,11 +38,11 @@ def started_by_make():
 
 def placed(config, hardware, dtype=jnp.bfloat16, unstacked=None, storage=PLAIN, **sizes):
     spec = open_config(config).spec
-    return tpu_compile.model_on_slice(spec, Hardware.parse(hardware), sizes or {"tp": 8}, dtype, unstacked, storage)
+    return compiling.model_on_hardware(spec, Hardware.parse(hardware), sizes or {"tp": 8}, dtype, unstacked, storage)
 
 
 def compile_step(step, model, *shape):
-    compiled = tpu_compile.compile_step(step, model, shape, 8192)
+    compiled = compiling.compile_step(step, model, shape, 8192)
     if step is jaxllm.decode:
         assert tpu_compile.copied_bytes(compiled, model, shape[0], 8192) == 0
     return compiled, shard_bytes(cache_shapes(model, shape[0], 8192).rings)
@@ -113,7 +113,7 @@ def test_gemma4_sees():
 def test_the_planner_is_near_the_compiler_at_the_whole_context():
     plan = Plan.of(open_config("plamo3-31b"), Hardware.parse("v6e-8"), Workload(1, 262144))
     model = placed("plamo3-31b", "v6e-8", **plan.sizes)
-    compiled = tpu_compile.compile_step(jaxllm.decode, model, (1,), 262144)
+    compiled = compiling.compile_step(jaxllm.decode, model, (1,), 262144)
     memory = compiled.memory_analysis()
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     assert plan.figures()["device_bytes"]["total"] == pytest.approx(total, rel=0.1)
@@ -126,7 +126,7 @@ def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
     scanned, chosen = (
         with_kernels(placed(config, "tpu7x-8", unstacked=flag), compiler_options=()) for flag in (False, None)
     )
-    compiled = tpu_compile.compile_step(jaxllm.decode, scanned, (8,), 8192)
+    compiled = compiling.compile_step(jaxllm.decode, scanned, (8,), 8192)
     assert tpu_compile.copied_bytes(compiled, scanned, 8, 8192) > shard_bytes(scanned.blocks) / 2
     compiled, _ = compile_step(jaxllm.decode, chosen, 8)
     assert kernels(compiled) == ["decode_attention"] * 4
@@ -137,7 +137,7 @@ def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
 def test_plamo3_31b_trains_adapters_with_a_sequence_a_chip():
     hardware, sizes, lora = "v6e-8", {"fsdp": 8}, Lora(16)
     work = Workload(sizes["fsdp"], 4096, train=True, lora=lora)
-    compiled = tpu_compile.compile_training(placed(SHORT_PERIOD, hardware, **sizes), open_config(SHORT_PERIOD), work)
+    compiled = compiling.compile_training(placed(SHORT_PERIOD, hardware, **sizes), open_config(SHORT_PERIOD), work)
     memory = compiled.memory_analysis()
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < Hardware.parse(hardware).chip.memory
     assert {"fwd", "dq", "dkv"} == set(re.findall(r"%splash_mha_([a-z]+)", compiled.as_text()))

@@ -60,6 +60,20 @@ def test_accumulation_remat_and_eight_devices_give_the_same_update(plamo, lm, ex
         assert_close(state.params[path], value, 1e-4 * update)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, training.Lora(2)], ids=["all weights", "adapters"])
+def test_a_model_loaded_unstacked_trains_and_saves_like_a_stacked_one(tmp_path, lora):
+    """That is how a GPU loads it. This model has two periods and a tail."""
+    source = write_gemma(tmp_path / "model", num_hidden_layers=5, layer_types=[*GEMMA["layer_types"], "full_attention"])
+    stacked, apart = (stepped(load(source, unstacked=flag), lora=lora)[0] for flag in (False, True))
+    assert len(stacked.model.blocks) == 3
+    assert apart.params.keys() == stacked.params.keys()
+    for path, value in stacked.params.items():
+        assert_close(apart.params[path], value)
+    training.save(apart, tmp_path / "run")
+    assert_close(training.loss(load(tmp_path / "run").model, BATCH), training.loss(apart.model, BATCH))
+
+
 def test_packed_equals_unpacked(lm):
     lengths = np.array([[9], [3], [6]])
     apart = stepped(lm, {"input_ids": IDS[:3], "loss_mask": np.arange(12) < lengths})

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
-from jaxllm.kernels.blockwise import Partial, Ring, Span, Tiling
+from jaxllm.kernels.blockwise import Attended, Tiling
+from jaxllm.kernels.ring import Ring, Span
 
 
 def products(
@@ -27,7 +28,7 @@ def attend(
     span: Span,
     key_ends: Int[Array, " batch"],
     tiling: Tiling,
-) -> Partial:
+) -> Attended:
     """Unlike the other kernels, it takes and gives unfolded heads: XLA's transposes would cost a tenth of a prefill."""
     results = [jax.ShapeDtypeStruct((*queries.shape[:3], width), jnp.float32) for width in (queries.shape[3], 1)]
     assert queries.shape[3] % 2 == 0 and queries.dtype in (jnp.float32, jnp.bfloat16)
@@ -35,4 +36,4 @@ def attend(
     places = (x.astype(jnp.int32) for x in (layer, span.rows, span.starts, span.lengths, key_ends, ahead))
     arrays = (queries, ring.keys, ring.values, *places, *ring.scales)
     call = jax.ffi.ffi_call("jaxllm_attention", results, vmap_method="sequential")
-    return Partial(*call(*arrays, window=np.int64(tiling.window or 2**31), scale=np.float32(tiling.scale)))
+    return Attended(*call(*arrays, window=np.int64(tiling.window or 2**31), scale=np.float32(tiling.scale)))

@@ -1,0 +1,78 @@
+"""Grouped matrix products on Hopper, through Pallas Mosaic GPU. The functions are those of `grouped_xla`.
+
+Each group is padded to whole tiles of rows, so that a program reads one expert. JAX's own pipeline fetches every
+block, so the kernel has no barrier of its own.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from jaxllm.kernels import mosaic
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.grouped_xla import Groups, Tiles, outer_products, rows_or_zeros
+from jaxllm.kernels.mosaic import LINES, Ref
+
+__all__ = ["outer_products", "product"]
+
+_INPUT_BLOCK = 64
+_WIDEST_OUTPUT = 256
+
+
+def product(
+    x: Float[Array, "rows inputs"],
+    stack: Float[Array, "stack experts _ _"],
+    groups: Groups,
+    mean_size: float,
+    backend: Backend,
+    *,
+    backward: bool,
+) -> Float[Array, "rows outputs"]:
+    rows, outputs = len(x), stack.shape[3 if backward else 2]
+    tiles = Tiles.of(groups.sizes, LINES)
+    most_tiles = min(rows, len(groups.sizes) + rows // LINES)
+    experts, places = tiles.contents(jnp.arange(most_tiles), rows)
+    matrices = jnp.where(jnp.arange(most_tiles) < tiles.total, groups.layer * len(groups.sizes) + experts, -1)
+    columns = math.gcd(outputs, _WIDEST_OUTPUT)
+    call = mosaic.kernel(
+        partial(_kernel, columns, backward),
+        jax.ShapeDtypeStruct((most_tiles * LINES, outputs), x.dtype),
+        {"tile": most_tiles, "slab": outputs // columns},
+        interpret=backend.platform != "gpu",
+    )
+    padded = call(matrices.astype(jnp.int32), rows_or_zeros(x, places.ravel()), stack.reshape(-1, *stack.shape[2:]))
+    return jnp.zeros((rows, outputs), x.dtype).at[places.ravel()].set(padded, mode="drop")
+
+
+def _kernel(columns: int, backward: bool, matrices: Ref, x: Ref, stack: Ref, output: Ref) -> None:
+    tile, slab = lax.axis_index("tile"), lax.axis_index("slab")
+    row_spec = plgpu.BlockSpec((LINES, _INPUT_BLOCK), lambda step: (tile, step), delay_release=1)
+    if backward:
+        matrix_spec = plgpu.BlockSpec((_INPUT_BLOCK, columns), lambda step: (step, slab), delay_release=1)
+    else:
+        matrix_spec = plgpu.BlockSpec((columns, _INPUT_BLOCK), lambda step: (slab, step), delay_release=1)
+
+    def multiply(total: Ref) -> Array:
+        def add(_: Any, rows: Ref, matrix: Ref) -> None:
+            plgpu.wgmma(total, rows, matrix if backward else matrix.transpose((1, 0)))
+            plgpu.wgmma_wait(1)  # the blocks of the step before are about to be overwritten
+
+        steps = (x.shape[1] // _INPUT_BLOCK,)
+        pipeline = plgpu.emit_pipeline(add, grid=steps, in_specs=[row_spec, matrix_spec], max_concurrent_steps=4)
+        pipeline(x, stack.at[matrices[tile]])
+        return total[...]
+
+    def store(_: Any, block: Ref) -> None:
+        block[...] = pl.run_scoped(multiply, plgpu.ACC((LINES, columns), jnp.float32)).astype(block.dtype)
+
+    @pl.when(matrices[tile] >= 0)
+    def _if_it_holds_rows() -> None:
+        output_spec = plgpu.BlockSpec((LINES, columns), lambda _: (tile, slab))
+        plgpu.emit_pipeline(store, grid=(1,), out_specs=[output_spec])(output)

@@ -1,0 +1,57 @@
+"""What the Mosaic GPU kernels share: launching one, and products on Hopper's tensor cores."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+Ref = Any
+LINES = 64  # the rows of a product on the tensor cores
+
+
+def kernel(body: Callable[..., None], results: Any, grid: Mapping[str, int], *, interpret: bool) -> Callable[..., Any]:
+    """`body` gets references to the inputs and then to the results. It finds its place by the names in `grid`."""
+    # No sum here crosses warps, and heads of 512 need the shared memory that would be kept for one.
+    options = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup, reduction_scratch_bytes=0)
+    return plgpu.kernel(
+        body,
+        out_type=results,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        compiler_params=options,
+        interpret=_interpreter() if interpret else None,
+    )
+
+
+def divide(index: Array, divisor: int) -> tuple[Array, Array]:
+    """`divmod` for a number that is not negative."""
+    return lax.div(index, jnp.int32(divisor)), lax.rem(index, jnp.int32(divisor))
+
+
+def product_with_transpose(left: Ref, right: Ref) -> Float[Array, "lines columns"]:
+    """`left @ right.T`, of two blocks in shared memory."""
+
+    def multiply(total: Ref) -> Array:
+        plgpu.wgmma(total, left, right.transpose((1, 0)))
+        return total[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[0]), jnp.float32))
+
+
+def add_product(
+    total: Float[Array, "lines columns"], left: Float[Array, "lines inner"], right: Ref, *, interpret: bool
+) -> Float[Array, "lines columns"]:
+    """`total + left @ right`, where only `right` is in shared memory."""
+    if interpret:  # the interpreter has no product with an operand in registers
+        return total + jnp.dot(left, right[...], preferred_element_type=jnp.float32)
+    return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(total))
+
+
+def _interpreter() -> Any:
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+    return InterpretGPUParams(out_of_bounds_reads="raise", uninitialized_memory="nan")

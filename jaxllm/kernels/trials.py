@@ -1,0 +1,181 @@
+"""Proving an accelerator's kernels on a small input before they are used. One that fails is left out."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxllm.kernels.attention import attention
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.cpu_bfloat16 import storage_dtype
+from jaxllm.kernels.experts import ExpertWeights, mix_experts
+from jaxllm.kernels.ring import Extent, Ring, Span
+from jaxllm.mesh_rules import stored_kv_heads
+from jaxllm.shapes import PLAIN, Storage
+from jaxllm.sharding import on_mesh, sharding_for
+from jaxllm.spec import AttentionSpec, ModelSpec, VisionSpec
+
+_TRUSTED = ("native", "chosen", "all")  # the tests run the first on its own hardware, and the others are plain XLA
+_FOR_TRAINING_ONLY = ("splash",)
+_FOR_INFERENCE_ONLY = ("pallas", "dense")
+Errors = Callable[[Backend], Iterator[float]]
+
+
+def checked_backend(
+    backend: Backend, spec: ModelSpec | VisionSpec, dtype: DTypeLike, storage: Storage = PLAIN
+) -> Backend:
+    """`backend` without any kernel that disagrees with the portable path on this model's shapes."""
+
+    def attention_errors(tried: Backend) -> Iterator[float]:
+        if tried.attention[0] not in _FOR_TRAINING_ONLY:
+            yield from (attention_error(tried, layer, dtype, int8=storage.int8_cache) for layer in _layers(spec))
+
+    def expert_errors(tried: Backend) -> Iterator[float]:
+        if not storage.int8_weights:  # which none of the untrusted kernels takes
+            yield from (experts_error(tried, spec.dim, width, dtype) for width in _expert_widths(spec))
+
+    options = tuple(option for option in backend.compiler_options if _takes_option(backend, *option))
+    backend = _keeping_those_that_work(replace(backend, compiler_options=options), "attention", attention_errors, dtype)
+    return _keeping_those_that_work(backend, "experts", expert_errors, dtype)
+
+
+def checked_for_training(backend: Backend, spec: ModelSpec) -> Backend:
+    """As `checked_backend`, for packed documents and for gradients."""
+
+    def attention_errors(tried: Backend) -> Iterator[float]:
+        if tried.attention[0] not in _FOR_INFERENCE_ONLY:
+            yield from (packed_error(tried, layer) for layer in _layers(spec))
+
+    def expert_errors(tried: Backend) -> Iterator[float]:
+        return (experts_error(tried, spec.dim, width, jnp.bfloat16, gradient=True) for width in _expert_widths(spec))
+
+    backend = _keeping_those_that_work(backend, "attention", attention_errors, jnp.bfloat16)
+    return _keeping_those_that_work(backend, "experts", expert_errors, jnp.bfloat16)
+
+
+def _layers(spec: ModelSpec | VisionSpec) -> list[AttentionSpec]:
+    return list(dict.fromkeys(stack.block.attention for stack in spec.stacks))
+
+
+def _expert_widths(spec: ModelSpec | VisionSpec) -> list[int]:
+    return list(dict.fromkeys(stack.block.experts.width for stack in spec.stacks if stack.block.experts))
+
+
+def _keeping_those_that_work(backend: Backend, field: str, errors: Errors, dtype: DTypeLike) -> Backend:
+    """Tries each kernel in that field of the back end alone."""
+
+    def with_only(kernels: tuple[str, ...]) -> Backend:
+        changes: dict[str, Any] = {field: kernels}
+        return replace(backend, **changes)
+
+    kernels = getattr(backend, field)
+    return with_only(tuple(x for x in kernels if x in _TRUSTED or _works(x, errors(with_only((x,))), dtype)))
+
+
+def _works(kernel: str, errors: Iterator[float], dtype: DTypeLike) -> bool:
+    try:
+        for error in errors:
+            if not error <= (1e-3 if dtype == jnp.float32 else 5e-2):
+                raise ArithmeticError(f"it differs from the portable path by {error:.3g}")
+    except Exception as reason:  # a compiler or driver may raise anything
+        message = f"Using a slower path, because the {kernel} kernel failed: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+def _takes_option(backend: Backend, name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: 0, out_shardings=sharding_for(backend.mesh)).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError as reason:
+        warnings.warn(f"Steps may be slower, because the compiler refused {name}: {reason}", RuntimeWarning, 2)
+        return False
+    return True
+
+
+def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike, *, int8: bool = False) -> float:
+    """The largest difference from the portable path over a first chunk, a second one and a decode step."""
+    chunk = backend.prefill_chunks[0]
+    kv_heads = stored_kv_heads(layer, backend.mesh.shape)
+    window = chunk // 2 + 1 if layer.window else None
+
+    def run(backend: Backend) -> Float[Array, "1 time heads dim"]:
+        counts = (layer.heads, kv_heads, kv_heads)
+        inputs = [
+            jax.random.normal(jax.random.key(seed), (1, 2 * chunk + 1, count, layer.head_dim), dtype)
+            for seed, count in enumerate(counts)
+        ]
+        shape = (1, 1, kv_heads, chunk if window else 4 * chunk, layer.head_dim + -layer.head_dim % backend.head_lanes)
+        empty = jnp.zeros(shape, jnp.int8 if int8 else storage_dtype(backend, dtype))
+        ring, outputs = Ring(empty, empty, (jnp.zeros(shape[:-1]),) * 2 if int8 else ()), []
+        for start, length in ((0, chunk), (chunk, chunk), (2 * chunk, 1)):
+            zero = jnp.zeros(1, jnp.int32)
+            span = Span(zero, zero + start, zero + length, extent=Extent(3 * chunk, in_order=True))
+            span = span._replace(ahead=jnp.arange(length)[None, ::-1]) if layer.two_way and start else span
+            pieces = (x[:, start : start + length] for x in inputs)
+            output, ring = attention(
+                *pieces, ring, jnp.int32(0), span, window=window, scale=layer.head_dim**-0.5, backend=backend
+            )
+            outputs.append(output.astype(jnp.float32))
+        return jnp.concatenate(outputs, axis=1)
+
+    return _difference(run, backend, replace(backend, attention=()))
+
+
+def packed_error(backend: Backend, layer: AttentionSpec) -> float:
+    """The largest difference from the portable path in the gradients, for a row of two documents."""
+    time, kv_heads = 200, stored_kv_heads(layer, backend.mesh.shape)
+    options: dict[str, Any] = {"window": 33 if layer.window else None, "scale": layer.head_dim**-0.5}
+
+    def run(backend: Backend) -> Float[Array, "1 time all_heads dim"]:
+        zero = jnp.zeros(1, jnp.int32)
+        span = Span(zero, zero, zero + time, jnp.arange(time)[None] // 120 * 120)
+
+        def total(x: Array) -> Array:
+            q, k, v = jnp.split(x.astype(jnp.bfloat16), [layer.heads, layer.heads + kv_heads], axis=2)
+            return (
+                attention(q, k, v, None, zero[0], span, backend=backend, **options)[0] * x[:, :, : layer.heads]
+            ).sum()
+
+        gradient = jax.grad(total)(
+            jax.random.normal(jax.random.key(0), (1, time, layer.heads + 2 * kv_heads, layer.head_dim))
+        )
+        return gradient / jnp.abs(gradient).max()
+
+    return _difference(run, backend, replace(backend, attention=()))
+
+
+def experts_error(backend: Backend, dim: int, width: int, dtype: DTypeLike, *, gradient: bool = False) -> float:
+    """The largest difference from the portable path, for a few tokens in the second layer of a stack."""
+    count, tokens = 2 * backend.mesh.shape["tp"], 24
+
+    def run(backend: Backend) -> Float[Array, "1 time dim"]:
+        def normal(seed: int, *shape: int) -> Array:
+            return jax.random.normal(jax.random.key(seed), shape, dtype)
+
+        gate, up = (normal(seed, 2, count, width, dim) * dim**-0.5 for seed in (0, 1))
+        weights = ExpertWeights(gate, up, normal(2, 2, count, dim, width) * width**-0.5 / 2)
+        chosen = jnp.arange(2 * tokens).reshape(1, tokens, 2) % count
+        x, shares = normal(3, 1, tokens, dim), jnp.full(chosen.shape, 0.5)
+        output, pull_back = jax.vjp(
+            lambda x: mix_experts(x, chosen, shares, weights, jnp.int32(1), jnp.multiply, backend), x
+        )
+        return (pull_back(x / 2)[0] if gradient else output).astype(jnp.float32)
+
+    return _difference(run, backend, replace(backend, experts=()))
+
+
+def _difference(run: Callable[[Backend], Array], tried: Backend, portable: Backend) -> float:
+    # Run on the whole mesh, so that every host reaches the same verdict.
+    options: dict[str, Any] = {
+        "out_shardings": sharding_for(tried.mesh),
+        "compiler_options": dict(tried.compiler_options),
+    }
+    program = jax.jit(lambda: jnp.abs(run(tried) - run(portable)).max(), **options)
+    with on_mesh(tried.mesh):
+        return float(program())

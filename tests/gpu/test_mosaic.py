@@ -1,0 +1,48 @@
+"""The Mosaic GPU kernels in JAX's interpreter, where a read out of bounds raises and unwritten memory holds NaN."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxllm.kernels import mosaic
+from jaxllm.kernels.choose import portable_backend
+from jaxllm.sharding import build_mesh
+from tests.support import attention, experts
+
+pytestmark = pytest.mark.gpu_compile
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    kernels, launch = [], mosaic.kernel
+    monkeypatch.setattr(mosaic, "kernel", lambda *x, **y: kernels.append(1) or launch(*x, **y))
+    yield replace(portable_backend(build_mesh({}, jax.devices())), attention=("mosaic",), experts=("mosaic",))
+    assert kernels
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"dim": 64, "window": None, "capacity": 256, "heads": (2, 2), "chunk": 100, "total": 200},
+        {"dim": 128, "window": 70, "capacity": 128, "heads": (3, 1), "chunk": 50, "total": 200},
+        {"dim": 256, "window": 64, "capacity": 64, "heads": (2, 1), "chunk": 40, "total": 100, "value_dim": 64},
+        {"dim": 512, "window": None, "capacity": 128, "heads": (2, 1), "chunk": 32, "total": 70},
+    ],
+    ids=str,
+)
+def test_attention_over_a_ring(backend, case):
+    attention.check(backend, seed=2, dtype=jnp.bfloat16, **case)
+
+
+def test_attention_within_a_picture(backend):
+    attention.check_picture(backend, 64, jnp.bfloat16, capacity=64)
+
+
+def test_attention_over_packed_documents_has_a_gradient(backend):
+    attention.check_packed(backend, 0, 33, 100, dim=64, rows=1, dtype=jnp.bfloat16)
+
+
+def test_experts_and_their_gradient(backend):
+    experts.check(backend, dtype=jnp.bfloat16, dim=320, width=128, time=40, count=4)

@@ -1,0 +1,131 @@
+"""Several prompts in a prefill step, and decode steps no larger than they must be, with an accelerator's settings."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm.inference import placement
+from jaxllm.inference.options import SamplingOptions
+from jaxllm.inference.prefixes import Rows
+from jaxllm.inference.request import Request
+from jaxllm.inference.scheduler import Scheduler
+from jaxllm.inference.step_shapes import StepShapes
+from jaxllm.kernels import choose
+from jaxllm.media.layout import Shown
+from jaxllm.sharding import build_mesh
+from tests.support import checkpoints
+from tests.support.gpu import gpu_settings
+from tests.support.models import assert_close, load
+
+SETTINGS = {
+    "tpu": lambda mesh: replace(choose.tpu_backend(mesh), attention=(), compiler_options=()),
+    "gpu": gpu_settings,
+}
+each_chip = pytest.mark.parametrize("chip", SETTINGS)
+
+
+def shapes_for(chip, slots=64, max_length=8192):
+    return StepShapes.of(SETTINGS[chip](build_mesh({}, jax.devices())), slots, max_length, 0, 0)
+
+
+def planned(chip, prompts, limits, slots=64, reuse=False):
+    """Every step that the scheduler plans for these prompts."""
+    scheduler, steps = Scheduler(Rows(slots, 1, [], reuse=reuse), shapes_for(chip, slots)), []
+    for prompt, limit in zip(prompts, limits, strict=True):
+        scheduler.add(Request(Shown(prompt), SamplingOptions(), limit, frozenset(), None))
+    while new := list(scheduler.plan(decode=True)):
+        steps += new
+    return steps
+
+
+def prompts_of(lengths):
+    return [checkpoints.random_ids(1, length, seed=seed)[0].tolist() for seed, length in enumerate(lengths)]
+
+
+def load_as(chip, source, monkeypatch, **options):
+    with monkeypatch.context() as patch:
+        patch.setattr(placement, "preferred_backend", SETTINGS[chip])
+        return load(source, **options)
+
+
+@each_chip
+@pytest.mark.parametrize("slots", [8, 64])
+@pytest.mark.parametrize(("length", "most"), [(40, 8), (500, 40)])
+def test_64_prompts_take_few_prefill_steps(chip, slots, length, most):
+    steps = planned(chip, prompts_of([length] * 64), [16] * 64, slots)
+    assert sum(step.prefill for step in steps) <= most
+
+
+@each_chip
+def test_steps_have_few_shapes_and_freeze_no_stream(chip):
+    rng, shapes = np.random.default_rng(0), shapes_for(chip)
+    steps = planned(chip, prompts_of(np.exp(rng.uniform(0, 8.5, 200)).astype(int)), rng.integers(1, 99, 200))
+    assert {(len(step.entries), step.width) for step in steps if step.prefill} <= set(shapes.prefills)
+    assert len(shapes.prefills) <= 6
+    assert max(rows * width for rows, width in shapes.prefills) <= 2048
+    streams = set()
+    for step, following in pairwise(steps):
+        fed = [entry for entry in step.entries if entry.samples]
+        streams |= {x.request for x in fed}
+        streams -= {x.request for x in fed if x.start + x.length - len(x.request.prompt) + 1 >= x.request.limit}
+        if step.prefill and streams:
+            assert not following.prefill
+            assert streams == {entry.request for entry in following.entries} - {None}
+
+
+@each_chip
+def test_three_that_run_on_pay_for_four_rows(chip):
+    steps = planned(chip, prompts_of([40] * 64), [99 if row in (5, 40, 63) else 9 for row in range(64)])
+    with_three = [x for x in steps if not x.prefill and sum(entry.length > 0 for entry in x.entries) == 3]
+    assert {len(step.entries) for step in with_three} == {4}
+
+
+def test_a_gpu_reads_less_than_twice_the_longest_row():
+    shapes = shapes_for("gpu", max_length=100_000)
+    assert all(n <= shapes.decode_extent(n).longest < max(2 * n, 513) for n in range(1, 100_001, 7))
+
+
+@each_chip
+def test_prompts_that_share_a_prefix_wait_for_it_and_then_share_steps(chip):
+    system, *questions = prompts_of([300] + [20] * 8)
+    steps = [x for x in planned(chip, [system + own for own in questions], [4] * 8, reuse=True) if x.prefill]
+    assert sum(entry.length for step in steps for entry in step.entries) == 300 + 8 * 20
+    assert len(steps) <= 5
+
+
+@pytest.mark.slow
+@each_chip
+def test_each_reply_equals_running_alone(chip, plamo, monkeypatch):
+    """The replies end at different times, so on a GPU the rows move, and the longer ones pass a bound."""
+    lm, alone = load_as(chip, plamo, monkeypatch, max_batch_size=64, max_length=600), load(plamo, max_batch_size=1)
+    lm._engine.compile(1, 1)  # and the rest only if they are used
+    for length, most in ((40, 8), (500, 40)):
+        prompts, before = prompts_of([length] * 64), lm._engine.statistics.prefill_steps
+        common = {"temperature": 1.0, "repetition_penalty": 1.3, "top_p": 0.9, "ignore_eos": True, "logprobs": 0}
+        options = [common | {"seed": row, "max_new_tokens": 24 if row % 29 == 5 else 4} for row in range(64)]
+        requests = lm._engine.intake.prepare(prompts, options)
+        with lm._engine.running(requests):
+            replies = [lm._engine.wait(request) for request in requests]
+        assert lm._engine.statistics.prefill_steps - before <= most
+        for reply, prompt, own in zip(replies, prompts, options, strict=True):
+            expected = alone.generate(prompt, **own)
+            assert reply.token_ids == expected.token_ids
+            assert_close(reply.logprobs, expected.logprobs)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "options", [{"mesh": "dp=2,tp=2", "prefix_cache_gib": 0.002, "draft": "lookup"}, {"unstacked": True}], ids=str
+)
+def test_the_gpus_settings_with_other_options(plamo, monkeypatch, options):
+    prompts = prompts_of([3, 40, 41, 100, 7, 12, 64, 65, 30])
+    prompts.append(prompts[3] + [5])
+    lm, alone = load_as("gpu", plamo, monkeypatch, max_length=128, **options), load(plamo, max_batch_size=1)
+    lm._engine.compile(1, 1)
+    settings = {"max_new_tokens": 25, "ignore_eos": True}
+    assert lm.generate(prompts, **settings) == alone.generate(prompts, **settings)
+    for actual, expected in zip(lm.score(prompts), alone.score(prompts), strict=True):
+        assert_close(actual.logprobs, expected.logprobs)

@@ -1,0 +1,83 @@
+"""The GPU's attention, on CPU. The dense kernel runs as it is, and a stand-in takes cuDNN's calls."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxllm.kernels import attention_cudnn, choose
+from jaxllm.kernels.attention import attention
+from jaxllm.kernels.ring import Ring, Span
+from jaxllm.sharding import build_mesh
+from tests.support.attention import backend_for, check, check_packed, check_picture
+from tests.support.gpu import gpu_settings, like_cudnn
+from tests.support.models import refused
+
+# With a window the ring wraps, and it may have slack. `longest` leaves slots and a row unread.
+RINGS = [
+    {"window": None, "capacity": 48, "dim": 64},
+    {"window": None, "capacity": 64, "dim": 128, "longest": 40, "int8": True},
+    {"window": 8, "capacity": 8, "dim": 256, "longest": 40},
+    {"window": 13, "capacity": 24, "dim": 64, "heads": (3, 1)},
+]
+
+
+@pytest.fixture
+def cudnn(monkeypatch):
+    calls = []
+    monkeypatch.setattr(attention_cudnn, "fused", lambda *x, **y: calls.append(1) or like_cudnn(*x, **y))
+    attention.clear_cache()
+    yield backend_for("cudnn", widest_cudnn_head=256)
+    attention.clear_cache()
+    assert calls
+
+
+@pytest.mark.parametrize("case", [*RINGS, {"window": 1, "capacity": 8, "dim": 512}], ids=str)
+def test_dense(case):
+    check(backend_for("dense"), seed=0, chunk=1, total=40, **case)
+
+
+@pytest.mark.parametrize("case", RINGS, ids=str)
+def test_cudnn_for_first_and_later_chunks(cudnn, case):
+    check(cudnn, seed=1, chunk=11, total=40, dtype=jnp.bfloat16, **case)
+
+
+@pytest.mark.parametrize(("window", "packed"), [(None, True), (5, True), (5, False)])
+def test_cudnn_for_packed_documents_and_their_gradient(cudnn, window, packed):
+    check_packed(cudnn, 0, window, 40, packed=packed, dtype=jnp.bfloat16)
+
+
+def test_cudnn_for_a_picture(cudnn):
+    check_picture(cudnn, dtype=jnp.bfloat16, capacity=8)
+
+
+@pytest.mark.parametrize(
+    ("capability", "mosaic", "time", "dim", "cache", "expected"),
+    [
+        (8.0, "", 1, 512, "int8", "dense"),
+        (8.0, "", 2048, 128, "int8", "cudnn"),
+        (8.0, "", 2048, 256, "bfloat16", "xla"),
+        (9.0, "", 1, 128, "bfloat16", "dense"),
+        (9.0, "", 2048, 256, "bfloat16", "cudnn"),
+        (9.0, "", 2048, 512, "bfloat16", "mosaic"),
+        (9.0, "", 2048, 512, "int8", "xla"),
+        (9.0, "off", 2048, 512, "bfloat16", "xla"),
+        (9.0, "decode", 1, 128, "bfloat16", "mosaic"),
+        (9.0, "decode", 1, 128, "int8", "dense"),
+        (10.0, "", 2048, 512, "bfloat16", "xla"),
+    ],
+)
+def test_which_kernel_serves(monkeypatch, capability, mosaic, time, dim, cache, expected):
+    monkeypatch.setenv("JAXLLM_MOSAIC", mosaic)
+    backend = gpu_settings(build_mesh({}, jax.devices()), capability)
+    tokens, half = (
+        jax.ShapeDtypeStruct((1, time, 8, dim), jnp.bfloat16),
+        jax.ShapeDtypeStruct((1, 1, 8, 1024, dim), cache),
+    )
+    ring = Ring(half, half, (half, half) if cache == "int8" else ())
+    assert choose.attention_kernel(backend, tokens, tokens, ring, Span(None, None, None)) == expected
+
+
+def test_a_misspelled_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("JAXLLM_MOSAIC", "1")
+    with refused("JAXLLM_MOSAIC must be auto, off or decode, not '1'"):
+        gpu_settings(build_mesh({}, jax.devices()))

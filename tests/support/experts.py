@@ -1,0 +1,44 @@
+"""A check of any kernel for experts against every expert run on every token."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.kernels.experts import ExpertWeights, mix_experts
+from tests.support.models import assert_close
+
+
+def dense(x, chosen, shares, weights, layer):
+    gate, up, down = (weight[layer] for weight in weights)
+    hidden = jnp.einsum("btd,ewd->btew", x, gate) * jnp.einsum("btd,ewd->btew", x, up)
+    return jnp.einsum("btew,edw,btae,bta->btd", hidden, down, jax.nn.one_hot(chosen, len(gate)), shares)
+
+
+def inputs(dim=16, width=24, time=13, count=8):
+    rng = np.random.default_rng(0)
+    shapes = ((width, dim), (width, dim), (dim, width))
+    weights = ExpertWeights(*(rng.normal(0, s[1] ** -0.5, (2, count, *s)).astype("f") for s in shapes))
+    # Every token picks expert 0, which so needs several tiles; none picks the last; and some choices are padding.
+    chosen = rng.integers(-1, count - 1, (2, time, 3)) * np.array([0, 1, 1])
+    return chosen, rng.normal(size=(2, time, dim)).astype("f"), rng.random(chosen.shape, "f") / 3, weights
+
+
+def check(backend, tolerance=1e-4, dtype=jnp.float32, **sizes):
+    chosen, *differentiated = inputs(**sizes)
+
+    def with_gradients(mix):
+        def run(x, shares, weights):
+            result, pull_back = jax.vjp(lambda x, *rest: mix(x, chosen, *rest, jnp.int32(1)), x, shares, weights)
+            return result, pull_back(jnp.cos(x))
+
+        return jax.tree.leaves(jax.jit(run)(*differentiated))
+
+    with jax.default_matmul_precision("highest"):
+        expected = with_gradients(dense)
+
+    def tried(x, chosen, shares, weights, layer):
+        x, weights = jax.tree.map(lambda x: x.astype(dtype), (x, weights))
+        return mix_experts(x, chosen, shares, weights, layer, jnp.multiply, backend).astype(jnp.float32)
+
+    for actual, wanted in zip(with_gradients(tried), expected, strict=True):
+        assert_close(actual, wanted, tolerance if dtype == jnp.float32 else 2e-2 * np.abs(wanted).max())
