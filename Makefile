@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TPU_VENV ?= .venv-tpu
+GPU_VENV ?= .venv-gpu
 FLOORS_VENV = .venv-floors
 UV_VENV = .venv-uv
 # pip leaves the bytecode to the first import, which must then be allowed to keep it.
@@ -18,7 +19,7 @@ DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_CHECKPOINT = build/smollm2-135m
 
 .PHONY: demo test test-slow lint test-parity test-package test-exhaustive test-asan test-floors bench
-.PHONY: test-tpu-compile tpu-table upgrade
+.PHONY: test-gpu-compile gpu-table test-tpu-compile tpu-table upgrade
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-test
@@ -26,7 +27,7 @@ demo: $(VENV)/.has-test
 	$(VENV)/bin/jaxllm generate $(DEMO_CHECKPOINT) "What is the capital of France?" --chat
 
 # Tiny products gain nothing from threads, which would spin in the way of the other tests.
-test test-slow test-exhaustive test-asan test-floors: export OPENBLAS_NUM_THREADS = 1
+test test-slow test-exhaustive test-asan test-floors test-gpu-compile: export OPENBLAS_NUM_THREADS = 1
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal
@@ -48,6 +49,13 @@ test-exhaustive: $(VENV)/.has-test $(VENV)/.has-parity
 
 test-asan: $(VENV)/.has-test
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m asan
+
+# This needs no card, but PYTHON must be 3.12 or later.
+test-gpu-compile: $(GPU_VENV)/.has-gpu
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/pytest -q -n 2 --dist worksteal -m gpu_compile tests/gpu
+
+gpu-table: $(GPU_VENV)/.has-gpu
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python experiments/gpu_table.py
 
 # libtpu asks a cloud metadata server unless told not to. So it has an environment of its own, these
 # variables and, where the system allows it, no network.
@@ -75,11 +83,12 @@ test-floors: $(UV_VENV)/bin/uv
 
 # Pins the newest versions that pyproject.toml allows, and runs CI with them. transformers holds some packages back,
 # so only Python 3.11 has the peers. Python 3.12 has what a plain `pip install .` takes.
-RESOLVE = $(UV_VENV)/bin/uv pip compile -q --upgrade --no-header --no-annotate pyproject.toml --group build \
-	--extra test --extra lint
+RESOLVE = $(UV_VENV)/bin/uv pip compile -q --upgrade --no-header --no-annotate pyproject.toml --group build
 upgrade: $(UV_VENV)/bin/uv
-	$(RESOLVE) --python-version 3.11 -o .ci/constraints/python3.11.txt --extra parity --extra peers
-	$(RESOLVE) --python-version 3.12 -o .ci/constraints/python3.12.txt
+	$(RESOLVE) --python-version 3.11 -o .ci/constraints/python3.11.txt --extra test --extra lint \
+		--extra parity --extra peers
+	$(RESOLVE) --python-version 3.12 -o .ci/constraints/python3.12.txt --extra test --extra lint
+	$(RESOLVE) --python-version 3.12 -o .ci/constraints/gpu.txt .ci/gpu-compile.in
 	.ci/run
 
 $(VENV)/.has-parity $(VENV)/.has-peers: CONSTRAINTS := $(filter-out %3.12.txt,$(CONSTRAINTS))
@@ -87,12 +96,17 @@ $(VENV)/.has-parity $(VENV)/.has-peers: CONSTRAINTS := $(filter-out %3.12.txt,$(
 $(UV_VENV)/bin/uv: | $(UV_VENV)/bin/python
 	$(UV_VENV)/bin/python -m pip install -q uv
 
-$(VENV)/bin/python $(TPU_VENV)/bin/python $(UV_VENV)/bin/python:
+$(VENV)/bin/python $(GPU_VENV)/bin/python $(TPU_VENV)/bin/python $(UV_VENV)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(VENV)/.has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/python
 	$(if $(CONSTRAINTS),,@echo "No versions are pinned for .[$*] on Python $(PYTHON_VERSION), so pip takes the newest.")
 	$(PINNED) $(VENV)/bin/python -m pip install -q --no-compile -e ".[$*]"
+	touch $@
+
+$(GPU_VENV)/.has-gpu: CONSTRAINTS = .ci/constraints/gpu.txt
+$(GPU_VENV)/.has-gpu: pyproject.toml .ci/gpu-compile.in .ci/constraints/gpu.txt | $(GPU_VENV)/bin/python
+	$(PINNED) $(GPU_VENV)/bin/python -m pip install -q --no-compile -e . -r .ci/gpu-compile.in
 	touch $@
 
 $(TPU_VENV)/.has-tpu: pyproject.toml $(CONSTRAINTS) | $(TPU_VENV)/bin/python

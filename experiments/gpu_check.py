@@ -1,17 +1,19 @@
 """Checks and times one GPU in under 8 minutes, and downloads nothing: python experiments/gpu_check.py
 
-First the kernels against the portable path. Then PLaMo 3 with random weights, scanned and unstacked, beside the
-roofline and beside transformers' Gemma 3 at the same shapes, which needs a CUDA build of torch. Each case has a process
-of its own, so that it finds the card empty. `--presets plamo3-tiny --context 64` tries the script on a CPU.
+It tries the kernels against the portable path, and times PLaMo 3 31B and Gemma 4 26B-A4B with random weights. The peer
+is transformers' Gemma 3 at PLaMo's shapes, which needs a CUDA build of torch. Each case has a process of its own, so
+that it finds the card empty. `--dense plamo3-tiny --experts plamo3-tiny --context 64` tries the script on a CPU.
 """
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import time
+import warnings
 from functools import partial
 from typing import Any
 
@@ -23,27 +25,28 @@ from jaxllm.hardware import Hardware
 from jaxllm.spec import ModelSpec
 
 SECONDS, NEW_TOKENS = 465, 32
+# The aims on an H100. The last is the rate reported for vLLM.
+MOST_MS_A_TOKEN, LEAST_MFU, LEAST_EXPERT_RATE = 24, 0.55, 177
 
 
-def kernel_errors(spec: ModelSpec) -> dict[str, Any]:
+def kernels_that_pass(spec: ModelSpec) -> dict[str, Any]:
     import jax
 
-    from jaxllm.kernels.choose import attention_error, preferred_backend
+    from jaxllm.kernels.choose import preferred_backend
+    from jaxllm.kernels.trials import checked_backend
     from jaxllm.sharding import build_mesh
 
-    backend, layers = preferred_backend(build_mesh({}, jax.devices())), (spec.period[0], spec.period[-1])
-    errors = [attention_error(backend, x.attention, jax.numpy.bfloat16, int8=y) for x in layers for y in (False, True)]
-    assert all(error < 5e-2 for error in errors), errors
-    return {"device": jax.devices()[0].device_kind, "attention": backend.attention, "largest error": max(errors)}
+    warnings.filterwarnings("error", "Using a slower path")
+    backend = checked_backend(preferred_backend(build_mesh({}, jax.devices())), spec, jax.numpy.bfloat16)
+    return {"device": jax.devices()[0].device_kind, "attention": backend.attention, "experts": backend.experts}
 
 
-def ours(preset: str, context: int, *, unstacked: bool) -> Run:
+def ours(preset: str, context: int) -> Run:
     import jaxllm
     from jaxllm.analysis.bench import timed_run
 
-    size = {"max_batch_size": 1, "max_length": context + NEW_TOKENS + 1}
-    options: dict[str, Any] = {"dtype": "bfloat16", "mesh": "tp=1", "unstacked": unstacked, **size}
-    return partial(timed_run, jaxllm.random_model(preset, **options))
+    lm = jaxllm.random_model(preset, dtype="bfloat16", mesh="tp=1", max_batch_size=1, max_length=context + 128)
+    return partial(timed_run, lm)
 
 
 def peer(spec: ModelSpec) -> Run:
@@ -70,50 +73,74 @@ def peer(spec: ModelSpec) -> Run:
 def one_case(preset: str, case: str, context: int) -> dict[str, Any]:
     spec = open_config(preset).spec
     if case == "kernels":
-        return kernel_errors(spec)
-    run = peer(spec) if case == "transformers" else ours(preset, context, unstacked=case == "unstacked")
-    runs = [run([[(seed + at) % spec.vocab_size for at in range(context)]], NEW_TOKENS) for seed in range(4)][1:]
-    return {phase: statistics.median(each[phase] for each in runs) for phase in ("prefill", "decode")}
+        return kernels_that_pass(spec)
+    if case == "mosaic-decode":
+        os.environ["JAXLLM_MOSAIC"] = "decode"
+    run = peer(spec) if case == "transformers" else ours(preset, context)
+    prompts = ([10 + (seed + at) % 100 for at in range(context)] for seed in range(4))
+    _, *warm = (run([prompt], NEW_TOKENS) for prompt in prompts)
+    return {
+        "ms a token": 1e3 * statistics.median(each["decode"] for each in warm) / NEW_TOKENS,
+        "prefill seconds": statistics.median(each["prefill"] for each in warm),
+    }
 
 
-def describe(seconds: dict[str, float], spec: ModelSpec, context: int, hardware: Hardware | None) -> str:
-    step = seconds["decode"] / NEW_TOKENS
-    text = f"decode {1e3 * step:.2f} ms a token, prefill {context / seconds['prefill']:,.0f} tokens a second"
-    if not hardware:
-        return text
-    bound = costs.step_time(spec, costs.ONE_DEVICE, costs.Workload(1, context), hardware).bound
-    mfu = costs.prefill_flops(spec, context) / seconds["prefill"] / hardware.chip.flop_rate
-    return f"{text}; the roofline bound is {1e3 * bound:.2f} ms, and prefill's MFU {mfu:.0%}"
+def beside_the_card(times: dict[str, float], spec: ModelSpec, context: int, card: Hardware) -> dict[str, float]:
+    bound = costs.step_time(spec, costs.ONE_DEVICE, costs.Workload(1, context), card).bound
+    mfu = costs.prefill_flops(spec, context) / times["prefill seconds"] / card.chip.flop_rate
+    return {"roofline bound, ms": 1e3 * bound, "MFU": mfu}
+
+
+def print_aims(dense: dict[str, float], its_peer: dict[str, float], experts: dict[str, float]) -> None:
+    """A figure that is missing is NaN, which meets no aim."""
+    step, prefill, mfu = (dense.get(name, math.nan) for name in ("ms a token", "prefill seconds", "MFU"))
+    decode_ratio = its_peer.get("ms a token", math.nan) / step
+    prefill_ratio = its_peer.get("prefill seconds", math.nan) / prefill
+    rate = 1e3 / experts.get("ms a token", math.nan)
+    aims = {
+        f"Decode takes {step:.1f} ms a token, for at most {MOST_MS_A_TOKEN}": step <= MOST_MS_A_TOKEN,
+        f"Prefill's MFU is {mfu:.0%}, for at least {LEAST_MFU:.0%}": mfu >= LEAST_MFU,
+        f"Decode is {decode_ratio:.2f} times as fast as transformers": decode_ratio > 1,
+        f"Prefill is {prefill_ratio:.2f} times as fast as transformers": prefill_ratio > 1,
+        f"With experts, decode gives {rate:.0f} tokens a second, for over {LEAST_EXPERT_RATE}": rate
+        > LEAST_EXPERT_RATE,
+    }
+    for text, met in aims.items():
+        print(f"{text}: {'met' if met else 'NOT MET'}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--presets", nargs="+", default=["plamo3-8b", "plamo3-31b"])
+    parser.add_argument("--dense", default="plamo3-31b")
+    parser.add_argument("--experts", default="gemma4-26b-a4b")
     parser.add_argument("--context", type=int, default=4096)
-    parser.add_argument("--case", help=argparse.SUPPRESS)
+    parser.add_argument("--case", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.case:
-        print(json.dumps(one_case(args.presets[0], args.case, args.context)))
+        print(json.dumps(one_case(args.case[0], args.case[1], args.context)))
         return
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
-    # Unstacked layers are the slowest to compile, so they are what running out of time costs.
-    cases = [(preset, case) for case in ("scanned", "transformers", "unstacked") for preset in args.presets]
-    deadline, hardware, failed = time.monotonic() + SECONDS, None, False
-    for preset, case in [(args.presets[-1], "kernels"), *cases]:
-        command = [sys.executable, __file__, "--presets", preset, "--context", str(args.context), "--case", case]
+    aimed_at = [(args.dense, "jaxllm"), (args.dense, "transformers"), (args.experts, "jaxllm")]
+    # No aim depends on the last case, so it is what running out of time costs.
+    cases = [(args.experts, "kernels"), *aimed_at, (args.dense, "mosaic-decode")]
+    deadline, card = time.monotonic() + SECONDS, None
+    results: dict[tuple[str, str], dict[str, Any]] = {}
+    for preset, case in cases:
+        command = [sys.executable, __file__, "--context", str(args.context), "--case", preset, case]
         try:
             done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=deadline - time.monotonic())
         except subprocess.SubprocessError as error:
-            text, failed = "out of time" if isinstance(error, subprocess.TimeoutExpired) else "failed", True
-        else:
-            result = json.loads(done.stdout.splitlines()[-1])
-            if case == "kernels":
-                text, hardware = str(result), Hardware.of(result["device"], 1, 1)
-            else:
-                text = describe(result, open_config(preset).spec, args.context, hardware)
-        print(f"{preset}, {case}: {text}", flush=True)
-    sys.exit(failed)
+            print(f"{preset}, {case}: {'out of time' if isinstance(error, subprocess.TimeoutExpired) else 'failed'}")
+            continue
+        result = results[preset, case] = json.loads(done.stdout.splitlines()[-1])
+        if case == "kernels":
+            card = Hardware.of(result["device"], 1, 1)
+        elif card:
+            result |= beside_the_card(result, open_config(preset).spec, args.context, card)
+        print(f"{preset}, {case}: {result}", flush=True)
+    print_aims(*(results.get(case, {}) for case in aimed_at))
+    sys.exit(len(results) < len(cases))
 
 
 if __name__ == "__main__":

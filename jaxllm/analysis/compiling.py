@@ -90,8 +90,14 @@ def compiler_figures(plan: Plan, dtype: DTypeLike, unstacked: bool | None = None
         try:
             figures[name] = _tpu_figures(name, lower(), model, work) if is_tpu else _gpu_figures(lower, model)
         except jax.errors.JaxRuntimeError as error:
-            figures[name] = {"error": str(error).splitlines()[0]}
+            figures[name] = {"error": _reason(error)}
     return figures
+
+
+def _reason(error: Exception) -> str:
+    if jax.__version_info__ >= (0, 12) and "cudnn" in str(error).lower():
+        return "JAX 0.12 cannot compile cuDNN's attention for a card that is not there. Use JAX 0.11.2 for this."
+    return str(error).splitlines()[0]
 
 
 def _tpu_figures(name: str, lowered: Lowered, model: Decoder, work: Workload) -> dict[str, int]:

@@ -10,6 +10,7 @@ from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.experimental.compilation_cache import compilation_cache
 from jax.stages import Lowered
 
 from jaxllm.analysis.gpu_program import GpuProgram
@@ -53,10 +54,23 @@ def compile_for_card(lower: Callable[[], Lowered], backend: Backend) -> GpuProgr
     """Lowers and compiles a program as a card would, and keeps the order in which the card would run it."""
     with _as_if_cudnn_were_there(backend):
         lowered = lower()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _without_compile_cache():
         compiled = lowered.compile({**dict(backend.compiler_options), "xla_dump_to": folder})
         (dump,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
         return GpuProgram(compiled, dump.read_text())
+
+
+@contextmanager
+def _without_compile_cache() -> Iterator[None]:
+    """A cached program would leave no dump, and one that was not autotuned must not be kept for a real card."""
+    was_enabled = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_enabled)
+        compilation_cache.reset_cache()
 
 
 @contextmanager

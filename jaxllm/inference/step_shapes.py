@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.ring import Extent
+from jaxllm.shapes import ring_capacity
 
 # Decode steps in a dispatch. More would save little more of the host's time, and delay requests that join.
 STRIDE = 4
@@ -41,11 +42,12 @@ class StepShapes:
         prefills = tuple(dict.fromkeys([short, *(x for x in useful if x.rows > 1 or x.width > short.width)]))
         quarters = (rows // 4**power for power in range(rows.bit_length()))
         doublings = (_SHORTEST_BOUND << power for power in range(max_length.bit_length()))
-        bounds = (*(x for x in doublings if x < max_length), max_length) if backend.needs_bounds else ()
+        capacity = ring_capacity(max_length)  # whole tiles, which the kernels need
+        bounds = (*(x for x in doublings if x < capacity), capacity) if backend.needs_bounds else ()
         return cls(
             prefills,
             picture_width=max(*(x.width for x in prefills), -(-picture_tokens // 128) * 128),
-            longest_shared=min(long.width, max_length) if bounds else max_length,
+            longest_shared=min(long.width, capacity) if bounds else max_length,
             decode_rows=tuple(sorted({1, rows, *(x for x in quarters if x >= 4)})),
             stride=guesses + 1 if guesses else 1 if backend.fixed_loops else STRIDE,
             bounds=bounds,

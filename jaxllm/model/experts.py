@@ -27,10 +27,11 @@ class Experts(nnx.Module):
     @jax.named_scope("experts")
     def __call__(self, x: Float[Array, "batch time dim"], context: Context) -> Float[Array, "batch time dim"]:
         _, time, dim = x.shape
-        scores = linear(self.router_norm(x), self.router.get_value(), context.backend, jnp.float32) * dim**-0.5
+        scores = linear(self.router_norm(x), self.router.get_value(), context.backend, jnp.float32)
         best, chosen = jax.lax.top_k(scores, self.spec.active)
         # A softmax over the best equals one over all, cut to the best and rescaled to sum 1.
-        shares = jax.nn.softmax(best) * self.scales.get_value().astype(jnp.float32)[chosen]
+        shares = jax.nn.softmax(best * dim**-0.5)
+        shares *= self.scales.get_value().at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
         # Padding and idle rows go to no expert, so they make none be read.
         chosen = jnp.where((jnp.arange(time) < context.span.lengths[:, None])[..., None], chosen, -1)
         weights = ExpertWeights(self.gate.get_value(), self.up.get_value(), self.down.get_value())

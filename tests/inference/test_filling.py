@@ -88,6 +88,11 @@ def test_a_gpu_reads_less_than_twice_the_longest_row():
     assert all(n <= shapes.decode_extent(n).longest < max(2 * n, 513) for n in range(1, 100_001, 7))
 
 
+def test_a_gpus_bounds_are_whole_tiles():
+    shapes = shapes_for("gpu", max_length=601)
+    assert (shapes.decode_extent(600).longest, shapes.prefill_extent(shapes.prefills[-1]).longest) == (640, 640)
+
+
 @each_chip
 def test_prompts_that_share_a_prefix_wait_for_it_and_then_share_steps(chip):
     system, *questions = prompts_of([300] + [20] * 8)

@@ -1,0 +1,34 @@
+"""What the GPU compiler makes of full-size decode steps, as a Markdown table. It needs no card: make gpu-table"""
+
+from functools import partial
+
+import jax.numpy as jnp
+
+import jaxllm
+from jaxllm.analysis.compiling import lower_step, model_on_hardware
+from jaxllm.analysis.gpu_compile import compile_for_card
+from jaxllm.checkpoints.source import open_config
+from jaxllm.hardware import Hardware
+from jaxllm.shapes import Storage
+
+MAX_LENGTH = 8192
+CASES = [  # the preset, the cards, the batch, and how the weights are quantized
+    ("plamo3-31b", "h100", 1, None),
+    ("plamo3-31b", "h100", 8, None),
+    ("plamo3-31b", "h100-8", 8, None),
+    ("plamo3-31b", "h100", 1, "int8"),
+    ("gemma4-31b", "h100", 1, None),
+    ("gemma4-26b-a4b", "h100", 1, None),
+    ("gemma4-26b-a4b", "h100", 8, None),
+]
+
+print("| Model | Cards | Batch | Weights | CUDA graphs | Host waits | Launches a layer | MB copied |")
+print("|---" * 8 + "|")
+for preset, cards, rows, quantize in CASES:
+    spec, hardware = open_config(preset).spec, Hardware.parse(cards)
+    storage = Storage.of(quantize, None)
+    model = model_on_hardware(spec, hardware, {"tp": hardware.devices}, jnp.bfloat16, storage=storage)
+    program = compile_for_card(partial(lower_step, jaxllm.decode, model, (rows,), MAX_LENGTH), model.backend)
+    cells = [preset, hardware.devices, rows, quantize or "BF16", program.cuda_graphs, program.host_waits]
+    cells += [f"{program.launches / len(spec.layers):.1f}", f"{program.copied_bytes / 1e6:.1f}"]
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

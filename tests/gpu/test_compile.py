@@ -1,0 +1,169 @@
+"""Full-size programs through the real GPU compiler, for cards that are not there. Nothing here runs."""
+
+import json
+import re
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxllm.analysis.compiling import model_on_hardware, trace_training
+from jaxllm.analysis.gpu_compile import compile_for_card
+from jaxllm.checkpoints.source import open_config
+from jaxllm.costs import Workload
+from jaxllm.hardware import Hardware
+from jaxllm.inference import functional
+from jaxllm.inference.runner import Program, Runner
+from jaxllm.inference.steps import Vocabulary
+from jaxllm.kernels.ring import Extent
+from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.shapes import PLAIN, Lora, Storage
+from jaxllm.sharding import sharding_for
+from tests.support.checkpoints import PLAMO
+from tests.support.full_size import MAX_LENGTH
+
+pytestmark = pytest.mark.gpu_compile
+
+LITTLE = 64e6  # bytes that a whole model's decode step may copy
+OUTSIDE_LAYERS = 10  # launches, for the embedding, RoPE's tables and the head, which weigh more at reduced depth
+# The aim is 30 launches a layer. One of the 26B-A4B has a router, experts and four more norms beside its MLP.
+LAUNCHES = {"plamo3-31b": 30, "gemma4-31b": 30, "gemma4-26b-a4b": 34}
+CAPACITY = 10240  # of the engine's cache; no other axis has this size
+INT8 = Storage(int8_weights=True)
+
+
+def shallow(preset, layers=2):
+    """The preset at its full width, with local layers and then a global one."""
+    description = open_config(preset)
+    period = description.spec.period[-layers:]
+    return replace(description, spec=replace(description.spec, period=period, repeats=1, tail=()))
+
+
+def placed(description, hardware="h100", storage=PLAIN, unstacked=None):
+    cards = Hardware.parse(hardware)
+    return model_on_hardware(description.spec, cards, {"tp": cards.devices}, jnp.bfloat16, unstacked, storage)
+
+
+def decode(model, rows):
+    """Through the jit that `jaxllm.decode` calls."""
+    tokens = placeholder((rows,), jnp.int32, sharding_for(model.backend.mesh))
+    inputs = (model, cache_shapes(model, rows, MAX_LENGTH), tokens)
+    return compile_for_card(lambda: functional._jitted(functional._decode, (), ()).lower(*inputs), model.backend)
+
+
+def engine(model, program):
+    runner = Runner(model, 8, CAPACITY, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
+    return compile_for_card(lambda: runner.trace(program).lower(), model.backend)
+
+
+def assert_one_graph(program):
+    assert (program.cuda_graphs, program.outside_graphs, program.unknown_loops) == (1, [], [])
+
+
+def copied_weights(program, model):
+    """The moves that read one of the blocks' matrices, as it is stored or turned."""
+
+    def sizes(shape):
+        return sorted(size for size in shape if size > 1)
+
+    matrices = [sizes(x.shape) for x in jax.tree.leaves(model.blocks) if len(sizes(x.shape)) > 1]
+    return [move for move in program.moves if any(sizes(source) in matrices for source in move.sources)]
+
+
+def kernels(program):
+    text = program.compiled.as_text()
+    return {name for name in ("cudnn", "mosaic") if re.search(f'custom_call_target="[^"]*{name}', text)}
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_the_whole_31b_decodes_in_one_graph(rows):
+    program = decode(placed(open_config("plamo3-31b")), rows)
+    assert_one_graph(program)
+    assert program.launches <= 30 * 64
+    assert program.copied_bytes < LITTLE
+    assert program.compiled.as_text().startswith("HloModule jit_decode")
+
+
+@pytest.mark.parametrize(
+    ("preset", "hardware", "storage", "rows"),
+    [
+        ("plamo3-31b", "h100-8", PLAIN, 8),
+        ("plamo3-31b", "h100", INT8, 1),
+        ("plamo3-31b", "a100", PLAIN, 8),
+        ("gemma4-31b", "h100", PLAIN, 1),
+        ("gemma4-31b", "h100", PLAIN, 8),
+        ("gemma4-26b-a4b", "h100", PLAIN, 1),
+        ("gemma4-26b-a4b", "h100", PLAIN, 8),
+    ],
+)
+def test_decode_at_reduced_depth(preset, hardware, storage, rows):
+    program = decode(placed(shallow(preset, 4), hardware, storage), rows)
+    assert_one_graph(program)
+    assert program.launches <= LAUNCHES[preset] * 4 + OUTSIDE_LAYERS
+    assert program.copied_bytes < LITTLE * 4 / len(open_config(preset).spec.layers)
+
+
+def test_a_scan_copies_weights_and_the_portable_path_waits():
+    """Which shows that the checks above can fail."""
+    description = shallow("plamo3-31b", 1)
+    model = placed(replace(description, spec=replace(description.spec, repeats=2)), unstacked=False)
+    model.backend = replace(model.backend, attention=())
+    program = decode(model, 1)
+    assert copied_weights(program, model)
+    assert program.copied_bytes > LITTLE
+    assert program.host_waits > 0
+    assert program.cuda_graphs > 1
+
+
+@pytest.mark.parametrize(("preset", "hardware"), [("plamo3-31b", "h100-8"), ("gemma4-26b-a4b", "h100")])
+def test_the_engine_samples_in_the_same_graph_and_reads_only_its_bound(preset, hardware):
+    model = placed(shallow(preset), hardware)
+    program = engine(model, Program("decode", 4, extent=Extent(1024, in_order=True)))
+    assert_one_graph(program)
+    assert not copied_weights(program, model)
+    assert not [shape for move in program.moves for shape in move.sources if CAPACITY in shape]
+    assert not re.search(rf"f32\[[\d,]*\b{CAPACITY}\]", program.compiled.as_text())  # which would be scores
+
+
+@pytest.mark.parametrize(
+    ("preset", "shape", "fused"),
+    [
+        ("plamo3-31b", (1, 2048), {"cudnn"}),
+        ("plamo3-31b", (8, 64), {"cudnn"}),
+        ("gemma4-26b-a4b", (1, 384), {"cudnn", "mosaic"}),  # at which no activation has the shape of a weight
+    ],
+)
+def test_a_prefill_chunk_is_fused_and_copies_no_weight(preset, shape, fused):
+    model = placed(shallow(preset))
+    program = engine(model, Program("prefill", *shape))
+    assert (kernels(program), program.unknown_loops) == (fused, [])
+    assert not copied_weights(program, model)
+    assert program.compiled.as_text().startswith("HloModule jit_prefill")
+
+
+def test_a_lora_step_is_fused_and_copies_no_weight():
+    description, work = shallow("plamo3-31b"), Workload(1, 4096, train=True, lora=Lora(16))
+    model = placed(description)
+    program = compile_for_card(lambda: trace_training(model, description, work).lower(), model.backend)
+    assert kernels(program) == {"cudnn"}
+    assert not [scope for scope in program.unknown_loops if "attention" in scope]
+    assert len(program.unknown_loops) == 1  # the loss's, over the chunks that hold targets
+    assert not copied_weights(program, model)
+
+
+def test_mosaic_can_serve_decode(monkeypatch):
+    monkeypatch.setenv("JAXLLM_MOSAIC", "decode")
+    program = decode(placed(shallow("gemma4-31b")), 8)
+    assert_one_graph(program)
+    assert kernels(program) == {"mosaic"}
+
+
+@pytest.mark.filterwarnings("error:Error reading persistent")
+def test_plan_prints_the_compilers_counts_each_time(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PLAMO | {"num_hidden_layers": 1}))
+    arguments = ("plan", tmp_path / "config.json", "--hardware", "h100", "--max-length", 128, "--compile")
+    figures = json.loads(run(*arguments, "--json")[1])["compiler"]
+    assert (figures["decode"]["cuda_graphs"], figures["decode"]["host_waits"]) == (1, 0)
+    assert figures["prefill"]["total"] > figures["prefill"]["arguments"] > 0
+    assert re.search(r"compiler, decode .* copied .* host waits 0, CUDA graphs 1, launches", run(*arguments)[1])
