@@ -25,6 +25,7 @@ _WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
 # Merging the Q, K and V products would concatenate, and so copy, their weights on every step.
 _NO_MERGING = ("xla_gpu_dot_merger_threshold_mb", 0)
 # This lets a matrix product read part of the cache in place. From JAX 0.12 on, it does so by default.
+# With this option, JAX 0.10.2 does not finish compiling even four layers.
 _FUSING_SLICES = ("xla_gpu_experimental_gemm_fusion_v2", True)
 # These are XLA's own defaults and the collectives, each of which would otherwise end a CUDA graph.
 _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,COLLECTIVES"
@@ -71,7 +72,7 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
     if use not in ("auto", "off", "decode"):
         raise JaxLLMError(f"JAXLLM_MOSAIC must be auto, off or decode, not {use!r}.")
     options: tuple[tuple[str, Any], ...] = (_NO_MERGING,)
-    if jax.__version_info__ < (0, 12):
+    if (0, 11, 2) <= jax.__version_info__ < (0, 12):
         options += (_FUSING_SLICES,)
     if mesh.size > 1:
         options += (_ONE_GRAPH,)
