@@ -55,7 +55,7 @@ test-gpu-compile: $(GPU_VENV)/.has-gpu
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/pytest -q -n 2 --dist worksteal -m gpu_compile tests/gpu
 
 gpu-table: $(GPU_VENV)/.has-gpu
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python experiments/gpu_table.py
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python experiments/benchmarks/gpu_table.py
 
 # libtpu asks a cloud metadata server unless told not to. So it has an environment of its own, these
 # variables and, where the system allows it, no network.
@@ -67,13 +67,13 @@ test-tpu-compile: $(TPU_VENV)/.has-tpu
 	$(TPU_PYTHON) -m pytest -q -m tpu_compile tests/tpu
 
 tpu-table: $(TPU_VENV)/.has-tpu
-	$(TPU_PYTHON) experiments/tpu_table.py
+	$(TPU_PYTHON) experiments/benchmarks/tpu_table.py
 
 test-package: $(VENV)/.has-test
 	$(PINNED) $(VENV)/bin/pytest -q -m package
 
 bench: $(VENV)/.has-peers
-	$(VENV)/bin/python experiments/compare_peers.py
+	$(VENV)/bin/python experiments/benchmarks/compare_peers.py
 
 # Tests the oldest version of each dependency that pyproject.toml allows.
 test-floors: $(UV_VENV)/bin/uv

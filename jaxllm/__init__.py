@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.errors import JaxLLMError
+from jaxllm.lazy import find_export
 
 if TYPE_CHECKING:
     from jaxllm.api import LanguageModel, load, load_tokenizer, random_model
     from jaxllm.checkpoints.convert import convert, export
-    from jaxllm.hosts import init_hosts
+    from jaxllm.devices.hosts import init_hosts
     from jaxllm.inference.functional import decode, init_cache, prefill
     from jaxllm.inference.request import Completion, Scores
 
@@ -32,7 +33,7 @@ __all__ = [
 _EXPORTS = {
     "api": ("LanguageModel", "load", "load_tokenizer", "random_model"),
     "checkpoints.convert": ("convert", "export"),
-    "hosts": ("init_hosts",),
+    "devices.hosts": ("init_hosts",),
     "inference.functional": ("decode", "init_cache", "prefill"),
     "inference.request": ("Completion", "Scores"),
 }
@@ -41,10 +42,7 @@ _EXPORTS = {
 def __getattr__(name: str) -> Any:
     if name == "training":
         return import_module("jaxllm.training")
-    for module, names in _EXPORTS.items():
-        if name in names:
-            return getattr(import_module(f"jaxllm.{module}"), name)
-    raise AttributeError(f"module 'jaxllm' has no attribute {name!r}")
+    return find_export(__name__, _EXPORTS, name)
 
 
 def __dir__() -> list[str]:

@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxllm import hosts
 from jaxllm.checkpoints.fill import fill_from, fill_randomly
 from jaxllm.checkpoints.source import Location, Origin, find_folder, open_config, open_source
+from jaxllm.devices import hosts
+from jaxllm.devices.sharding import on_mesh, sharding_for, to_ambient_mesh
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.compile_cache import enable_compile_cache
 from jaxllm.inference.drafting import LOOKUP, checked_draft_tokens
@@ -24,8 +25,7 @@ from jaxllm.inference.seeing import Eyes
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
 from jaxllm.media.parts import listed_media
 from jaxllm.model.decoder import Decoder
-from jaxllm.shapes import Storage
-from jaxllm.sharding import on_mesh, sharding_for, to_ambient_mesh
+from jaxllm.spec.storage import Storage
 from jaxllm.text.chat_template import Messages
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
 

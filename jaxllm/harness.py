@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jaxllm
-from jaxllm import hosts
+from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError, optional_import
 from jaxllm.progress import progress_bar
 

@@ -9,8 +9,8 @@ import jaxllm
 from checkpoints_convert.parsing import MAX_DEPTH, MAX_DIGITS, parse_json
 from jaxllm.checkpoints.source import open_config
 from jaxllm.media.layout import Sight
-from jaxllm.recipe import read_recipe
 from jaxllm.server import protocol
+from jaxllm.training.recipe import read_recipe
 from tests.support.checkpoints import EXPERTS, GEMMA, LLAMA, PLAMO, edit_json, write_seeing_gemma
 from tests.support.models import refused
 

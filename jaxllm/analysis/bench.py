@@ -7,9 +7,9 @@ import time
 
 import numpy as np
 
-from jaxllm import costs
 from jaxllm.api import LanguageModel
-from jaxllm.costs import Workload
+from jaxllm.devices import costs
+from jaxllm.devices.costs import Workload
 from jaxllm.kernels import rates
 
 

@@ -14,17 +14,17 @@ from jax.typing import DTypeLike
 from jaxllm.analysis import gpu_compile, tpu_compile
 from jaxllm.analysis.plan import Plan
 from jaxllm.checkpoints.source import Origin
-from jaxllm.costs import Workload
+from jaxllm.devices.costs import Workload
+from jaxllm.devices.hardware import Hardware
+from jaxllm.devices.mesh_rules import Sizes
+from jaxllm.devices.sharding import build_mesh, sharding_for
 from jaxllm.families.description import Description
-from jaxllm.hardware import Hardware
 from jaxllm.inference.functional import decode, prefill
 from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
-from jaxllm.mesh_rules import Sizes
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.decoder import Decoder
-from jaxllm.shapes import PLAIN, Storage
-from jaxllm.sharding import build_mesh, sharding_for
 from jaxllm.spec import ModelSpec
+from jaxllm.spec.storage import PLAIN, Storage
 from jaxllm.training.batch import Batch
 from jaxllm.training.state import decay_mask, new_state
 from jaxllm.training.step import make_step

@@ -14,8 +14,8 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.stages import Lowered
 
 from jaxllm.analysis.gpu_program import GpuProgram
+from jaxllm.devices.hardware import Hardware
 from jaxllm.errors import JaxLLMError
-from jaxllm.hardware import Hardware
 from jaxllm.kernels.backend import Backend
 
 _PLANNED_SHARE = 0.8  # of the memory that it is told of, which is all that XLA plans for without a card

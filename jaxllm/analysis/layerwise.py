@@ -16,12 +16,12 @@ from checkpoints_convert.leaves import Leaf
 from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source
+from jaxllm.devices.sharding import build_mesh, sharding_for
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.choose import portable_backend
 from jaxllm.kernels.ring import Ring, Span
 from jaxllm.model.cache import allocate, cache_shapes
 from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.sharding import build_mesh, sharding_for
 from jaxllm.spec import ModelSpec
 
 Hidden = Float[np.ndarray, "batch time dim"]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jaxllm import costs
 from jaxllm.checkpoints.mapping import tensor_mapping
-from jaxllm.costs import Workload
+from jaxllm.devices import costs
+from jaxllm.devices.costs import Workload
+from jaxllm.devices.hardware import GIB, Hardware
+from jaxllm.devices.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
+from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.errors import JaxLLMError, optional_import
 from jaxllm.families.description import Description
-from jaxllm.hardware import GIB, Hardware
-from jaxllm.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
-from jaxllm.shapes import TPU_LANES, parameter_layouts
 from jaxllm.spec import ModelSpec
 
 _MOST_ROWS_A_DEVICE = 2**20
@@ -77,8 +77,8 @@ class Plan:
         """As publishers count: without the layers' scalars and the tower's statistics, which are not trained."""
         if not (tower := self.description.tower):
             return None
-        layouts = (item for spec in (self.description.spec, tower.spec) for item in parameter_layouts(spec).items())
-        return sum(math.prod(x.shape) for path, x in layouts if path.split(".")[-1] not in ("scale", "centre", "gain"))
+        parameters = (*self.description.spec.parameters.values(), *tower.spec.parameters.values())
+        return sum(math.prod(parameter.shape) for parameter in parameters if parameter.kind != "constant")
 
     def _memory(self, sizes: Sizes, work: Workload) -> costs.Memory:
         return costs.device_memory(self.description.spec, sizes, work, TPU_LANES if self.hardware.chip.torus else 1)

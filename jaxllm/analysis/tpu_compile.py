@@ -10,8 +10,8 @@ import jax
 from jax.experimental import topologies
 from jax.stages import Compiled
 
+from jaxllm.devices.hardware import Hardware
 from jaxllm.errors import JaxLLMError
-from jaxllm.hardware import Hardware
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 

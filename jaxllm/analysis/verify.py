@@ -18,7 +18,6 @@ import psutil
 from jax.sharding import Mesh
 
 import jaxllm
-from jaxllm import costs, hosts
 from jaxllm.analysis import peer, rungs
 from jaxllm.analysis.layerwise import Hidden, Layerwise, run_block
 from jaxllm.analysis.reference import open_reference
@@ -26,12 +25,13 @@ from jaxllm.analysis.rungs import NARROW_LIMIT, RUNGS, Rung, block_error, larges
 from jaxllm.analysis.verify_vision import TowerCheck
 from jaxllm.analysis.witnesses import Expected, Witness
 from jaxllm.checkpoints.source import Source
+from jaxllm.devices import costs, hosts
+from jaxllm.devices.hardware import GIB
+from jaxllm.devices.memory import device_capacity
+from jaxllm.devices.meshes import candidate_meshes
+from jaxllm.devices.sharding import sharding_for
 from jaxllm.errors import JaxLLMError
-from jaxllm.hardware import GIB
-from jaxllm.inference.memory import device_capacity
-from jaxllm.inference.placement import candidate_meshes
 from jaxllm.kernels.choose import portable_backend, preferred_backend
-from jaxllm.sharding import sharding_for
 
 TOKENS, PREFILLED, SHORT_ROW = 24, 16, 9
 _TEXT = "これからの人工知能技術は、計算資源の制約の中で進む。 Measure twice, and cut once: def f(x): return 2 * x + 1. "

@@ -22,12 +22,12 @@ from jaxllm.analysis.witnesses import Witness
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.source import Source
+from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Tower
 from jaxllm.kernels.backend import Backend
 from jaxllm.media.images import Picture
 from jaxllm.model.vision import VisionTower
-from jaxllm.sharding import on_mesh, sharding_for
 
 Patches = Float[np.ndarray, "patches dim"]
 Tokens = Float[np.ndarray, "tokens text_dim"]

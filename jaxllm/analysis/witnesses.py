@@ -16,8 +16,8 @@ from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source, open_source
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
-from jaxllm.shapes import Layouts, parameter_layouts
 from jaxllm.spec import ModelSpec
+from jaxllm.spec.parameter import Parameters
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ class Witness:
         return f"Not finite: {', '.join(broken)}." if broken else None
 
 
-def _shapes(source: Source) -> list[Layouts]:
+def _shapes(source: Source) -> list[Parameters]:
     """Those of the text model, and then of the tower if there is one."""
-    return [parameter_layouts(part.spec) for part in (source.description, source.description.tower) if part]
+    return [part.spec.parameters for part in (source.description, source.description.tower) if part]
 
 
 @dataclass(frozen=True)

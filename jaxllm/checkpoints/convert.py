@@ -15,16 +15,16 @@ from checkpoints_convert.orbax_io import write_orbax
 from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.safetensors_io import SINGLE_FILE, write_safetensors
 from checkpoints_convert.staging import check_target, staged
-from jaxllm import hosts
 from jaxllm.checkpoints.manifest import Manifest, Original
 from jaxllm.checkpoints.quantized import Narrowed
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import side_files
 from jaxllm.checkpoints.source import Location, Source, open_by_config, with_stored_head
-from jaxllm.costs import parameter_count
+from jaxllm.devices import hosts
+from jaxllm.devices.costs import parameter_count
 from jaxllm.errors import JaxLLMError
 from jaxllm.progress import progress_bar
-from jaxllm.shapes import Storage
+from jaxllm.spec.storage import Storage
 
 _STORED = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 

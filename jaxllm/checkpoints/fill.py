@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, UInt32
 
@@ -22,10 +21,8 @@ from jaxllm.checkpoints.quantized import Narrowed, stored_leaves
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.kernels.int8 import Quantized, quantized
 from jaxllm.model.decoder import Decoder
-from jaxllm.model.norm import RMSNorm
 from jaxllm.model.parameters import named_parameters
 from jaxllm.model.vision import VisionTower
-from jaxllm.shapes import parameter_layouts
 
 _READERS = 4  # the host holds one shard for each
 Bounds = tuple[tuple[int, ...], ...]
@@ -66,14 +63,9 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any) 
 
 def fill_randomly(model: Decoder | VisionTower, seed: int) -> None:
     """Values that depend on the seed, not on mesh or stacking. Gains vary too, or a missing one would not show."""
-    norms = (node for _, node in nnx.iter_graph(model) if isinstance(node, RMSNorm))
-    offsets = {id(norm.weight): norm.spec.offset for norm in norms}
     for path, parameter in named_parameters(model).items():
-        layout, offset = parameter_layouts(model.spec)[path], offsets.get(id(parameter), 0.0)
-        if layout.is_matrix:
-            centre, radius = 0.0, (3 / layout.shape[-1]) ** 0.5
-        else:
-            centre, radius = 0.0 if offset else 1.0, 0.2 * (offset or 1.0)
+        layout = model.spec.parameters[path]
+        centre, radius = layout.init
         names = [path]
         if path.startswith("blocks."):
             _, place, name = path.split(".", 2)

@@ -10,7 +10,7 @@ from checkpoints_convert.leaves import TensorInfo
 from checkpoints_convert.paths import in_bucket
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.files import read_json
-from jaxllm.shapes import Lora
+from jaxllm.spec.lora import Lora
 
 FORMAT_VERSION = 2  # the newest that is read. Only a quantized checkpoint needs it, so others are written as 1.
 STEPS_FOLDER, STATE_ITEM, CARRIED_FOLDER = "checkpoints", "state", "carried"  # within a run

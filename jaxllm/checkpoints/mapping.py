@@ -4,16 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from checkpoints_convert.leaves import Leaf
+from jaxllm.devices.mesh_rules import RULES
 from jaxllm.families.description import Description, Tower
-from jaxllm.mesh_rules import RULES
-from jaxllm.shapes import parameter_layouts
 
 PREFIX = "params."
 
 
 def tensor_mapping(description: Description | Tower) -> list[Leaf]:
     """A leaf for each parameter of the model, with the source tensors that fill it."""
-    parameters = dict(parameter_layouts(description.spec))
+    parameters = dict(description.spec.parameters)
     rows_taken: Counter[tuple[str, ...]] = Counter()
     leaves = []
     for path, tensors, stacked in _sources(description):
@@ -22,7 +21,7 @@ def tensor_mapping(description: Description | Tower) -> list[Leaf]:
         shape = parameter.shape
         split = [at for at, axis in enumerate(parameter.axes, int(stacked)) if "tp" in RULES[axis]]
         leaves.append(Leaf(PREFIX + path, shape, tensors, stacked, rows_taken[tensors], min(split, default=None)))
-        rows_taken[tensors] += shape[-2] if parameter.is_matrix else 0
+        rows_taken[tensors] += shape[-2] if len(parameter.axes) > 1 else 0
     assert not parameters, f"the family names no tensor for {list(parameters)}"
     return leaves
 

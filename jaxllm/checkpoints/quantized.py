@@ -12,7 +12,6 @@ from checkpoints_convert.mapping import Weights
 from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
-from jaxllm.shapes import parameter_layouts
 
 _NARROW, _WIDE = np.dtype(np.int8), np.dtype(np.float32)
 _BLOCK_VALUES = 2**20  # widened at a time
@@ -20,14 +19,13 @@ _BLOCK_VALUES = 2**20  # widened at a time
 
 def _parts(description: Description) -> dict[Leaf, tuple[Leaf, Leaf]]:
     """The values and the scales of each leaf that is quantized."""
-    layouts = parameter_layouts(description.spec)
     return {
         leaf: (
             replace(leaf, path=leaf.path + ".values"),
             Leaf(leaf.path + ".scales", leaf.shape[:-1], (), leaf.stacked),
         )
         for leaf in tensor_mapping(description)
-        if layouts[leaf.path.removeprefix(PREFIX)].quantizes
+        if description.spec.parameters[leaf.path.removeprefix(PREFIX)].quantizes
     }
 
 

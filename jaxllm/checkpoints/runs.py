@@ -9,7 +9,7 @@ from checkpoints_convert.mapping import Weights
 from checkpoints_convert.zarr_io import open_array, read_part
 from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
 from jaxllm.families.description import Description
-from jaxllm.shapes import LORA_A, LORA_B, Lora
+from jaxllm.spec.lora import LORA_A, LORA_B, Lora
 
 _WIDE = np.dtype(np.float32)
 
@@ -18,7 +18,7 @@ class MergedWeights(Weights):
     """`base`, with `scale * b @ a` added as each block is read. The sums are float32, so nothing is rounded away."""
 
     def __init__(self, base: Weights, description: Description, lora: Lora, folder: Path) -> None:
-        layouts, leaves = lora.layouts(description.spec), tensor_mapping(description)
+        layouts, leaves = lora.parameters(description.spec), tensor_mapping(description)
         shapes = {folder / (PREFIX + path): layout.shape for path, layout in layouts.items()}
         factors = {path.name: read_part(open_array(path, shape), path) for path, shape in shapes.items()}
         self.base, self.scale = base, lora.scale

@@ -29,7 +29,6 @@ from jaxllm.families import describe
 from jaxllm.families.description import Description
 from jaxllm.families.presets import config_path, is_preset, preset_names
 from jaxllm.files import read_json
-from jaxllm.shapes import parameter_layouts
 
 if TYPE_CHECKING:
     from checkpoints_convert.mapping import Weights
@@ -171,7 +170,7 @@ class Source:
             if named.whole_fingerprint is None:  # as in a run of the first release
                 base = base.as_trained(self.description)
             weights = base.open_weights()
-        if parameter_layouts(base.description.spec) != parameter_layouts(self.description.spec):
+        if base.description.spec.parameters != self.description.spec.parameters:
             raise JaxLLMError(f"{base.name} has other shapes than {self.folder} adapts, or ties lm_head otherwise.")
         if not self.base and not base.is_base(named):
             raise JaxLLMError(

@@ -48,7 +48,7 @@ def _run(app: typer.Typer) -> None:
         app()
     except (Exception, SystemExit) as raised:
         error = _flushed(raised)
-        hosts = sys.modules.get("jaxllm.hosts")  # a verb that never imported it ran alone
+        hosts = sys.modules.get("jaxllm.devices.hosts")  # a verb that never imported it ran alone
         if hosts and hosts.count() > 1 and (message := _last_words(error)):
             hosts.abort(message)
         if isinstance(error, JaxLLMError | OSError):

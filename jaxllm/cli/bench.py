@@ -57,7 +57,7 @@ def bench(
     import jax
 
     from jaxllm.analysis import bench as measure
-    from jaxllm.mesh_rules import spell_sizes
+    from jaxllm.devices.mesh_rules import spell_sizes
 
     join_hosts(joining)
     start = time.perf_counter()

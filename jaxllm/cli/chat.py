@@ -31,7 +31,7 @@ def chat(
     opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     # Whatever can be refused without the weights is refused before they load.
     SamplingOptions().updated(sampling)
-    from jaxllm import hosts
+    from jaxllm.devices import hosts
 
     join_hosts(joining)
     with hosts.together():

@@ -38,7 +38,7 @@ def export(source: Model, target: Target, *, options: dict[str, Any], joining: d
 def _start(joining: dict[str, Any], *arguments: Any) -> None:
     """Only the first of a launcher's tasks writes, so no other may ask for something else."""
     stay_on_cpu()
-    from jaxllm import hosts
+    from jaxllm.devices import hosts
 
     join_hosts(joining)
     with blaming("For each task to write its own checkpoint, give --num-processes 1"):

@@ -37,8 +37,8 @@ def evaluate(
         raise JaxLLMError(
             f"--{next(iter(harness)).replace('_', '-')} needs --tasks." if harness else "Give a FILE or --tasks."
         )
-    from jaxllm import hosts
     from jaxllm.analysis import perplexity
+    from jaxllm.devices import hosts
 
     join_hosts(joining)
     with hosts.together():

@@ -13,9 +13,10 @@ from typer import Argument, Option
 import jaxllm
 from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, SAMPLING, SEEING, AsJson, Images, Model, Videos, with_flags
 from jaxllm.cli.process import join_hosts, note, note_if_cut, open_model
-from jaxllm.cli.prompts import Record, encode_prompts, own_options, parse_prompts, read_media, read_prompts
-from jaxllm.cli.results import Settings, open_results
+from jaxllm.cli.prompts import read_media, read_prompts
 from jaxllm.errors import JaxLLMError
+from jaxllm.inference.jobs.prompts import Record, encode_prompts, own_options, parse_prompts
+from jaxllm.inference.jobs.results import Settings, open_results
 from jaxllm.inference.options import DEFAULT_SLOTS, SamplingOptions
 from jaxllm.progress import progress_bar
 
@@ -51,7 +52,7 @@ def generate(
         raise JaxLLMError("--logprobs needs --json or --output.")
     if chat and token_ids:
         raise JaxLLMError("--chat takes text, so it cannot be used with --token-ids.")
-    from jaxllm import hosts
+    from jaxllm.devices import hosts
 
     join_hosts(joining)
     records = hosts.from_first(lambda: read_prompts(prompt, prompt_file))

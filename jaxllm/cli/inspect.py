@@ -68,8 +68,9 @@ def _prompt_ids(source: Any, prompt: str | None, *, token_ids: bool) -> list[int
         if token_ids:
             raise JaxLLMError("--token-ids needs --prompt.")
         return []
-    from jaxllm.cli.prompts import encode_prompts, parse_prompts, read_prompts
+    from jaxllm.cli.prompts import read_prompts
     from jaxllm.inference.intake import NO_MEDIA, Intake
+    from jaxllm.inference.jobs.prompts import encode_prompts, parse_prompts
 
     records = read_prompts(prompt, None)
     given = parse_prompts(records, chat=False, token_ids=token_ids)

@@ -32,9 +32,10 @@ def plan(
     """Say whether a model fits, on which mesh, and how fast it could be at best."""
     from jaxllm.analysis.plan import Plan, plot_caches
     from jaxllm.checkpoints.source import open_config
-    from jaxllm.costs import Workload
-    from jaxllm.hardware import Hardware
-    from jaxllm.shapes import Lora, Storage
+    from jaxllm.devices.costs import Workload
+    from jaxllm.devices.hardware import Hardware
+    from jaxllm.spec.lora import Lora
+    from jaxllm.spec.storage import Storage
 
     if (dtype := loading.get("dtype", "bfloat16")) not in _ITEMSIZES:
         raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")

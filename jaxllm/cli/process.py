@@ -16,7 +16,7 @@ def stay_on_cpu() -> None:
 
 def join_hosts(flags: dict[str, Any]) -> None:
     """Afterwards only process 0 has a standard output."""
-    from jaxllm import hosts
+    from jaxllm.devices import hosts
 
     hosts.init_hosts(**flags)
     if hosts.count() > 1:
@@ -27,7 +27,7 @@ def join_hosts(flags: dict[str, Any]) -> None:
 
 def note(text: str) -> None:
     """A line on process 0's standard error."""
-    from jaxllm import hosts
+    from jaxllm.devices import hosts
 
     if hosts.is_first():
         print(text, file=sys.stderr)

@@ -37,7 +37,7 @@ def serve(
     body_bytes = 2**20 * positive_int("max_body_mib", max_body_mib)
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         optional_import(module, "serve")
-    from jaxllm import hosts
+    from jaxllm.devices import hosts
     from jaxllm.server import app, running
     from jaxllm.text.tokenizer import NO_TOKENIZER
 

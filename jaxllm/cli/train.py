@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from jaxllm.cli.flags import HOSTS, AsJson, with_flags
 from jaxllm.cli.process import join_hosts, note
-from jaxllm.recipe import SHOWN_EXAMPLES, Recipe, read_recipe
+from jaxllm.training.recipe import SHOWN_EXAMPLES, Recipe, read_recipe
 
 if TYPE_CHECKING:
     from jaxllm.training.job import Job
@@ -36,7 +36,7 @@ def train(
 ) -> None:
     """Fine-tune, train adapters, distil or pretrain. Flags override the recipe. Run it again to resume."""
     settings = read_recipe(recipe, overrides)
-    from jaxllm import hosts
+    from jaxllm.devices import hosts
     from jaxllm.training import loop
     from jaxllm.training.job import Job
 

@@ -29,9 +29,9 @@ def verify(
         raise JaxLLMError(f"--against takes transformers, not {against!r}.")
     for module in ("torch", "transformers") if against else ():
         optional_import(module, "parity")
-    from jaxllm import hosts
     from jaxllm.analysis.verify import Ladder, Options
     from jaxllm.analysis.witnesses import Expected, Witness
+    from jaxllm.devices import hosts
     from jaxllm.inference.compile_cache import enable_compile_cache
 
     join_hosts(joining)

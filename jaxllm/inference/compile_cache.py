@@ -10,7 +10,7 @@ import jax
 from etils.epath import Path
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxllm import hosts
+from jaxllm.devices import hosts
 from jaxllm.files import cache_folder
 
 

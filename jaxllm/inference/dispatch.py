@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import jax
 
+from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.inference.drafting import look_up
 from jaxllm.inference.intake import Intake
 from jaxllm.inference.placement import Placement
@@ -13,7 +14,6 @@ from jaxllm.inference.seeing import Eyes
 from jaxllm.inference.step_shapes import Shape, StepShapes
 from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.ring import Extent
-from jaxllm.mesh_rules import shard_count
 
 
 class Dispatcher:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import jax
 
+from jaxllm.devices.sharding import on_mesh
 from jaxllm.inference.dispatch import Dispatcher
 from jaxllm.inference.intake import Intake
 from jaxllm.inference.placement import Placement
@@ -19,7 +20,6 @@ from jaxllm.inference.sampling import Sampled
 from jaxllm.inference.scheduler import Scheduler, Step
 from jaxllm.inference.seeing import Eyes
 from jaxllm.inference.steps import NO_TOKEN
-from jaxllm.sharding import on_mesh
 
 
 @dataclass

@@ -11,22 +11,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxllm.costs import Workload
+from jaxllm.devices.costs import Workload
+from jaxllm.devices.memory import memory_fault
+from jaxllm.devices.ring_shape import RING_AXES
+from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.inference.memory import memory_fault
 from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_array
 from jaxllm.kernels.ring import Extent, Ring, Span
 from jaxllm.model.cache import Cache, allocate, cache_shapes
 from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.shapes import RING_AXES
-from jaxllm.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 
 
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
     """An empty cache on the model's devices, for `batch_size` rows of up to `max_length` tokens."""
     rows, length = positive_int("batch_size", batch_size), model.spec.checked_length(max_length)
     work = Workload(rows, length, model.dtype.itemsize, storage=model.storage)
-    if fault := memory_fault([(model.spec, work)], model.backend, "Lower batch_size or max_length"):
+    advice = "Lower batch_size or max_length"
+    if fault := memory_fault([(model.spec, work)], model.backend.mesh, model.backend.head_lanes, advice):
         raise fault
     with on_mesh(model.backend.mesh):
         return allocate(cache_shapes(model, rows, length))

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxllm import hosts
 from jaxllm.checkpoints.source import Origin
+from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.options import GenerationDefaults, SamplingOptions, generation_defaults
 from jaxllm.inference.request import Request

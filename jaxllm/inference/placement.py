@@ -2,31 +2,30 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxllm import hosts
-from jaxllm.costs import Workload, device_memory, fastest_first, parameter_count
+from jaxllm.devices import hosts
+from jaxllm.devices.costs import Workload, device_memory, parameter_count
+from jaxllm.devices.dtypes import parse_dtype
+from jaxllm.devices.hardware import GIB
+from jaxllm.devices.memory import memory_fault, room_left
+from jaxllm.devices.mesh_rules import checked_sizes, shard_count, spell_sizes, valid_sizes
+from jaxllm.devices.meshes import candidate_meshes
 from jaxllm.errors import JaxLLMError, blaming, positive_int
-from jaxllm.hardware import GIB, Hardware
-from jaxllm.inference.memory import memory_fault, room_left
 from jaxllm.inference.options import DEFAULT_SLOTS
 from jaxllm.inference.prefixes import REUSE_SLACK
 from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
 from jaxllm.kernels.native.build import cpu_features
 from jaxllm.kernels.trials import checked_backend
 from jaxllm.limits import MAX_ROWS
-from jaxllm.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
 from jaxllm.model.decoder import Decoder
-from jaxllm.shapes import Storage
-from jaxllm.sharding import adopt_mesh, build_mesh, linked_count
 from jaxllm.spec import ModelSpec
+from jaxllm.spec.storage import Storage
 
 _SHORTEST_DEFAULT = 512
 _MOST_SPARE_ROWS = 8  # for each slot
@@ -91,35 +90,6 @@ def _suiting_draft(draft: ModelSpec, spec: ModelSpec, meshes: list[Mesh]) -> lis
     return suited
 
 
-def candidate_meshes(spec: ModelSpec, request: Mesh | str | None, work: Workload) -> list[Mesh]:
-    """The mesh asked for or, by default, every mesh over all devices that suits the model, fastest first."""
-    devices = jax.devices()
-    if jax.process_count() != hosts.count():
-        raise JaxLLMError("JAX was started before the hosts were joined. Call jaxllm.init_hosts() first of all.")
-    if request is None:
-        return [build_mesh(sizes, devices) for sizes in _ranked_sizes(spec, devices, work)]
-    if isinstance(request, str):
-        mesh = build_mesh(checked_sizes(spec, request, len(devices)), devices)
-    elif isinstance(request, Mesh):
-        checked_sizes(spec, request.shape, request.size)
-        mesh = adopt_mesh(request)
-    else:
-        raise JaxLLMError(f"mesh must be a jax.sharding.Mesh or a string like 'dp=2,tp=4', not {request!r}.")
-    if len({device.process_index for device in mesh.devices.flat}) < hosts.count():
-        raise JaxLLMError(
-            f"Mesh {spell_sizes(mesh.shape)} leaves a host idle: it uses {mesh.size} of the {len(devices)} devices "
-            f"on {hosts.count()} hosts. Give the rest to dp."
-        )
-    return [mesh]
-
-
-def _ranked_sizes(spec: ModelSpec, devices: list[jax.Device], work: Workload) -> list[Sizes]:
-    every, linked = valid_sizes(spec, len(devices)), linked_count(devices)
-    if hardware := Hardware.of(devices[0].device_kind, len(devices), linked):
-        return fastest_first(spec, every, work, hardware)
-    return sorted(every, key=lambda sizes: sizes["tp"] * sizes["fsdp"] > linked)
-
-
 def _checked_gib(value: Any) -> float:
     if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 2**20):
         raise JaxLLMError(f"prefix_cache_gib must be a number of GiB, or 0 for none, not {value!r}.")
@@ -145,8 +115,8 @@ def _first_that_fits(
             while shard_count(mesh.shape, "batch", slots + spare) != groups or spare % groups:
                 spare -= 1
             models = [(spec, replace(work, batch_size=slots + spare)) for spec, work in models]
-            if not (fault := memory_fault(models, backend, advice)):
-                return mesh, dtype, slots, length, spare, room_left(models, backend)
+            if not (fault := memory_fault(models, mesh, backend.head_lanes, advice)):
+                return mesh, dtype, slots, length, spare, room_left(models, mesh, backend.head_lanes)
     assert fault
     raise fault
 
@@ -162,13 +132,6 @@ def _engine_sizes(spec: ModelSpec, mesh: Mesh, max_length: int | None, slots: in
     while max_length is None and length > _SHORTEST_DEFAULT:
         length //= 2
         yield count, length
-
-
-def parse_dtype(dtype: Any) -> jnp.dtype:
-    with suppress(TypeError, ValueError):
-        if (parsed := jnp.dtype(dtype)) in (jnp.float32, jnp.bfloat16):
-            return parsed
-    raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
 
 
 def _default_dtypes(spec: ModelSpec, mesh: Mesh, stored_as_bfloat16: bool) -> list[jnp.dtype]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.stages import Compiled, Traced
 from jaxtyping import Array
 
+from jaxllm.devices.sharding import sharding_for
 from jaxllm.inference import steps
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.prefixes import Copy
@@ -19,7 +20,6 @@ from jaxllm.inference.steps import NO_TOKEN, Slots, Vocabulary
 from jaxllm.kernels.ring import Extent, Span
 from jaxllm.model.cache import allocate, cache_shapes, placeholder
 from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.sharding import sharding_for
 
 _IDLE = SamplingOptions()
 _UNKNOWN = Extent()

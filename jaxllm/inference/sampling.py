@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxllm.devices.mesh_rules import mesh_axes
 from jaxllm.inference.options import MAX_LOGPROBS, SamplingOptions
-from jaxllm.mesh_rules import mesh_axes
 
 
 class RowOptions(NamedTuple):

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxllm import hosts
 from jaxllm.checkpoints.fill import fill_from, fill_randomly
 from jaxllm.checkpoints.source import Origin
-from jaxllm.costs import Workload, held_bytes
+from jaxllm.devices import hosts
+from jaxllm.devices.costs import Workload, held_bytes
+from jaxllm.devices.hardware import GIB
+from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.errors import JaxLLMError
-from jaxllm.hardware import GIB
 from jaxllm.kernels.trials import checked_backend
 from jaxllm.media.images import Picture
 from jaxllm.model.cache import allocate, placeholder
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.vision import VisionTower
-from jaxllm.sharding import on_mesh, sharding_for
 
 Placed = tuple[int, int, Picture]  # its row, and its first column
 

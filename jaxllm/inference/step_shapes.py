@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxllm.devices.ring_shape import ring_capacity
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.ring import Extent
-from jaxllm.shapes import ring_capacity
 
 # Decode steps in a dispatch. More would save little more of the host's time, and delay requests that join.
 STRIDE = 4

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxllm.devices.mesh_rules import shard_count
+from jaxllm.devices.sharding import constrain
 from jaxllm.inference.functional import last_position, run_chunk
 from jaxllm.inference.sampling import RowOptions, Sampled, sample, scored
-from jaxllm.kernels.ring import Ring, Span
-from jaxllm.mesh_rules import shard_count
-from jaxllm.model.cache import copy_row
+from jaxllm.kernels.ring import Ring, Span, copy_row
 from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.sharding import constrain
 
 NO_TOKEN = -1  # as an input, the slot's last sample, which the host has not seen yet; as a result, none
 _SCORED_AT_ONCE = 128  # positions, of all the rows on a device

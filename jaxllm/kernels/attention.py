@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from jaxllm.devices.mesh_rules import mesh_axes, shard_count
 from jaxllm.kernels import attention_cudnn, attention_dense, attention_tiled
 from jaxllm.kernels.backend import AttentionKernel, Backend
 from jaxllm.kernels.blockwise import Attended, merge
 from jaxllm.kernels.choose import attention_kernel
 from jaxllm.kernels.ring import Chunk, Ring, Span, as_stored, write
-from jaxllm.mesh_rules import mesh_axes, shard_count
 
 
 @dataclass(frozen=True)

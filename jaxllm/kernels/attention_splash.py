@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Float, Int
 
+from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.kernels.backend import COSTLY
-from jaxllm.shapes import TPU_LANES
 
 
 def attend(

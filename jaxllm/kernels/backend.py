@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.shapes import TPU_LANES
+from jaxllm.devices.ring_shape import TPU_LANES
 
 COSTLY = "costly"  # names the results that a gradient keeps, unless it is to recompute everything
 

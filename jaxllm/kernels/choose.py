@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Shaped
 
+from jaxllm.devices.hardware import CHIPS
 from jaxllm.errors import JaxLLMError
-from jaxllm.hardware import CHIPS
 from jaxllm.kernels.backend import AttentionKernel, Backend, ExpertKernel, device_of
 from jaxllm.kernels.native import build
 from jaxllm.kernels.ring import Ring, Span

@@ -17,12 +17,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from jaxllm.devices.mesh_rules import mesh_axes, shard_count
 from jaxllm.kernels.backend import COSTLY, Backend, ExpertKernel
 from jaxllm.kernels.choose import expert_kernel
 from jaxllm.kernels.experts_dense import Combine, all_experts, chosen_experts
 from jaxllm.kernels.grouped_xla import Groups
 from jaxllm.kernels.int8 import Quantized
-from jaxllm.mesh_rules import mesh_axes, shard_count
 
 
 class ExpertWeights(NamedTuple):

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jaxtyping import Array, Float, Int
 
+from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.kernels.backend import Backend, default_precision_for
 from jaxllm.kernels.grouped_xla import Groups
-from jaxllm.shapes import TPU_LANES
 
 _BLOCK_BYTES = 2**21  # of a matrix; two such buffers and the rest then fit 16 MB of VMEM
 

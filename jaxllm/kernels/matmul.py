@@ -1,7 +1,7 @@
-"""Products with weights, and the loop that hands out stacked weights a layer at a time."""
+"""Matmuls with weights, in each form that a weight can take."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,6 @@ from jaxtyping import Array, Float, Int, Shaped
 from jaxllm.kernels import cpu_bfloat16, native
 from jaxllm.kernels.backend import Backend, precision_for
 from jaxllm.kernels.int8 import Quantized
-
-Carry = TypeVar("Carry")
-Weights = TypeVar("Weights")
 
 
 class LowRank(NamedTuple):
@@ -93,28 +90,3 @@ def _widening_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -
     columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
     by_weight = jnp.einsum("ib,io->bo", columns, jax.lax.optimization_barrier(dw.T)).reshape(*x.shape[:-1], -1)
     return jnp.einsum("...i,oi->...o", x, weight), jnp.einsum("...i,oi->...o", dx, weight) + by_weight
-
-
-def scan_stacks(
-    body: Callable[[Carry, Weights, Int[Array, ""]], tuple[Carry, Any]],
-    carry: Carry,
-    stacks: Weights,
-    backend: Backend,
-    whole: Sequence[bool] = (),
-) -> tuple[Carry, Any]:
-    """`lax.scan` over the leading axis of `stacks`, with the index as the body's third argument.
-
-    The leaves that `whole` marks reach the body unsliced, as `Layer`s.
-    """
-    leaves, structure = jax.tree.flatten(stacks)
-    kept = {at for at, flag in enumerate(whole) if flag}
-    by_hand = {at for at, leaf in enumerate(leaves) if cpu_bfloat16.applies(backend, leaf.dtype)} - kept
-    scanned = {at: leaf for at, leaf in enumerate(leaves) if at not in kept | by_hand}
-
-    def step(carry: Carry, inputs: tuple[dict[int, Array], Int[Array, ""]]) -> tuple[Carry, Any]:
-        sliced, index = inputs
-        sliced = sliced | {at: cpu_bfloat16.take_layer(leaves[at], index) for at in sorted(by_hand)}
-        own = [Layer(leaf, index) if at in kept else sliced[at] for at, leaf in enumerate(leaves)]
-        return body(carry, jax.tree.unflatten(structure, own), index)
-
-    return jax.lax.scan(step, carry, (scanned, jnp.arange(len(leaves[0]), dtype=jnp.int32)))

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxllm.devices.sharding import build_mesh, sharding_for
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import in_place, linear
 from jaxllm.kernels.native import build
-from jaxllm.sharding import build_mesh, sharding_for
 
 Burst = Callable[[], float]  # does some work on one device, waits for it, and says how much it was
 _COLUMNS = 4096

@@ -3,16 +3,25 @@
 Position p lies in slot `p % capacity`. A global layer's ring never wraps.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from jaxllm.devices.mesh_rules import mesh_axes
+from jaxllm.devices.ring_shape import RING_AXES
+from jaxllm.devices.sharding import sharding_for
+from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import from_storage, to_storage
 from jaxllm.kernels.int8 import Quantized, quantized
+
+_COPIED_AT_ONCE = 256  # positions
 
 
 class Ring(NamedTuple):
@@ -126,3 +135,50 @@ def widened(stored: Ring | Chunk, dtype: DTypeLike) -> list[Float[Array, "..."]]
     if not stored.scales:
         return [from_storage(half) for half in halves]
     return [Quantized(half, scales).widened(dtype) for half, scales in zip(halves, stored.scales, strict=True)]
+
+
+def copy_row(
+    rings: list[Ring],
+    backend: Backend,
+    source: Int[Array, ""],
+    target: Int[Array, ""],
+    length: Int[Array, ""],
+    *,
+    both_ways: bool = False,
+) -> list[Ring]:
+    """Gives `target` at least the first `length` positions of a row on the same devices."""
+    mesh = backend.mesh
+    holders = mesh_axes(mesh.shape, "batch", rings[0].keys.shape[1])
+
+    def on_device(x: Array, source: Array, target: Array, length: Array) -> Array:
+        rows, capacity, zero = x.shape[1], x.shape[3], jnp.int32(0)
+        size = capacity if backend.fixed_loops or capacity <= _COPIED_AT_ONCE else math.gcd(capacity, _COPIED_AT_ONCE)
+        first = lax.axis_index(holders) * rows if holders else 0
+        here = (target >= first) & (target < first + rows)
+        # A device that holds neither row has nothing to do. Without a loop, it copies its first row onto itself.
+        source, target = (jnp.where(here, row - first, 0) for row in (source, target))
+        moves = [(source, target), (target, source)] if both_ways else [(source, target)]
+
+        def copy_tile(tile: Array, x: Array) -> Array:
+            def corner(row: Array) -> tuple[Array, ...]:
+                return (zero, row, zero, tile * size, zero)[: x.ndim]
+
+            shape = (x.shape[0], 1, x.shape[2], size, *x.shape[4:])
+            # Without the barrier, reading and writing become one operation, for which XLA copies all of x.
+            parts = lax.optimization_barrier([lax.dynamic_slice(x, corner(row), shape) for row, _ in moves])
+            for part, (_, row) in zip(parts, moves, strict=True):
+                x = lax.dynamic_update_slice(x, part, corner(row))
+            return x
+
+        if backend.fixed_loops:
+            return copy_tile(zero, x)
+        return lax.fori_loop(zero, here * -(-jnp.minimum(length, capacity) // size), copy_tile, x)
+
+    def in_array(x: Array) -> Array:
+        split = sharding_for(mesh, x.shape, RING_AXES[: x.ndim]).spec
+        specs = (split, *[PartitionSpec()] * 3)
+        return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(
+            x, source, target, length
+        )
+
+    return jax.tree.map(in_array, rings)

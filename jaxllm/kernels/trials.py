@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxllm.devices.mesh_rules import stored_kv_heads
+from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.experts import ExpertWeights, mix_experts
 from jaxllm.kernels.ring import Extent, Ring, Span
-from jaxllm.mesh_rules import stored_kv_heads
-from jaxllm.shapes import PLAIN, Storage
-from jaxllm.sharding import on_mesh, sharding_for
 from jaxllm.spec import AttentionSpec, ModelSpec, VisionSpec
+from jaxllm.spec.storage import PLAIN, Storage
 
 _TRUSTED = ("native", "chosen", "all")  # the tests run the first on its own hardware, and the others are plain XLA
 _FOR_TRAINING_ONLY = ("splash",)

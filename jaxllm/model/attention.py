@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxllm.devices.mesh_rules import stored_kv_heads
+from jaxllm.devices.sharding import constrain
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import linear, linears
 from jaxllm.kernels.ring import Ring
-from jaxllm.mesh_rules import stored_kv_heads
 from jaxllm.model.context import Context
 from jaxllm.model.norm import optional_norm, unit_rms
 from jaxllm.model.parameters import declare
-from jaxllm.sharding import constrain
 from jaxllm.spec import AttentionSpec
 
 

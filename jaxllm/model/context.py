@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float, Int
 
+from jaxllm.devices.sharding import constrain
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.ring import Span
-from jaxllm.sharding import constrain
 from jaxllm.spec import RopeSpec
 
 

@@ -11,19 +11,20 @@ from jax import checkpoint_policies as policies
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxllm.devices.sharding import constrain
 from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.backend import COSTLY, Backend
 from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import in_place, linear, scan_stacks
+from jaxllm.kernels.matmul import in_place, linear
 from jaxllm.kernels.ring import Ring, Span
 from jaxllm.model.block import Block
 from jaxllm.model.context import Context
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.parameters import declare, give_shapes, indexed_leaves, named_parameters
 from jaxllm.model.rope import Rotation
-from jaxllm.shapes import PLAIN, Storage, parameter_layouts
-from jaxllm.sharding import constrain
+from jaxllm.model.scan import scan_stacks
 from jaxllm.spec import ModelSpec
+from jaxllm.spec.storage import PLAIN, Storage
 
 _KEEP_PRODUCTS = policies.save_from_both_policies(
     policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
@@ -56,7 +57,7 @@ class Decoder(nnx.Module):
         self.final_norm = RMSNorm(spec.final_norm)
         if spec.head_rows:
             self.head = declare()
-        give_shapes(self, parameter_layouts(spec), backend.mesh, dtype, int8=storage.int8_weights)
+        give_shapes(self, spec.parameters, backend.mesh, dtype, int8=storage.int8_weights)
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxllm.devices.sharding import constrain
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import linear, linears
 from jaxllm.model.parameters import declare
-from jaxllm.sharding import constrain
 from jaxllm.spec import Activation
 
 _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {

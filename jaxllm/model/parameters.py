@@ -1,4 +1,4 @@
-"""Declaring a module's parameters, and finding them again. Their shapes are in `jaxllm.shapes`."""
+"""Declaring a module's parameters, and finding them again. Their shapes are in `jaxllm.spec`."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.int8 import Quantized
-from jaxllm.shapes import Layout, Layouts
-from jaxllm.sharding import sharding_for
+from jaxllm.spec.parameter import Parameter, Parameters
 
 
 def declare(*, indexed: bool = False) -> nnx.Param:
@@ -21,11 +21,11 @@ def declare(*, indexed: bool = False) -> nnx.Param:
     return nnx.Param(None, indexed=indexed)
 
 
-def give_shapes(module: nnx.Module, layouts: Layouts, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> None:
+def give_shapes(module: nnx.Module, layouts: Parameters, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> None:
     """A shape, a dtype and a sharding for each parameter, which is enough to compile. A loader fills them."""
 
-    def empty(layout: Layout, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding_for(mesh, *layout))
+    def empty(layout: Parameter, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding_for(mesh, layout.shape, layout.axes))
 
     for path, parameter in named_parameters(module).items():
         if (layout := layouts[path]).quantizes and int8:

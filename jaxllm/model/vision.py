@@ -10,15 +10,16 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import take_rows
-from jaxllm.kernels.matmul import in_place, linear, scan_stacks
+from jaxllm.kernels.matmul import in_place, linear
 from jaxllm.kernels.ring import Span
 from jaxllm.model.block import Block
 from jaxllm.model.context import Context
 from jaxllm.model.norm import unit_rms
 from jaxllm.model.parameters import declare, give_shapes, indexed_leaves
 from jaxllm.model.rope import Rotation
-from jaxllm.shapes import PLAIN, parameter_layouts
+from jaxllm.model.scan import scan_stacks
 from jaxllm.spec import VisionSpec
+from jaxllm.spec.storage import PLAIN
 
 
 class GridRotation(NamedTuple):
@@ -37,7 +38,7 @@ class VisionTower(nnx.Module):
         self.blocks = nnx.List([Block(spec.block)])
         if spec.standardized:
             self.centre, self.gain = declare(), declare()
-        give_shapes(self, parameter_layouts(spec), backend.mesh, dtype)
+        give_shapes(self, spec.parameters, backend.mesh, dtype)
 
     @jax.named_scope("vision")
     def __call__(

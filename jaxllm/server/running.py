@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import uvicorn
 
-from jaxllm import hosts
 from jaxllm.api import LanguageModel
+from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
 from jaxllm.server.app import STALL_SECONDS, Service, Settings
 from jaxllm.server.worker import Worker

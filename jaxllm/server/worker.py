@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jaxllm import hosts
+from jaxllm.devices import hosts
 from jaxllm.inference.engine import Engine
 from jaxllm.inference.request import FinishReason, Request, Scored
 from jaxllm.server.orders import Order

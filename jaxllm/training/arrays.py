@@ -17,7 +17,7 @@ from jaxtyping import Array
 from checkpoints_convert.blocks import Index, Shape
 from checkpoints_convert.orbax_io import MAX_CHUNK_BYTES
 from checkpoints_convert.zarr_io import naming, new_array, read_part
-from jaxllm import hosts
+from jaxllm.devices import hosts
 
 _CHUNK_BYTES = 4 * MAX_CHUNK_BYTES
 _ARRAYS_AT_ONCE = 4

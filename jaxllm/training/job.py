@@ -9,25 +9,26 @@ from jax.sharding import Mesh
 
 from checkpoints_convert.contents import MARKER
 from checkpoints_convert.paths import as_path
-from jaxllm import api, hosts
+from jaxllm import api
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Origin, find_folder, open_config, open_source
-from jaxllm.costs import USABLE, Workload, device_memory
+from jaxllm.devices import hosts
+from jaxllm.devices.costs import USABLE, Workload, device_memory
+from jaxllm.devices.hardware import GIB
+from jaxllm.devices.memory import device_capacity
+from jaxllm.devices.mesh_rules import spell_sizes
+from jaxllm.devices.meshes import candidate_meshes
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.presets import is_preset
-from jaxllm.hardware import GIB
-from jaxllm.inference.memory import device_capacity
 from jaxllm.inference.options import generation_defaults
-from jaxllm.inference.placement import candidate_meshes
 from jaxllm.kernels.backend import device_of
 from jaxllm.kernels.choose import preferred_backend
-from jaxllm.mesh_rules import spell_sizes
-from jaxllm.recipe import FREE_KEYS, SHOWN_EXAMPLES, Recipe
-from jaxllm.shapes import Lora
+from jaxllm.spec.lora import Lora
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, byte_tokenizer_folder, read_tokenizer
-from jaxllm.training import packing
-from jaxllm.training.examples import Example, Reader
-from jaxllm.training.loss import Teacher
+from jaxllm.training.data import packing
+from jaxllm.training.data.examples import Example, Reader
+from jaxllm.training.losses import Teacher
+from jaxllm.training.recipe import FREE_KEYS, SHOWN_EXAMPLES, Recipe
 from jaxllm.training.state import TrainState, decay_mask, init_state, matrix_axes
 from jaxllm.training.step import Step, default_dtype, make_step
 from jaxllm.training.store import run_folder
@@ -58,7 +59,7 @@ class Job:
                     f"LoRA needs a checkpoint as its base, and {recipe.model} is a config or a run. Export a run first."
                 )
             lora = Lora(recipe.lora_rank, recipe.lora_alpha, tuple(recipe.lora_targets) or Lora.targets)
-            lora.layouts(spec)
+            lora.parameters(spec)
         if (length := recipe.seq_length or min(_DEFAULT_LENGTH, spec.context_length)) > spec.context_length:
             raise JaxLLMError(f"seq_length is {length}, but the model's context is {spec.context_length} tokens.")
         config, eos = origin.description.portable_config, tokenizer.eos_id if tokenizer else None

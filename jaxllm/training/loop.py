@@ -13,14 +13,14 @@ from etils.epath import Path
 
 from checkpoints_convert.contents import MANIFEST_FILE
 from checkpoints_convert.locks import exclusive
-from jaxllm import hosts
 from jaxllm.checkpoints.manifest import read_manifest, saved_steps
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.costs import train_flops
+from jaxllm.devices import hosts
+from jaxllm.devices.costs import train_flops
+from jaxllm.devices.mesh_rules import spell_sizes
 from jaxllm.errors import JaxLLMError, optional_import
-from jaxllm.mesh_rules import spell_sizes
 from jaxllm.progress import progress_bar
-from jaxllm.training import packing
+from jaxllm.training.data import packing
 from jaxllm.training.job import Job
 from jaxllm.training.metrics import MetricsLog, peak_flop_rate
 from jaxllm.training.state import TrainState

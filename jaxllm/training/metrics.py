@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 
 from checkpoints_convert.parsing import parse_json
 from checkpoints_convert.paths import in_bucket
+from jaxllm.devices.hardware import Hardware
 from jaxllm.errors import optional_import
-from jaxllm.hardware import Hardware
 from jaxllm.kernels.choose import portable_backend
 from jaxllm.kernels.rates import flop_rate
 

@@ -14,9 +14,9 @@ from checkpoints_convert.contents import COMMIT_FILE, names_in
 from checkpoints_convert.orbax_io import write_metadata
 from checkpoints_convert.paths import in_bucket
 from checkpoints_convert.staging import remove, sync
-from jaxllm import hosts
 from jaxllm.checkpoints.manifest import STATE_ITEM, STEPS_FOLDER, saved_steps
 from jaxllm.checkpoints.refusals import as_refusals
+from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
 from jaxllm.training.arrays import HostCopy, copy_to_host, write_copies
 from jaxllm.training.state import TrainState

@@ -14,14 +14,14 @@ from jaxtyping import Array, Int
 
 from jaxllm.api import LanguageModel
 from jaxllm.checkpoints.source import Origin
+from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import LowRank
 from jaxllm.kernels.trials import checked_for_training
 from jaxllm.model.decoder import Decoder
-from jaxllm.shapes import LORA_A, LORA_B, Lora, parameter_layouts
-from jaxllm.sharding import on_mesh, sharding_for
 from jaxllm.spec import ModelSpec
+from jaxllm.spec.lora import LORA_A, LORA_B, Lora
 
 Parameters = dict[str, Array]  # by paths such as `blocks.0.mlp.gate`
 _STATIC = {"static": True}
@@ -62,11 +62,11 @@ class TrainState:
 
 def trained_shardings(tree: Any, spec: ModelSpec, mesh: Mesh, lora: Lora | None) -> Any:
     """An array under a parameter's name and of its shape, such as a moment, is split as it is. Others are whole."""
-    layouts = lora.layouts(spec) if lora else parameter_layouts(spec)
+    layouts = lora.parameters(spec) if lora else spec.parameters
 
     def of(path: tuple[Any, ...], leaf: Any) -> Any:
         named = (layouts.get(getattr(key, "key", "")) for key in path)
-        return sharding_for(mesh, *next((x for x in named if x and x.shape == leaf.shape), ()))
+        return sharding_for(mesh, *next((x[:2] for x in named if x and x.shape == leaf.shape), ()))
 
     return jax.tree.map_with_path(of, tree)
 
@@ -99,13 +99,13 @@ def new_state(
     spec = origin.description.spec
     values: dict[str, Any] = model.values()
     unstacked = model.spec != spec
-    layouts = lora.layouts(spec) if lora else {}
+    layouts = lora.parameters(spec) if lora else {}
 
     def create(copied: Parameters) -> tuple[Array, Parameters, optax.OptState, Parameters]:
         copied = _stacked(copied, spec) if unstacked else copied
         scalars = {path: value for path, value in copied.items() if path.endswith(".scale")}  # which are not trained
         params = {path: jnp.array(value, jnp.float32) for path, value in copied.items() if path not in scalars}
-        for path, (shape, _) in layouts.items():
+        for path, (shape, *_) in layouts.items():
             key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(path.encode()))
             radius = shape[-1] ** -0.5 if path.endswith(LORA_A) else 0.0  # so that the model starts unchanged
             params[path] = jax.random.uniform(key, shape, jnp.float32, -radius, radius)
@@ -128,7 +128,7 @@ def _stacked(by_layer: Parameters, spec: ModelSpec) -> Parameters:
     """The arrays of `spec.unstacked()`, joined into those of `spec`."""
     if not by_layer:
         return {}
-    paths = parameter_layouts(spec)
+    paths = spec.parameters
     return {path: jnp.concatenate([by_layer[part] for part in _layer_paths(path, spec)]) for path in paths}
 
 

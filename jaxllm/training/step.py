@@ -10,14 +10,14 @@ import optax
 from jax.stages import Lowered, Traced
 from jaxtyping import Array, Float
 
-from jaxllm.costs import Workload, device_memory
+from jaxllm.devices.costs import Workload, device_memory
+from jaxllm.devices.dtypes import parse_dtype
+from jaxllm.devices.memory import device_capacity
+from jaxllm.devices.sharding import on_mesh, to_mesh
 from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.inference.memory import device_capacity
-from jaxllm.inference.placement import parse_dtype
 from jaxllm.kernels.backend import Backend, default_precision_for
-from jaxllm.sharding import on_mesh, to_mesh
 from jaxllm.training.batch import Batch, Given, checked_batch
-from jaxllm.training.loss import Teacher, summed_loss
+from jaxllm.training.losses import Teacher, summed_loss
 from jaxllm.training.state import Parameters, TrainState
 
 Metrics = dict[str, Array]

@@ -17,13 +17,13 @@ from checkpoints_convert.orbax_io import array_names, write_orbax
 from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.staging import staged
 from checkpoints_convert.zarr_io import open_array
-from jaxllm import hosts
 from jaxllm.checkpoints.convert import write_side_files
 from jaxllm.checkpoints.damage import naming_earlier_step
 from jaxllm.checkpoints.manifest import CARRIED_FOLDER, Base, Manifest, read_manifest, saved_steps, step_folder
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Location, open_config
+from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
 from jaxllm.training.arrays import as_plain, read_like
 from jaxllm.training.saver import Saver, stored_arrays

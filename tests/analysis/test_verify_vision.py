@@ -10,10 +10,10 @@ from jaxllm.analysis.rungs import Rung
 from jaxllm.analysis.verify_vision import TowerCheck
 from jaxllm.analysis.witnesses import Witness
 from jaxllm.checkpoints.source import open_source
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import native
 from jaxllm.kernels.choose import portable_backend, preferred_backend
 from jaxllm.model import vision
-from jaxllm.sharding import build_mesh
 from tests.support import checkpoints
 
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import jaxllm
 from jaxllm.analysis.reference import run_reference
-from jaxllm.costs import Workload, device_memory
+from jaxllm.devices.costs import Workload, device_memory
 from jaxllm.model.cache import cache_shapes
 from tests.support import checkpoints
 from tests.support.models import assert_close, cached_logits, load, refused, shard_bytes

@@ -6,13 +6,13 @@ import sys
 import jax
 import pytest
 
-from jaxllm import costs
 from jaxllm.checkpoints.source import open_config
-from jaxllm.hardware import CHIPS, Hardware
+from jaxllm.devices import costs
+from jaxllm.devices.hardware import CHIPS, Hardware
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import build_mesh
 from tests.support.models import shard_bytes
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path, preset_names
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import EXPERTS, GEMMA, LLAMA, LLAMA3_ROPE, PLAMO, changed
 from tests.support.models import refused, shard_bytes
 

@@ -11,15 +11,16 @@ import pytest
 from jaxllm.analysis.compiling import model_on_hardware, trace_training
 from jaxllm.analysis.gpu_compile import compile_for_card
 from jaxllm.checkpoints.source import open_config
-from jaxllm.costs import Workload
-from jaxllm.hardware import Hardware
+from jaxllm.devices.costs import Workload
+from jaxllm.devices.hardware import Hardware
+from jaxllm.devices.sharding import sharding_for
 from jaxllm.inference import functional
 from jaxllm.inference.runner import Program, Runner
 from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.ring import Extent
 from jaxllm.model.cache import cache_shapes, placeholder
-from jaxllm.shapes import PLAIN, Lora, Storage
-from jaxllm.sharding import sharding_for
+from jaxllm.spec.lora import Lora
+from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.checkpoints import PLAMO
 from tests.support.full_size import MAX_LENGTH
 

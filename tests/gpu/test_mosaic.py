@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import mosaic
 from jaxllm.kernels.choose import portable_backend
-from jaxllm.sharding import build_mesh
 from tests.support import attention, experts
 
 pytestmark = pytest.mark.gpu_compile

@@ -5,7 +5,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxllm import hosts
+from jaxllm.devices import hosts
 from jaxllm.inference.compile_cache import enable_compile_cache
 
 

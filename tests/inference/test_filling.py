@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.inference import placement
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.prefixes import Rows
@@ -15,7 +16,6 @@ from jaxllm.inference.scheduler import Scheduler
 from jaxllm.inference.step_shapes import StepShapes
 from jaxllm.kernels import choose
 from jaxllm.media.layout import Shown
-from jaxllm.sharding import build_mesh
 from tests.support import checkpoints
 from tests.support.gpu import gpu_settings
 from tests.support.models import assert_close, load

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.inference.options import SamplingOptions, generation_defaults
 from jaxllm.inference.sampling import RowOptions, filtered, sample
-from jaxllm.sharding import build_mesh
 from tests.support.models import refused
 
 

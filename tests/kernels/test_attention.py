@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
 from jaxllm.kernels import attention_cudnn, attention_pallas, choose, trials
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.blockwise import Tiling
 from jaxllm.kernels.ring import Span
-from jaxllm.sharding import build_mesh
 from tests.support.attention import backend_for, check, check_picture
 from tests.support.checkpoints import PLAMO
 from tests.support.gpu import like_cudnn

@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
 from jaxllm.inference.runner import Program, Runner
 from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import PLAMO, random_ids
 from tests.support.models import load, shard_bytes, with_kernels
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
 from jaxllm.kernels import choose, grouped_megablox, trials
 from jaxllm.kernels.experts import ExpertWeights, mix_experts
 from jaxllm.kernels.int8 import quantized
-from jaxllm.sharding import build_mesh
 from tests.support.checkpoints import EXPERTS, GEMMA
 from tests.support.experts import check, inputs
 from tests.support.models import assert_close

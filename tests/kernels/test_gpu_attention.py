@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import attention_cudnn, choose
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.ring import Ring, Span
-from jaxllm.sharding import build_mesh
 from tests.support.attention import backend_for, check, check_packed, check_picture
 from tests.support.gpu import gpu_settings, like_cudnn
 from tests.support.models import refused

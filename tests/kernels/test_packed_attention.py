@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
 from jaxllm.kernels import attention_splash, choose, trials
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.ring import Span
-from jaxllm.sharding import build_mesh
 from tests.support.attention import check_packed
 from tests.support.checkpoints import LLAMA
 from tests.support.tpu_interpreter import on_simulated_tpu

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import rates
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.kernels.native import build
-from jaxllm.sharding import build_mesh
 
 
 @pytest.mark.parametrize(("fastest", "slow_spell"), [(0.01, 0), (0.01, 1.5), (1, 6)])

@@ -2,9 +2,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.devices.ring_shape import ring_capacity
 from jaxllm.families.rope import rope_spec
 from jaxllm.model.rope import Rotation
-from jaxllm.shapes import ring_capacity
 
 
 @pytest.mark.parametrize("position", [257, 4095, 262143])

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import choose
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.int8 import quantized
 from jaxllm.kernels.ring import Extent, Ring, Span
-from jaxllm.sharding import build_mesh
 from tests.support.models import assert_close
 
 

@@ -6,15 +6,15 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jaxllm.analysis.compiling import model_on_mesh, trace_training
 from jaxllm.checkpoints.source import open_config
-from jaxllm.costs import Workload
+from jaxllm.devices.costs import Workload
+from jaxllm.devices.mesh_rules import MESH_AXES
+from jaxllm.devices.sharding import sharding_for
 from jaxllm.inference import functional
 from jaxllm.inference.runner import Program, Runner
 from jaxllm.inference.steps import Vocabulary
-from jaxllm.mesh_rules import MESH_AXES
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.vision import VisionTower
-from jaxllm.shapes import PLAIN
-from jaxllm.sharding import sharding_for
+from jaxllm.spec.storage import PLAIN
 
 ROWS = 8
 MAX_LENGTH = 8192

@@ -13,15 +13,16 @@ import jaxllm
 from jaxllm.analysis import compiling, tpu_compile
 from jaxllm.analysis.plan import Plan
 from jaxllm.checkpoints.source import open_config
-from jaxllm.costs import Workload
+from jaxllm.devices.costs import Workload
+from jaxllm.devices.hardware import Hardware
+from jaxllm.devices.sharding import sharding_for
 from jaxllm.families.presets import config_path
-from jaxllm.hardware import Hardware
 from jaxllm.inference.runner import Program, Runner
 from jaxllm.inference.steps import Vocabulary
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.vision import VisionTower
-from jaxllm.shapes import PLAIN, Lora, Storage
-from jaxllm.sharding import sharding_for
+from jaxllm.spec.lora import Lora
+from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.collectives import COLLECTIVE, exchanged_shapes
 from tests.support.models import shard_bytes, with_kernels
 

@@ -13,8 +13,10 @@ import jax
 import pytest
 from jax.stages import Lowered
 
+from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.model.decoder import Decoder
-from jaxllm.shapes import PLAIN, TPU_LANES, Lora, Storage
+from jaxllm.spec.lora import Lora
+from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.dataflow import Dataflow, routes, sources
 from tests.support.full_size import (
     abstract_tpus,

@@ -9,7 +9,7 @@ from collections import Counter
 import jax
 import pytest
 
-from jaxllm.sharding import build_mesh
+from jaxllm.devices.sharding import build_mesh
 from tests.support.collectives import COLLECTIVE, exchanged_shapes
 from tests.support.full_size import cache_of, placed, trace_decode, trace_engine, trace_training_step
 from tests.support.models import shard_bytes

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import pytest
 
-from jaxllm.shapes import Storage
+from jaxllm.spec.storage import Storage
 from tests.support.full_size import abstract_tpus, placed, trace_decode, trace_engine, trace_tower, trace_training_step
 from tests.support.vmem import estimated_bytes, pallas_calls
 

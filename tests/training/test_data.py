@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxllm.recipe import Recipe, read_recipe
-from jaxllm.training import packing
-from jaxllm.training.examples import Example
+from jaxllm.training.data import packing
+from jaxllm.training.data.examples import Example
 from jaxllm.training.job import Job
+from jaxllm.training.recipe import Recipe, read_recipe
 from tests.support.models import refused
 
 CHAT = [

@@ -16,9 +16,10 @@ from etils import epath
 
 import jaxllm
 from checkpoints_convert import staging
-from jaxllm import hosts, training
+from jaxllm import training
 from jaxllm.checkpoints import manifest
 from jaxllm.checkpoints.manifest import saved_steps
+from jaxllm.devices import hosts
 from jaxllm.training import arrays, saver, store
 from jaxllm.training.metrics import MetricsLog
 from tests.support.checkpoints import edit_json, write_llama

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxllm.hardware import Hardware
-from jaxllm.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
-from jaxllm.shapes import PLAIN, RING_AXES, Layout, Lora, Storage, block_layouts, parameter_layouts, ring_shape
+from jaxllm.devices.hardware import Hardware
+from jaxllm.devices.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
+from jaxllm.devices.ring_shape import RING_AXES, ring_shape
 from jaxllm.spec import BlockSpec, ModelSpec, VisionSpec
+from jaxllm.spec.lora import Lora
+from jaxllm.spec.parameter import Parameter
+from jaxllm.spec.storage import PLAIN, Storage
 
 USABLE = 0.95  # of a device's memory; the rest is for a step's activations and the compiled programs
 ONE_DEVICE: Sizes = dict.fromkeys(MESH_AXES, 1)
@@ -26,14 +29,14 @@ class Workload:
     remat: bool = True
     storage: Storage = PLAIN
 
-    def weight_bytes(self, sizes: Sizes, layout: Layout) -> int:
-        """Of one parameter, on one device."""
-        if self.storage.int8_weights and layout.quantizes:
-            return shard_items(sizes, *layout) + 4 * shard_items(sizes, *layout.scales)
-        return self.itemsize * shard_items(sizes, *layout)
+    def weight_bytes(self, sizes: Sizes, parameter: Parameter) -> int:
+        """The bytes of one parameter that each device holds."""
+        if self.storage.int8_weights and parameter.quantizes:
+            return _items(sizes, parameter) + 4 * _items(sizes, parameter.scales)
+        return self.itemsize * _items(sizes, parameter)
 
     def head_bytes(self, dim: int) -> int:
-        """Of one head's key and value at one position."""
+        """The bytes of one head's key and value at one position."""
         return 2 * (dim + 4 if self.storage.int8_cache else dim * self.itemsize)
 
 
@@ -77,13 +80,13 @@ def weights_read(spec: ModelSpec) -> float:
 
 
 def weight_bytes_read(spec: ModelSpec, work: Workload, tokens: int, sizes: Sizes = ONE_DEVICE) -> float:
-    """By one device in a step of that many tokens, with routing taken as even."""
+    """The bytes of weights that one device reads in a step of that many tokens, with routing taken as even."""
     gathered = {**sizes, "fsdp": 1}
     return sum(work.weight_bytes(gathered, m) * n * (1 - (1 - share) ** tokens) for m, n, share in _matrices(spec))
 
 
 def attention_flops(spec: ModelSpec, length: int) -> int:
-    """Of the scores and the weighted values, for the token at position `length - 1`."""
+    """The FLOPs of the scores and the weighted values, for the token at position `length - 1`."""
     layers = ((stack.block.attention, len(stack.layers)) for stack in spec.stacks)
     return sum(4 * layer.heads * layer.head_dim * layer.keys_seen(length) * count for layer, count in layers)
 
@@ -93,7 +96,7 @@ def decode_flops(spec: ModelSpec, length: int) -> int:
 
 
 def prefill_flops(spec: ModelSpec, length: int) -> int:
-    """Of a whole prompt, of which only the last token meets the head."""
+    """The FLOPs of a whole prompt, of which only the last token meets the head."""
     head = 2 * (spec.head_rows or spec.vocab_size) * spec.dim
     return round(length * (_forward_flops(spec, length) - head) + head)
 
@@ -110,8 +113,8 @@ def cache_bytes_read(spec: ModelSpec, work: Workload) -> int:
 
 
 def held_bytes(spec: ModelSpec | VisionSpec, sizes: Sizes, work: Workload) -> int:
-    """Of the weights, on each device."""
-    return sum(work.weight_bytes(sizes, layout) for layout in parameter_layouts(spec).values())
+    """The bytes of the weights that each device holds."""
+    return sum(work.weight_bytes(sizes, parameter) for parameter in spec.parameters.values())
 
 
 def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1) -> Memory:
@@ -158,28 +161,33 @@ def _forward_flops(spec: ModelSpec, length: int) -> float:
     return flops
 
 
+def _items(sizes: Sizes, parameter: Parameter) -> int:
+    return shard_items(sizes, parameter.shape, parameter.axes)
+
+
 def _held(spec: ModelSpec, sizes: Sizes) -> int:
-    return sum(shard_items(sizes, *layout) for layout in parameter_layouts(spec).values())
+    return sum(_items(sizes, parameter) for parameter in spec.parameters.values())
 
 
 def _trained(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:
-    return sum(shard_items(sizes, *x) for x in work.lora.layouts(spec).values()) if work.lora else _held(spec, sizes)
+    if not work.lora:
+        return _held(spec, sizes)
+    return sum(_items(sizes, factor) for factor in work.lora.parameters(spec).values())
 
 
 def _rows(sizes: Sizes, work: Workload) -> int:
     return work.batch_size // shard_count(sizes, "batch", work.batch_size)
 
 
-def _matrices(spec: ModelSpec) -> Iterator[tuple[Layout, int, float]]:
+def _matrices(spec: ModelSpec) -> Iterator[tuple[Parameter, int, float]]:
     """Each matrix of a step, the layers that have one, and the share of it that one token uses."""
-    layouts = parameter_layouts(spec)
-    yield layouts.get("head", layouts["embedding"]), 1, 1.0
+    yield spec.parameters.get("head", spec.parameters["embedding"]), 1, 1.0
     for block, layers in spec.stacks:
-        for layout in block_layouts(block, spec.dim).values():
-            if block.experts and "experts" in layout.axes:
-                yield layout, len(layers), block.experts.active / block.experts.count
-            elif layout.is_matrix:
-                yield layout, len(layers), 1.0
+        for parameter in block.parameters(spec.dim).values():
+            if block.experts and "experts" in parameter.axes:
+                yield parameter, len(layers), block.experts.active / block.experts.count
+            elif parameter.kind == "matrix":
+                yield parameter, len(layers), 1.0
 
 
 def _activation_bytes(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:

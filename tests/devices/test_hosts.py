@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import jaxllm
-from jaxllm.recipe import Recipe
 from jaxllm.training.job import Job
 from jaxllm.training.loop import train
+from jaxllm.training.recipe import Recipe
 from tests.support.checkpoints import read_tensors, write_seeing_gemma
 from tests.support.models import assert_close, load, refused
 from tests.support.server import client_of
@@ -32,7 +32,7 @@ def started(*commands, total=2, swapped=False):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     options = {"env": os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     joining = ["--coordinator", address, "--num-processes", total, "--process-id"]
-    python = [sys.executable, *([Path(__file__).parent / "support/swapped.py"] if swapped else [])]
+    python = [sys.executable, *([Path(__file__).parents[1] / "support/swapped.py"] if swapped else [])]
     arguments = ([*python, *map(str, (*command, *joining, n))] for n, command in enumerate(commands))
     processes = [subprocess.Popen(each, text=True, stdin=subprocess.DEVNULL, **options) for each in arguments]
     try:
@@ -71,7 +71,7 @@ def test_they_generate_what_one_device_does(plamo, expected, tmp_path, mesh, con
 
 @pytest.mark.exhaustive
 def test_the_pod_script(plamo, expected):
-    script = Path(__file__).parents[1] / "experiments" / "pod_inference.py"
+    script = Path(__file__).parents[2] / "experiments" / "pod_inference.py"
     second, first = run(*[[script, plamo, *PROMPTS[:2], "--new-tokens", 8]] * 2, swapped=True)
     assert (first[2], second[2]) == (0, 0), first[1] + second[1]
     for prompt, completion in zip(PROMPTS[:2], expected, strict=False):
@@ -111,7 +111,8 @@ def test_the_command_line_converts_once(plamo, tmp_path):
 def test_they_save_a_run_with_a_tower_and_both_hear_of_a_fault_on_one(tmp_path):
     script = """
 import shutil, sys, dataclasses, jax, jaxllm, optax
-from jaxllm import hosts, training
+from jaxllm.devices import hosts
+from jaxllm import training
 from jaxllm.training import arrays, saver
 jaxllm.init_hosts(sys.argv[4], int(sys.argv[6]), int(sys.argv[8]))
 run, state = sys.argv[2], training.init_state(jaxllm.load(sys.argv[1], mesh="fsdp=2,tp=2"), optax.adam(1))

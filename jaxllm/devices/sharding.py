@@ -12,7 +12,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
-from jaxllm.mesh_rules import MESH_AXES, Axes, Sizes, mesh_axes
+from jaxllm.devices.mesh_rules import MESH_AXES, Sizes, mesh_axes
+from jaxllm.spec.parameter import Axes
 
 
 def sharding_for(mesh: Mesh, shape: Sequence[int] = (), axes: Axes = ()) -> NamedSharding:

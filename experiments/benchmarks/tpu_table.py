@@ -5,7 +5,7 @@ import subprocess
 import sys
 from typing import Any
 
-from jaxllm.costs import USABLE
+from jaxllm.devices.costs import USABLE
 
 SLICES = ("v5e-8", "v5e-16", "v6e-4", "v6e-8", "v6e-32", "v5p-8", "tpu7x-8")
 INFERENCE = [*((hardware, 8, 8192) for hardware in SLICES), ("v6e-8", 1, 262144)]

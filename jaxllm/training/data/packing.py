@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.errors import optional_import
-from jaxllm.training.examples import Example
+from jaxllm.training.data.examples import Example
 
 Row = list[Example]
 Arrays = dict[str, np.ndarray]

@@ -8,8 +8,8 @@ import jaxllm
 from jaxllm.analysis.compiling import lower_step, model_on_hardware
 from jaxllm.analysis.gpu_compile import compile_for_card
 from jaxllm.checkpoints.source import open_config
-from jaxllm.hardware import Hardware
-from jaxllm.shapes import Storage
+from jaxllm.devices.hardware import Hardware
+from jaxllm.spec.storage import Storage
 
 MAX_LENGTH = 8192
 CASES = [  # the preset, the cards, the batch, and how the weights are quantized

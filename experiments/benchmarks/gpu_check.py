@@ -1,4 +1,4 @@
-"""Checks and times one GPU in under 8 minutes, and downloads nothing: python experiments/gpu_check.py
+"""Checks and times one GPU in under 8 minutes, and downloads nothing: python experiments/benchmarks/gpu_check.py
 
 It tries the kernels against the portable path, and times PLaMo 3 31B and Gemma 4 26B-A4B with random weights. The peer
 is transformers' Gemma 3 at PLaMo's shapes, which needs a CUDA build of torch. Each case has a process of its own, so
@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 from peers import Run, transformers_run
 
-from jaxllm import costs
 from jaxllm.checkpoints.source import open_config
-from jaxllm.hardware import Hardware
+from jaxllm.devices import costs
+from jaxllm.devices.hardware import Hardware
 from jaxllm.spec import ModelSpec
 
 SECONDS, NEW_TOKENS = 465, 32
@@ -35,9 +35,9 @@ MOST_MS_A_TOKEN, LEAST_MFU, LEAST_EXPERT_RATE = 24, 0.55, 177
 def kernels_that_pass(spec: ModelSpec) -> dict[str, Any]:
     import jax
 
+    from jaxllm.devices.sharding import build_mesh
     from jaxllm.kernels.choose import preferred_backend
     from jaxllm.kernels.trials import checked_backend
-    from jaxllm.sharding import build_mesh
 
     warnings.filterwarnings("error", "Using a slower path")
     backend = checked_backend(preferred_backend(build_mesh({}, jax.devices())), spec, jax.numpy.bfloat16)

@@ -8,11 +8,10 @@ import jax
 import psutil
 from jax.sharding import Mesh
 
-from jaxllm.costs import USABLE, Memory, Workload, device_memory
+from jaxllm.devices.costs import USABLE, Memory, Workload, device_memory
+from jaxllm.devices.hardware import GIB
+from jaxllm.devices.mesh_rules import spell_sizes
 from jaxllm.errors import JaxLLMError
-from jaxllm.hardware import GIB
-from jaxllm.kernels.backend import Backend
-from jaxllm.mesh_rules import spell_sizes
 from jaxllm.spec import ModelSpec
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -31,30 +30,30 @@ def device_capacity(mesh: Mesh) -> float:
     return limit / len(devices)
 
 
-def room_left(models: Models, backend: Backend) -> float:
-    """Bytes that each device can still use once it holds them all."""
-    return USABLE * device_capacity(backend.mesh) - sum(_needed(models, backend))
+def room_left(models: Models, mesh: Mesh, lanes: int) -> float:
+    """Bytes that each device can still use once it holds the models. A cache pads its heads to `lanes`."""
+    return USABLE * device_capacity(mesh) - sum(_needed(models, mesh, lanes))
 
 
-def memory_fault(models: Models, backend: Backend, smaller_cache: str) -> JaxLLMError | None:
+def memory_fault(models: Models, mesh: Mesh, lanes: int, smaller_cache: str) -> JaxLLMError | None:
     """The refusal, if they do not fit together. `smaller_cache` is the advice to give when the weights alone would."""
-    needed, work = _needed(models, backend), models[0][1]
+    needed, work = _needed(models, mesh, lanes), models[0][1]
     dtype = "int8" if work.storage.int8_weights else "float32" if work.itemsize > 2 else "bfloat16"
-    if needed.fits(capacity := device_capacity(backend.mesh)):
+    if needed.fits(capacity := device_capacity(mesh)):
         return None
     advice = [smaller_cache] if Memory(needed.weights + needed.working).fits(capacity) else []
     advice.append("Use a mesh with more devices on tp or fsdp")
     if dtype != "int8":
         advice.append("Use dtype bfloat16" if dtype == "float32" else "Use quantize int8")
-    if backend.platform == "gpu":
+    if mesh.devices.flat[0].platform == "gpu":
         advice.append("Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, since JAX takes only 75% of a card by default")
     return JaxLLMError(
-        f"The model does not fit in memory: on mesh {spell_sizes(backend.mesh.shape)}, each device needs "
+        f"The model does not fit in memory: on mesh {spell_sizes(mesh.shape)}, each device needs "
         f"{(needed.weights + needed.working) / GIB:.2f} GiB for {dtype} weights and {needed.cache / GIB:.2f} GiB for "
         f"the cache, and can use {USABLE * capacity / GIB:.2f} GiB. {'. '.join(advice)}. `jaxllm plan` shows what fits."
     )
 
 
-def _needed(models: Models, backend: Backend) -> Memory:
-    each = (device_memory(spec, backend.mesh.shape, work, backend.head_lanes) for spec, work in models)
+def _needed(models: Models, mesh: Mesh, lanes: int) -> Memory:
+    each = (device_memory(spec, mesh.shape, work, lanes) for spec, work in models)
     return Memory(*map(sum, zip(*each, strict=True)))

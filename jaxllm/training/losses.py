@@ -11,11 +11,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxllm.devices.mesh_rules import shard_count
+from jaxllm.devices.sharding import constrain, on_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.ring import Span
-from jaxllm.mesh_rules import shard_count
 from jaxllm.model.decoder import Decoder
-from jaxllm.sharding import constrain, on_mesh
 from jaxllm.training.batch import Batch, Given, checked_batch
 
 _CHUNK_LOGITS = 2**26  # on one device at a time

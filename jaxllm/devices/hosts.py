@@ -15,8 +15,8 @@ from typing import Any, NoReturn, TypeVar
 import jax
 from etils.epath import Path
 
+from jaxllm.devices.launchers import launched_task, on_tpu_pod, own_cards
 from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.launchers import launched_task, on_tpu_pod, own_cards
 
 Value = TypeVar("Value")
 HOST_TIMEOUT = 120

@@ -1,70 +1,16 @@
-"""A decoder described as data. Families write a spec; everything else only reads it."""
+"""A whole decoder or vision tower, described as data."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.limits import MAX_TOKENS
+from jaxllm.spec.parameter import NEAR_ONE, Parameters, embedding, matrix, vector, within
+from jaxllm.spec.parts import BlockSpec, NormSpec, norms
 
 DEFAULT_MAX_LENGTH = 4096
-Activation = Literal["silu", "gelu_tanh"]
-
-
-@dataclass(frozen=True)
-class RopeSpec:
-    """Lane j pairs with lane j + d/2 and turns by `frequencies[j]` radians a position."""
-
-    frequencies: tuple[float, ...] = field(repr=False, hash=False)
-    amplitude: float = 1.0  # multiplies cos and sin
-
-
-@dataclass(frozen=True)
-class NormSpec:
-    """An RMSNorm whose gain is `offset + weight`."""
-
-    epsilon: float
-    offset: float = 0.0
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rope: RopeSpec
-    window: int | None = None  # keys that a query sees, its own included; None is global
-    qk_norm: NormSpec | None = None
-    value_norm_epsilon: float | None = None  # of an RMSNorm without a gain
-    values_from_keys: bool = False  # no V projection: V is the K projection, before its norm and RoPE
-    two_way: bool = False  # whether the tokens of one image see each other
-
-    def keys_seen(self, length: int) -> int:
-        """By the last of `length` tokens."""
-        return min(self.window or length, length)
-
-
-@dataclass(frozen=True)
-class ExpertsSpec:
-    """Experts that run beside the dense MLP. Each token goes to `active` of them."""
-
-    count: int
-    active: int
-    width: int
-    norm: NormSpec
-
-
-@dataclass(frozen=True)
-class BlockSpec:
-    attention: AttentionSpec
-    mlp_dim: int
-    pre_attention_norm: NormSpec
-    pre_mlp_norm: NormSpec
-    post_attention_norm: NormSpec | None = None
-    post_mlp_norm: NormSpec | None = None
-    activation: Activation = "silu"
-    experts: ExpertsSpec | None = None
-    scaled: bool = False  # whether a stored scalar multiplies the block's output
 
 
 class Stack(NamedTuple):
@@ -97,6 +43,15 @@ class ModelSpec:
             *(Stack(block, range(i, i + 1)) for i, block in enumerate(self.tail, end)),
         )
 
+    @cached_property
+    def parameters(self) -> Parameters:
+        declared = {"embedding": embedding((self.vocab_size, self.dim), ("vocab", "embed"))}
+        declared |= _stacked_parameters(self.stacks, self.dim)
+        declared |= norms(self.dim, final_norm=self.final_norm)
+        if self.head_rows:
+            declared["head"] = embedding((self.head_rows, self.dim), ("vocab", "embed"))
+        return declared
+
     @property
     def layers(self) -> tuple[BlockSpec, ...]:
         return self.period * self.repeats + self.tail
@@ -127,7 +82,11 @@ class ModelSpec:
             local = block.attention.window is not None
             return replace(block, attention=replace(block.attention, window=window)) if local else block
 
-        return replace(self, period=tuple(map(changed, self.period)), tail=tuple(map(changed, self.tail)))
+        return self.with_blocks(changed)
+
+    def with_blocks(self, change: Callable[[BlockSpec], BlockSpec]) -> "ModelSpec":
+        """The spec with `change` applied to every layer."""
+        return replace(self, period=tuple(map(change, self.period)), tail=tuple(map(change, self.tail)))
 
 
 class Markers(NamedTuple):
@@ -156,6 +115,33 @@ class VisionSpec:
     @property
     def stacks(self) -> tuple[Stack, ...]:
         return (Stack(self.block, range(self.layers)),)
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        declared = _stacked_parameters(self.stacks, self.dim)
+        declared["patches"] = matrix((self.dim, 3 * self.patch**2), ("embed", None))
+        declared["positions"] = embedding((2, self.positions, self.dim), (None, None, "embed"))
+        if self.standardized:
+            declared["centre"] = vector(self.dim, "constant", NEAR_ONE)
+            declared["gain"] = vector(self.dim, "constant", NEAR_ONE)
+        declared["projection"] = matrix((self.output_dim, self.dim), (None, "embed"))
+        return declared
+
+
+def _stacked_parameters(stacks: tuple[Stack, ...], dim: int) -> Parameters:
+    declared: Parameters = {}
+    for place, (block, layers) in enumerate(stacks):
+        stacked = {path: parameter.stacked(len(layers)) for path, parameter in block.parameters(dim).items()}
+        declared |= within(f"blocks.{place}", stacked)
+    return declared
+
+
+def split_path(path: str) -> tuple[int | None, str]:
+    """Splits `blocks.3.mlp.gate` into its stack, 3, and `mlp.gate`. A path outside the layers has no stack."""
+    if not path.startswith("blocks."):
+        return None, path
+    _, place, name = path.split(".", 2)
+    return int(place), name
 
 
 def split_into_periods(

@@ -5,10 +5,10 @@ from jax.sharding import PartitionSpec
 
 import jaxllm
 from jaxllm.analysis.reference import run_reference
-from jaxllm.costs import Workload
+from jaxllm.devices.costs import Workload
+from jaxllm.devices.mesh_rules import spell_sizes
+from jaxllm.devices.meshes import candidate_meshes
 from jaxllm.families import describe
-from jaxllm.inference.placement import candidate_meshes
-from jaxllm.mesh_rules import spell_sizes
 from tests.support.checkpoints import LLAMA, PLAMO, random_ids, write_plamo
 from tests.support.models import assert_close, load, refused, with_kernels
 

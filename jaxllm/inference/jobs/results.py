@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from checkpoints_convert.parsing import parse_json
-from jaxllm.cli.prompts import RESULT_KEYS, Record
 from jaxllm.errors import JaxLLMError
+from jaxllm.inference.jobs.prompts import RESULT_KEYS, Record
 
 if TYPE_CHECKING:
     from jaxllm.checkpoints.source import Source

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import jaxllm
-from jaxllm import hosts
-from jaxllm.launchers import on_tpu_pod
+from jaxllm.devices import hosts
+from jaxllm.devices.launchers import on_tpu_pod
 from tests.support.models import refused
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "SLURM_GPUS_ON_NODE": "8"}

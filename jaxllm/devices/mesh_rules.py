@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.spec import AttentionSpec, ModelSpec
+from jaxllm.spec.parameter import Axes
 
 MESH_AXES = ("dp", "fsdp", "tp")
 
@@ -21,7 +22,6 @@ RULES: dict[str | None, tuple[str, ...]] = {
     None: (),
 }
 
-Axes = tuple[str | None, ...]  # of the last dimensions of an array; those before them, such as a stack's, stay whole
 Sizes = Mapping[str, int]  # of all three mesh axes
 
 

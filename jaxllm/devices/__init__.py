@@ -1,0 +1,1 @@
+"""What runs where: chips, meshes, sharding, costs, memory and hosts."""

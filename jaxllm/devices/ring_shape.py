@@ -1,0 +1,23 @@
+"""The shape of a ring, which is the KV cache of one stack of layers. It needs no JAX, so that `plan` can use it."""
+
+from jaxllm.devices.mesh_rules import Sizes, stored_kv_heads
+from jaxllm.spec import Stack
+
+RING_AXES = (None, "batch", "heads", None, None)  # an int8 ring's scales have all but the last
+TPU_LANES = 128
+
+
+def ring_shape(stack: Stack, sizes: Sizes, batch_size: int, max_length: int, lanes: int, slack: int) -> tuple[int, ...]:
+    """A stack's keys have this shape, and so do its values. Heads are padded to a multiple of `lanes`."""
+    layer = stack.block.attention
+    heads = stored_kv_heads(layer, sizes)
+    capacity = ring_capacity(min(layer.keys_seen(max_length) + slack, max_length))
+    return len(stack.layers), batch_size, heads, capacity, layer.head_dim + -layer.head_dim % lanes
+
+
+def ring_capacity(keys: int) -> int:
+    """Rounds `keys` up to whole attention tiles: 2048 stays, and 2049, which does not tile, becomes 2304."""
+    if keys <= 128:
+        return keys
+    block = min(max(128, 2 ** (keys.bit_length() - 4)), 1024)
+    return -(-keys // block) * block

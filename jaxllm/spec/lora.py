@@ -1,0 +1,87 @@
+"""LoRA adapters, described as data. Training makes them, checkpoints merge them, and `plan` counts them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from jaxllm.errors import JaxLLMError, brief, positive_int
+from jaxllm.limits import MAX_LORA_RANK
+from jaxllm.spec.models import ModelSpec, split_path
+from jaxllm.spec.parameter import ZEROS, Parameter, Parameters, Uniform
+
+LORA_A, LORA_B = ".lora_a", ".lora_b"
+
+
+class Adapted(NamedTuple):
+    """A stack of matrices that has adapters."""
+
+    matrix: Parameter
+    entries: list[int]  # the places in the stack that have one
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Adapters that add `alpha / rank * b @ a` to each of a layer's matrices whose name matches one of `targets`.
+
+    `alpha` is twice the rank by default. `layers` holds the numbers of the layers to adapt, which by default are all.
+    """
+
+    rank: int = 16
+    alpha: float | None = None
+    targets: tuple[str, ...] = ("attention.*", "mlp.*")
+    layers: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        positive_int("LoRA's rank", self.rank, MAX_LORA_RANK)
+        object.__setattr__(self, "targets", (self.targets,) if isinstance(self.targets, str) else tuple(self.targets))
+        if not self.targets or (self.alpha is not None and not self.alpha > 0):
+            raise JaxLLMError("LoRA needs at least one target, and an alpha above 0.")
+        if self.layers is not None:
+            object.__setattr__(self, "layers", _layer_numbers(self.layers))
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
+
+    def entries(self, layers: range) -> list[int]:
+        """The places of the adapted layers in a stack that holds `layers`."""
+        return [place for place, layer in enumerate(layers) if self.layers is None or layer in self.layers]
+
+    def adapted(self, spec: ModelSpec, declared: Parameters | None = None) -> dict[str, Adapted]:
+        """The matrices that get adapters, by path. `declared` holds an edited model's parameters."""
+        if self.layers and self.layers[-1] >= len(spec.layers):
+            raise JaxLLMError(f"LoRA names layer {self.layers[-1]}, and the model has 0 to {len(spec.layers) - 1}.")
+        names, adapted = [], {}
+        for path, parameter in (spec.parameters if declared is None else declared).items():
+            place, name = split_path(path)
+            if place is None or parameter.kind != "matrix" or parameter.indexed:
+                continue
+            if entries := self.entries(spec.stacks[place].layers):
+                names.append(name)
+                if any(fnmatchcase(name, target) for target in self.targets):
+                    adapted[path] = Adapted(parameter, entries)
+        for target in self.targets:
+            if not any(fnmatchcase(name, target) for name in names):
+                known = ", ".join(dict.fromkeys(names))
+                raise JaxLLMError(f"The LoRA target {target!r} matches no matrix. These can be adapted: {known}.")
+        return adapted
+
+    def parameters(self, spec: ModelSpec, declared: Parameters | None = None) -> Parameters:
+        """The two factors of each adapter. `b` starts at zero, so the model starts unchanged."""
+        factors = {}
+        for path, (matrix, entries) in self.adapted(spec, declared).items():
+            _, outputs, inputs = matrix.shape
+            output_axis, input_axis = matrix.axes
+            a_init = Uniform(0.0, inputs**-0.5)
+            factors[path + LORA_A] = Parameter((len(entries), self.rank, inputs), (None, input_axis), "matrix", a_init)
+            factors[path + LORA_B] = Parameter((len(entries), outputs, self.rank), (output_axis, None), "matrix", ZEROS)
+        return factors
+
+
+def _layer_numbers(given: object) -> tuple[int, ...]:
+    numbers: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+    if not numbers or any(isinstance(x, bool) or not isinstance(x, Integral) or int(x) < 0 for x in numbers):
+        raise JaxLLMError(f"LoRA's layers must be one or more layer numbers, counted from 0, not {brief(given)}.")
+    return tuple(sorted({int(number) for number in numbers}))

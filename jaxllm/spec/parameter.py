@@ -1,0 +1,62 @@
+"""The one declaration of a parameter.
+
+Loading, sharding, initialisation, quantization, weight decay, Muon, freezing and LoRA all read it.
+"""
+
+from typing import Literal, NamedTuple
+
+# An embedding has a row for each token or position, so the head is one too. A constant is never trained.
+Kind = Literal["matrix", "embedding", "gain", "bias", "constant"]
+# These are the logical axes of an array's last dimensions. Dimensions before them, such as a stack's, stay whole.
+Axes = tuple[str | None, ...]
+
+
+class Uniform(NamedTuple):
+    """An initialiser. It draws each value from `centre - radius` to `centre + radius`."""
+
+    centre: float
+    radius: float
+
+
+ZEROS = Uniform(0.0, 0.0)
+ONES = Uniform(1.0, 0.0)
+NEAR_ONE = Uniform(1.0, 0.2)  # random gains vary, so that a test notices one that is left out
+
+
+class Parameter(NamedTuple):
+    """A matrix has the shape [outputs, inputs], as PyTorch stores it."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    kind: Kind
+    init: Uniform
+    quantizes: bool = False  # whether an int8 model holds it as int8
+    indexed: bool = False  # whether its kernel takes the whole stack, and reads only what it needs of one layer
+
+    @property
+    def scales(self) -> "Parameter":
+        """The scales that go with its int8 form. There is one for each output."""
+        return Parameter(self.shape[:-1], self.axes[:-1], "constant", ONES)
+
+    def stacked(self, layers: int) -> "Parameter":
+        return self._replace(shape=(layers, *self.shape))
+
+
+Parameters = dict[str, Parameter]  # by paths such as `blocks.0.mlp.gate`, which are those of the model's attributes
+
+
+def matrix(shape: tuple[int, ...], axes: Axes, *, quantizes: bool = True, indexed: bool = False) -> Parameter:
+    """Its random values keep the variance of their input."""
+    return Parameter(shape, axes, "matrix", Uniform(0.0, (3 / shape[-1]) ** 0.5), quantizes, indexed)
+
+
+def embedding(shape: tuple[int, ...], axes: Axes) -> Parameter:
+    return matrix(shape, axes)._replace(kind="embedding")
+
+
+def vector(length: int, kind: Kind, init: Uniform) -> Parameter:
+    return Parameter((length,), (None,), kind, init)
+
+
+def within(module: str, parameters: Parameters) -> Parameters:
+    return {f"{module}.{path}": parameter for path, parameter in parameters.items()}
