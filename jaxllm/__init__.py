@@ -7,35 +7,72 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.lazy import find_export
 
 if TYPE_CHECKING:
-    from jaxllm.api import LanguageModel, load, load_tokenizer, random_model
+    from jaxllm.api import load, load_tokenizer, random_model
     from jaxllm.checkpoints.convert import convert, export
     from jaxllm.devices.hosts import init_hosts
     from jaxllm.inference.functional import decode, init_cache, prefill
     from jaxllm.inference.request import Completion, Scores
+    from jaxllm.kernels.backend import Backend
+    from jaxllm.kernels.ring import Ring
+    from jaxllm.language_model import LanguageModel
+    from jaxllm.model.attention import Attention
+    from jaxllm.model.block import Block
+    from jaxllm.model.cache import Cache
+    from jaxllm.model.context import Context
+    from jaxllm.model.decoder import Decoder
+    from jaxllm.model.layer import Layer
+    from jaxllm.model.mlp import MLP
+    from jaxllm.model.norm import RMSNorm
+    from jaxllm.model.part import linear
+    from jaxllm.text.tokenizer import Tokenizer
 
 __all__ = [
+    "MLP",
+    "Attention",
+    "Backend",
+    "Block",
+    "Cache",
     "Completion",
+    "Context",
+    "Decoder",
     "JaxLLMError",
     "LanguageModel",
+    "Layer",
+    "RMSNorm",
+    "Ring",
     "Scores",
+    "Tokenizer",
     "convert",
     "decode",
     "export",
     "init_cache",
     "init_hosts",
+    "linear",
     "load",
     "load_tokenizer",
     "prefill",
     "random_model",
 ]
 
-# Imported on first use, so that `jaxllm --help` does not wait for JAX.
 _EXPORTS = {
-    "api": ("LanguageModel", "load", "load_tokenizer", "random_model"),
+    "api": ("load", "load_tokenizer", "random_model"),
     "checkpoints.convert": ("convert", "export"),
     "devices.hosts": ("init_hosts",),
     "inference.functional": ("decode", "init_cache", "prefill"),
     "inference.request": ("Completion", "Scores"),
+    "kernels.backend": ("Backend",),
+    "kernels.ring": ("Ring",),
+    "language_model": ("LanguageModel",),
+    "model.attention": ("Attention",),
+    "model.block": ("Block",),
+    "model.cache": ("Cache",),
+    "model.context": ("Context",),
+    "model.decoder": ("Decoder",),
+    "model.layer": ("Layer",),
+    "model.mlp": ("MLP",),
+    "model.norm": ("RMSNorm",),
+    "model.part": ("linear",),
+    "text.tokenizer": ("Tokenizer",),
 }
 
 

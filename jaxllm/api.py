@@ -1,139 +1,33 @@
-"""`load`, and the object that it returns."""
+"""Making a LanguageModel, from a checkpoint or with random weights."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, overload
+from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
 
-from jaxllm.checkpoints.fill import fill_from, fill_randomly
+from checkpoints_convert.paths import as_path
+from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.source import Location, Origin, find_folder, open_config, open_source
 from jaxllm.devices import hosts
-from jaxllm.devices.sharding import on_mesh, sharding_for, to_ambient_mesh
+from jaxllm.devices.sharding import on_mesh
 from jaxllm.errors import JaxLLMError, blaming
+from jaxllm.families.description import Description
+from jaxllm.families.overrides import check_unread_keys, overridden
+from jaxllm.families.presets import is_preset
+from jaxllm.files import read_json
 from jaxllm.inference.compile_cache import enable_compile_cache
 from jaxllm.inference.drafting import LOOKUP, checked_draft_tokens
-from jaxllm.inference.engine import Engine
+from jaxllm.inference.engines import EngineFactory
 from jaxllm.inference.intake import Intake
 from jaxllm.inference.placement import Placement, Wanted, place
-from jaxllm.inference.request import Completion, Scores
 from jaxllm.inference.seeing import Eyes
-from jaxllm.inference.token_ids import check_vocabulary, integer_array
-from jaxllm.media.parts import listed_media
-from jaxllm.model.decoder import Decoder
+from jaxllm.language_model import LanguageModel
+from jaxllm.model.initialisation import fill_randomly
 from jaxllm.spec.storage import Storage
-from jaxllm.text.chat_template import Messages
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
-
-Prompt = str | Sequence[int]
-
-_logits = jax.jit(Decoder.__call__)
-_block_outputs = jax.jit(lambda model, tokens, pictures: model.forward(tokens, pictures=pictures).block_outputs)
-
-
-class LanguageModel:
-    """A model on its devices, with its tokenizer and engine. `load` and `random_model` make one."""
-
-    def __init__(self, placement: Placement, origin: Origin, intake: Intake, guesses: int) -> None:
-        self._model, self.max_batch_size, self.max_length = placement.models[0], placement.slots, placement.max_length
-        self.tokenizer, self._origin = intake.tokenizer, origin
-        self._intake = replace(intake, max_length=self.max_length)
-        self._eyes = Eyes(self._model, origin, placement.room)
-        self._engine = Engine(placement, self._intake, self._eyes, guesses)
-
-    @property
-    def model(self) -> Decoder:
-        """The NNX module, for `prefill` and `decode`."""
-        return self._model
-
-    @property
-    def mesh(self) -> Mesh:
-        return self._model.backend.mesh
-
-    def logits(
-        self, token_ids: Int[Any, "batch time"], *, images: Any = None, videos: Any = None
-    ) -> Float[Array, "batch time vocab"]:
-        """In float32, at every position, without a cache. Rows that pictures make unequal are padded on the right."""
-        return self._run(_logits, token_ids, images, videos)
-
-    def block_outputs(
-        self, token_ids: Int[Any, "batch time"], *, images: Any = None, videos: Any = None
-    ) -> Float[Array, "layers batch time dim"]:
-        """The residual stream after each layer."""
-        return self._run(_block_outputs, token_ids, images, videos)
-
-    @overload
-    def score(self, texts: Prompt) -> Scores: ...  # type: ignore[overload-overlap]
-
-    @overload
-    def score(self, texts: Sequence[Prompt]) -> list[Scores]: ...
-
-    def score(self, texts: Any) -> Scores | list[Scores]:
-        """The log-probability of each token but the first, for one text or a list. The logits never exist whole."""
-        single = _is_one_prompt(texts)
-        listed = [texts] if single else list(texts)
-        requests = self._intake.prepare(listed, [{"max_new_tokens": 0, "logprobs": 1}] * len(listed), scored=True)
-        with self._engine.running(requests):
-            for request in requests:
-                self._engine.wait(request)
-        return requests[0].scores() if single else [request.scores() for request in requests]
-
-    @overload
-    def generate(self, prompts: Prompt, **options: Any) -> Completion: ...
-
-    @overload
-    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]: ...
-
-    def generate(self, prompts: Any, **options: Any) -> Completion | list[Completion]:
-        """One completion for one prompt, as text or ids, and a list for a list. Every prompt is checked first.
-
-        Besides the sampling options, it takes `images` and `videos`: for a list of prompts, a list with each one's own.
-        """
-        single = _is_one_prompt(prompts)
-        listed = [prompts] if single else list(prompts)
-        images, videos = (_for_each(len(listed), x, options.get(x), single=single) for x in ("images", "videos"))
-        own = [options | {"images": x, "videos": y} for x, y in zip(images, videos, strict=True)]
-        requests = self._intake.prepare(listed, own)
-        with self._engine.running(requests):
-            completions = [self._engine.wait(request) for request in requests]
-        return completions[0] if single else completions
-
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
-        """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its slot."""
-        self._intake.need_tokenizer()
-        requests = self._intake.prepare([prompt], [options])  # here, so that a bad prompt fails at the call
-
-        def pieces() -> Iterator[str]:
-            with self._engine.running(requests):
-                yield from self._engine.pieces(requests[0])
-
-        return pieces()
-
-    def chat(self, messages: Messages, *, images: Any = None, videos: Any = None, **options: Any) -> Completion:
-        """The assistant's next turn, through the checkpoint's chat template."""
-        ids, media = self._intake.chat_ids(messages, listed_media(images, videos))
-        return self.generate(ids, images=media["image"], videos=media["video"], **options)
-
-    def _run(self, program: Callable[..., Array], token_ids: Any, images: Any, videos: Any) -> Array:
-        ids, spec = integer_array(token_ids, "token_ids", ("batch", "time")), self._model.spec
-        check_vocabulary(ids, spec.vocab_size)
-        if ids.shape[1] > spec.context_length:
-            raise JaxLLMError(f"token_ids has {ids.shape[1]} tokens a row, and the context is {spec.context_length}.")
-        given = (_for_each(len(ids), name, x, single=False) for name, x in (("images", images), ("videos", videos)))
-        intake = replace(self._intake, max_length=spec.context_length)
-        rows = [intake.plain(row, listed_media(*own), replies=False) for row, *own in zip(ids, *given, strict=True)]
-        width = max(len(row.ids) for row in rows)
-        placed = [(at, *picture) for at, row in enumerate(rows) for picture in row.pictures]
-        with on_mesh(self.mesh):
-            padded = np.array([row.ids + [0] * (width - len(row.ids)) for row in rows], np.int32)
-            result = program(self._model, padded, self._eyes.see(placed, len(rows), width) if placed else None)
-            if hosts.count() > 1:  # so that every host can read it
-                result = jax.device_put(result, sharding_for(self.mesh))
-        return to_ambient_mesh(result)
 
 
 def load(
@@ -193,7 +87,7 @@ def load(
     with hosts.together():  # apart, so that a host that lacks a file is heard of before the others read theirs
         for model, own, each in zip(placement.models, weights, sources, strict=True):
             fill_from(model, own, each.description)
-    return LanguageModel(placement, opened.origin, intake, guesses)
+    return _assembled(placement, opened.origin, intake, guesses)
 
 
 def random_model(
@@ -212,14 +106,18 @@ def random_model(
     draft_tokens: int | None = None,
     prefix_cache_gib: float | None = None,
     image_tokens: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> LanguageModel:
-    """A model with random weights and no tokenizer, from a preset's name, a config, or a path or hub id of one."""
+    """A model with random weights and no tokenizer, from a preset's name, a config, or a path or hub id of one.
+
+    `overrides` changes the architecture. Each name is a key of the config, or a switch such as `qk_norm`.
+    """
     if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
         raise JaxLLMError(f"seed must be an integer from 0 to 2**32 - 1, not {seed!r}.")
     hosts.init_hosts()
     enable_compile_cache()
     with hosts.together():
-        description = open_config(config, window=window)
+        description = _described(config, overrides, window)
         origin = Origin(description, seed=int(seed))
         intake = Intake.of(origin, image_tokens=image_tokens)
         guesses = checked_draft_tokens(draft, draft_tokens)
@@ -239,7 +137,7 @@ def random_model(
     for model in placement.models:
         with on_mesh(model.backend.mesh):
             fill_randomly(model, seed)
-    return LanguageModel(placement, origin, intake, guesses)
+    return _assembled(placement, origin, intake, guesses)
 
 
 def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenizer:
@@ -249,25 +147,21 @@ def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenize
     return tokenizer
 
 
-def _for_each(prompts: int, name: str, given: Any, *, single: bool) -> list[Any]:
-    """Each prompt's images or videos. Those of a lone prompt need no list around them."""
-    if given is None:
-        return [None] * prompts
-    listed = isinstance(given, list | tuple)
-    if single or (prompts == 1 and not (listed and len(given) == 1)):
-        return [given]
-    if not listed or len(given) != prompts:
-        raise JaxLLMError(
-            f"{name} must be a list with an entry for each of the {prompts} prompts: one, a list or None."
-        )
-    return list(given)
+def _described(
+    config: Location | Mapping[str, Any], overrides: Mapping[str, Any] | None, window: int | None
+) -> Description:
+    description = open_config(config, window=window)
+    if isinstance(config, Mapping):
+        check_unread_keys(config, refuse_switches=True)
+    elif not is_preset(config) and as_path(config).is_file():
+        # A file gets only a warning, since a run that an earlier release began from it must still resume.
+        check_unread_keys(read_json(as_path(config)), refuse_switches=False)
+    return description if overrides is None else overridden(description, overrides, window)
 
 
-def _is_one_prompt(prompts: Any) -> bool:
-    if isinstance(prompts, str | bytes | Mapping):
-        return True
-    if hasattr(prompts, "ndim"):
-        return prompts.ndim < 2 and prompts.dtype.kind not in "OU"
-    if isinstance(prompts, Sequence):
-        return bool(prompts) and isinstance(prompts[0], Integral)
-    return not isinstance(prompts, Iterable)
+def _assembled(placement: Placement, origin: Origin, intake: Intake, guesses: int) -> LanguageModel:
+    model, *drafts = placement.models
+    origin.loaded.update({path: value for path, value in model.values().items() if isinstance(value, jax.Array)})
+    intake = replace(intake, max_length=placement.max_length)
+    eyes = Eyes(model, origin, placement.room)
+    return LanguageModel(model, origin, EngineFactory(placement._replace(models=drafts), intake, eyes, guesses))

@@ -7,10 +7,10 @@ import time
 
 import numpy as np
 
-from jaxllm.api import LanguageModel
 from jaxllm.devices import costs
 from jaxllm.devices.costs import Workload
 from jaxllm.kernels import rates
+from jaxllm.language_model import LanguageModel
 
 
 def timed_run(lm: LanguageModel, prompts: list[list[int]], new_tokens: int) -> dict[str, float]:

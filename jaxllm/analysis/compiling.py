@@ -26,7 +26,8 @@ from jaxllm.model.decoder import Decoder
 from jaxllm.spec import ModelSpec
 from jaxllm.spec.storage import PLAIN, Storage
 from jaxllm.training.batch import Batch
-from jaxllm.training.state import decay_mask, new_state
+from jaxllm.training.masks import decay_mask
+from jaxllm.training.state import new_state
 from jaxllm.training.step import make_step
 
 

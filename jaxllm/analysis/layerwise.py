@@ -107,7 +107,8 @@ def run_block(block: Decoder, x: Hidden, widths: Sequence[int] = (), lengths: Se
 @partial(jax.jit, donate_argnums=3)
 def _chunk(block: Decoder, x: Array, places: tuple[Array, Array, Array], rings: list[Ring]) -> tuple[Array, list[Ring]]:
     zeros = jnp.zeros(x.shape[:2], jnp.int32)
-    hidden, rings, _ = block.forward(zeros, Span(*places), rings, Pictures(x, zeros))  # x takes the embedding's place
+    # x takes the embedding's place.
+    hidden, rings, *_ = block.forward(zeros, Span(*places), rings, Pictures(x, zeros))
     return jax.lax.with_sharding_constraint(hidden, sharding_for(block.backend.mesh)), rings
 
 

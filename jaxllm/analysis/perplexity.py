@@ -10,7 +10,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.files import read_records
 
 if TYPE_CHECKING:
-    from jaxllm.api import LanguageModel
+    from jaxllm.language_model import LanguageModel
     from jaxllm.text.tokenizer import Tokenizer
 
 _AT_ONCE = 16  # windows

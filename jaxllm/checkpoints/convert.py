@@ -1,36 +1,62 @@
-"""Writing a checkpoint in the other format."""
+"""Writing a checkpoint, from one in the other format or from a loaded model."""
 
 import json
 import math
+import os
 import pathlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from etils.epath import Path
 
 from checkpoints_convert.contents import MANIFEST_FILE, MARKER, MODEL_FILE, checksum, names_in, parts_of
+from checkpoints_convert.mapping import Weights
 from checkpoints_convert.orbax_io import write_orbax
 from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.safetensors_io import SINGLE_FILE, write_safetensors
 from checkpoints_convert.staging import check_target, staged
 from jaxllm.checkpoints.manifest import Manifest, Original
+from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.quantized import Narrowed
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import side_files
-from jaxllm.checkpoints.source import Location, Source, open_by_config, with_stored_head
+from jaxllm.checkpoints.source import Location, Origin, Source, open_by_config, with_stored_head
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import parameter_count
 from jaxllm.errors import JaxLLMError
 from jaxllm.progress import progress_bar
 from jaxllm.spec.storage import Storage
 
+if TYPE_CHECKING:
+    from jaxllm.model.decoder import Decoder
+
 _STORED = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
+class Loaded(Protocol):
+    """What `load` returns."""
+
+    _origin: Origin
+
+    @property
+    def model(self) -> "Decoder": ...
+
+
+class _Job(NamedTuple):
+    kind: Literal["orbax", "safetensors"]
+    destination: Location
+    dtype: str | None
+    quantize: str | None
+    overwrite: bool
+    progress: bool
+
+
 def convert(
-    source: Location,
+    source: Location | Loaded,
     target: Location,
     *,
     revision: str | None = None,
@@ -41,14 +67,15 @@ def convert(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Writes `source` as an Orbax checkpoint at `target`, and returns that path. Without `dtype`, each is kept."""
-    return _write_once(
-        "orbax", partial(open_by_config, source, revision, window, base), target, dtype, quantize, overwrite, progress
-    )
+    """Writes `source` as an Orbax checkpoint at `target`, and returns that path.
+
+    `source` is what `load` takes or what it returns. Without `dtype`, each tensor keeps its own.
+    """
+    return _write_once(_Job("orbax", target, dtype, quantize, overwrite, progress), source, revision, window, base)
 
 
 def export(
-    source: Location,
+    source: Location | Loaded,
     target: Location,
     *,
     revision: str | None = None,
@@ -58,10 +85,8 @@ def export(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
-    """As `convert`, to a Hugging Face folder."""
-    return _write_once(
-        "safetensors", partial(open_by_config, source, revision, window, base), target, dtype, None, overwrite, progress
-    )
+    """Does what `convert` does, but writes a Hugging Face folder."""
+    return _write_once(_Job("safetensors", target, dtype, None, overwrite, progress), source, revision, window, base)
 
 
 def write_side_files(folder: Path, files: list[Path], manifest: Manifest, config: dict[str, Any]) -> None:
@@ -74,68 +99,120 @@ def write_side_files(folder: Path, files: list[Path], manifest: Manifest, config
     (folder / MARKER).write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _write_once(*arguments: Any) -> Path:
-    target = as_path(hosts.from_first(partial(_write, *arguments)))
+def _write_once(job: _Job, source: Any, revision: str | None, window: int | None, base: Location | None) -> Path:
+    if job.dtype is not None and job.dtype not in _STORED:
+        raise JaxLLMError(f"dtype must be one of {', '.join(_STORED)}, not {job.dtype!r}.")
+    Storage.of(job.quantize)
+    if hasattr(source, "_origin"):
+        if (revision, window, base) != (None, None, None):
+            raise JaxLLMError("revision, window and base apply to a checkpoint, and this model is already loaded.")
+        write = _writer_of_model(job, source.model, source._origin)
+    elif isinstance(source, str | os.PathLike):
+        write = partial(_write_checkpoint, job, partial(open_by_config, source, revision, window, base))
+    else:
+        raise JaxLLMError(
+            f"The source must be a folder, a hub id or a LanguageModel, not a {type(source).__name__}. "
+            "lm.with_weights makes a LanguageModel of a training state or a module."
+        )
+    target = as_path(hosts.from_first(write))
     if not (hosts.is_first() or hosts.sees(target / MARKER)):
         warnings.warn(f"Process 0 wrote {target}, but it is not visible on this host.", stacklevel=3)
     return target if in_bucket(target) else pathlib.Path(target)
 
 
-def _write(
-    kind: Literal["orbax", "safetensors"],
-    open_it: Callable[[], Source],
-    destination: Location,
-    dtype: str | None,
-    quantize: str | None,
-    overwrite: bool,
-    progress: bool,
-) -> str:
-    if dtype is not None and dtype not in _STORED:
-        raise JaxLLMError(f"dtype must be one of {', '.join(_STORED)}, not {dtype!r}.")
-    asked = Storage.of(quantize).int8_weights
-    with as_refusals(f"write {destination}"):
-        target, source = resolved(as_path(destination)), open_it()
-        for needed in (
-            resolved(source.folder),
-            source.base and source.base.name,
-            source.manifest.base and source.manifest.base.source,
-        ):
-            if f"{needed}/".startswith(f"{str(target).rstrip('/')}/"):
-                raise JaxLLMError(f"Writing {target} would replace the source, {needed}. Choose another path.")
-        files = side_files(source.folder)
-        arriving = {path.name for path in files if MODEL_FILE.fullmatch(path.name)}
-        # Before a long download.
-        check_target(target, arriving | ({SINGLE_FILE} if kind == "safetensors" else set()), overwrite=overwrite)
-        files = _sparing_namesakes(files, target)
-        source.download({target: _expected_bytes(source, "int8" if asked else dtype)})
+def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
+    with as_refusals(f"write {job.destination}"):
+        source = open_it()
+        target, files = _checked_target(job, source, side_files(source.folder))  # before a long download
+        source.download({target: _expected_bytes(source, job.quantize or job.dtype)})
         source = with_stored_head(source)
-        weights, config = source.open_weights(), source.description.portable_config
-        if dtype:
-            weights = weights.recast(_STORED[dtype])
-            config = config | {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
-        size = sum(info.nbytes for info in weights.tensors.values())
-        if int8 := asked or (kind == "orbax" and bool(source.manifest.quantize) and not dtype):
-            weights = Narrowed(weights, source.description)
-            size = sum(math.prod(leaf.shape) * weights.dtype(leaf).itemsize for leaf in weights.leaves)
-        manifest = Manifest(
-            format_version=2 if int8 else 1,
-            quantize="int8" if int8 else None,
-            weights=kind,
-            window=source.description.spec.window,
-            tensors=weights.tensors if kind == "orbax" else {},
-        )
-        if kind == "orbax" and not (int8 or dtype or source.step):
+        stays_int8 = job.kind == "orbax" and bool(source.manifest.quantize) and not job.dtype
+        int8, original = stays_int8 or bool(job.quantize), None
+        if job.kind == "orbax" and not (int8 or job.dtype or source.step):
             own = Original(source=source.name, revision=source.revision)
-            manifest.original = own if source.manifest.weights == "safetensors" else source.manifest.original
-        write, label = (write_orbax, "Converting") if kind == "orbax" else (write_safetensors, "Exporting")
-        with (
-            staged(target, size + sum(path.stat().length for path in files), overwrite=overwrite) as folder,
-            progress_bar(label, size, "bytes", shown=progress) as advance,
-        ):
-            write(weights, folder, advance)
-            with source.unchanged():
-                write_side_files(folder, files, manifest, config)
+            original = own if source.manifest.weights == "safetensors" else source.manifest.original
+        _write(job, target, source.open_weights(), source.origin, files, int8=int8, original=original)
     return str(target)
+
+
+def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[], str]:
+    from jaxllm.checkpoints import in_memory  # converting a checkpoint need not wait for Flax
+
+    in_memory.check_exportable(model, origin)
+    # Every host has to help with the copy, but a lone one can look at the target first.
+    copied = in_memory.host_copy(model) if hosts.count() > 1 else None
+
+    def write() -> str:
+        with as_refusals(f"write {job.destination}"):
+            target, files = _checked_target(job, origin.source, origin.side_files())
+            weights: Weights = in_memory.ModelWeights(copied or in_memory.host_copy(model), model, origin)
+            weights = weights.mapped_as(tensor_mapping(origin.description), "The model", {})
+            stored = "float32" if model.storage.int8_weights else model.dtype.name
+            config = _with_dtype(origin.description.portable_config, stored)
+            described = replace(origin, description=replace(origin.description, portable_config=config))
+            stays_int8 = job.kind == "orbax" and model.storage.int8_weights and not job.dtype
+            _write(job, target, weights, described, files, int8=stays_int8 or bool(job.quantize))
+        return str(target)
+
+    return write
+
+
+def _checked_target(job: _Job, source: Source | None, files: list[Path]) -> tuple[Path, list[Path]]:
+    """The target, if it may be written, and those of the side files that are to be copied there."""
+    target = resolved(as_path(job.destination))
+    for needed in _folders_read(source) if source else ():
+        if f"{needed}/".startswith(f"{str(target).rstrip('/')}/"):
+            raise JaxLLMError(f"Writing {target} would replace the source, {needed}. Choose another path.")
+    arriving = {path.name for path in files if MODEL_FILE.fullmatch(path.name)}
+    check_target(target, arriving | ({SINGLE_FILE} if job.kind == "safetensors" else set()), overwrite=job.overwrite)
+    return target, _sparing_namesakes(files, target)
+
+
+def _folders_read(source: Source) -> Iterator[object]:
+    yield resolved(source.folder)
+    if source.base:
+        yield source.base.name
+    if source.manifest.base:
+        yield source.manifest.base.source
+
+
+def _write(
+    job: _Job,
+    target: Path,
+    weights: Weights,
+    origin: Origin,
+    files: list[Path],
+    *,
+    int8: bool,
+    original: Original | None = None,
+) -> None:
+    description, config = origin.description, origin.description.portable_config
+    if job.dtype:
+        weights, config = weights.recast(_STORED[job.dtype]), _with_dtype(config, job.dtype)
+    size = sum(info.nbytes for info in weights.tensors.values())
+    if int8:
+        weights = Narrowed(weights, description)
+        size = sum(math.prod(leaf.shape) * weights.dtype(leaf).itemsize for leaf in weights.leaves)
+    manifest = Manifest(
+        format_version=2 if int8 else 1,
+        quantize="int8" if int8 else None,
+        weights=job.kind,
+        window=description.spec.window,
+        tensors=weights.tensors if job.kind == "orbax" else {},
+        original=original,
+    )
+    write, label = (write_orbax, "Converting") if job.kind == "orbax" else (write_safetensors, "Exporting")
+    with (
+        staged(target, size + sum(path.stat().length for path in files), overwrite=job.overwrite) as folder,
+        progress_bar(label, size, "bytes", shown=job.progress) as advance,
+    ):
+        write(weights, folder, advance)
+        with origin.source.unchanged() if origin.source else nullcontext():
+            write_side_files(folder, files, manifest, config)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    return config | {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
 
 
 def _sparing_namesakes(files: list[Path], target: Path) -> list[Path]:
@@ -148,7 +225,7 @@ def _sparing_namesakes(files: list[Path], target: Path) -> list[Path]:
 
 
 def _expected_bytes(source: Source, dtype: str | None) -> int:
-    """From the config alone, for before the weights are here."""
+    """The size that the config alone implies, which is all there is before the weights are downloaded."""
     config = source.description.portable_config
     stored = dtype or config.get("dtype") or config.get("torch_dtype")
     return parameter_count(source.description.spec) * (1 if stored == "int8" else 4 if stored == "float32" else 2)

@@ -1,25 +1,19 @@
 """Giving a placed model its values. Each goes straight to its shards, and is never whole on one device."""
 
-import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array
 
-from checkpoints_convert.blocks import Shape
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
 from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
 from jaxllm.checkpoints.quantized import Narrowed, stored_leaves
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.kernels.int8 import Quantized, quantized
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.parameters import named_parameters
 from jaxllm.model.vision import VisionTower
@@ -28,10 +22,13 @@ _READERS = 4  # the host holds one shard for each
 Bounds = tuple[tuple[int, ...], ...]
 
 
-def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any) -> None:
-    """From a Description or a Tower. The model's layers may be stacked otherwise than the checkpoint's."""
+def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, only: str | None = None) -> None:
+    """Reads the weights that a Description or a Tower names, or `only` the one at that path.
+
+    The model's layers may be stacked otherwise than the checkpoint's.
+    """
     description, parameters = replace(description, spec=model.spec), named_parameters(model)
-    leaves = tensor_mapping(description)
+    leaves = [leaf for leaf in tensor_mapping(description) if only in (None, leaf.path.removeprefix(PREFIX))]
     paths = [leaf.path.removeprefix(PREFIX) for leaf in leaves]
     empties, structure = jax.tree.flatten([parameters[path].get_value() for path in paths])
     if model.storage.int8_weights:
@@ -59,34 +56,3 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any) 
     )
     for path, value in zip(paths, jax.tree.unflatten(structure, arrays), strict=True):
         parameters[path].set_value(value)
-
-
-def fill_randomly(model: Decoder | VisionTower, seed: int) -> None:
-    """Values that depend on the seed, not on mesh or stacking. Gains vary too, or a missing one would not show."""
-    for path, parameter in named_parameters(model).items():
-        layout = model.spec.parameters[path]
-        centre, radius = layout.init
-        names = [path]
-        if path.startswith("blocks."):
-            _, place, name = path.split(".", 2)
-            names = [f"{layer}.{name}" for layer in model.spec.stacks[int(place)].layers]
-        entropy = np.array([[seed, zlib.crc32(name.encode())] for name in names], np.uint32)
-        shardings = jax.tree.map(lambda empty: empty.sharding, parameter.get_value())
-        parameter.set_value(_uniform(entropy, centre, radius, layout.shape, model.dtype, shardings))
-
-
-@partial(jax.jit, static_argnums=(3, 4, 5))
-def _uniform(
-    entropy: UInt32[Array, "layers 2"],
-    centre: float,
-    radius: float,
-    shape: Shape,
-    dtype: jnp.dtype,
-    shardings: NamedSharding | Quantized,
-) -> Float[Array, "..."] | Quantized:
-    keys, part = jax.random.wrap_key_data(entropy, impl="threefry2x32"), (shape[0] // len(entropy), *shape[1:])
-    values = jax.vmap(lambda key: jax.random.uniform(key, part, jnp.float32, centre - radius, centre + radius))(keys)
-    values = values.reshape(shape).astype(dtype)
-    return jax.lax.with_sharding_constraint(
-        quantized(values) if isinstance(shardings, Quantized) else values, shardings
-    )

@@ -12,7 +12,9 @@ from jaxllm.errors import JaxLLMError, validated
 from jaxllm.files import read_json
 from jaxllm.spec.lora import Lora
 
-FORMAT_VERSION = 2  # the newest that is read. Only a quantized checkpoint needs it, so others are written as 1.
+# This is the newest version that is read. A folder is written in the oldest version that can hold it: 2 if it is
+# quantized, 3 if it is a run of an edited model or of adapters on chosen layers, and otherwise 1.
+FORMAT_VERSION = 3
 STEPS_FOLDER, STATE_ITEM, CARRIED_FOLDER = "checkpoints", "state", "carried"  # within a run
 
 
@@ -42,6 +44,7 @@ class Manifest(BaseModel):
     original: Original | None = None  # if the weights are its own, bit for bit
     lora: Lora | None = None
     base: Base | None = None
+    edits: list[str] | None = None  # of a run: how its model differs from what config.json and `base` describe
     run_id: str | None = None  # tells one run from another
     recipe: dict[str, Any] = {}  # what must not change when `jaxllm train` resumes it
 
@@ -54,7 +57,7 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def step_folder(run: Path, step: int | str | None) -> Path:
-    """Of that step, or of the last."""
+    """The folder of that step, or of the last."""
     if not (steps := saved_steps(run)):
         raise JaxLLMError(f"{run} is a training run that has not saved a step yet.")
     if step is not None and str(step) not in map(str, steps):

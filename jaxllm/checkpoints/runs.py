@@ -9,7 +9,7 @@ from checkpoints_convert.mapping import Weights
 from checkpoints_convert.zarr_io import open_array, read_part
 from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
 from jaxllm.families.description import Description
-from jaxllm.spec.lora import LORA_A, LORA_B, Lora
+from jaxllm.spec.lora import LORA_A, LORA_B, Adapted, Lora
 
 _WIDE = np.dtype(np.float32)
 
@@ -18,14 +18,19 @@ class MergedWeights(Weights):
     """`base`, with `scale * b @ a` added as each block is read. The sums are float32, so nothing is rounded away."""
 
     def __init__(self, base: Weights, description: Description, lora: Lora, folder: Path) -> None:
-        layouts, leaves = lora.parameters(description.spec), tensor_mapping(description)
-        shapes = {folder / (PREFIX + path): layout.shape for path, layout in layouts.items()}
-        factors = {path.name: read_part(open_array(path, shape), path) for path, shape in shapes.items()}
+        def read_factor(path: str, adapted: Adapted) -> np.ndarray:
+            """A layer without an adapter gets zeros."""
+            shape, place = declared[path].shape, folder / (PREFIX + path)
+            whole = np.zeros((adapted.matrix.shape[0], *shape[1:]), _WIDE)
+            whole[adapted.entries] = read_part(open_array(place, shape), place)
+            return whole
+
+        declared, leaves = lora.parameters(description.spec), tensor_mapping(description)
+        by_path = {leaf.path.removeprefix(PREFIX): leaf for leaf in leaves}
         self.base, self.scale = base, lora.scale
         self.factors = {
-            leaf: (factors[leaf.path + LORA_A], factors[leaf.path + LORA_B])
-            for leaf in leaves
-            if leaf.path + LORA_A in factors
+            by_path[path]: (read_factor(path + LORA_A, adapted), read_factor(path + LORA_B, adapted))
+            for path, adapted in lora.adapted(description.spec).items()
         }
         wide = {name: TensorInfo("F32", base.tensors[name].shape) for leaf in self.factors for name in leaf.tensors}
         tensors = base.tensors | wide

@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from etils.epath import Path
 
+from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.paths import as_path, resolved
 from checkpoints_convert.watch import Guard, watch
@@ -188,9 +190,21 @@ class Origin:
     source: Source | None = None  # None for random weights
     folder: Path | None = None  # of its tokenizer
     seed: int = 0  # of random weights
+    # The arrays as they were loaded, for as long as a model holds them. They show which weights are still the source's.
+    loaded: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
 
     def side_files(self) -> list[Path]:
         return side_files(self.folder, SIDE_FILES if self.source else TOKENIZER_FILES) if self.folder else []
+
+    def carried_weights(self) -> "Weights | None":
+        """The source's tensors that are no part of the text model, such as a vision tower's."""
+        from checkpoints_convert.mapping import tensor_shapes
+
+        if not self.source:
+            return None
+        weights, mapped = self.source.open_weights(), tensor_shapes(tensor_mapping(self.description))
+        # A spare copy of a tied head would no longer equal the embedding.
+        return weights.only(weights.tensors.keys() - mapped.keys() - {self.description.model_tensors["head"]})
 
     def side_json(self, name: str) -> dict[str, Any]:
         return read_json(self.source.folder / name, optional=True) if self.source else {}
@@ -207,6 +221,11 @@ def open_source(
 def open_by_config(source: Location, revision: str | None, window: int | None, base: Location | None) -> Source:
     """The first half of `open_source`, which downloads no weights."""
     opened = _open(*find_folder(source, revision, READ_FOR_MODEL), window)
+    if edits := opened.manifest.edits:
+        raise JaxLLMError(
+            f"{source} is a run of an edited model ({some_of(edits)}), which no config can describe, so it cannot be "
+            "loaded or exported. Make the same edits, and then use training.restore and lm.with_weights."
+        )
     if base is not None and not opened.adapter:
         raise JaxLLMError(f"base is for adapters, and {source} holds none.")
     with as_refusals(f"read {source}"):

@@ -13,7 +13,7 @@ from jaxllm.cli.process import join_hosts, note
 from jaxllm.errors import JaxLLMError, positive_int
 
 if TYPE_CHECKING:
-    from jaxllm.api import LanguageModel
+    from jaxllm.language_model import LanguageModel
 
 _COLUMNS = {
     "Batch": "{batch_size}",

@@ -33,6 +33,7 @@ class Description:
     why_blind: str = "this model takes only text"  # if it has none
     prefers_stored_head: bool = True  # whether a stored head is used though the config ties it, as in transformers
     quantize: str | None = None  # how the checkpoint stores its weights
+    switched: tuple[str, ...] = ()  # names the overrides that make the spec differ from what the config says
 
 
 class DecoderConfig(BaseModel, protected_namespaces=(), allow_inf_nan=False):

@@ -8,7 +8,7 @@ from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.inference.drafting import look_up
 from jaxllm.inference.intake import Intake
 from jaxllm.inference.placement import Placement
-from jaxllm.inference.runner import Program, Results, Runner
+from jaxllm.inference.runner import Library, Program, Results, Runner
 from jaxllm.inference.scheduler import Step
 from jaxllm.inference.seeing import Eyes
 from jaxllm.inference.step_shapes import Shape, StepShapes
@@ -17,7 +17,7 @@ from jaxllm.kernels.ring import Extent
 
 
 class Dispatcher:
-    def __init__(self, placement: Placement, intake: Intake, eyes: Eyes, guesses: int) -> None:
+    def __init__(self, placement: Placement, intake: Intake, eyes: Eyes, guesses: int, library: Library) -> None:
         """`guesses` is how many a step checks. They come from the placement's second model, or else by lookup."""
         (model, *drafts), slots, max_length, spare_rows, _ = placement
         self.rows, self.reuses = slots + (spare_rows or 0), spare_rows is not None
@@ -28,9 +28,10 @@ class Dispatcher:
         self.shapes = StepShapes.of(model.backend, slots // self.groups, max_length, guesses, largest_picture)
         size = intake.tokenizer.vocab_size if intake.tokenizer else model.spec.vocab_size
         vocabulary = Vocabulary(size, intake.defaults.suppressed_ids, intake.defaults.stop_ids)
-        self._runner, self._eyes = Runner(model, self.rows, max_length, vocabulary), eyes
+        self._runner, self._eyes = Runner(model, self.rows, max_length, vocabulary, library), eyes
         # A draft never rests at a stop id, which may be a wrong guess.
-        self._drafters = [Runner(x, self.rows, max_length, replace(vocabulary, stop=frozenset())) for x in drafts]
+        unstopped = replace(vocabulary, stop=frozenset())
+        self._drafters = [Runner(draft, self.rows, max_length, unstopped, library) for draft in drafts]
 
     @property
     def local_rings(self) -> list[tuple[int, int]]:

@@ -15,7 +15,7 @@ from jaxllm.inference.intake import Intake
 from jaxllm.inference.placement import Placement
 from jaxllm.inference.prefixes import Rows
 from jaxllm.inference.request import Completion, Request, Scored
-from jaxllm.inference.runner import Results
+from jaxllm.inference.runner import Library, Results
 from jaxllm.inference.sampling import Sampled
 from jaxllm.inference.scheduler import Scheduler, Step
 from jaxllm.inference.seeing import Eyes
@@ -39,10 +39,10 @@ class Statistics:
 class Engine:
     """Has no thread of its own: whoever waits for a request calls `step`, which advances all of them."""
 
-    def __init__(self, placement: Placement, intake: Intake, eyes: Eyes, guesses: int) -> None:
+    def __init__(self, placement: Placement, intake: Intake, eyes: Eyes, guesses: int, library: Library) -> None:
         self.intake, self.statistics, self._mesh = intake, Statistics(), placement.models[0].backend.mesh
         self.spare_rows = placement.spare_rows
-        self._dispatcher = own = Dispatcher(placement, intake, eyes, guesses)
+        self._dispatcher = own = Dispatcher(placement, intake, eyes, guesses, library)
         rows = Rows(own.rows, own.groups, own.local_rings, reuse=own.reuses)
         self._scheduler = Scheduler(rows, own.shapes)
         self._in_flight: deque[tuple[Step, Results]] = deque()

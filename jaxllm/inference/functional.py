@@ -82,7 +82,7 @@ def run_chunk(
 ) -> tuple[Float[Array, "batch time dim"], list[Ring]]:
     """One forward pass, up to the head."""
     real = jnp.arange(tokens.shape[1]) < span.lengths[:, None]
-    hidden, rings, _ = model.forward(jnp.where(real, tokens, 0), span, rings, pictures)
+    hidden, rings, *_ = model.forward(jnp.where(real, tokens, 0), span, rings, pictures)
     return hidden, jax.tree.map(lambda x: constrain(x, model.backend.mesh, *RING_AXES[: x.ndim]), rings)
 
 
@@ -95,7 +95,7 @@ def last_position(hidden: Float[Array, "batch time dim"], span: Span) -> Float[A
 def _call(program: Callable[..., Any], model: Decoder, cache: Cache, *inputs: Any, **static: int) -> Any:
     mesh = model.backend.mesh
     # Only the outermost jit can give the compiler options.
-    nested = any(isinstance(x, jax.core.Tracer) for x in (model.final_norm.weight.get_value(), cache.lengths, *inputs))
+    nested = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((model.embedding, cache.lengths, inputs)))
     jitted = _jitted(program, () if nested else model.backend.compiler_options, tuple(static))
     with on_mesh(mesh):
         logits, cache = jitted(model, cache, *(to_mesh(x, mesh) for x in inputs), **static)

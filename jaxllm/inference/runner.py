@@ -1,6 +1,6 @@
 """The engine's side of the device: its state there, and the few compiled programs that advance it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
@@ -42,10 +42,16 @@ class Results(NamedTuple):
     guesses: int = 0  # that were checked
 
 
+# Compiled programs hold no weights, so runners of the same structure and shapes can share them.
+Library = dict[Hashable, dict[Program, Compiled]]
+
+
 class Runner:
     """Each method queues a step and returns at once."""
 
-    def __init__(self, model: Decoder, rows: int, max_length: int, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, model: Decoder, rows: int, max_length: int, vocabulary: Vocabulary, library: Library | None = None
+    ) -> None:
         self._model, self._vocabulary = model, vocabulary
         # Flattened once: doing it on every call costs as much as a small model's step.
         self._weights, self._structure = jax.tree.flatten(model)
@@ -55,7 +61,9 @@ class Runner:
             self._empty((rows,), jnp.int32),
         )
         self._state: Slots | None = None
-        self._programs: dict[Program, Compiled] = {}
+        shapes = tuple((weight.shape, weight.dtype, weight.sharding) for weight in self._weights)
+        signature = (self._structure, shapes, rows, max_length, vocabulary)
+        self._programs = {} if library is None else library.setdefault(signature, {})
 
     @property
     def local_rings(self) -> list[tuple[int, int]]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxllm.checkpoints.fill import fill_from, fill_randomly
+from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import Workload, held_bytes
@@ -20,6 +20,7 @@ from jaxllm.kernels.trials import checked_backend
 from jaxllm.media.images import Picture
 from jaxllm.model.cache import allocate, placeholder
 from jaxllm.model.decoder import Decoder, Pictures
+from jaxllm.model.initialisation import fill_randomly
 from jaxllm.model.vision import VisionTower
 
 Placed = tuple[int, int, Picture]  # its row, and its first column
@@ -28,7 +29,9 @@ Placed = tuple[int, int, Picture]  # its row, and its first column
 class Eyes:
     def __init__(self, model: Decoder, origin: Origin, room: float) -> None:
         """`room` is the bytes that each device has left."""
-        self._model, self._origin, self._room = model, origin, room
+        # The model itself is not kept, since other weights may take its place.
+        self._backend, self._dtype, self._dim = model.backend, model.dtype, model.spec.dim
+        self._origin, self._room = origin, room
         self._everywhere = sharding_for(model.backend.mesh)
         options: dict[str, Any] = {
             "out_shardings": self._everywhere,
@@ -40,17 +43,17 @@ class Eyes:
 
     @cached_property
     def tower(self) -> VisionTower:
-        described, source, model = self._origin.description.tower, self._origin.source, self._model
+        described, source = self._origin.description.tower, self._origin.source
         assert described
-        needed = held_bytes(described.spec, model.backend.mesh.shape, Workload(1, 1, model.dtype.itemsize))
+        needed = held_bytes(described.spec, self._backend.mesh.shape, Workload(1, 1, self._dtype.itemsize))
         with hosts.together():
             if needed > self._room:
                 raise JaxLLMError(
                     f"The vision tower does not fit in memory: each device needs {needed / GIB:.2f} GiB for it, and "
                     f"has {self._room / GIB:.2f} GiB left. Lower max_length or max_batch_size, or use more devices."
                 )
-        tower = VisionTower(described.spec, checked_backend(model.backend, described.spec, model.dtype), model.dtype)
-        with on_mesh(model.backend.mesh), hosts.together():
+        tower = VisionTower(described.spec, checked_backend(self._backend, described.spec, self._dtype), self._dtype)
+        with on_mesh(self._backend.mesh), hosts.together():
             if source:
                 fill_from(tower, source.open_weights(with_tower=True), described)
             else:
@@ -65,8 +68,8 @@ class Eyes:
         self._budgets |= budgets
 
     def see(self, placed: Sequence[Placed], rows: int, width: int) -> Pictures:
-        shape, ahead = (rows, width, self._model.spec.dim), np.full((rows, width), -1, np.int32)
-        embeddings = allocate(placeholder(shape, self._model.dtype, self._everywhere))
+        shape, ahead = (rows, width, self._dim), np.full((rows, width), -1, np.int32)
+        embeddings = allocate(placeholder(shape, self._dtype, self._everywhere))
         for row, start, picture in placed:
             spec = self.tower.spec
             tokens = self.encode(self.tower, *picture.patches(spec), np.int32(picture.tokens * spec.pool**2))

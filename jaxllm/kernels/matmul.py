@@ -14,11 +14,15 @@ from jaxllm.kernels.int8 import Quantized
 
 
 class LowRank(NamedTuple):
-    """The matrix `base + b @ a`, which is never formed."""
+    """The matrix `base + b @ a`, which a matmul never forms."""
 
     base: Float[Array, "outputs inputs"]
     a: Float[Array, "rank inputs"]
     b: Float[Array, "outputs rank"]
+
+    def merged(self) -> Float[Array, "outputs inputs"]:
+        """The matrix itself, in float32."""
+        return self.base.astype(jnp.float32) + jnp.matmul(self.b, self.a, precision=jax.lax.Precision.HIGHEST)
 
 
 class Layer(NamedTuple):
@@ -43,7 +47,8 @@ def linears(
 ) -> list[Float[Array, "*batch _"]]:
     """`linear` with several weights of one layer. The CPU kernel takes them in one call, and so prepares `x` once."""
     layers = [weight.values if isinstance(weight, Quantized) else weight for weight in weights]
-    if not (stacks := [layer.stack for layer in layers if isinstance(layer, Layer)]) or len(stacks) < len(layers):
+    stacks = [layer.stack for layer in layers if isinstance(layer, Layer)]
+    if len(stacks) < len(layers) or len({stack.dtype for stack in stacks}) > 1:
         return [linear(x, weight, backend) for weight in weights]
     pairs = zip(native.products(x, stacks, cast(Layer, layers[0]).index), weights, strict=True)
     return [(y * weight.scales if isinstance(weight, Quantized) else y).astype(x.dtype) for y, weight in pairs]

@@ -13,28 +13,33 @@ from jaxllm.kernels.matmul import linear, linears
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.context import Context
 from jaxllm.model.norm import optional_norm, unit_rms
-from jaxllm.model.parameters import declare
+from jaxllm.model.part import Part
 from jaxllm.spec import AttentionSpec
 
 
-class Attention(nnx.Module):
+class Attention(Part):
+    query: nnx.Param
+    key: nnx.Param
+    value: nnx.Param  # absent where the values come from the keys' matmul
+    output: nnx.Param
+
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec
-        self.query, self.key, self.output = declare(), declare(), declare()
-        if not spec.values_from_keys:
-            self.value = declare()
-        self.query_norm, self.key_norm = optional_norm(spec.qk_norm), optional_norm(spec.qk_norm)
+        self.query_norm = optional_norm(spec.qk_norm)
+        self.key_norm = optional_norm(spec.qk_norm)
 
     @jax.named_scope("attention")
     def __call__(
         self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context
     ) -> tuple[Float[Array, "batch time dim"], Ring | None]:
-        spec, backend, rotate = self.spec, context.backend, context.rotations[self.spec.rope]
-        weights = (self.query, self.key) if spec.values_from_keys else (self.query, self.key, self.value)
+        spec, backend = self.spec, context.backend
+        weights = (self.query, self.key, self.value) if hasattr(self, "value") else (self.query, self.key)
         projected = linears(x, [weight.get_value() for weight in weights], backend)
         # Without the barrier the TPU compiler moves the split into heads onto the weights, and copies them.
         heads = [self._split_heads(y, backend) for y in jax.lax.optimization_barrier(projected)]
-        q, k, v = rotate(self.query_norm(heads[0])), rotate(self.key_norm(heads[1])), heads[-1]
+        q = context.rotate(self.query_norm(heads[0]))
+        k = context.rotate(self.key_norm(heads[1]))
+        v = heads[-1]
         if spec.value_norm_epsilon:
             v = unit_rms(v, spec.value_norm_epsilon).astype(v.dtype)
         copies = stored_kv_heads(spec, backend.mesh.shape) // spec.kv_heads

@@ -1,5 +1,6 @@
 """One decoder layer."""
 
+import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -9,11 +10,15 @@ from jaxllm.model.context import Context
 from jaxllm.model.experts import Experts
 from jaxllm.model.mlp import MLP
 from jaxllm.model.norm import RMSNorm, optional_norm
-from jaxllm.model.parameters import declare
+from jaxllm.model.part import Part
 from jaxllm.spec import BlockSpec
 
 
-class Block(nnx.Module):
+class Block(Part):
+    """Holds a stack of layers, along the first axis of each parameter. The scan calls it with one layer's slices."""
+
+    scale: nnx.Param  # only where the spec has one
+
     def __init__(self, spec: BlockSpec) -> None:
         self.spec = spec
         self.pre_attention_norm = RMSNorm(spec.pre_attention_norm)
@@ -25,8 +30,6 @@ class Block(nnx.Module):
             self.post_dense_norm = RMSNorm(spec.experts.norm)
             self.experts = Experts(spec.experts, spec.activation)
         self.post_mlp_norm = optional_norm(spec.post_mlp_norm)
-        if spec.scaled:
-            self.scale = declare()
 
     def __call__(
         self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context
@@ -34,7 +37,13 @@ class Block(nnx.Module):
         mixed, ring = self.attention(context.whole(self.pre_attention_norm(x)), ring, context)
         x = x + self.post_attention_norm(context.split(mixed))
         y = context.split(self.mlp(context.whole(self.pre_mlp_norm(x)), context.backend))
-        if self.spec.experts:
+        if hasattr(self, "experts"):
             y = self.post_dense_norm(y) + context.split(self.experts(context.whole(x), context))
         x = x + self.post_mlp_norm(y)
-        return x * self.scale.get_value().astype(x.dtype) if self.spec.scaled else x, ring
+        return self._scaled(x) if hasattr(self, "scale") else x, ring
+
+    def _scaled(self, x: Float[Array, "batch time dim"]) -> Float[Array, "batch time dim"]:
+        scale = self.scale.get_value().astype(x.dtype)
+        # Without a gradient, a constant also stays as it is under nnx.Optimizer, which trains every parameter.
+        is_constant = self.scale.get_metadata().get("kind") == "constant"
+        return x * (jax.lax.stop_gradient(scale) if is_constant else scale)

@@ -1,37 +1,40 @@
 """The whole model: embedding, a scan over the attention period, and the head."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import checkpoint_policies as policies
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.devices.sharding import constrain
+from jaxllm.errors import JaxLLMError
 from jaxllm.kernels import cpu_bfloat16
-from jaxllm.kernels.backend import COSTLY, Backend
+from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import in_place, linear
 from jaxllm.kernels.ring import Ring, Span
+from jaxllm.model.attachments import ActivationSizes, Provenance, StepSettings
 from jaxllm.model.block import Block
-from jaxllm.model.context import Context
+from jaxllm.model.context import Context, document_starts, whole_rows
+from jaxllm.model.layer import Layer
+from jaxllm.model.microbatches import forward_in_parts
 from jaxllm.model.norm import RMSNorm
-from jaxllm.model.parameters import declare, give_shapes, indexed_leaves, named_parameters
+from jaxllm.model.parameters import declare, named_arrays, value_of, with_values
+from jaxllm.model.part import Part
+from jaxllm.model.period import Forward, run_layers
 from jaxllm.model.rope import Rotation
-from jaxllm.model.scan import scan_stacks
+from jaxllm.model.soundness import USE_OVERRIDES, check_sound
 from jaxllm.spec import ModelSpec
+from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 
-_KEEP_PRODUCTS = policies.save_from_both_policies(
-    policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
-)
 _LONG_CHUNK = 256  # tokens; below it, a second collective costs more than splitting the norms saves
-Rings = list[Ring | None]
-Carry = tuple[Float[Array, "batch time dim"], Rings]
 
 
 class Pictures(NamedTuple):
@@ -41,49 +44,73 @@ class Pictures(NamedTuple):
     ahead: Int[Any, "batch time"]  # how many tokens of its picture follow each, or -1 for text
 
 
-class Forward(NamedTuple):
-    hidden: Float[Array, "batch time dim"]  # before the final norm
-    rings: list[Ring]
-    block_outputs: Float[Array, "layers batch time dim"]  # costs nothing under jit unless it is used
-
-
-class Decoder(nnx.Module):
+class Decoder(Part):
     """`blocks[i]` holds every layer of `spec.stacks[i]`, along the first axis of each of its parameters."""
 
+    embedding: nnx.Param
+    head: nnx.Param  # absent where the embedding serves as the head
+
     def __init__(self, spec: ModelSpec, backend: Backend, dtype: DTypeLike, storage: Storage = PLAIN) -> None:
-        self.spec, self.backend, self.storage = spec, backend, storage
-        self.embedding = declare()
+        self.spec = spec
+        self.backend = backend
+        self.storage = storage
+        self.int8_dtype = jnp.dtype(dtype) if storage.int8_weights else None  # what int8 weights are widened to
+        self.provenance = Provenance()
+        self.lora: Lora | None = None  # the adapters that its weights include
+        self.step_settings: StepSettings | None = None
         self.blocks = nnx.List([Block(block) for block, _ in spec.stacks])
         self.final_norm = RMSNorm(spec.final_norm)
-        if spec.head_rows:
-            self.head = declare()
-        give_shapes(self, spec.parameters, backend.mesh, dtype, int8=storage.int8_weights)
+        declare(self, spec.parameters, backend.mesh, dtype, int8=storage.int8_weights)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "__call__" in vars(cls):
+            raise JaxLLMError(
+                f"{cls.__name__} overrides __call__, which the loss and the engine never call. "
+                "Override embed or logits, or give the method another name."
+            )
+        super().__init_subclass__(**options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "spec" and "spec" in vars(self) and built_from(value) != built_from(self.spec):
+            raise JaxLLMError(f"Of a model's spec, only logit_cap and embedding_scale can be changed. {USE_OVERRIDES}")
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        """NNX would try to copy the devices too."""
+        return self.with_values(deepcopy(self.values(), memo))
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.final_norm.weight.get_value().dtype
+        """The dtype of the activations. Wider weights are narrowed as each matmul uses them."""
+        if self.step_settings:
+            return self.step_settings.dtype
+        return self.embedding.get_value().dtype if self.int8_dtype is None else self.int8_dtype
 
     def values(self) -> dict[str, Any]:
-        return {path: parameter.get_value() for path, parameter in named_parameters(self).items()}
+        """Every array of the model, by its path."""
+        return {path: value_of(node) for path, node in named_arrays(self).items()}
 
-    def head_values(self) -> dict[str, Any]:
-        """All that `logits` reads."""
-        values = self.values()
-        return {path: values[path] for path in ("final_norm.weight", "head" if self.spec.head_rows else "embedding")}
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy of this model, edits and all, that holds `values` at their paths and shares its other arrays."""
+        return with_values(self, values)
 
-    def with_values(self, values: Mapping[str, Any]) -> "Decoder":
-        """Another decoder like this one, which holds those values and no others."""
-        model = Decoder(self.spec, self.backend, self.dtype, self.storage)
-        parameters = named_parameters(model)
-        for path, value in values.items():
-            parameters[path].set_value(value)
-        return model
+    def layer(self, number: int) -> Layer:
+        """A read-only copy of that layer, which takes the residual stream before it and gives the one after it."""
+        check_sound(self)
+        return Layer.of(self, number)
 
     def __call__(
         self, tokens: Int[Array, "batch time"], pictures: Pictures | None = None
     ) -> Float[Array, "batch time vocab"]:
-        """Logits at every position, without a cache."""
+        """Gives the logits at every position, without a cache."""
         return self.logits(self.forward(tokens, pictures=pictures).hidden)
+
+    def hidden_states(
+        self, tokens: Int[Array, "batch time"], segment_ids: Int[Array, "batch time"] | None = None
+    ) -> Float[Array, "batch time dim"]:
+        """Gives the residual stream after the final norm. A run of equal `segment_ids` is one document."""
+        documents = None if segment_ids is None else document_starts(jnp.asarray(segment_ids))
+        return self.final_norm(self.forward(tokens, whole_rows(tokens.shape, documents)).hidden)
 
     def forward(
         self,
@@ -93,60 +120,28 @@ class Decoder(nnx.Module):
         pictures: Pictures | None = None,
         *,
         dtype: DTypeLike | None = None,
-        remat: bool = False,
+        remat: bool | None = None,
     ) -> Forward:
         """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew.
 
-        `dtype` is that of the arithmetic, if the weights are wider. A gradient keeps each layer's products or, with
-        `remat`, only its input.
+        `dtype` is that of the arithmetic. A gradient keeps each layer's matmuls or, with `remat`, only its input.
+        Both default to the settings of the training step that the model is in.
         """
-        batch, time = tokens.shape
-        if span is None:
-            rows = jnp.arange(batch, dtype=jnp.int32)
-            span = Span(rows, jnp.zeros_like(rows), jnp.full_like(rows, time))
-        if pictures:
-            span = span._replace(ahead=jnp.maximum(pictures.ahead, 0))
-        positions = span.starts[:, None] + jnp.arange(time)
-        if span.documents is not None:
-            positions -= span.documents
-        ropes = dict.fromkeys(block.attention.rope for block, _ in self.spec.stacks)
-        rotations = {rope: Rotation.at(positions, rope) for rope in ropes}
-        time_axis = "time" if rings and time >= _LONG_CHUNK and self.backend.mesh.shape["tp"] > 1 else None
-        context = partial(Context, self.backend, span, rotations, time_axis)
-
-        @partial(jax.checkpoint, policy=None if remat else _KEEP_PRODUCTS)
-        def run_block(block: Block, x: Array, ring: Ring | None, layer: Array) -> tuple[Array, Ring | None]:
-            return block(x, ring, context(layer))
-
-        # The blocks of a period are written out and the cache rides in the carry. A nested scan would copy
-        # the weights on every step, and a cache passed as scan inputs and outputs would be copied too.
-        def run_period(carry: Carry, blocks: list[Block], layer: Int[Array, ""]) -> tuple[Carry, Array]:
-            x, rings = carry
-            written, outputs = [], []
-            for block, ring in zip(blocks, rings, strict=True):
-                x, ring = run_block(block, x, ring, layer)
-                written.append(ring)
-                outputs.append(x)
-            return (x, written), jnp.stack(outputs)
-
-        x, blocks, length = (
-            self.embed(tokens, dtype or self.dtype, cached=bool(rings)),
-            list(self.blocks),
-            len(self.spec.period),
-        )
-        if pictures:
-            x = jnp.where(pictures.ahead[..., None] < 0, x, pictures.embeddings)
-        x = constrain(x, self.backend.mesh, "batch", time_axis, None)
-        held: Rings = list(rings) or [None] * len(blocks)
-        # Slicing out a layer's experts would read all of them. A gradient, or fsdp's gather, does so anyway.
-        unsliced = bool(rings) and self.backend.mesh.shape["fsdp"] == 1
-        outputs = []
-        for part in (slice(length), slice(length, None)):  # the period, then the tail
-            if blocks[part]:
-                whole = indexed_leaves(blocks[part], matrices=self.backend.products == "native") if unsliced else ()
-                (x, held[part]), stacked = scan_stacks(run_period, (x, held[part]), blocks[part], self.backend, whole)
-                outputs.append(stacked.reshape(-1, *x.shape))
-        return Forward(x, [ring for ring in held if ring is not None], jnp.concatenate(outputs))
+        check_sound(self)
+        settings = self.step_settings or StepSettings(self.dtype, remat=False)
+        remat = settings.remat if remat is None else remat
+        run = partial(_run, rings=rings, dtype=dtype or settings.dtype, remat=remat)
+        inputs = (tokens, span or whole_rows(tokens.shape), pictures)
+        if rings:
+            return run(self, *inputs)
+        if settings.accumulation > 1:
+            result = forward_in_parts(run, self, inputs, settings.accumulation)
+        else:
+            result = run(self, *inputs)
+        if settings.records_sizes:
+            earlier = self.activation_sizes.get_value() if hasattr(self, "activation_sizes") else ()
+            self.activation_sizes: ActivationSizes = ActivationSizes((*earlier, result.mean_squares))
+        return result
 
     @jax.named_scope("embed")
     def embed(
@@ -162,10 +157,46 @@ class Decoder(nnx.Module):
 
     @jax.named_scope("head")
     def logits(self, hidden: Float[Array, "batch time dim"], *, fast: bool = False) -> Float[Array, "batch time vocab"]:
-        """`fast` allows a kernel that has no gradient."""
-        weight = (self.head if self.spec.head_rows else self.embedding).get_value()
+        """Applies the final norm and the head. `fast` allows a kernel that has no gradient."""
+        weight = getattr(self, "head", self.embedding).get_value()
         weight = in_place(weight, self.backend) if fast else weight
         logits = linear(self.final_norm(hidden), weight, self.backend, jnp.float32)
         if cap := self.spec.logit_cap:
             logits = cap * jnp.tanh(logits / cap)
         return constrain(logits[..., : self.spec.vocab_size], self.backend.mesh, "batch", None, "vocab")
+
+
+def built_from(spec: ModelSpec) -> ModelSpec:
+    """The spec without the fields that the forward pass reads afresh, and that shape no module."""
+    return replace(spec, logit_cap=None, embedding_scale=1.0)
+
+
+def _run(
+    model: Decoder,
+    tokens: Int[Array, "batch time"],
+    span: Span,
+    pictures: Pictures | None,
+    *,
+    rings: Sequence[Ring],
+    dtype: DTypeLike,
+    remat: bool,
+) -> Forward:
+    (batch, time), spec, mesh = tokens.shape, model.spec, model.backend.mesh
+    if not rings:  # a part of a batch has its own row numbers
+        span = span._replace(rows=jnp.arange(batch, dtype=jnp.int32))
+    if pictures:
+        span = span._replace(ahead=jnp.maximum(pictures.ahead, 0))
+    positions = span.starts[:, None] + jnp.arange(time)
+    if span.documents is not None:
+        positions -= span.documents
+    ropes = [block.attention.rope for block, _ in spec.stacks]
+    rotations = {rope: Rotation.at(positions, rope) for rope in dict.fromkeys(ropes)}
+    time_axis = "time" if rings and time >= _LONG_CHUNK and mesh.shape["tp"] > 1 else None
+    contexts = [Context(model.backend, span, rotations[rope], time_axis, jnp.int32(0)) for rope in ropes]
+
+    x = model.embed(tokens, dtype, cached=bool(rings)).astype(dtype)
+    if pictures:
+        x = jnp.where(pictures.ahead[..., None] < 0, x, pictures.embeddings)
+    x = constrain(x, mesh, "batch", time_axis, None)
+    keeps_state = not (rings or model.step_settings)
+    return run_layers(list(model.blocks), contexts, len(spec.period), x, rings, remat=remat, keeps_state=keeps_state)

@@ -13,16 +13,23 @@ from jaxllm.kernels.matmul import Layer, linear
 from jaxllm.model.context import Context
 from jaxllm.model.mlp import gated
 from jaxllm.model.norm import RMSNorm
-from jaxllm.model.parameters import declare
+from jaxllm.model.part import Part
 from jaxllm.spec import Activation, ExpertsSpec
 
 
-class Experts(nnx.Module):
+class Experts(Part):
+    router: nnx.Param
+    scales: nnx.Param
+    gate: nnx.Param
+    up: nnx.Param
+    down: nnx.Param
+
     def __init__(self, spec: ExpertsSpec, activation: Activation) -> None:
-        self.spec, self.activation = spec, activation
-        self.router_norm, self.pre_norm, self.post_norm = (RMSNorm(spec.norm) for _ in range(3))
-        self.router, self.scales = declare(), declare()
-        self.gate, self.up, self.down = (declare(indexed=True) for _ in range(3))
+        self.spec = spec
+        self.activation = activation
+        self.router_norm = RMSNorm(spec.norm)
+        self.pre_norm = RMSNorm(spec.norm)
+        self.post_norm = RMSNorm(spec.norm)
 
     @jax.named_scope("experts")
     def __call__(self, x: Float[Array, "batch time dim"], context: Context) -> Float[Array, "batch time dim"]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxllm.devices.sharding import constrain
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import linear, linears
-from jaxllm.model.parameters import declare
+from jaxllm.model.part import Part
 from jaxllm.spec import Activation
 
 _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -21,13 +21,18 @@ _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 
 
 def gated(activation: Activation, gate: Float[Array, "*shape"], up: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return (_ACTIVATIONS[activation](gate.astype(jnp.float32)) * up).astype(up.dtype)
+    """A user may also have set the activation to a function of their own."""
+    function = activation if callable(activation) else _ACTIVATIONS[activation]
+    return (function(gate.astype(jnp.float32)) * up).astype(up.dtype)
 
 
-class MLP(nnx.Module):
+class MLP(Part):
+    gate: nnx.Param
+    up: nnx.Param
+    down: nnx.Param
+
     def __init__(self, activation: Activation) -> None:
         self.activation = activation
-        self.gate, self.up, self.down = declare(), declare(), declare()
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "batch time dim"], backend: Backend) -> Float[Array, "batch time dim"]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32
 
-from jaxllm.model.parameters import declare
+from jaxllm.model.part import Part
 from jaxllm.spec import NormSpec
 
 
@@ -14,10 +14,11 @@ def unit_rms(x: Float[Array, "*batch dim"], epsilon: float) -> Float32[Array, "*
     return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
 
 
-class RMSNorm(nnx.Module):
+class RMSNorm(Part):
+    weight: nnx.Param
+
     def __init__(self, spec: NormSpec) -> None:
         self.spec = spec
-        self.weight = declare()
 
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         # Folding the offset into the weight would lose bits in BF16, and move weight decay's target to 0.
@@ -25,7 +26,7 @@ class RMSNorm(nnx.Module):
         return (unit_rms(x, self.spec.epsilon) * gain).astype(x.dtype)
 
 
-class Identity(nnx.Module):
+class Identity(Part):
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         return x
 

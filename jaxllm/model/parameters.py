@@ -1,46 +1,152 @@
-"""Declaring a module's parameters, and finding them again. Their shapes are in `jaxllm.spec`."""
+"""Giving a module the parameters that a spec declares, and finding its arrays again by path."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.int8 import Quantized
-from jaxllm.spec.parameter import Parameter, Parameters
+from jaxllm.kernels.matmul import LowRank
+from jaxllm.model.part import is_stock
+from jaxllm.spec.parameter import ZEROS, Parameter, Parameters
+
+Module = TypeVar("Module", bound=nnx.Module)
 
 
-def declare(*, indexed: bool = False) -> nnx.Param:
-    """A parameter with no value yet.
+def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> None:
+    """Each parameter gets a shape, a dtype and a sharding, which is enough to compile. A loader gives it values."""
+    for path, parameter in declared.items():
+        metadata = {name: value for name, value in parameter._asdict().items() if name != "shape"}
+        value = without_values(parameter, mesh, dtype, int8=int8)
+        # NNX's own tools read out_sharding. NNX must not apply it, since there are no values to move yet.
+        variable = nnx.Param(value, out_sharding=partition(parameter, mesh), eager_sharding=False, **metadata)
+        setattr(*owner_and_name(module, path), variable)
 
-    An `indexed` one may reach its module still stacked, for a kernel that picks what it needs from the stack.
-    """
-    return nnx.Param(None, indexed=indexed)
+
+def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> Any:
+    if int8 and parameter.quantizes:
+        return Quantized(without_values(parameter, mesh, jnp.int8), without_values(parameter.scales, mesh, jnp.float32))
+    return jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=sharding_for(mesh, parameter.shape, parameter.axes))
 
 
-def give_shapes(module: nnx.Module, layouts: Parameters, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> None:
-    """A shape, a dtype and a sharding for each parameter, which is enough to compile. A loader fills them."""
+def partition(parameter: Parameter, mesh: Mesh) -> tuple[Any, ...]:
+    """The mesh axes that split each dimension."""
+    return tuple(sharding_for(mesh, parameter.shape, parameter.axes).spec)
 
-    def empty(layout: Parameter, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding_for(mesh, layout.shape, layout.axes))
 
-    for path, parameter in named_parameters(module).items():
-        if (layout := layouts[path]).quantizes and int8:
-            parameter.set_value(Quantized(empty(layout, jnp.int8), empty(layout.scales, jnp.float32)))
+def declaration(variable: nnx.Variable) -> Parameter:
+    """Reads a declaration back from the metadata, of which a user's own parameter may have only some."""
+    metadata = variable.get_metadata()
+    return Parameter(
+        shape=np.shape(main_array(variable.get_value())),
+        axes=tuple(metadata.get("axes", ())),
+        kind=metadata.get("kind", "other"),
+        init=metadata.get("init", ZEROS),
+        quantizes=metadata.get("quantizes", False),
+        indexed=metadata.get("indexed", False),
+    )
+
+
+def is_declared(node: object) -> bool:
+    """Whether it is a parameter that a spec declared, and not one that a user added."""
+    return isinstance(node, nnx.Param) and "init" in node.get_metadata()
+
+
+def main_array(value: Any) -> Any:
+    """The array that has the weight's shape, in an int8 weight or one with an adapter."""
+    return value[0] if isinstance(value, Quantized | LowRank) else value
+
+
+def sharding_of(node: Any, mesh: Mesh) -> NamedSharding:
+    """Where an array belongs: as its axes say, or else where the user put it on this mesh, or else on every device."""
+    array = main_array(value_of(node))
+    if isinstance(node, nnx.Variable) and "axes" in node.get_metadata():
+        return sharding_for(mesh, np.shape(array), declaration(node).axes)
+    own = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    if isinstance(own, NamedSharding) and own.mesh == mesh:
+        return own
+    return sharding_for(mesh, np.shape(array))
+
+
+def named_arrays(module: nnx.Module) -> dict[str, Any]:
+    """The module's own variables and bare arrays, by paths such as `blocks.0.mlp.gate`. A shared one appears once."""
+    return dict(_flattened(nnx.state(module), ""))
+
+
+def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """NNX's own flattening sorts the keys, and fails on those that nnx.capture adds to a list."""
+    for key, node in state.items():
+        if isinstance(node, nnx.State):
+            yield from _flattened(node, f"{prefix}{key}.")
         else:
-            parameter.set_value(empty(layout, dtype))
-
-
-def indexed_leaves(modules: Any, *, matrices: bool) -> list[bool]:
-    """Whether each leaf of a tree of stacked modules was declared `indexed` or, with `matrices`, is one."""
-    parameters = jax.tree.leaves(modules, is_leaf=lambda node: isinstance(node, nnx.Param))
-    return [x.indexed or (matrices and leaf.ndim == 3) for x in parameters for leaf in jax.tree.leaves(x)]
+            yield f"{prefix}{key}", node
 
 
 def named_parameters(module: nnx.Module) -> dict[str, nnx.Param]:
-    """The module's own parameter objects, by paths such as `blocks.0.mlp.gate`."""
-    nodes = nnx.iter_graph(module)
-    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Param)}
+    return {path: node for path, node in named_arrays(module).items() if isinstance(node, nnx.Param)}
+
+
+def value_of(node: Any) -> Any:
+    return node.get_value() if isinstance(node, nnx.Variable) else node
+
+
+def with_values(module: Module, values: Mapping[str, Any]) -> Module:
+    """A copy of the module, edits and all, that holds `values` at their paths and shares its other arrays."""
+    copy = nnx.clone(module)
+    for path, node in named_arrays(copy).items():
+        if path in values:
+            assign(copy, path, node, values[path])
+    return copy
+
+
+def assign(module: nnx.Module, path: str, old: Any, value: Any) -> None:
+    """Puts a value into the variable at a path, or in the place of the bare array there."""
+    if isinstance(old, nnx.Variable):
+        old.set_value(value)
+        return
+    owner, name = owner_and_name(module, path)
+    if isinstance(owner, list | nnx.List):
+        owner[int(name)] = value
+    elif isinstance(owner, dict):
+        owner[name] = value
+    else:
+        setattr(owner, name, value)
+
+
+def in_place_leaves(stacks: Any, *, matrices: bool) -> list[bool]:
+    """Whether each leaf of some stacked modules may reach its kernel unsliced: if it is `indexed`, or a matrix.
+
+    A user's module never gets such a leaf, since it expects plain arrays.
+    """
+
+    def is_leaf(node: object) -> bool:
+        return isinstance(node, nnx.Variable) or (isinstance(node, nnx.Module) and not is_stock(node))
+
+    flags = []
+    for node in jax.tree.leaves(stacks, is_leaf=is_leaf):
+        for leaf in jax.tree.leaves(node):
+            native = matrices and np.ndim(leaf) == 3 and leaf.dtype in (jnp.float32, jnp.bfloat16, jnp.int8)
+            flags.append(is_declared(node) and (node.indexed or native))
+    return flags
+
+
+def joined(path: Sequence[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+def owner_and_name(module: nnx.Module, path: str) -> tuple[Any, str]:
+    """The object that has the last attribute of a path, and that attribute's name."""
+    *steps, name = path.split(".")
+    owner: Any = module
+    for step in steps:
+        if isinstance(owner, Sequence | nnx.List):
+            owner = owner[int(step)]
+        else:
+            owner = owner[step] if isinstance(owner, dict) else getattr(owner, step)
+    return owner, name

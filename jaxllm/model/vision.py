@@ -15,7 +15,8 @@ from jaxllm.kernels.ring import Span
 from jaxllm.model.block import Block
 from jaxllm.model.context import Context
 from jaxllm.model.norm import unit_rms
-from jaxllm.model.parameters import declare, give_shapes, indexed_leaves
+from jaxllm.model.parameters import declare, in_place_leaves
+from jaxllm.model.part import Part
 from jaxllm.model.rope import Rotation
 from jaxllm.model.scan import scan_stacks
 from jaxllm.spec import VisionSpec
@@ -31,20 +32,26 @@ class GridRotation(NamedTuple):
         return jnp.concatenate([self.by_column(first), self.by_row(second)], axis=-1)
 
 
-class VisionTower(nnx.Module):
+class VisionTower(Part):
+    patches: nnx.Param
+    positions: nnx.Param
+    centre: nnx.Param  # this and the gain exist only where the spec is standardized
+    gain: nnx.Param
+    projection: nnx.Param
+
     def __init__(self, spec: VisionSpec, backend: Backend, dtype: DTypeLike) -> None:
-        self.spec, self.backend, self.dtype, self.storage = spec, backend, jnp.dtype(dtype), PLAIN
-        self.patches, self.positions, self.projection = declare(), declare(), declare()
+        self.spec = spec
+        self.backend = backend
+        self.dtype = jnp.dtype(dtype)
+        self.storage = PLAIN
         self.blocks = nnx.List([Block(spec.block)])
-        if spec.standardized:
-            self.centre, self.gain = declare(), declare()
-        give_shapes(self, spec.parameters, backend.mesh, dtype)
+        declare(self, spec.parameters, backend.mesh, dtype)
 
     @jax.named_scope("vision")
     def __call__(
         self, pixels: UInt8[Array, "patches values"], places: Int[Array, "patches 2"], count: Int[Array, ""]
     ) -> Float[Array, "tokens output_dim"]:
-        """Of one picture, whose first `count` patches are real. Those that pool into one token are neighbours."""
+        """Encodes one picture, whose first `count` patches are real. Those that pool into one token are neighbours."""
         return self.tokens(self.mix(self.blocks[0], self.embed(pixels, places), places, count))
 
     def embed(
@@ -62,12 +69,12 @@ class VisionTower(nnx.Module):
         backend, rope = self.backend, self.spec.block.attention.rope
         zero = jnp.zeros(1, jnp.int32)
         span = Span(zero, zero, count[None], ahead=jnp.maximum(count - 1 - jnp.arange(len(places)), 0)[None])
-        rotations = {rope: GridRotation(*(Rotation.at(place[None], rope) for place in places.T))}
+        rotate = GridRotation(*(Rotation.at(place[None], rope) for place in places.T))
 
         def run_block(x: Array, block: Block, layer: Int[Array, ""]) -> tuple[Array, None]:
-            return block(x, None, Context(backend, span, rotations, None, layer))[0], None
+            return block(x, None, Context(backend, span, rotate, None, layer))[0], None
 
-        whole = indexed_leaves(stack, matrices=backend.products == "native")
+        whole = in_place_leaves(stack, matrices=backend.products == "native")
         return scan_stacks(run_block, x, stack, backend, whole)[0]
 
     def tokens(self, x: Float[Array, "1 patches dim"]) -> Float[Array, "tokens output_dim"]:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import uvicorn
 
-from jaxllm.api import LanguageModel
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
+from jaxllm.language_model import LanguageModel
 from jaxllm.server.app import STALL_SECONDS, Service, Settings
 from jaxllm.server.worker import Worker
 

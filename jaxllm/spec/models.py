@@ -33,7 +33,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become c * tanh(logits / c)
 
-    @property
+    @cached_property
     def stacks(self) -> tuple[Stack, ...]:
         """One stack for each place in the period, then one of a single layer for each tail block."""
         step = len(self.period)
@@ -61,9 +61,18 @@ class ModelSpec:
         """The local layers' window, or None if every layer is global."""
         return next((s.block.attention.window for s in self.stacks if s.block.attention.window), None)
 
+    def place_of(self, layer: int) -> tuple[int, int]:
+        """The stack that holds a layer, and the layer's entry in it."""
+        place, stack = next((place, stack) for place, stack in enumerate(self.stacks) if layer in stack.layers)
+        return place, stack.layers.index(layer)
+
     def unstacked(self) -> "ModelSpec":
         """The same model as one long period, so that each layer has arrays of its own and nothing is scanned."""
         return replace(self, period=self.layers, repeats=1, tail=())
+
+    def stacked_like(self, other: "ModelSpec") -> "ModelSpec":
+        """This spec, with its layers in the stacks of another that has the same layers."""
+        return replace(self, period=other.period, repeats=other.repeats, tail=other.tail)
 
     def checked_length(self, max_length: int | None) -> int:
         """The `max_length` that was given, if the context allows it, or a modest default."""

@@ -6,7 +6,8 @@ Loading, sharding, initialisation, quantization, weight decay, Muon, freezing an
 from typing import Literal, NamedTuple
 
 # An embedding has a row for each token or position, so the head is one too. A constant is never trained.
-Kind = Literal["matrix", "embedding", "gain", "bias", "constant"]
+# A parameter that a user adds without a kind is "other": it is trained, but gets no weight decay and no Muon.
+Kind = Literal["matrix", "embedding", "gain", "bias", "constant", "other"]
 # These are the logical axes of an array's last dimensions. Dimensions before them, such as a stack's, stay whole.
 Axes = tuple[str | None, ...]
 

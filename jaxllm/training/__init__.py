@@ -6,29 +6,40 @@ from jaxllm.lazy import find_export
 
 if TYPE_CHECKING:
     from jaxllm.spec.lora import Lora
+    from jaxllm.training.by_layer import per_layer
     from jaxllm.training.losses import Teacher, loss
-    from jaxllm.training.state import TrainState, decay_mask, init_state, matrix_axes
-    from jaxllm.training.step import make_step
+    from jaxllm.training.masks import decay_mask, matrix_axes
+    from jaxllm.training.predictions import Predictions, map_predictions, token_logprobs
+    from jaxllm.training.state import TrainState, init_state
+    from jaxllm.training.step import Step, make_step
     from jaxllm.training.store import restore, save
 
 __all__ = [
     "Lora",
+    "Predictions",
+    "Step",
     "Teacher",
     "TrainState",
     "decay_mask",
     "init_state",
     "loss",
     "make_step",
+    "map_predictions",
     "matrix_axes",
+    "per_layer",
     "restore",
     "save",
+    "token_logprobs",
 ]
 
 _EXPORTS = {
     "spec.lora": ("Lora",),
+    "training.by_layer": ("per_layer",),
     "training.losses": ("Teacher", "loss"),
-    "training.state": ("TrainState", "decay_mask", "init_state", "matrix_axes"),
-    "training.step": ("make_step",),
+    "training.masks": ("decay_mask", "matrix_axes"),
+    "training.predictions": ("Predictions", "map_predictions", "token_logprobs"),
+    "training.state": ("TrainState", "init_state"),
+    "training.step": ("Step", "make_step"),
     "training.store": ("restore", "save"),
 }
 

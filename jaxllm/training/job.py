@@ -28,8 +28,9 @@ from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, byte_tokenizer_folder
 from jaxllm.training.data import packing
 from jaxllm.training.data.examples import Example, Reader
 from jaxllm.training.losses import Teacher
+from jaxllm.training.masks import decay_mask, matrix_axes
 from jaxllm.training.recipe import FREE_KEYS, SHOWN_EXAMPLES, Recipe
-from jaxllm.training.state import TrainState, decay_mask, init_state, matrix_axes
+from jaxllm.training.state import TrainState, init_state
 from jaxllm.training.step import Step, default_dtype, make_step
 from jaxllm.training.store import run_folder
 
@@ -58,7 +59,8 @@ class Job:
                 raise JaxLLMError(
                     f"LoRA needs a checkpoint as its base, and {recipe.model} is a config or a run. Export a run first."
                 )
-            lora = Lora(recipe.lora_rank, recipe.lora_alpha, tuple(recipe.lora_targets) or Lora.targets)
+            targets = tuple(recipe.lora_targets) or Lora.targets
+            lora = Lora(recipe.lora_rank, recipe.lora_alpha, targets, recipe.lora_layers or None)
             lora.parameters(spec)
         if (length := recipe.seq_length or min(_DEFAULT_LENGTH, spec.context_length)) > spec.context_length:
             raise JaxLLMError(f"seq_length is {length}, but the model's context is {spec.context_length} tokens.")
@@ -74,10 +76,11 @@ class Job:
             held, more = reader.read(recipe.validation_data)
             report += more
         rows, held_rows = (packing.packed(x, length) if recipe.pack else [[e] for e in x] for x in (examples, held))
-        tokens, targets = sum(len(e.ids) for e in examples), sum(int(e.trained.sum()) for e in examples)
+        tokens = sum(len(example.ids) for example in examples)
+        trained = sum(int(example.trained.sum()) for example in examples)
         report.append(
             f"Training on {len(examples):,} examples in {len(rows):,} rows of {length}: {tokens:,} tokens, of which "
-            f"{targets:,} are targets. Validating on {len(held):,} examples."
+            f"{trained:,} are targets. Validating on {len(held):,} examples."
         )
         if not origin.source:
             report.append(f"Starting from random weights, with the tokenizer of {recipe.tokenizer or 'UTF-8 bytes'}.")

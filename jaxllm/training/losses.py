@@ -8,19 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.devices.sharding import constrain, on_mesh
 from jaxllm.errors import JaxLLMError
-from jaxllm.kernels.ring import Span
+from jaxllm.model.changes import jit_keeping_changes, without_sown
 from jaxllm.model.decoder import Decoder
+from jaxllm.model.part import is_stock
+from jaxllm.model.stacking import shapes_of
+from jaxllm.spec import split_path
 from jaxllm.training.batch import Batch, Given, checked_batch
+from jaxllm.training.predictions import check_is_model, chunk_width, in_chunks, residual_stream, target_logprobs
 
-_CHUNK_LOGITS = 2**26  # on one device at a time
-_CHUNK_TOKENS = 512
 Head = dict[str, Array]
+Shared = tuple[dict[str, Any], "Teacher | None"]  # what every chunk reads, and has no gradient
 ChunkLoss = Callable[[Head, Float[Array, "batch chunk dim"], Any, Any], Float[Array, ""]]
 
 
@@ -42,57 +43,68 @@ class Teacher:
             raise JaxLLMError("The teacher must be on the student's mesh. Load it with mesh=lm.mesh.")
 
 
-def loss(model: Decoder, batch: Given, *, teacher: Teacher | None = None, remat: bool = True) -> Float[Array, ""]:
-    """The mean loss of the batch's targets, or 0 if it has none. It works under `jax.jit` and `jax.grad`."""
+def loss(
+    model: Decoder, batch: Given, *, teacher: Teacher | None = None, remat: bool | None = None
+) -> Float[Array, ""]:
+    """The mean loss of the batch's targets, or 0 if it has none. It works under `jax.jit` and `jax.grad`.
+
+    Inside a loss that you gave to `make_step`, the batch may have further keys, and `remat` defaults to the step's.
+    Elsewhere it defaults to True.
+    """
+    check_is_model(model)
     if teacher:
         teacher.check(model)
+    in_step = model.step_settings is not None
+    checked = checked_batch(batch, model.spec, other_keys=in_step)
     with on_mesh(model.backend.mesh):
-        return _mean_loss(model, checked_batch(batch, model.spec), teacher, remat)
+        return (_mean_loss if in_step else _jitted_mean_loss)(model, checked, teacher, remat)
 
 
-@partial(jax.jit, static_argnums=3)
-def _mean_loss(model: Decoder, batch: Batch, teacher: Teacher | None, remat: bool) -> Float[Array, ""]:
-    return summed_loss(model, batch, teacher, model.dtype, remat=remat) / jnp.maximum(batch.predicts.sum(), 1)
+def _mean_loss(model: Decoder, batch: Batch, teacher: Teacher | None, remat: bool | None) -> Float[Array, ""]:
+    return summed_loss(model, batch, teacher, remat) / batch.divisor
 
 
-def summed_loss(
-    model: Decoder, batch: Batch, teacher: Teacher | None, dtype: DTypeLike, *, remat: bool
-) -> Float[Array, ""]:
-    """`dtype` is that of the arithmetic. Wider weights are narrowed as each layer uses them."""
-    mesh, (rows, time) = model.backend.mesh, batch.input_ids.shape
-    batch = Batch(*(constrain(part, mesh, "batch", None) for part in batch))
-    numbers = jnp.arange(rows, dtype=jnp.int32)
-    span = Span(numbers, jnp.zeros_like(numbers), jnp.full_like(numbers, time), batch.documents)
-    hidden = model.forward(batch.input_ids, span, dtype=dtype, remat=remat).hidden
-    taught = teacher.model.forward(batch.input_ids, span).hidden if teacher else None
+_jitted_mean_loss = jit_keeping_changes(_mean_loss, static_argnums=3)
+
+
+def summed_loss(model: Decoder, batch: Batch, teacher: Teacher | None, remat: bool | None = None) -> Float[Array, ""]:
+    batch = Batch(*(constrain(part, model.backend.mesh, "batch", None) for part in batch))
+    hidden = residual_stream(model, batch, remat)
+    taught = residual_stream(without_sown(teacher.model), batch, remat=False) if teacher else None
 
     # Positions with a target go first, so that the head runs on few others.
-    vocab = model.spec.vocab_size // shard_count(mesh.shape, "vocab", model.spec.vocab_size)
-    tokens = min(_CHUNK_LOGITS // vocab, _CHUNK_TOKENS)
-    chunks = min(-(-time * rows // shard_count(mesh.shape, "batch", rows) // tokens), time)
-    width, order = -(-time // chunks), jnp.argsort(~batch.predicts, axis=1)
+    order = jnp.argsort(~batch.predicts, axis=1)
+    width = chunk_width(model, *batch.input_ids.shape)
 
-    def in_chunks(x: Array) -> Array:
-        x = jax.vmap(lambda row, own: row.at[own].get(unique_indices=True))(x, order)
-        x = jnp.pad(x, [(0, 0), (0, chunks * width - time), *[(0, 0)] * (x.ndim - 2)])
-        return x.reshape(rows, chunks, width, *x.shape[2:]).swapaxes(0, 1)
+    def targets_first(x: Array) -> Array:
+        return in_chunks(jax.vmap(lambda row, own: row.at[own].get(unique_indices=True))(x, order), width)
 
-    hidden, fixed = jax.tree.map(in_chunks, (hidden, (jnp.roll(batch.input_ids, -1, axis=1), batch.predicts, taught)))
+    following = jnp.roll(batch.input_ids, -1, axis=1)
+    hidden, fixed = jax.tree.map(targets_first, (hidden, (following, batch.predicts, taught)))
     needed = -(-batch.predicts.sum(axis=1).max() // width)
-    chunk_loss = partial(_chunk_loss, model.with_values({}))
-    return _sum_of_chunks(chunk_loss, model.head_values(), hidden, fixed, teacher, needed)
+    head, constants = _head_arrays(model)
+    return _sum_of_chunks(partial(_chunk_loss, shapes_of(model)), head, hidden, fixed, (constants, teacher), needed)
+
+
+def _head_arrays(model: Decoder) -> tuple[Head, dict[str, Any]]:
+    """All that `logits` may read: the arrays that have a gradient, and the others."""
+    values = {path: value for path, value in without_sown(model).values().items() if split_path(path)[0] is None}
+    if "head" in values and is_stock(model):  # its gradient would be a large sum of zeros
+        del values["embedding"]
+    head = {path: x for path, x in values.items() if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)}
+    return head, {path: value for path, value in values.items() if path not in head}
 
 
 def _chunk_loss(
-    bare: Decoder, head: Head, hidden: Float[Array, "batch chunk dim"], fixed: Any, teacher: Teacher | None
+    shapes: Decoder, head: Head, hidden: Float[Array, "batch chunk dim"], fixed: Any, shared: Shared
 ) -> Float[Array, ""]:
     targets, counted, taught = fixed
-    logits = bare.with_values(head).logits(hidden)
-    # A comparison, unlike a gather, leaves the vocabulary sharded.
-    chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
-    losses = jax.nn.logsumexp(logits, axis=-1) - chosen
+    constants, teacher = shared
+    logits = shapes.with_values(head | constants).logits(hidden)
+    losses = -target_logprobs(logits, targets)
     if teacher:
-        own, wanted = (jax.nn.log_softmax(x / teacher.temperature) for x in (logits, teacher.model.logits(taught)))
+        own = jax.nn.log_softmax(logits / teacher.temperature)
+        wanted = jax.nn.log_softmax(without_sown(teacher.model).logits(taught) / teacher.temperature)
         divergence = (jnp.exp(wanted) * (wanted - own)).sum(axis=-1)
         losses = teacher.weight * teacher.temperature**2 * divergence + (1 - teacher.weight) * losses
     return jnp.where(counted, losses, 0).sum()
@@ -104,23 +116,23 @@ def _sum_of_chunks(
     head: Head,
     hidden: Float[Array, "chunks batch chunk dim"],
     fixed: Any,
-    teacher: Teacher | None,
+    shared: Shared,
     needed: Int[Array, ""],
 ) -> Float[Array, ""]:
     def add(index: Array, total: Array) -> Array:
-        return total + chunk_loss(head, hidden[index], jax.tree.map(lambda x: x[index], fixed), teacher)
+        return total + chunk_loss(head, hidden[index], jax.tree.map(lambda x: x[index], fixed), shared)
 
     return lax.fori_loop(0, needed, add, jnp.float32(0))
 
 
 def _with_gradients(
-    chunk_loss: ChunkLoss, head: Head, hidden: Array, fixed: Any, teacher: Teacher | None, needed: Array
+    chunk_loss: ChunkLoss, head: Head, hidden: Array, fixed: Any, shared: Shared, needed: Array
 ) -> tuple[Array, tuple[Head, Array]]:
     """Each chunk's gradient is taken while its logits are at hand, so they are neither kept nor made twice."""
 
     def add(index: Array, sums: tuple[Array, Head, Array]) -> tuple[Array, Head, Array]:
         chunk = jax.tree.map(lambda x: x[index], (hidden, fixed))
-        value, (d_head, d_hidden) = jax.value_and_grad(chunk_loss, (0, 1))(head, *chunk, teacher)
+        value, (d_head, d_hidden) = jax.value_and_grad(chunk_loss, (0, 1))(head, *chunk, shared)
         return sums[0] + value, jax.tree.map(jnp.add, sums[1], d_head), sums[2].at[index].set(d_hidden)
 
     zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), head)

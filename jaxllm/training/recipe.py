@@ -25,7 +25,7 @@ class Recipe(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     model: str = _key(..., "A checkpoint to fine-tune, or a preset or config file to train from scratch.")
     data: Strings = _key(..., "A .jsonl or text file, or a folder of them. May be repeated.", min_length=1)
     output: str | None = _key(None, "The run's folder. If it holds this same run, that is resumed.", min_length=1)
-    revision: str | None = _key(None, "Of the model.")
+    revision: str | None = _key(None, "The model's branch, tag or commit on the hub, or the step of a run.")
     window: int | None = _key(None, "Keys that a local query sees. Overrides the checkpoint.", ge=1, le=MAX_TOKENS)
     tokenizer: str | None = _key(None, "For a model from scratch: a source's tokenizer. By default, UTF-8 bytes.")
 
@@ -38,13 +38,19 @@ class Recipe(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     pack: bool = _key(True, "Put several examples in a row. They never attend to each other.")
     validation_split: float = _key(0.02, "The share of examples to hold out, rounded down.", ge=0, lt=1)
     validation_data: Strings = _key([], "Validate on these files, and hold nothing out.")
-    seed: int = _key(0, "Of the data's order and of new weights.", ge=0, lt=2**31)
+    seed: int = _key(0, "The seed of the data's order and of new weights.", ge=0, lt=2**31)
 
-    optimizer: Literal["adamw", "muon"] = _key("adamw", "Muon leaves embeddings and gains to AdamW.")
-    learning_rate: float | None = _key(None, "The peak. By default 1e-5; 2e-4 with LoRA; 1e-3 from scratch.", gt=0)
-    warmup_steps: int | None = _key(None, "By default, a twentieth of the steps.", ge=0, le=MAX_STEPS)
-    decay: Literal["cosine", "linear", "none"] = _key("cosine", "From the peak to a tenth of it.")
-    weight_decay: float = _key(0.0, "On matrices only.", ge=0)
+    optimizer: Literal["adamw", "muon"] = _key("adamw", "The optimizer. Muon leaves embeddings and gains to AdamW.")
+    learning_rate: float | None = _key(
+        None, "The peak learning rate. By default 1e-5; 2e-4 with LoRA; 1e-3 from scratch.", gt=0
+    )
+    warmup_steps: int | None = _key(
+        None, "The steps over which the rate rises. By default, a twentieth of all.", ge=0, le=MAX_STEPS
+    )
+    decay: Literal["cosine", "linear", "none"] = _key(
+        "cosine", "How the learning rate falls from its peak to a tenth of that."
+    )
+    weight_decay: float = _key(0.0, "The weight decay, of matrices and, with AdamW, of embeddings.", ge=0)
     clip_norm: float = _key(1.0, "The limit of the gradient's norm. 0 is off.", ge=0)
 
     lora_rank: int = _key(
@@ -52,12 +58,15 @@ class Recipe(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
     )
     lora_alpha: float | None = _key(None, "Adapters are scaled by alpha / rank. By default, twice the rank.", gt=0)
     lora_targets: Strings = _key([], "Patterns of matrices to adapt. By default, attention.* and mlp.*.")
+    lora_layers: list[int] = _key([], "The number of a layer to adapt, from 0. May be repeated. By default, all are.")
     teacher: str | None = _key(None, "A checkpoint with the same tokenizer, to distil from.")
     teacher_weight: float = _key(1.0, "The teacher's share of the loss; the data has the rest.", gt=0, le=1)
-    teacher_temperature: float = _key(1.0, "Softens both distributions.", gt=0)
+    teacher_temperature: float = _key(1.0, "The temperature that softens both models' distributions.", gt=0)
 
-    dtype: Literal["bfloat16", "float32"] | None = _key(None, "Of the arithmetic. By default BF16, or float32 on CPU.")
-    mesh: str | None = _key(None, "Such as fsdp=8. By default, the best that fits.")
+    dtype: Literal["bfloat16", "float32"] | None = _key(
+        None, "The dtype of the arithmetic. By default BF16, or float32 on CPU."
+    )
+    mesh: str | None = _key(None, "The device mesh, such as fsdp=8. By default, the best that fits.")
     remat: bool | None = _key(None, "Recompute activations to save memory. By default, where they would not fit.")
     save_every: int = _key(500, "Steps between checkpoints.", ge=1)
     eval_every: int = _key(100, "Steps between validations.", ge=1)

@@ -28,7 +28,8 @@ _SECONDS_FOR_QUICK_FAULTS = 1  # a disk that is full or read-only says so at onc
 
 
 def stored_arrays(state: TrainState) -> dict[Keys, Array]:
-    params = state.params if state.lora else state.frozen | state.params
+    stored_frozen = state.changed if state.lora else state.frozen
+    params = {path: state.frozen[path] for path in stored_frozen} | state.params
     arrays: dict[Keys, Array] = {("step",): state.step}
     arrays |= {("params", *path.split(".")): value for path, value in params.items()}
     for path, moment in jax.tree.leaves_with_path(state.opt_state):

@@ -1,4 +1,4 @@
-"""One update, jitted and sharded, for any optax optimizer."""
+"""One update, jitted and sharded, for any optax optimizer and any loss."""
 
 from dataclasses import replace
 from functools import cache
@@ -14,30 +14,48 @@ from jaxllm.devices.costs import Workload, device_memory
 from jaxllm.devices.dtypes import parse_dtype
 from jaxllm.devices.memory import device_capacity
 from jaxllm.devices.sharding import on_mesh, to_mesh
-from jaxllm.errors import JaxLLMError, positive_int
+from jaxllm.errors import JaxLLMError, brief, positive_int
 from jaxllm.kernels.backend import Backend, default_precision_for
-from jaxllm.training.batch import Batch, Given, checked_batch
-from jaxllm.training.losses import Teacher, summed_loss
-from jaxllm.training.state import Parameters, TrainState
-
-Metrics = dict[str, Array]
+from jaxllm.model.attachments import StepSettings
+from jaxllm.spec.lora import Lora
+from jaxllm.training.batch import Given
+from jaxllm.training.by_layer import layer_norms
+from jaxllm.training.losses import Teacher
+from jaxllm.training.objectives import CrossEntropy, CustomLoss, Loss, Measured, Metrics
+from jaxllm.training.state import TrainState
+from jaxllm.training.structure import Arrays
 
 
 def make_step(
     optimizer: optax.GradientTransformation,
     *,
+    loss: Loss | None = None,
     dtype: Any = None,
     accumulation: int = 1,
     remat: bool | None = None,
     teacher: Teacher | None = None,
+    per_layer_norms: bool = False,
 ) -> "Step":
     """Gives `step(state, batch) -> (state, metrics)`, which consumes the state that it is given.
 
+    `loss(model, batch)` gives a scalar and a dict of metrics. By default, the loss is the cross-entropy.
     `dtype` is that of the arithmetic: by default BF16, or float32 on CPU. `accumulation` runs the batch in that many
     parts, to the same result. `remat` recomputes each layer in the backward pass; by default, where memory is short.
+    `per_layer_norms` adds the size of each layer's gradient and output to the metrics.
     """
-    parsed = None if dtype is None else parse_dtype(dtype)
-    return Step(optimizer, parsed, positive_int("accumulation", accumulation), remat, teacher)
+    if loss is not None and not callable(loss):
+        raise JaxLLMError(f"loss must be a function of the model and the batch, not {brief(loss)}.")
+    if loss is not None and teacher:
+        raise JaxLLMError("teacher is for the default loss. In your own, call training.loss(..., teacher=...).")
+    return Step(
+        optimizer,
+        CrossEntropy() if loss is None else CustomLoss(loss),
+        None if dtype is None else parse_dtype(dtype),
+        positive_int("accumulation", accumulation),
+        remat,
+        teacher,
+        per_layer_norms,
+    )
 
 
 def default_dtype(backend: Backend) -> jnp.dtype:
@@ -45,7 +63,7 @@ def default_dtype(backend: Backend) -> jnp.dtype:
 
 
 def _compiler_options(state: TrainState, batch: Given) -> tuple[tuple[str, Any], ...]:
-    """A GPU's keep it from copying weights. Only the outermost `jit` can give options."""
+    """A GPU's options keep it from copying weights. Only the outermost `jit` can give options."""
     if state.backend.platform != "gpu":
         return ()
     nested = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, batch)))
@@ -53,103 +71,110 @@ def _compiler_options(state: TrainState, batch: Given) -> tuple[tuple[str, Any],
 
 
 class Step:
+    """What `make_step` returns. Calling it and `evaluate` are public."""
+
     def __init__(
         self,
         optimizer: optax.GradientTransformation,
+        objective: CrossEntropy | CustomLoss,
         dtype: jnp.dtype | None,
         accumulation: int,
         remat: bool | None,
         teacher: Teacher | None,
+        per_layer_norms: bool,
     ) -> None:
         self._optimizer = optax.with_extra_args_support(optimizer)
-        self._dtype, self._accumulation, self._remat, self._teacher = dtype, accumulation, remat, teacher
+        self._objective: Any = objective
+        self._dtype = dtype
+        self._accumulation = accumulation
+        self._remat = remat
+        self._teacher = teacher
+        self._per_layer_norms = per_layer_norms
         self._update = cache(lambda options: jax.jit(self._updated, donate_argnums=0, compiler_options=dict(options)))
         self._evaluate = cache(lambda options: jax.jit(self._evaluated, compiler_options=dict(options)))
 
     def __call__(self, state: TrainState, batch: Given) -> tuple[TrainState, Metrics]:
-        """The metrics are `loss`, `targets`, `grad_norm`, and whether the loss and the new weights are `finite`."""
+        """The metrics are `loss`, `grad_norm`, and whether the loss and the new weights are `finite`.
+
+        The default loss adds its number of `targets`, and your own loss adds its metrics.
+        """
         with on_mesh(state.backend.mesh):
+            update, checked = self._update(_compiler_options(state, batch)), self._checked(state, batch)
             # The frozen weights travel apart, since the loaded model shares them and they must not be donated.
             # The id is left out, so that another run does not compile the step again.
-            new, metrics = self._update(_compiler_options(state, batch))(
-                replace(state, frozen={}, run_id=""), state.frozen, self._checked(state, batch), self._teacher
-            )
+            new, metrics = update(replace(state, frozen={}, run_id=""), state.frozen, checked, self._teacher)
         return replace(new, frozen=state.frozen, run_id=state.run_id), metrics
 
     def evaluate(self, state: TrainState, batch: Given) -> Metrics:
-        """The batch's `loss` and its number of `targets`. Nothing is updated or consumed."""
+        """Gives the metrics that need no gradient. Nothing is updated or consumed."""
         with on_mesh(state.backend.mesh):
             evaluate = self._evaluate(_compiler_options(state, batch))
             return evaluate(replace(state, run_id=""), self._checked(state, batch), self._teacher)
 
-    def lower(self, state: TrainState, batch: Batch) -> Lowered:
+    def lower(self, state: TrainState, batch: Any) -> Lowered:
         return self.trace(state, batch).lower()
 
-    def trace(self, state: TrainState, batch: Batch) -> Traced:
+    def trace(self, state: TrainState, batch: Any) -> Traced:
+        """The batch is not checked, so it may have shapes for values."""
         update = self._update(_compiler_options(state, batch))
         return update.trace(replace(state, frozen={}, run_id=""), state.frozen, batch, self._teacher)
 
-    def _checked(self, state: TrainState, given: Given) -> Batch:
-        if not isinstance(state.step, jax.core.Tracer) and state.step.is_deleted():
-            raise JaxLLMError("This state was consumed by an earlier step. Use the state that the step returned.")
-        batch = checked_batch(given, state.origin.description.spec)
-        if len(batch.input_ids) % self._accumulation:
-            raise JaxLLMError(f"accumulation {self._accumulation} must divide the batch's {len(batch.input_ids)} rows.")
-        return Batch(*(to_mesh(part, state.backend.mesh) for part in batch))
+    def _checked(self, state: TrainState, given: Given) -> Any:
+        if not isinstance(state, TrainState):
+            raise JaxLLMError(f"A step takes the state that init_state returned, not a {type(state).__name__}.")
+        state.check_unconsumed()
+        batch = self._objective.checked(given, state.origin.description.spec, self._accumulation)
+        return jax.tree.map(lambda x: to_mesh(x, state.backend.mesh), batch)
 
     def _updated(
-        self, state: TrainState, frozen: Parameters, batch: Batch, teacher: Teacher | None
+        self, state: TrainState, frozen: Arrays, batch: Any, teacher: Teacher | None
     ) -> tuple[TrainState, Metrics]:
         whole = replace(state, frozen=frozen)
 
-        def value_of(params: Parameters) -> Float[Array, ""]:
-            return self._evaluated(replace(whole, params=params), batch, teacher)["loss"]
+        def value_of(params: Arrays) -> Float[Array, ""]:
+            return self._measured(replace(whole, params=params), batch, teacher, differentiate=False).loss
 
-        value, gradients = self._over_parts(whole, batch, teacher, differentiate=True)
+        measured = self._measured(whole, batch, teacher, differentiate=True)
+        gradients = measured.gradients
+        assert gradients is not None
         # Line searches and plateau schedules ask for the extras, and other optimizers ignore them.
-        extras = {"value": value, "grad": gradients, "value_fn": value_of}
+        extras = {"value": measured.loss, "grad": gradients, "value_fn": value_of}
         updates, opt_state = self._optimizer.update(gradients, state.opt_state, state.params, **extras)
         parts = (state.step + 1, optax.apply_updates(state.params, updates), opt_state)
         step, params, opt_state = state.constrained(parts)
-        finite = jnp.stack([jnp.isfinite(x).all() for x in (value, *params.values())]).all()
-        metrics = {
-            "loss": value,
-            "targets": batch.predicts.sum(),
-            "grad_norm": optax.tree.norm(gradients),
-            "finite": finite,
-        }
+
+        metrics = _reported(measured)
+        metrics["grad_norm"] = optax.tree.norm(gradients)
+        metrics["finite"] = jnp.stack([jnp.isfinite(x).all() for x in (measured.loss, *params.values())]).all()
+        if self._per_layer_norms:
+            metrics["layer_grad_norms"] = layer_norms(state.structure, gradients)
         return replace(state, step=step, params=params, opt_state=opt_state), state.constrained(metrics)
 
-    def _evaluated(self, state: TrainState, batch: Batch, teacher: Teacher | None) -> Metrics:
-        return {"loss": self._over_parts(state, batch, teacher, differentiate=False), "targets": batch.predicts.sum()}
+    def _evaluated(self, state: TrainState, batch: Any, teacher: Teacher | None) -> Metrics:
+        return state.constrained(_reported(self._measured(state, batch, teacher, differentiate=False)))
 
-    def _over_parts(self, state: TrainState, batch: Batch, teacher: Teacher | None, *, differentiate: bool) -> Any:
-        """The loss, and perhaps its gradient. Each part is divided by the whole batch's targets, not by its own."""
-        if teacher:
-            teacher.check(state.model)
-        rows, time = batch.input_ids.shape
-        count, dtype = self._accumulation, self._dtype or default_dtype(state.backend)
-        work = Workload(rows // count, time, dtype.itemsize, train=True, lora=state.lora, remat=False)
-        remat = self._needs_remat(state, work) if self._remat is None else self._remat
-        targets = jnp.maximum(batch.predicts.sum(), 1)
+    def _measured(self, state: TrainState, batch: Any, teacher: Teacher | None, *, differentiate: bool) -> Measured:
+        dtype = self._dtype or default_dtype(state.backend)
+        remat = self._needs_remat(state, batch, dtype) if self._remat is None else self._remat
+        settings = StepSettings(dtype, remat, self._accumulation, self._per_layer_norms)
+        with default_precision_for(dtype):
+            return self._objective.measure(state, batch, teacher, settings, differentiate=differentiate)
 
-        def share(params: Parameters, part: Batch) -> Float[Array, ""]:
-            return summed_loss(replace(state, params=params).model, part, teacher, dtype, remat=remat) / targets
-
-        def of_part(part: Batch) -> Any:
-            with default_precision_for(dtype):
-                result = (jax.value_and_grad(share) if differentiate else share)(state.params, part)
-            return state.constrained(result)
-
-        if count == 1:
-            return of_part(batch)
-        # Rows are dealt out in turn, so that each part is spread over the devices as the whole is.
-        parts = Batch(*(x.reshape(-1, count, time).swapaxes(0, 1) for x in batch))
-        zeros = (jnp.float32(0), optax.tree.zeros_like(state.params)) if differentiate else jnp.float32(0)
-        return jax.lax.scan(lambda total, part: (optax.tree.add(total, of_part(part)), None), zeros, parts)[0]
-
-    def _needs_remat(self, state: TrainState, work: Workload) -> bool:
-        """With a wide margin, since running out of memory costs more than a third of the FLOPs does."""
+    def _needs_remat(self, state: TrainState, batch: Any, dtype: jnp.dtype) -> bool:
+        """It leaves a wide margin, since running out of memory costs more than a third of the FLOPs does."""
+        shape = self._objective.token_shape(batch)
+        if self._teacher is not None or shape is None:
+            return True
+        rows, time = shape
+        # The cost model knows only the config's matrices, which an edited model's adapters may not match.
+        lora = state.lora and Lora(state.lora.rank)
+        work = Workload(max(rows // self._accumulation, 1), time, dtype.itemsize, train=True, lora=lora, remat=False)
         mesh = state.backend.mesh
-        needed = device_memory(state.origin.description.spec, mesh.shape, work)
-        return self._teacher is not None or not needed.fits(device_capacity(mesh) * 0.6)
+        return not device_memory(state.origin.description.spec, mesh.shape, work).fits(device_capacity(mesh) * 0.6)
+
+
+def _reported(measured: Measured) -> Metrics:
+    metrics = jax.tree.map(jnp.asarray, measured.metrics) | {"loss": measured.loss}
+    if measured.mean_squares is not None:
+        metrics["layer_activation_norms"] = jnp.sqrt(measured.mean_squares)
+    return metrics

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from etils.epath import Path
 
+from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import TensorInfo
 from checkpoints_convert.mapping import tensor_shapes
 from checkpoints_convert.orbax_io import array_names, write_orbax
@@ -31,7 +32,11 @@ from jaxllm.training.state import TrainState
 
 
 def save(state: TrainState, folder: Location) -> None:
-    """Adds the state to a run's folder, which is created if need be, and is then a source for `load` and `export`."""
+    """Adds the state to a run's folder, which is created if need be.
+
+    The folder is then a source for `load` and `export`, unless the model is edited, when only `restore` reads it.
+    """
+    state.check_unconsumed()
     with checkpoints(state, folder) as saver:
         saver.save(state)
 
@@ -45,13 +50,13 @@ def restore(state: TrainState, folder: Location, *, step: int | None = None) -> 
         wanted = {".".join(keys): array for keys, array in stored_arrays(state).items()}
         with naming_earlier_step(source):
             if {*array_names(source)} != {*wanted}:
-                raise JaxLLMError(f"{source} was saved with another kind of optimizer.")
+                raise JaxLLMError(f"{source} was saved with another kind of optimizer, or other parameters.")
             stored = {source / name: open_array(source / name, as_plain(x).shape) for name, x in wanted.items()}
             arrays = read_like(stored, list(wanted.values()))
             values = dict(zip(wanted, arrays, strict=True))
         run_id = read_manifest(path).run_id or ""
     params = {path: values[f"params.{path}"] for path in state.params}
-    frozen = state.frozen if state.lora else {path: values[f"params.{path}"] for path in state.frozen}
+    frozen = {path: values.get(f"params.{path}", own) for path, own in state.frozen.items()}
     moments = [value for name, value in values.items() if name.startswith("optimizer.")]
     opt_state = jax.tree.unflatten(jax.tree.structure(state.opt_state), moments)
     return replace(state, step=values["step"], params=params, frozen=frozen, opt_state=opt_state, run_id=run_id)
@@ -134,16 +139,19 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
         if differing_keys(earlier.recipe, identity) or (not identity and earlier.run_id != state.run_id):
             raise JaxLLMError(f"{folder} holds another run. Choose another folder, or go on with that run: restore it.")
         return
-    description, source = state.origin.description, state.origin.source
+    description, source, edits = state.origin.description, state.origin.source, state.edits
     manifest = Manifest(
+        # An earlier release would read such a run as one of the plain model, with adapters on every layer.
+        format_version=3 if edits or (state.lora and state.lora.layers) else 1,
         weights="run",
         window=description.spec.window,
         recipe=identity,
+        edits=edits or None,
         run_id=state.run_id,
     )
-    weights, carried = source.open_weights() if source else None, None
+    carried = None
     if state.lora:
-        if not (source and weights) or source.step:
+        if not source or source.step:
             raise JaxLLMError("Adapters are saved without their base, which must be a checkpoint, not a run or random.")
         manifest.lora = state.lora
         manifest.base = Base(
@@ -152,11 +160,10 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
             fingerprint=source.first_rows_fingerprint,
             whole_fingerprint=source.fingerprint,
         )
-    else:
+    elif not edits:  # only a run that can be exported needs the names of its tensors
         shapes = tensor_shapes(tensor_mapping(description))
         manifest.tensors = {name: TensorInfo("F32", shape) for name, shape in shapes.items()}
-        # A spare copy of a tied head would no longer equal the embedding.
-        carried = weights and weights.only(weights.tensors.keys() - shapes.keys() - {description.model_tensors["head"]})
+        carried = state.origin.carried_weights()
         manifest.tensors |= carried.tensors if carried else {}
     with staged(folder, 0, overwrite=False) as new, source.unchanged() if source else nullcontext():
         new.mkdir()
@@ -168,7 +175,14 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
 def _check_same_model(state: TrainState, folder: Path) -> None:
     if not folder.is_dir() or (manifest := read_manifest(folder)).weights != "run":
         raise JaxLLMError(f"{folder} is not the folder of a training run.")
-    if manifest.lora != state.lora or open_config(folder).spec != state.origin.description.spec:
+    if differing := {*(manifest.edits or ())} ^ {*state.edits}:
+        raise JaxLLMError(
+            f"{folder} holds a run of a model with other edits. In only one of the two: {some_of(differing)}."
+        )
+    own = state.origin.description
+    # Switches are among the edits, so what is left to compare is the spec without them.
+    spec = open_config(own.portable_config, window=own.spec.window).spec if own.switched else own.spec
+    if manifest.lora != state.lora or open_config(folder).spec != spec:
         steps = saved_steps(folder)
         raise JaxLLMError(f"{folder} holds a run of another model or other adapters, with steps {steps}.")
     if (base := manifest.base) and not (state.origin.source and state.origin.source.is_base(base)):

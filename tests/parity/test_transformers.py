@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxllm
@@ -136,6 +137,37 @@ def test_loss_and_gradients_match_autograd(tmp_path, torch, peer, family):
     assert value == pytest.approx(expected.item(), rel=1e-4)
     for name, gradient in wanted.items():
         assert_close(actual[name], gradient, 1e-4 * np.abs(gradient).max())
+
+
+def test_dpo_loss_and_gradients_match_autograd(tmp_path, torch, peer):
+    """The step runs in two parts, so each pair's rows are in different ones."""
+    source, ids = checkpoints.write_llama(tmp_path), np.maximum(checkpoints.random_ids(4, 20), 1)
+    mask = np.arange(20) >= np.array([[3], [3], [9], [9]])
+    reference = np.float32([-80, -75, -52, -58])
+
+    with torch.inference_mode(False), torch.enable_grad():
+        model, tokens = peer(source), torch.tensor(ids)
+        logprobs = model(tokens).logits[:, :-1].log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
+        rewards = 0.1 * ((logprobs * torch.tensor(mask[:, 1:])).sum(1) - torch.tensor(reference))
+        expected = -torch.nn.functional.logsigmoid(rewards[0::2] - rewards[1::2]).mean()
+        expected.backward()
+
+    def dpo(model, batch):
+        totals = (jaxllm.training.token_logprobs(model, batch) * batch["loss_mask"]).sum(axis=1)
+        rewards = 0.1 * (totals - batch["reference"])
+        return -jax.nn.log_sigmoid(rewards[0::2] - rewards[1::2]).mean(), {}
+
+    keeper = optax.trace(decay=0)  # its state is the last gradient
+    step = jaxllm.training.make_step(keeper, loss=dpo, accumulation=2)
+    batch = {"input_ids": ids, "loss_mask": mask, "reference": reference}
+    state, metrics = step(jaxllm.training.init_state(load(source), keeper), batch)
+    assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    actual, worst = as_tensors(state.opt_state.trace, source), 0
+    for name, parameter in model.named_parameters():
+        gradient = parameter.grad.numpy()
+        worst = max(worst, np.abs(actual[name] - gradient).max() / np.abs(gradient).max())
+    print(f"The losses differ by {abs(metrics['loss'] / expected.item() - 1):.1g}, and the gradients by {worst:.1g}.")
+    assert worst < 1e-4
 
 
 def test_rope_far_into_the_context_matches_to_bfloat16_rounding(torch, transformers):

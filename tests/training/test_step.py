@@ -119,9 +119,11 @@ def test_unusual_optimizers_lower_the_loss(optimizer):
 
 
 def test_masks_go_by_kind_and_not_by_rank():
-    layouts = open_config(GEMMA | EXPERTS | {"tie_word_embeddings": False}).spec.parameters
-    assert training.decay_mask(layouts) == {path: len(layout.axes) > 1 for path, layout in layouts.items()}
-    muon = {path.split(".", 2)[-1] for path, axes in training.matrix_axes(layouts).items() if axes}
+    lm = jaxllm.random_model(GEMMA | EXPERTS | {"tie_word_embeddings": False}, mesh="tp=1")
+    params, declared = training.init_state(lm, SGD).params, lm.model.spec.parameters
+    assert training.decay_mask(params) == {path: len(declared[path].axes) > 1 for path in params}
+    assert training.decay_mask({str(path): None for path in params}) == training.decay_mask(params)
+    muon = {path.split(".", 2)[-1] for path, axes in training.matrix_axes(params).items() if axes}
     assert muon == {f"attention.{n}" for n in ("query", "key", "value", "output")} | {"experts.router"} | {
         f"{module}.{n}" for module in ("mlp", "experts") for n in ("gate", "up", "down")
     }
@@ -166,7 +168,7 @@ def test_the_step_holds_neither_all_logits_nor_all_activations():
 
 @pytest.mark.slow
 def test_several_chunks_equal_one(lm, expected, monkeypatch):
-    monkeypatch.setitem(training.loss.__globals__, "_CHUNK_TOKENS", 18)  # four chunks, of which the last has no target
+    monkeypatch.setattr("jaxllm.training.predictions._CHUNK_TOKENS", 18)  # four chunks, of which the last has no target
     for actual, wanted in zip(*map(jax.tree.leaves, (stepped(lm), expected)), strict=True):
         assert_close(actual, wanted, 1e-5)
 

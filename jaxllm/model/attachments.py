@@ -1,0 +1,31 @@
+"""What a decoder carries besides its structure and its weights."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a model came from, so that a run that starts from the bare module can be saved with its tokenizer.
+
+    All provenances are equal, so that two checkpoints of one architecture are trees of one structure.
+    """
+
+    origin: Any = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """How a training step has the model compute. They travel on the model, so that they hold in any loss."""
+
+    dtype: jnp.dtype
+    remat: bool
+    accumulation: int = 1
+    records_sizes: bool = False
+
+
+class ActivationSizes(nnx.Variable):
+    """The mean square of each layer's output, for each forward pass. A user who pops sown values does not get it."""

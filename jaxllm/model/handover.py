@@ -1,0 +1,114 @@
+"""Making weights that were trained or edited into those of a model that the engine can run."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from jaxllm.devices.sharding import on_mesh
+from jaxllm.errors import JaxLLMError
+from jaxllm.kernels.int8 import Quantized, quantized
+from jaxllm.kernels.matmul import LowRank
+from jaxllm.model.changes import without_sown
+from jaxllm.model.decoder import Decoder, built_from
+from jaxllm.model.parameters import declaration, is_declared, main_array, named_arrays, partition, sharding_of, value_of
+from jaxllm.model.soundness import check_sound
+from jaxllm.model.stacking import restacked, restacked_value, shapes_of
+from jaxllm.spec import ModelSpec
+
+Form = tuple[str, jnp.dtype, bool]  # an array's path, its dtype, and whether it is then held as int8
+
+
+def check_usable(model: Decoder) -> None:
+    check_sound(model)
+    for path, value in model.values().items():
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(value)):
+            raise JaxLLMError(f"{path} was consumed by a later step. Use the state or model that the step returned.")
+
+
+def on_its_mesh(model: Decoder) -> Decoder:
+    """A copy that later edits do not reach, with each array where it belongs. An array that is there is shared."""
+    check_usable(model)
+    model = without_sown(model)
+    for path, value in model.values().items():
+        if isinstance(main_array(value), tuple | list | dict):
+            raise JaxLLMError(
+                f"{path} holds a {type(value).__name__}. Only an nnx.Intermediate may hold several arrays."
+            )
+    return model.with_values({path: _placed(node, model) for path, node in named_arrays(model).items()})
+
+
+def held_like(model: Decoder, like: Decoder) -> Decoder:
+    """The structure and weights of `model`, with the mesh, kernels, dtype, stacking and storage of `like`.
+
+    Adapters are merged in. The result shares no array with `model`, unless `like` holds that array too.
+    """
+    if built_from(model.spec.unstacked()) != built_from(like.spec.unstacked()):
+        raise JaxLLMError("These weights are of another architecture or window than this model. Load their own base.")
+    source = on_its_mesh(model)
+    target = restacked(shapes_of(source), like.spec)
+    for name in ("backend", "storage", "int8_dtype", "provenance", "step_settings"):
+        setattr(target, name, getattr(like, name))
+    target.lora = None
+
+    values, theirs, mesh = source.values(), like.values(), like.backend.mesh
+    nodes = named_arrays(target)
+    forms = [_form(path, node, theirs.get(path), like) for path, node in nodes.items()]
+    same_stacks = source.spec.stacks == target.spec.stacks
+    ready = {form[0]: values[form[0]] for form in forms if same_stacks and _has_form(values[form[0]], form)}
+    with on_mesh(source.backend.mesh):
+        missing = tuple(form for form in forms if form[0] not in ready)
+        converted = _converted(values, source.spec, target.spec, missing) if missing else {}
+        # The next training step will consume the arrays that it holds, so those are copied.
+        kept = {id(array) for array in jax.tree.leaves(theirs)}
+        copies = jax.tree.map(lambda x: x if id(x) in kept else jax.device_put(x, may_alias=False), ready)
+    for node in nodes.values():
+        if is_declared(node):
+            node.set_metadata(out_sharding=partition(declaration(node), mesh))
+    return on_its_mesh(target.with_values(converted | copies))
+
+
+def plain_array(value: Any) -> Any:
+    """A weight as one array, in float32 if it was int8 or had an adapter."""
+    if isinstance(value, LowRank):
+        return value.merged()
+    return value.widened(jnp.float32) if isinstance(value, Quantized) else value
+
+
+def _form(path: str, node: Any, theirs: Any, like: Decoder) -> Form:
+    dtype = value_of(node).dtype
+    if isinstance(node, nnx.Param) and (is_declared(node) or jnp.issubdtype(dtype, jnp.floating)):
+        dtype = theirs.dtype if isinstance(theirs, jax.Array) and not is_declared(node) else like.dtype
+    return path, dtype, like.storage.int8_weights and is_declared(node) and node.quantizes
+
+
+def _has_form(value: Any, form: Form) -> bool:
+    _, dtype, int8 = form
+    return isinstance(value, Quantized) if int8 else isinstance(value, jax.Array) and value.dtype == dtype
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _converted(values: dict[str, Any], source: ModelSpec, target: ModelSpec, forms: tuple[Form, ...]) -> dict[str, Any]:
+    plain = {path: plain_array(value) for path, value in values.items()}
+    converted = {}
+    for path, dtype, int8 in forms:
+        array = restacked_value(plain, source, target, path)
+        # The copy keeps jit from handing back its own argument.
+        converted[path] = quantized(array) if int8 else jnp.copy(array).astype(dtype)
+    return converted
+
+
+def _placed(node: Any, model: Decoder) -> Any:
+    """An adapter's factors stay where they are."""
+    value, sharding = value_of(node), sharding_of(node, model.backend.mesh)
+    if isinstance(value, Quantized):
+        by_output = NamedSharding(sharding.mesh, jax.P(*sharding.spec[:-1]))
+        return Quantized(_moved(value.values, sharding), _moved(value.scales, by_output))
+    return value if isinstance(value, LowRank) else _moved(value, sharding)
+
+
+def _moved(array: Any, sharding: NamedSharding) -> Any:
+    return array if getattr(array, "sharding", None) == sharding else jax.device_put(array, sharding)

@@ -1,0 +1,104 @@
+"""Running the layers: a scan over the period, and then the tail."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import checkpoint_policies as policies
+from jaxtyping import Array, Float, Float32, Int
+
+from jaxllm.kernels.backend import COSTLY, Backend
+from jaxllm.kernels.ring import Ring
+from jaxllm.model.block import Block
+from jaxllm.model.changes import Changes, Watch, apply_changes
+from jaxllm.model.context import Context
+from jaxllm.model.parameters import in_place_leaves
+from jaxllm.model.scan import scan_stacks
+
+_KEEP_MATMULS = policies.save_from_both_policies(
+    policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
+)
+Rings = list[Ring | None]
+Carry = tuple[Float[Array, "batch time dim"], Rings]
+
+
+class Forward(NamedTuple):
+    """Under `jit`, the last two cost nothing unless they are used."""
+
+    hidden: Float[Array, "batch time dim"]  # before the final norm
+    rings: list[Ring]
+    block_outputs: Float[Array, "layers batch time dim"]
+    mean_squares: Float32[Array, "layers batch"]  # of the block outputs, without holding those
+
+
+def run_layers(
+    blocks: Sequence[Block],
+    contexts: Sequence[Context],
+    period: int,
+    x: Float[Array, "batch time dim"],
+    rings: Sequence[Ring],
+    *,
+    remat: bool,
+    keeps_state: bool,
+) -> Forward:
+    """Each stack has a block, a context and perhaps a ring. The first `period` stacks take turns.
+
+    Without rings, a block gets the values that its layers have sown, stacked as its parameters are. It gets any other
+    change that they make to themselves only with `keeps_state`, without which such a change is refused.
+    """
+    backend = contexts[0].backend
+
+    @partial(jax.checkpoint, policy=None if remat else _KEEP_MATMULS, static_argnums=0)
+    def run_block(place: int, block: Block, x: Array, ring: Ring | None, layer: Array) -> tuple[tuple, Changes]:
+        watch = Watch(block)
+        y, ring = block(x, ring, replace(contexts[place], layer=layer))
+        changes = watch.changes()
+        if not keeps_state:
+            watch.refuse_state(changes, f"blocks.{place}.")
+        # A user's module may have widened the result.
+        return (y.astype(x.dtype), ring), {} if rings else changes
+
+    # The blocks of a period are written out and the cache rides in the carry. A nested scan would copy
+    # the weights on every step, and a cache passed as scan inputs and outputs would be copied too.
+    def run_period(places: range, carry: Carry, sliced: list[Block], layer: Int[Array, ""]) -> tuple[Carry, tuple]:
+        x, held = carry
+        written, outputs, changes = [], [], []
+        for place, block, ring in zip(places, sliced, held, strict=True):
+            (x, ring), changed = run_block(place, block, x, ring, layer)
+            written.append(ring)
+            outputs.append(x)
+            changes.append(changed)
+        return (x, written), (jnp.stack(outputs), _mean_squares(outputs), changes)
+
+    written: Rings = []
+    outputs, mean_squares = [], []
+    for places in (range(period), range(period, len(blocks))):
+        if not places:
+            continue
+        stacks = [blocks[place] for place in places]
+        held: Rings = [rings[place] if rings else None for place in places]
+        whole = _unsliced_leaves(stacks, backend) if rings else ()
+        body = partial(run_period, places)
+        (x, held), (each, squares, changes) = scan_stacks(body, (x, held), stacks, backend, whole)
+        written += held
+        outputs.append(each.reshape(-1, *x.shape))
+        mean_squares.append(squares.reshape(-1, len(x)))
+        for block, changed in zip(stacks, changes, strict=True):
+            apply_changes(block, changed)
+    rings = [ring for ring in written if ring is not None]
+    return Forward(x, rings, jnp.concatenate(outputs), jnp.concatenate(mean_squares))
+
+
+def _unsliced_leaves(stacks: list[Block], backend: Backend) -> Sequence[bool]:
+    """Slicing out a layer's experts would read all of them. A gradient, or fsdp's gather, does so anyway."""
+    if backend.mesh.shape["fsdp"] > 1:
+        return ()
+    return in_place_leaves(stacks, matrices=backend.products == "native")
+
+
+def _mean_squares(outputs: list[Float[Array, "batch time dim"]]) -> Float32[Array, "layers batch"]:
+    wide = jax.lax.stop_gradient(jnp.stack(outputs)).astype(jnp.float32)
+    return jnp.square(wide).mean(axis=(2, 3))

@@ -1,0 +1,71 @@
+"""Refusing the edits that the forward pass could not follow."""
+
+from typing import TYPE_CHECKING, get_args
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxllm.devices.mesh_rules import RULES
+from jaxllm.errors import JaxLLMError
+from jaxllm.model.attention import Attention
+from jaxllm.model.block import Block
+from jaxllm.model.parameters import declaration, joined, named_arrays, named_parameters
+from jaxllm.spec import Stack
+from jaxllm.spec.parameter import Kind
+
+if TYPE_CHECKING:
+    from jaxllm.model.decoder import Decoder
+
+USE_OVERRIDES = "Build the model with another config, or with random_model's overrides."
+
+
+def check_sound(model: "Decoder") -> None:
+    stacks = model.spec.stacks
+    if len(model.blocks) != len(stacks):
+        raise JaxLLMError(f"blocks has {len(model.blocks)} entries, and the model has {len(stacks)}. {USE_OVERRIDES}")
+    for place, (block, stack) in enumerate(zip(model.blocks, stacks, strict=True)):
+        _check_stack(f"blocks.{place}", block, stack)
+    for path, parameter in named_parameters(model).items():
+        _check_declaration(path, parameter)
+    _check_vocabulary(model)
+
+
+def _check_stack(where: str, block: nnx.Module, stack: Stack) -> None:
+    if not isinstance(block, nnx.Module):
+        raise JaxLLMError(f"{where} must be an nnx.Module, and is a {type(block).__name__}.")
+    # The KV cache and RoPE follow the model's spec, so a layer cannot have another.
+    for keys, part in nnx.iter_modules(block):
+        expected = stack.block if isinstance(part, Block) else stack.block.attention
+        if isinstance(part, Block | Attention) and part.spec != expected:
+            raise JaxLLMError(f"{joined((where, *keys))}.spec differs from the model's for that layer. {USE_OVERRIDES}")
+    count = len(stack.layers)
+    for path, node in named_arrays(block).items():
+        for leaf in jax.tree.leaves(node):
+            if np.shape(leaf)[:1] != (count,):
+                raise JaxLLMError(
+                    f"{where}.{path} has shape {list(np.shape(leaf))}, but {where} holds layers {list(stack.layers)}, "
+                    f"so each of its arrays needs a first axis of {count}. nnx.vmap builds a module in that way."
+                )
+
+
+def _check_declaration(path: str, parameter: nnx.Param) -> None:
+    declared = declaration(parameter)
+    if declared.kind not in get_args(Kind):
+        raise JaxLLMError(f"{path} has kind {declared.kind!r}. It must be one of {', '.join(get_args(Kind))}.")
+    if len(declared.axes) > len(declared.shape) or any(axis not in RULES for axis in declared.axes):
+        raise JaxLLMError(
+            f"{path} has axes {declared.axes!r} and shape {list(declared.shape)}. "
+            f"Give at most one axis for each dimension, from {', '.join(map(str, RULES))}."
+        )
+
+
+def _check_vocabulary(model: "Decoder") -> None:
+    """Further rows would be cut from the logits without a word."""
+    spec = model.spec
+    for name, rows in (("embedding", spec.vocab_size), ("head", spec.head_rows or spec.vocab_size)):
+        table = getattr(model, name, model.embedding)
+        if not isinstance(table, nnx.Variable):
+            raise JaxLLMError(f"{name} must stay an nnx.Param. To change its use, override embed or logits.")
+        if declaration(table).shape[0] not in (rows, spec.vocab_size):
+            raise JaxLLMError(f"{name} has {declaration(table).shape[0]} rows, and must have {rows}. {USE_OVERRIDES}")

@@ -1,0 +1,62 @@
+"""A model's layers in another arrangement: stacked for the scan, or each with arrays of its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxllm.model.changes import without_sown
+from jaxllm.model.decoder import Decoder
+from jaxllm.model.parameters import main_array, named_arrays, sharding_of, value_of
+from jaxllm.spec import ModelSpec, split_path
+
+
+def shapes_of(model: Decoder) -> Decoder:
+    """A copy with no values and nothing sown. Each weight is one plain shape, even if it was int8 or had an adapter."""
+    model = without_sown(model)
+    return model.with_values({path: _shape(node, model.backend.mesh) for path, node in named_arrays(model).items()})
+
+
+def restacked(shapes: Decoder, spec: ModelSpec) -> Decoder:
+    """A model without values, with its layers in the stacks of `spec`.
+
+    It is returned as it is if it cannot be arranged so: if layers that would share a stack were edited differently,
+    or if it holds one array in two places.
+    """
+    if shapes.spec.stacks == spec.stacks or len(jax.tree.leaves(shapes)) != len(named_arrays(shapes)):
+        return shapes
+    blocks = []
+    for stack in spec.stacks:
+        sources = [shapes.blocks[shapes.spec.place_of(layer)[0]] for layer in stack.layers]
+        resized = [_with_layers(source, len(stack.layers)) for source in sources]
+        if any(jax.tree.flatten(block) != jax.tree.flatten(resized[0]) for block in resized):
+            return shapes
+        blocks.append(resized[0])
+    model = nnx.clone(shapes)
+    model.blocks = nnx.List(blocks)
+    vars(model)["spec"] = shapes.spec.stacked_like(spec)
+    return model
+
+
+def restacked_value(values: Mapping[str, Any], source: ModelSpec, target: ModelSpec, path: str) -> Any:
+    """The array at `path` in the stacks of `target`, from `values`, which are in the stacks of `source`."""
+    place, name = split_path(path)
+    if place is None or source.stacks == target.stacks:
+        return values[path]
+    places = [source.place_of(layer) for layer in target.stacks[place].layers]
+    return jnp.concatenate([values[f"blocks.{own}.{name}"][entry : entry + 1] for own, entry in places])
+
+
+def _shape(node: Any, mesh: Mesh) -> Any:
+    array = main_array(value_of(node))
+    if isinstance(array, tuple | list | dict):  # as nnx.capture adds
+        return jax.tree.map(lambda leaf: _shape(leaf, mesh), array)
+    return jax.ShapeDtypeStruct(np.shape(array), jax.typeof(array).dtype, sharding=sharding_of(node, mesh))
+
+
+def _with_layers(block: nnx.Module, count: int) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype, sharding=x.sharding), block)

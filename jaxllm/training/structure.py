@@ -1,0 +1,135 @@
+"""A model without its values, and which of its arrays are trained. It lets a training state rebuild the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+from jaxtyping import Array
+
+from checkpoints_convert.errors import some_of
+from jaxllm.devices.sharding import sharding_for
+from jaxllm.errors import JaxLLMError
+from jaxllm.kernels.matmul import LowRank
+from jaxllm.model.decoder import Decoder
+from jaxllm.model.parameters import declaration, is_declared, named_parameters
+from jaxllm.model.stacking import restacked, restacked_value, shapes_of
+from jaxllm.spec import ModelSpec, split_path
+from jaxllm.spec.lora import LORA_A, LORA_B, Lora
+from jaxllm.spec.parameter import Parameters
+from jaxllm.training.masks import DeclaredPath
+
+Arrays = dict[str, Array]  # by paths such as `blocks.0.mlp.gate`
+
+
+class Structure:
+    """What is trained is stacked as the config says, so that a run is stored alike on every chip.
+
+    The exception is a model whose layers were edited one by one, which keeps them apart. Adapters leave the frozen
+    arrays as they are, stacked or not, so that they can share them with the loaded model.
+    """
+
+    def __init__(self, model: Decoder, configured: ModelSpec, lora: Lora | None) -> None:
+        own = shapes_of(model)
+        own.lora = own.step_settings = None
+        self.lora = lora
+        self.stacked = restacked(own, configured)  # its paths are those of the trained arrays
+        self.runs_as = own if lora else self.stacked  # its paths are those of the frozen arrays
+        parameters = named_parameters(self.stacked)
+        base = {path: declaration(node) for path, node in parameters.items() if is_declared(node)}
+        self.adapters: Parameters = lora.parameters(self.stacked.spec, base) if lora else {}
+        self.adapted = lora.adapted(self.stacked.spec, base) if lora else {}
+        # Parameters that a user added have no values worth freezing, so they are trained beside the adapters.
+        self.copied = [path for path, node in parameters.items() if _is_trained(node) and not (lora and path in base)]
+        declared = {path: declaration(parameters[path]) for path in self.copied} | self.adapters
+        self.trained = {DeclaredPath.of(path, parameter.kind): parameter for path, parameter in declared.items()}
+
+        mesh = model.backend.mesh
+        self._shapes: dict[str, Any] = self.stacked.values()
+        for path, factor in self.adapters.items():
+            sharding = sharding_for(mesh, factor.shape, factor.axes)
+            self._shapes[path] = jax.ShapeDtypeStruct(factor.shape, jnp.float32, sharding=sharding)
+        leaves, tree = jax.tree.flatten(nnx.split(self.runs_as))
+        self._identity = (tuple(leaves), lora, self.stacked.spec, tree)
+
+    def __eq__(self, other: object) -> bool:
+        """States of equal structures share a compiled step."""
+        return self is other or (isinstance(other, Structure) and self._identity == other._identity)
+
+    def __hash__(self) -> int:
+        return len(self.trained)
+
+    @property
+    def frozen_paths(self) -> list[str]:
+        copied = {*self.copied}
+        return [path for path in self.runs_as.values() if self._stacked_path(path)[0] not in copied]
+
+    def layers_of(self, path: str) -> list[int] | None:
+        """The numbers of the layers along a trained array's first axis, or None for one outside the layers."""
+        place, _ = split_path(path)
+        if place is None:
+            return None
+        layers = self.stacked.spec.stacks[place].layers
+        if self.lora and path in self.adapters:
+            return [layers[entry] for entry in self.lora.entries(layers)]
+        return list(layers)
+
+    def shardings(self, tree: Any) -> Any:
+        """An array under a parameter's name and of its shape, such as a moment, is split as it is. Others are whole."""
+
+        def of(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
+            for key in path:
+                named = self._shapes.get(getattr(key, "key", ""))
+                if named is not None and named.shape == leaf.shape:
+                    return named.sharding
+            return sharding_for(self.stacked.backend.mesh)
+
+        return jax.tree.map_with_path(of, tree)
+
+    def assemble(self, params: Mapping[str, Array], frozen: Mapping[str, Any]) -> Decoder:
+        if unknown := params.keys() ^ self.trained.keys():
+            raise JaxLLMError(f"params and the model differ in {some_of(unknown)}. Edit before init_state.")
+        values = dict(frozen)
+        for path in self.runs_as.values():
+            stacked_path, entries = self._stacked_path(path)
+            if path not in frozen:
+                values[path] = restacked_value(params, self.stacked.spec, self.runs_as.spec, path)
+            elif stacked_path in self.adapted:
+                values[path] = self._with_adapter(frozen[path], params, stacked_path, entries)
+        model = self.runs_as.with_values(values)
+        model.lora = self.lora
+        return model
+
+    def _stacked_path(self, path: str) -> tuple[str, range]:
+        """The stacked array that holds an array of the running model, and that array's entries in it."""
+        place, name = split_path(path)
+        if place is None:
+            return path, range(0)
+        layers = self.runs_as.spec.stacks[place].layers
+        stack, first = self.stacked.spec.place_of(layers[0])
+        return f"blocks.{stack}.{name}", range(first, first + len(layers))
+
+    def _with_adapter(self, base: Array, params: Mapping[str, Array], path: str, entries: range) -> Array | LowRank:
+        assert self.lora
+        chosen = self.adapted[path].entries
+        held = [entry for entry in chosen if entry in entries]
+        if not held:
+            return base
+        first = chosen.index(held[0])
+
+        def for_each_layer(factor: Array) -> Array:
+            """The scan runs every layer of a stack alike, so one without an adapter gets zeros."""
+            own = factor[first : first + len(held)]
+            if len(held) == len(entries):
+                return own
+            places = jnp.array([entries.index(entry) for entry in held])
+            return jnp.zeros((len(entries), *own.shape[1:]), own.dtype).at[places].set(own)
+
+        a, b = for_each_layer(params[path + LORA_A]), for_each_layer(params[path + LORA_B])
+        return LowRank(base, a, b * self.lora.scale)
+
+
+def _is_trained(parameter: nnx.Param) -> bool:
+    return declaration(parameter).kind != "constant" and jnp.issubdtype(parameter.get_value().dtype, jnp.floating)
