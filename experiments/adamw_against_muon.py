@@ -2,7 +2,8 @@
 
 import numpy as np
 import optax
-from python_text import byte_batches, draw
+from plots import draw
+from python_text import byte_batches
 
 import jaxllm
 from jaxllm import training

@@ -7,7 +7,8 @@ the gain to 0, which switches the layer off. The gradients are the same, so fold
 from typing import Any
 
 import optax
-from python_text import byte_batches, draw
+from plots import draw
+from python_text import byte_batches
 
 import jaxllm
 from jaxllm import training

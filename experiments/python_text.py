@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
 
 def library_files() -> list[Path]:
@@ -17,17 +16,3 @@ def byte_batches(steps: int, batch_size: int = 8, length: int = 128) -> Iterator
     text = np.frombuffer(b"".join(path.read_bytes() for path in library_files()), np.uint8)
     for starts in np.random.default_rng(0).integers(0, len(text) - length, (steps, batch_size, 1)):
         yield text[starts + np.arange(length)]
-
-
-def draw(curves: dict[str, dict[int, float]], label: str, name: str) -> None:
-    """Writes `build/NAME.png`, with a line for each curve of values by step."""
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for title, curve in curves.items():
-        axes.plot(list(curve), list(curve.values()), label=title, linewidth=1.2)
-    axes.set(xlabel="Step", ylabel=label)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    (path := Path("build", f"{name}.png")).parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=150)
-    print(path)

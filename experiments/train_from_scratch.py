@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from python_text import draw, library_files
+from plots import draw
+from python_text import library_files
 
 import jaxllm
 
