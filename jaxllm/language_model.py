@@ -20,7 +20,7 @@ from jaxllm.inference.engines import CurrentEngine, EngineFactory
 from jaxllm.inference.request import Completion, Scores
 from jaxllm.inference.token_ids import integer_array
 from jaxllm.media.parts import listed_media
-from jaxllm.model.attachments import Provenance
+from jaxllm.model.attachments import attach_origin
 from jaxllm.model.changes import jit_keeping_changes
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.handover import check_usable, held_like
@@ -57,7 +57,7 @@ class LanguageModel:
     """A model on its devices, with its tokenizer and engine. `load` and `random_model` make one."""
 
     def __init__(self, model: Decoder, origin: Origin, factory: EngineFactory) -> None:
-        model.provenance = Provenance(origin)
+        attach_origin(model, origin)
         self.max_batch_size = factory.placement.slots
         self.max_length = factory.placement.max_length
         self.tokenizer = factory.intake.tokenizer
@@ -72,6 +72,10 @@ class LanguageModel:
     def model(self) -> Decoder:
         """The NNX module. Every call uses it as it then stands, so you can edit it or train it in place."""
         return self._model
+
+    @model.setter
+    def model(self, _: object) -> None:
+        raise JaxLLMError("lm.model cannot be replaced. Edit it in place, or call lm.with_weights(model).")
 
     @property
     def mesh(self) -> Mesh:

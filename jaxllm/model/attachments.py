@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax.numpy as jnp
 from flax import nnx
@@ -9,12 +10,21 @@ from flax import nnx
 
 @dataclass(frozen=True)
 class Provenance:
-    """Where a model came from, so that a run that starts from the bare module can be saved with its tokenizer.
+    """Where a model came from, so that a run that starts from a copy of the module can be saved with its tokenizer.
 
-    All provenances are equal, so that two checkpoints of one architecture are trees of one structure.
+    All provenances are equal, so that two checkpoints of one architecture are trees of one structure. The price is
+    that a `jit` which has seen both may give one the other's. So this is only a hint, which `ORIGINS` overrules.
     """
 
     origin: Any = field(default=None, compare=False, repr=False)
+
+
+ORIGINS: WeakKeyDictionary[nnx.Module, Any] = WeakKeyDictionary()  # of the modules that we have handed out
+
+
+def attach_origin(model: Any, origin: Any) -> None:
+    model.provenance = Provenance(origin)
+    ORIGINS[model] = origin
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Attention(Part):
             v = unit_rms(v, spec.value_norm_epsilon).astype(v.dtype)
         copies = stored_kv_heads(spec, backend.mesh.shape) // spec.kv_heads
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
+        context.attended.append(ring is not None)
         span = context.span if spec.two_way else context.span._replace(ahead=None)
         mixed, ring = attention(
             q, k, v, ring, context.layer, span, window=spec.window, scale=spec.scale, backend=backend

@@ -30,7 +30,7 @@ class Watch:
         for path, node in changes.items():
             if path in self._before and not isinstance(node, nnx.Intermediate):
                 raise JaxLLMError(
-                    f"{where}{path} changes when the model runs, and a training step or a KV cache would lose that "
+                    f"{where}{path} changes when the model runs, and a loss or a pass with a KV cache would lose that "
                     "change. Only values sown as nnx.Intermediate may change. For dropout, call model.eval()."
                 )
 

@@ -1,6 +1,6 @@
 """What a layer needs to know besides its input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ class Context:
     rotate: Any  # a function that applies RoPE to queries or keys
     time_axis: str | None  # "time" splits the residual stream by position, so each device normalises only its share
     layer: Int[Array, ""]  # the layer's entry in its stack
+    attended: list[bool] = field(default_factory=list)  # for each attention that has run, whether it had a KV cache
 
     def split(self, x: Float[Array, "batch time dim"]) -> Float[Array, "batch time dim"]:
         """Shards `x` as the residual stream is sharded."""

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxllm.devices.sharding import constrain
+from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.backend import Backend
@@ -29,7 +29,7 @@ from jaxllm.model.parameters import declare, named_arrays, value_of, with_values
 from jaxllm.model.part import Part
 from jaxllm.model.period import Forward, run_layers
 from jaxllm.model.rope import Rotation
-from jaxllm.model.soundness import USE_OVERRIDES, check_sound
+from jaxllm.model.soundness import USE_OVERRIDES, check_sound, check_stateless_ends
 from jaxllm.spec import ModelSpec
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
@@ -63,11 +63,12 @@ class Decoder(Part):
         declare(self, spec.parameters, backend.mesh, dtype, int8=storage.int8_weights)
 
     def __init_subclass__(cls, **options: Any) -> None:
-        if "__call__" in vars(cls):
-            raise JaxLLMError(
-                f"{cls.__name__} overrides __call__, which the loss and the engine never call. "
-                "Override embed or logits, or give the method another name."
-            )
+        for name in ("__call__", "hidden_states"):
+            if getattr(cls, name) is not getattr(Decoder, name):
+                raise JaxLLMError(
+                    f"{cls.__name__} overrides {name}, which the loss and the engine never call. "
+                    "Override embed or logits, or give the method another name."
+                )
         super().__init_subclass__(**options)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -84,7 +85,9 @@ class Decoder(Part):
         """The dtype of the activations. Wider weights are narrowed as each matmul uses them."""
         if self.step_settings:
             return self.step_settings.dtype
-        return self.embedding.get_value().dtype if self.int8_dtype is None else self.int8_dtype
+        if self.int8_dtype is not None:
+            return self.int8_dtype
+        return jax.dtypes.canonicalize_dtype(self.embedding.get_value().dtype)
 
     def values(self) -> dict[str, Any]:
         """Every array of the model, by its path."""
@@ -103,14 +106,22 @@ class Decoder(Part):
         self, tokens: Int[Array, "batch time"], pictures: Pictures | None = None
     ) -> Float[Array, "batch time vocab"]:
         """Gives the logits at every position, without a cache."""
-        return self.logits(self.forward(tokens, pictures=pictures).hidden)
+        with on_mesh(self.backend.mesh):
+            logits = self.logits(self.forward(self._as_input(tokens), pictures=pictures).hidden)
+        return to_ambient_mesh(logits)
 
     def hidden_states(
         self, tokens: Int[Array, "batch time"], segment_ids: Int[Array, "batch time"] | None = None
     ) -> Float[Array, "batch time dim"]:
         """Gives the residual stream after the final norm. A run of equal `segment_ids` is one document."""
-        documents = None if segment_ids is None else document_starts(jnp.asarray(segment_ids))
-        return self.final_norm(self.forward(tokens, whole_rows(tokens.shape, documents)).hidden)
+        with on_mesh(self.backend.mesh):
+            tokens = self._as_input(tokens)
+            documents = None if segment_ids is None else document_starts(self._as_input(segment_ids))
+            hidden = self.final_norm(self.forward(tokens, whole_rows(tokens.shape, documents)).hidden)
+        return to_ambient_mesh(hidden)
+
+    def _as_input(self, ids: Int[Any, "batch time"]) -> Int[Array, "batch time"]:
+        return to_mesh(jnp.asarray(ids), self.backend.mesh)
 
     def forward(
         self,
@@ -133,6 +144,7 @@ class Decoder(Part):
         run = partial(_run, rings=rings, dtype=dtype or settings.dtype, remat=remat)
         inputs = (tokens, span or whole_rows(tokens.shape), pictures)
         if rings:
+            check_stateless_ends(self)
             return run(self, *inputs)
         if settings.accumulation > 1:
             result = forward_in_parts(run, self, inputs, settings.accumulation)

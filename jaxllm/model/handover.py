@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import NamedSharding
 
 from jaxllm.devices.sharding import on_mesh
@@ -14,7 +13,17 @@ from jaxllm.kernels.int8 import Quantized, quantized
 from jaxllm.kernels.matmul import LowRank
 from jaxllm.model.changes import without_sown
 from jaxllm.model.decoder import Decoder, built_from
-from jaxllm.model.parameters import declaration, is_declared, main_array, named_arrays, partition, sharding_of, value_of
+from jaxllm.model.parameters import (
+    declaration,
+    is_declared,
+    is_trainable,
+    main_array,
+    named_arrays,
+    partition,
+    plain_array,
+    sharding_of,
+    value_of,
+)
 from jaxllm.model.soundness import check_sound
 from jaxllm.model.stacking import restacked, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec
@@ -22,10 +31,15 @@ from jaxllm.spec import ModelSpec
 Form = tuple[str, jnp.dtype, bool]  # an array's path, its dtype, and whether it is then held as int8
 
 
+def is_deleted(array: object) -> bool:
+    """Whether a call has consumed it. Inside a `jit`, that cannot be known."""
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.is_deleted()
+
+
 def check_usable(model: Decoder) -> None:
     check_sound(model)
     for path, value in model.values().items():
-        if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(value)):
+        if any(map(is_deleted, jax.tree.leaves(value))):
             raise JaxLLMError(f"{path} was consumed by a later step. Use the state or model that the step returned.")
 
 
@@ -44,7 +58,7 @@ def on_its_mesh(model: Decoder) -> Decoder:
 def held_like(model: Decoder, like: Decoder) -> Decoder:
     """The structure and weights of `model`, with the mesh, kernels, dtype, stacking and storage of `like`.
 
-    Adapters are merged in. The result shares no array with `model`, unless `like` holds that array too.
+    Adapters are merged in. The result has its own arrays, except those of `like` that adapters left frozen.
     """
     if built_from(model.spec.unstacked()) != built_from(like.spec.unstacked()):
         raise JaxLLMError("These weights are of another architecture or window than this model. Load their own base.")
@@ -63,26 +77,21 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
         missing = tuple(form for form in forms if form[0] not in ready)
         converted = _converted(values, source.spec, target.spec, missing) if missing else {}
         # The next training step will consume the arrays that it holds, so those are copied.
-        kept = {id(array) for array in jax.tree.leaves(theirs)}
-        copies = jax.tree.map(lambda x: x if id(x) in kept else jax.device_put(x, may_alias=False), ready)
+        kept = {id(array) for array in jax.tree.leaves(theirs)} if model.lora else set()
+        copies = jax.tree.map(lambda x: x if id(x) in kept else jax.device_put(x, x.sharding, may_alias=False), ready)
     for node in nodes.values():
         if is_declared(node):
             node.set_metadata(out_sharding=partition(declaration(node), mesh))
     return on_its_mesh(target.with_values(converted | copies))
 
 
-def plain_array(value: Any) -> Any:
-    """A weight as one array, in float32 if it was int8 or had an adapter."""
-    if isinstance(value, LowRank):
-        return value.merged()
-    return value.widened(jnp.float32) if isinstance(value, Quantized) else value
-
-
 def _form(path: str, node: Any, theirs: Any, like: Decoder) -> Form:
-    dtype = value_of(node).dtype
-    if isinstance(node, nnx.Param) and (is_declared(node) or jnp.issubdtype(dtype, jnp.floating)):
-        dtype = theirs.dtype if isinstance(theirs, jax.Array) and not is_declared(node) else like.dtype
-    return path, dtype, like.storage.int8_weights and is_declared(node) and node.quantizes
+    """A parameter that a user added takes the dtype that it has in `like`, if it is there."""
+    if is_declared(node):
+        return path, like.dtype, like.storage.int8_weights and node.quantizes
+    if not is_trainable(node):
+        return path, value_of(node).dtype, False
+    return path, theirs.dtype if isinstance(theirs, jax.Array) else like.dtype, False
 
 
 def _has_form(value: Any, form: Form) -> bool:

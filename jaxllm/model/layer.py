@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxllm.devices.sharding import on_mesh
+from jaxllm.devices.sharding import on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError, brief
 from jaxllm.kernels.backend import Backend
 from jaxllm.model.block import Block
 from jaxllm.model.changes import without_sown
 from jaxllm.model.context import Context, whole_rows
-from jaxllm.model.parameters import named_arrays, value_of
+from jaxllm.model.parameters import named_arrays, plain_array, value_of
 from jaxllm.model.rope import Rotation
 from jaxllm.spec import RopeSpec
 
@@ -35,7 +35,7 @@ class ReadOnly:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._module, name)
-        return ReadOnly(value) if isinstance(value, nnx.Module) else value_of(value)
+        return ReadOnly(value) if isinstance(value, nnx.Module) else plain_array(value_of(value))
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return nnx.clone(self._module)(*arguments, **options)
@@ -71,14 +71,15 @@ class Layer(ReadOnly):
     @property
     def params(self) -> dict[str, Any]:
         """The layer's arrays, by paths such as `mlp.gate`."""
-        return {path: value_of(node) for path, node in named_arrays(self._module).items()}
+        return {path: plain_array(value_of(node)) for path, node in named_arrays(self._module).items()}
 
     def __call__(self, x: Float[Array, "batch time dim"]) -> Float[Array, "batch time dim"]:
         """Gives the residual stream after this layer from the one before it. Each row starts at position 0."""
         if jnp.ndim(x) != 3:
             raise JaxLLMError(f"A layer takes an array of shape [batch, time, dim], not {list(jnp.shape(x))}.")
         with on_mesh(self._backend.mesh):
-            return _run(self, x)
+            y = _run(self, to_mesh(x, self._backend.mesh))
+        return to_ambient_mesh(y)
 
 
 @jax.jit

@@ -14,6 +14,7 @@ from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import LowRank
 from jaxllm.model.part import is_stock
+from jaxllm.spec import split_path
 from jaxllm.spec.parameter import ZEROS, Parameter, Parameters
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -23,6 +24,7 @@ def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLi
     """Each parameter gets a shape, a dtype and a sharding, which is enough to compile. A loader gives it values."""
     for path, parameter in declared.items():
         metadata = {name: value for name, value in parameter._asdict().items() if name != "shape"}
+        metadata["declared_as"] = split_path(path)[1]  # which an edit that moves it does not change
         value = without_values(parameter, mesh, dtype, int8=int8)
         # NNX's own tools read out_sharding. NNX must not apply it, since there are no values to move yet.
         variable = nnx.Param(value, out_sharding=partition(parameter, mesh), eager_sharding=False, **metadata)
@@ -55,12 +57,25 @@ def declaration(variable: nnx.Variable) -> Parameter:
 
 def is_declared(node: object) -> bool:
     """Whether it is a parameter that a spec declared, and not one that a user added."""
-    return isinstance(node, nnx.Param) and "init" in node.get_metadata()
+    return isinstance(node, nnx.Param) and "declared_as" in node.get_metadata()
+
+
+def is_trainable(node: object) -> bool:
+    if not isinstance(node, nnx.Param) or declaration(node).kind == "constant":
+        return False
+    return jnp.issubdtype(main_array(node.get_value()).dtype, jnp.floating)
 
 
 def main_array(value: Any) -> Any:
     """The array that has the weight's shape, in an int8 weight or one with an adapter."""
     return value[0] if isinstance(value, Quantized | LowRank) else value
+
+
+def plain_array(value: Any) -> Any:
+    """A weight as one array, in float32 if it was int8 or had an adapter."""
+    if isinstance(value, LowRank):
+        return value.merged()
+    return value.widened(jnp.float32) if isinstance(value, Quantized) else value
 
 
 def sharding_of(node: Any, mesh: Mesh) -> NamedSharding:

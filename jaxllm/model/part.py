@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -20,22 +21,35 @@ class Part(nnx.Module):
         """An instance of this subclass with the attributes of `old`. The two share their arrays."""
         if not issubclass(cls, type(old)):
             raise JaxLLMError(f"{cls.__name__} cannot replace a {type(old).__name__}, since it is no subclass of that.")
-        new: Any = nnx.clone(old)
-        object.__setattr__(new, "__class__", cls)
+        new = object.__new__(cls)
+        vars(new).update(vars(nnx.clone(old)))
         return new
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """An array or a bare `nnx.Param` that takes a parameter's place keeps that parameter's declaration."""
         old = vars(self).get(name)
         if isinstance(old, nnx.Param):
-            if isinstance(value, jax.Array | np.ndarray):
-                value = old.replace(value)
-            elif isinstance(value, nnx.Param) and "kind" not in value.get_metadata():
-                own = value.get_metadata(exclude_required=True)
-                value.set_metadata(**(old.get_metadata() | own))
+            value = _in_place_of(old, value)
         elif isinstance(old, nnx.Module) and callable(value) and not isinstance(value, nnx.Module):
             value = nnx.static(value)  # NNX would take a function in a module's place for an array
+        elif old is None and is_stock(self) and not isinstance(value, nnx.Module):
+            self._refuse_field_of_spec(name)
         super().__setattr__(name, value)
+
+    def _refuse_field_of_spec(self, name: str) -> None:
+        if name in getattr(vars(self).get("spec"), "__dataclass_fields__", ()):
+            raise JaxLLMError(
+                f"{type(self).__name__} reads {name} from its spec, so that attribute would change nothing. "
+                "Use random_model's overrides, or a subclass."
+            )
+
+
+def _in_place_of(old: nnx.Param, value: Any) -> Any:
+    """An array takes on the old parameter's declaration and dtype, and a bare `nnx.Param` its declaration."""
+    if isinstance(value, jax.Array | np.ndarray):
+        return old.replace(jnp.asarray(value, getattr(old.get_value(), "dtype", None)))
+    if isinstance(value, nnx.Param) and "kind" not in value.get_metadata():
+        value.set_metadata(**(old.get_metadata() | value.get_metadata(exclude_required=True)))
+    return value
 
 
 def is_stock(module: object) -> bool:

@@ -17,6 +17,7 @@ from jaxllm.model.changes import Changes, Watch, apply_changes
 from jaxllm.model.context import Context
 from jaxllm.model.parameters import in_place_leaves
 from jaxllm.model.scan import scan_stacks
+from jaxllm.model.soundness import check_cache_use
 
 _KEEP_MATMULS = policies.save_from_both_policies(
     policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
@@ -53,13 +54,15 @@ def run_layers(
 
     @partial(jax.checkpoint, policy=None if remat else _KEEP_MATMULS, static_argnums=0)
     def run_block(place: int, block: Block, x: Array, ring: Ring | None, layer: Array) -> tuple[tuple, Changes]:
-        watch = Watch(block)
-        y, ring = block(x, ring, replace(contexts[place], layer=layer))
+        watch, context = Watch(block), replace(contexts[place], layer=layer, attended=[])
+        y, written = block(x, ring, context)
+        if ring is not None:
+            check_cache_use(f"blocks.{place}", block, context.attended, ring, written)
         changes = watch.changes()
         if not keeps_state:
             watch.refuse_state(changes, f"blocks.{place}.")
         # A user's module may have widened the result.
-        return (y.astype(x.dtype), ring), {} if rings else changes
+        return (y.astype(x.dtype), written), {} if rings else changes
 
     # The blocks of a period are written out and the cache rides in the carry. A nested scan would copy
     # the weights on every step, and a cache passed as scan inputs and outputs would be copied too.

@@ -3,15 +3,18 @@
 from typing import TYPE_CHECKING, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxllm.devices.mesh_rules import RULES
 from jaxllm.errors import JaxLLMError
+from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import Attention
 from jaxllm.model.block import Block
+from jaxllm.model.changes import Watch, without_sown
 from jaxllm.model.parameters import declaration, joined, named_arrays, named_parameters
-from jaxllm.spec import Stack
+from jaxllm.spec import Stack, split_path
 from jaxllm.spec.parameter import Kind
 
 if TYPE_CHECKING:
@@ -29,6 +32,37 @@ def check_sound(model: "Decoder") -> None:
     for path, parameter in named_parameters(model).items():
         _check_declaration(path, parameter)
     _check_vocabulary(model)
+
+
+def check_cache_use(where: str, block: nnx.Module, attended: list[bool], ring: Ring, returned: Ring | None) -> None:
+    """A layer has room for one attention's keys. With any other use, decoding would differ from the plain pass."""
+    if attended == [True] and returned is not None and returned.keys is not ring.keys:
+        return
+    if attended:
+        raise JaxLLMError(
+            f"To run with a KV cache, {where} must call its attention once, with the ring that it is given, and "
+            "return the ring that it gets back."
+        )
+    if returned is None or not any(getattr(part, "needs_no_cache", False) for _, part in nnx.iter_modules(block)):
+        raise JaxLLMError(
+            f"{where} does not call jaxllm.Attention, so it would not see earlier tokens when decoding. If it treats "
+            "each position alone, give its module the attribute needs_no_cache = True, and return the ring unchanged."
+        )
+
+
+def check_stateless_ends(model: "Decoder") -> None:
+    """The embedding and the head run inside loops, and on copies, where a change to the model would be lost."""
+    copy = without_sown(model)
+    ends = [node for path, node in named_arrays(copy).items() if split_path(path)[0] is None]
+    if all(isinstance(node, nnx.Param) for node in ends):
+        return
+
+    def run_ends(model: "Decoder") -> None:
+        watch = Watch(model)
+        model.logits(model.embed(jnp.zeros((1, 1), jnp.int32), model.dtype, cached=False))
+        watch.refuse_state(watch.changes())
+
+    jax.eval_shape(run_ends, copy)
 
 
 def _check_stack(where: str, block: nnx.Module, stack: Stack) -> None:

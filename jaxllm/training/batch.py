@@ -1,6 +1,7 @@
 """A batch as users give it, and as the loss needs it."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import jax
@@ -47,10 +48,12 @@ def checked_batch(given: Given, spec: ModelSpec, *, other_keys: bool = False) ->
     With `other_keys`, any further keys are the concern of a user's own loss.
     """
     parts = as_dict(given)
-    if "input_ids" not in parts or (parts.keys() - Batch._fields and not other_keys):
+    unread = [name for name in parts if name not in Batch._fields and (not other_keys or _looks_meant(name))]
+    if "input_ids" not in parts or unread:
+        advice = f"Leave {unread[0]} out" if unread and other_keys else "Other keys need a loss of your own"
         raise JaxLLMError(
-            f"A batch has input_ids, and may have loss_mask and segment_ids. This has {list(parts)}. "
-            "Other keys need a loss of your own: make_step(loss=...)."
+            f"The cross-entropy's batch has input_ids, and may have loss_mask and segment_ids. This has {list(parts)}. "
+            f"{advice}."
         )
     batch = batch_as_given(parts, spec)
     mask = batch.loss_mask
@@ -85,6 +88,11 @@ def batch_as_given(parts: Mapping[str, Any], spec: ModelSpec) -> Batch:
         if arrays[name].shape != ids.shape:
             raise JaxLLMError(f"{name} has shape {list(arrays[name].shape)}, and input_ids has {list(ids.shape)}.")
     return Batch(ids.astype(np.int32), arrays["loss_mask"], arrays["segment_ids"].astype(np.int32))
+
+
+def _looks_meant(name: str) -> bool:
+    """Whether a key is one that transformers' loss would read, or one of ours with a slip in it."""
+    return name in ("labels", "attention_mask") or bool(get_close_matches(name, Batch._fields, cutoff=0.92))
 
 
 def _is_binary(mask: Shaped[Any, "batch time"]) -> Bool[Any, ""]:

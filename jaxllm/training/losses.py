@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxllm.devices.sharding import constrain, on_mesh
+from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.model.changes import jit_keeping_changes, without_sown
 from jaxllm.model.decoder import Decoder
@@ -43,9 +43,7 @@ class Teacher:
             raise JaxLLMError("The teacher must be on the student's mesh. Load it with mesh=lm.mesh.")
 
 
-def loss(
-    model: Decoder, batch: Given, *, teacher: Teacher | None = None, remat: bool | None = None
-) -> Float[Array, ""]:
+def loss(model: Decoder, batch: Given, teacher: Teacher | None = None, remat: bool | None = None) -> Float[Array, ""]:
     """The mean loss of the batch's targets, or 0 if it has none. It works under `jax.jit` and `jax.grad`.
 
     Inside a loss that you gave to `make_step`, the batch may have further keys, and `remat` defaults to the step's.
@@ -57,7 +55,9 @@ def loss(
     in_step = model.step_settings is not None
     checked = checked_batch(batch, model.spec, other_keys=in_step)
     with on_mesh(model.backend.mesh):
-        return (_mean_loss if in_step else _jitted_mean_loss)(model, checked, teacher, remat)
+        checked = Batch(*(to_mesh(part, model.backend.mesh) for part in checked))
+        value = (_mean_loss if in_step else _jitted_mean_loss)(model, checked, teacher, remat)
+    return to_ambient_mesh(value)
 
 
 def _mean_loss(model: Decoder, batch: Batch, teacher: Teacher | None, remat: bool | None) -> Float[Array, ""]:

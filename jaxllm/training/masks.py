@@ -1,38 +1,27 @@
 """Telling optimizers which parameters are matrices, by their declared kind.
 
-Rank would not do, since a stack of gains has two axes. But optax shows a mask only paths and arrays, so the kind
-has to reach it by the path.
+Rank would not do, since a stack of gains has two axes. But optax shows a mask nothing but paths and arrays, so the
+kinds of each model that goes into training are noted here, under that model's paths.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
 import optax
 from flax import nnx
 
 from jaxllm.model.parameters import declaration, joined
 from jaxllm.spec.parameter import Kind
 
-# nnx.Optimizer shows a mask the variables when it starts, and only their arrays when it updates.
-_KINDS_SEEN: dict[tuple[str, ...], dict[str, Kind]] = {}
-
-
-class DeclaredPath(str):
-    """A key of `TrainState.params`. It is an ordinary string that also knows its parameter's kind."""
-
-    kind: Kind
-
-    @classmethod
-    def of(cls, path: str, kind: Kind) -> "DeclaredPath":
-        declared = cls(path)
-        declared.kind = kind
-        return declared
+_NOTED: dict[frozenset[str], Mapping[str, Kind]] = {}
 
 
 def decay_mask(params: Any) -> Any:
     """Gives True for matrices and embeddings, as in `optax.adamw(..., mask=decay_mask)`.
 
-    `params` is a state's dict by path, an `nnx.State`, or a model.
+    `params` is a state's dict by path, an `nnx.State` or a model, and the result has the same structure.
     """
     return _map_kinds(lambda kind: kind in ("matrix", "embedding"), params)
 
@@ -46,20 +35,53 @@ def matrix_axes(params: Any) -> Any:
     return _map_kinds(lambda kind: axes if kind == "matrix" else None, params)
 
 
+def note_kinds(kinds: Mapping[str, Kind]) -> None:
+    """Call this just before an optimizer sees these parameters, since another model may have the same paths."""
+    _NOTED.pop(frozenset(kinds), None)  # so that the newest is last
+    _NOTED[frozenset(kinds)] = kinds
+
+
 def _map_kinds(function: Callable[[Kind], Any], params: Any) -> Any:
     if isinstance(params, nnx.Module):
-        params = nnx.state(params, nnx.Param)
+        return jax.tree.map(lambda node: function(_kind_of(node)), params, is_leaf=_is_variable)
     if not isinstance(params, nnx.State):
-        return {path: function(path.kind if isinstance(path, DeclaredPath) else _by_name(path)) for path in params}
+        return {path: function(kind) for path, kind in _noted_kinds(params).items()}
     nodes = {joined(path): node for path, node in nnx.to_flat_state(params)}
-    if all(isinstance(node, nnx.Variable) for node in nodes.values()):
-        _KINDS_SEEN[tuple(nodes)] = {path: declaration(node).kind for path, node in nodes.items()}
-    kinds = _KINDS_SEEN.get(tuple(nodes)) or {path: _by_name(path) for path in nodes}
+    # nnx.Optimizer shows a mask the variables when it starts, and only their arrays when it updates.
+    if all(map(_is_variable, nodes.values())):
+        _note_variables(nodes)
+    kinds = _noted_kinds(nodes)
     return nnx.map_state(lambda path, _: function(kinds[joined(path)]), params)
 
 
+def _note_variables(variables: Mapping[str, nnx.Variable]) -> None:
+    kinds = {path: _kind_of(variable) for path, variable in variables.items()}
+    if _NOTED.get(frozenset(kinds), kinds) != kinds:
+        warnings.warn(
+            "An earlier model has the same parameters with other kinds, and its nnx.Optimizer would now go by these. "
+            "To keep both, give each optimizer the mask of its own nnx.state(model, nnx.Param).",
+            stacklevel=4,
+        )
+    note_kinds(kinds)
+
+
+def _noted_kinds(paths: Iterable[str]) -> dict[str, Kind]:
+    """The paths may also be only some of a model's."""
+    wanted = frozenset(paths)
+    kinds = _NOTED.get(wanted) or next((x for noted, x in reversed(_NOTED.items()) if wanted <= noted), None)
+    return {path: kinds[path] if kinds else _by_name(path) for path in paths}
+
+
 def _by_name(path: str) -> Kind:
-    """A plain string carries no declaration. Released programs may pass one, so it keeps the meaning that it had."""
+    """A released program may pass paths that are of no model, and those keep the meaning that they had."""
     if path.rsplit(".", 1)[-1] in ("weight", "scale", "scales", "bias"):
         return "gain"
     return "matrix" if path.startswith("blocks.") else "embedding"
+
+
+def _is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _kind_of(node: object) -> Kind:
+    return declaration(node).kind if isinstance(node, nnx.Variable) else "other"

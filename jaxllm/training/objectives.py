@@ -140,7 +140,9 @@ def _as_arrays(name: str, value: Any) -> Any:
     try:
         return jax.tree.map(as_array, value, is_leaf=_is_list_of_numbers)
     except ValueError:
-        raise JaxLLMError(f"The batch's {name} must hold numbers in rows of one length, not {brief(value)}.") from None
+        raise JaxLLMError(
+            f"The batch's {name} must hold numbers in rows of one length, or a Decoder, not {brief(value)}."
+        ) from None
 
 
 def _is_list_of_numbers(node: Any) -> bool:

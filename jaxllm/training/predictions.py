@@ -14,6 +14,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.model.changes import jit_keeping_changes
 from jaxllm.model.context import document_starts, whole_rows
 from jaxllm.model.decoder import Decoder
+from jaxllm.model.soundness import check_stateless_ends
 from jaxllm.training.batch import Batch, Given, as_dict, batch_as_given
 
 _CHUNK_LOGITS = 2**26  # on one device at a time
@@ -66,6 +67,7 @@ def target_logprobs(
 def residual_stream(model: Decoder, batch: Batch, remat: bool | None) -> Float[Array, "batch time dim"]:
     """The last layer's output, with each document kept to itself."""
     ids, segment_ids = (constrain(x, model.backend.mesh, "batch", None) for x in (batch.input_ids, batch.segment_ids))
+    check_stateless_ends(model)
     if remat is None and not model.step_settings:
         remat = True
     return model.forward(ids, whole_rows(ids.shape, document_starts(segment_ids)), remat=remat).hidden

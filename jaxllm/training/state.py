@@ -1,6 +1,7 @@
 """What training holds on the devices."""
 
 import secrets
+import warnings
 import zlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +18,9 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.trials import checked_for_training
 from jaxllm.language_model import LanguageModel
-from jaxllm.model.attachments import Provenance
+from jaxllm.model.attachments import ORIGINS, attach_origin
 from jaxllm.model.decoder import Decoder
-from jaxllm.model.handover import held_like, on_its_mesh
+from jaxllm.model.handover import held_like, is_deleted, on_its_mesh
 from jaxllm.model.stacking import restacked_value
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.parameter import Parameter
@@ -53,7 +54,7 @@ class TrainState:
         self.check_unconsumed()
         model = self.structure.assemble(self.params, self.frozen)
         model.backend = self.backend
-        model.provenance = Provenance(self.origin)
+        attach_origin(model, self.origin)
         return model
 
     @property
@@ -68,8 +69,10 @@ class TrainState:
         return all_edits(self.structure.stacked, self.origin) + replaced
 
     def check_unconsumed(self) -> None:
-        if isinstance(self.step, jax.Array) and not isinstance(self.step, jax.core.Tracer) and self.step.is_deleted():
+        if is_deleted(self.step):
             raise JaxLLMError("This state was consumed by an earlier step. Use the state that the step returned.")
+        if any(map(is_deleted, self.frozen.values())):
+            raise JaxLLMError("Adapters share their frozen weights with the loaded model, and those were donated.")
 
     def constrained(self, tree: Any) -> Any:
         return jax.lax.with_sharding_constraint(tree, self.structure.shardings(tree))
@@ -84,6 +87,8 @@ def init_state(
     not reach the state.
     """
     model, origin = model_and_origin(lm)
+    if lm is model and model not in ORIGINS:
+        origin = _confirmed(origin, model)
     if model.storage.int8_weights:
         raise JaxLLMError("Training needs weights that are not quantized. Load the original, without quantize.")
     model = held_like(model, model) if model.lora else on_its_mesh(model)  # the first merges earlier adapters
@@ -94,11 +99,24 @@ def model_and_origin(given: LanguageModel | Decoder) -> tuple[Decoder, Origin]:
     if isinstance(given, LanguageModel):
         return given.model, given._origin
     if isinstance(given, Decoder) and given.provenance.origin:
-        return given, given.provenance.origin
+        return given, ORIGINS.get(given) or given.provenance.origin
     raise JaxLLMError(
         f"Training takes what load or random_model returned, or its model, not a {type(given).__name__}. "
         "To train a module of your own beside the model, make it an attribute of the model."
     )
+
+
+def _confirmed(hinted: Origin, copy: Decoder) -> Origin:
+    """A copy of a model is known to be of a checkpoint only while it still holds one of that checkpoint's arrays."""
+    loaded = {id(array) for array in hinted.loaded.values()}
+    if not hinted.source or any(id(value) in loaded for value in copy.values().values()):
+        return hinted
+    warnings.warn(
+        "This copy of a model cannot be traced to its checkpoint, so its run will be saved without a tokenizer. "
+        "To keep that, give init_state lm.with_weights(model).",
+        stacklevel=3,
+    )
+    return Origin(hinted.description)
 
 
 def new_state(
@@ -111,6 +129,7 @@ def new_state(
 ) -> TrainState:
     """A model without values gives a state without them, which is enough to compile."""
     structure = Structure(model, origin.description.spec, lora)
+    structure.inform_masks()
     values = model.values()
 
     def create(values: Arrays) -> tuple[Array, Arrays, optax.OptState, Arrays]:

@@ -137,6 +137,7 @@ class Step:
         measured = self._measured(whole, batch, teacher, differentiate=True)
         gradients = measured.gradients
         assert gradients is not None
+        state.structure.inform_masks()
         # Line searches and plateau schedules ask for the extras, and other optimizers ignore them.
         extras = {"value": measured.loss, "grad": gradients, "value_fn": value_of}
         updates, opt_state = self._optimizer.update(gradients, state.opt_state, state.params, **extras)

@@ -14,12 +14,12 @@ from jaxllm.devices.sharding import sharding_for
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.matmul import LowRank
 from jaxllm.model.decoder import Decoder
-from jaxllm.model.parameters import declaration, is_declared, named_parameters
+from jaxllm.model.parameters import declaration, is_declared, is_trainable, named_parameters
 from jaxllm.model.stacking import restacked, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec, split_path
 from jaxllm.spec.lora import LORA_A, LORA_B, Lora
 from jaxllm.spec.parameter import Parameters
-from jaxllm.training.masks import DeclaredPath
+from jaxllm.training.masks import note_kinds
 
 Arrays = dict[str, Array]  # by paths such as `blocks.0.mlp.gate`
 
@@ -38,13 +38,12 @@ class Structure:
         self.stacked = restacked(own, configured)  # its paths are those of the trained arrays
         self.runs_as = own if lora else self.stacked  # its paths are those of the frozen arrays
         parameters = named_parameters(self.stacked)
-        base = {path: declaration(node) for path, node in parameters.items() if is_declared(node)}
+        base = _base_parameters(parameters, self.stacked.spec)
         self.adapters: Parameters = lora.parameters(self.stacked.spec, base) if lora else {}
         self.adapted = lora.adapted(self.stacked.spec, base) if lora else {}
         # Parameters that a user added have no values worth freezing, so they are trained beside the adapters.
-        self.copied = [path for path, node in parameters.items() if _is_trained(node) and not (lora and path in base)]
-        declared = {path: declaration(parameters[path]) for path in self.copied} | self.adapters
-        self.trained = {DeclaredPath.of(path, parameter.kind): parameter for path, parameter in declared.items()}
+        self.copied = [path for path, node in parameters.items() if is_trainable(node) and not (lora and path in base)]
+        self.trained = {path: declaration(parameters[path]) for path in self.copied} | self.adapters
 
         mesh = model.backend.mesh
         self._shapes: dict[str, Any] = self.stacked.values()
@@ -65,6 +64,10 @@ class Structure:
     def frozen_paths(self) -> list[str]:
         copied = {*self.copied}
         return [path for path in self.runs_as.values() if self._stacked_path(path)[0] not in copied]
+
+    def inform_masks(self) -> None:
+        """Has `decay_mask` and `matrix_axes` go by this model's declarations."""
+        note_kinds({path: parameter.kind for path, parameter in self.trained.items()})
 
     def layers_of(self, path: str) -> list[int] | None:
         """The numbers of the layers along a trained array's first axis, or None for one outside the layers."""
@@ -131,5 +134,13 @@ class Structure:
         return LowRank(base, a, b * self.lora.scale)
 
 
-def _is_trained(parameter: nnx.Param) -> bool:
-    return declaration(parameter).kind != "constant" and jnp.issubdtype(parameter.get_value().dtype, jnp.floating)
+def _base_parameters(parameters: Mapping[str, nnx.Param], spec: ModelSpec) -> Parameters:
+    """Finds those that came with the model, also inside a wrapper. A copy beside its original is an addition."""
+    base = {}
+    for path, node in parameters.items():
+        if is_declared(node):
+            place, _ = split_path(path)
+            home = node.declared_as if place is None else f"blocks.{place}.{node.declared_as}"
+            if path in spec.parameters or (home in spec.parameters and home not in parameters):
+                base[path] = declaration(node)
+    return base

@@ -115,9 +115,11 @@ from jaxllm.devices import hosts
 from jaxllm import training
 from jaxllm.training import arrays, saver
 jaxllm.init_hosts(sys.argv[4], int(sys.argv[6]), int(sys.argv[8]))
-run, state = sys.argv[2], training.init_state(jaxllm.load(sys.argv[1], mesh="fsdp=2,tp=2"), optax.adam(1))
+lm = jaxllm.load(sys.argv[1], mesh="fsdp=2,tp=2")
+run, state = sys.argv[2], training.init_state(lm, optax.adam(1))
 training.save(state, run)
 training.restore(state, run)
+jaxllm.export(lm.with_weights(state), f"{run}-from-memory")
 def fail(*_):
     raise (MemoryError if action is training.save else OSError)("only here")
 if not hosts.is_first():
@@ -138,8 +140,9 @@ except jaxllm.JaxLLMError as error:
     assert [(code, out.count("only here"), "must share" in out) for out, _, code in results] == [(0, 2, True)] * 2, (
         results
     )
-    exported = read_tensors(jaxllm.export(tmp_path / "run", tmp_path / "exported"))
-    assert all((exported[name] == values).all() for name, values in read_tensors(source).items())
+    for folder in (jaxllm.export(tmp_path / "run", tmp_path / "exported"), tmp_path / "run-from-memory"):
+        exported = read_tensors(folder)
+        assert all((exported[name] == values).all() for name, values in read_tensors(source).items())
 
 
 @pytest.mark.exhaustive

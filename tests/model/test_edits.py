@@ -96,9 +96,8 @@ SMALL_EDITS = {
     "a subclass of the model": subclass,
     "a shared matrix": share,
     "an activation": lambda model: setattr(model.blocks[0].mlp, "activation", jnp.tanh),
-    "a bare array, in another dtype": lambda model: setattr(
-        model.blocks[0].mlp, "up", jnp.ones((1, 48, 64), "bfloat16")
-    ),
+    "a bare array": lambda model: setattr(model.blocks[0].mlp, "up", np.ones((1, 48, 64))),
+    "another dtype": lambda model: setattr(model.blocks[0].mlp, "up", nnx.Param(jnp.ones((1, 48, 64), "bfloat16"))),
     "a function for a norm": lambda model: setattr(model, "final_norm", jnp.tanh),
     "a cap": lambda model: setattr(model, "spec", replace(model.spec, logit_cap=0.5)),
 }
@@ -165,6 +164,11 @@ def test_some_edits_are_refused_as_they_are_made(plamo):
         model.spec = model.spec.with_window(2)
     with refused("overrides __call__"):
         type("Own", (jaxllm.Decoder,), {"__call__": lambda self, ids: ids})
+    with refused("overrides __call__"):
+        type("Mixed", (SquaredMLP, jaxllm.Decoder), {})
+    for part, name in ((model, "logit_cap"), (model.blocks[0].attention, "window"), (model.final_norm, "epsilon")):
+        with refused(f"reads {name} from its spec"):
+            setattr(part, name, 2)
     with refused("no subclass"):
         Sowing.replacing(model.final_norm)
     for part in (model.layer(1), model.layer(1).mlp):
@@ -187,6 +191,54 @@ def test_state_that_would_be_lost_is_refused(plamo):
         generated(lm)
     with refused(r"blocks\.0\.mlp\.calls changes"):
         training.make_step(SGD)(training.init_state(lm, SGD), IDS)
+
+
+def test_dropout_before_the_head_is_refused_until_it_is_switched_off(plamo):
+    lm = small(plamo)
+    lm.model.final_norm = nnx.Sequential(lm.model.final_norm, nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    for use in (lambda: generated(lm), lambda: training.token_logprobs(lm.model, IDS)):
+        with refused("final_norm.*count changes"):
+            use()
+    lm.model.eval()
+    assert_close(training.loss(lm.model, IDS), training.loss(small(plamo).model, IDS))
+
+
+def test_a_block_that_would_decode_wrongly_is_refused(plamo):
+    class Looped(jaxllm.Block):
+        def __call__(self, x, ring, context):
+            return super().__call__(*super().__call__(x, ring, context), context)
+
+    class Forgetful(jaxllm.Attention):
+        def __call__(self, x, ring, context):
+            return super().__call__(x, ring, context)[0], ring
+
+    class Ablated(nnx.Module):
+        def __call__(self, x, ring, context):
+            return x, ring
+
+    model = small(plamo).model
+    stock = nnx.clone(model.blocks[0])
+    model.blocks[0] = Looped.replacing(stock)
+    with refused(r"blocks\.0 must call its attention once"):
+        cached_logits(model, IDS, 8)
+    model.blocks[0] = stock
+    stock.attention = Forgetful.replacing(stock.attention)
+    with refused("return the ring that it gets back"):
+        cached_logits(model, IDS, 8)
+    stock.attention = Ablated()
+    with refused("needs_no_cache"):
+        cached_logits(model, IDS, 8)
+    stock.attention.needs_no_cache = True
+    assert_close(cached_logits(model, IDS, 10), model(IDS)[:, 9:])
+
+
+@pytest.mark.slow
+def test_the_research_calls_work_under_a_users_mesh(plamo):
+    lm = small(plamo, mesh="tp=8")
+    with jax.set_mesh(jax.make_mesh((8,), ("x",))):
+        hidden = lm.model.layer(1)(lm.block_outputs(IDS)[0])
+        results = (hidden, lm.model(IDS), training.loss(lm.model, IDS), training.token_logprobs(lm.model, IDS))
+        assert all(np.isfinite(result + jnp.ones(())).all() for result in results)
 
 
 def test_sow_works_through_the_scan(plamo):
@@ -221,7 +273,7 @@ def test_nnx_optimizer_trains_in_place_as_our_step_does(name):
 
     @nnx.jit
     def update(model, nnx_optimizer):
-        nnx_optimizer.update(model, nnx.grad(lambda model: training.loss(model, IDS))(model))
+        nnx_optimizer.update(model, nnx.grad(training.loss)(model, IDS))
 
     update(lm.model, nnx.Optimizer(lm.model, optimizer, wrt=nnx.Param))
     for path, value in state.model.values().items():
@@ -240,6 +292,23 @@ def test_masks_follow_what_a_user_declares(plamo):
     expected |= {"value_head.kernel": False, "blocks.1.mlp.up": True}
     assert {path: decayed[path] for path in expected} == expected
     assert {path: bool(by_muon[path]) for path in expected} == expected
+    assert {type(path) for path in params} == {str}
+    assert training.decay_mask(dict.fromkeys(expected)) == expected
+    assert training.decay_mask(lm.model).blocks[0].mlp.first is True
+
+    training.decay_mask(nnx.state(lm.model, nnx.Param))
+    lm.model.blocks[0].mlp.first.set_metadata(kind="gain")
+    with pytest.warns(UserWarning, match="other kinds"):
+        training.decay_mask(nnx.state(lm.model, nnx.Param))
+
+
+def test_lora_trains_a_copy_in_full_and_adapts_what_a_wrapper_holds(plamo):
+    model = small(plamo).model
+    model.value_norm = nnx.clone(model.final_norm)
+    model.blocks[0].mlp = nnx.Sequential(model.blocks[0].mlp)
+    params = training.init_state(model, SGD, lora=training.Lora(2, targets="mlp.*up")).params
+    adapters = {f"blocks.{name}.up.lora_{factor}" for name in ("0.mlp.layers.0", "1.mlp") for factor in "ab"}
+    assert params.keys() == {"value_norm.weight", *adapters}
 
 
 def test_stock_nnx_tools(plamo):

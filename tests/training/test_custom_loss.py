@@ -192,6 +192,8 @@ def test_weights_in_the_mask_are_never_read_as_booleans(lm):
         ({"loss": coupled}, BATCH | {"input_ids": IDS + 400}, "out of range"),
         ({"loss": coupled, "accumulation": 4}, BATCH, "must divide"),
         ({"loss": coupled, "teacher": training.Teacher(None)}, BATCH, "teacher is for the default loss"),
+        ({"loss": training.loss}, {"input_ids": IDS, "loss_masks": MASK}, "Leave loss_masks out"),
+        ({"loss": training.loss}, {"input_ids": IDS, "labels": IDS}, "Leave labels out"),
         ({}, BATCH, r"Other keys need a loss of your own"),
     ],
 )

@@ -1,6 +1,7 @@
 """Trained weights reach the engine, a checkpoint and a run's folder, with the model's edits or with a refusal."""
 
 import json
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,40 @@ def test_an_update_in_place_drops_cached_prefixes_and_spares_a_running_stream(pl
     assert compiled == []
     assert_same_reply(after, reply(other))
     assert start + "".join(pieces) == expected
+
+
+def test_a_snapshot_of_a_model_outlives_its_arrays(plamo):
+    lm = small(plamo)
+    snapshot, expected = lm.with_weights(lm.model), np.asarray(lm.logits(IDS))
+    for array in jax.tree.leaves(lm.model):
+        array.delete()
+    assert_close(snapshot.logits(IDS), expected, 0)
+
+
+def test_a_jit_that_has_seen_two_checkpoints_does_not_mix_up_their_files(plamo, tmp_path):
+    first, second = small(plamo), small(checkpoints.write_plamo(tmp_path / "without a tokenizer"))
+    doubled = jax.jit(lambda model: jax.tree.map(lambda x: x * 2, model))
+    touch = nnx.jit(lambda model: None)
+    for lm in (first, second):
+        copy = doubled(lm.model)
+        touch(lm.model)
+    training.save(training.init_state(second.model, ADAM), tmp_path / "own")
+    with pytest.warns(UserWarning, match="cannot be traced"):
+        training.save(training.init_state(copy, ADAM), tmp_path / "copy")
+    assert [small(tmp_path / name).tokenizer for name in ("own", "copy")] == [None, None]
+
+
+def test_a_run_names_the_values_of_its_edits(plamo, tmp_path):
+    def state(activation, cap):
+        model = small(plamo).model
+        model.blocks[0].mlp.activation, model.spec = activation, replace(model.spec, logit_cap=cap)
+        return training.init_state(model, ADAM)
+
+    training.save(state(jnp.sin, 30.0), tmp_path / "run")
+    with refused("function cos.*function sin"):
+        training.restore(state(jnp.cos, 30.0), tmp_path / "run")
+    with refused(r"logit_cap is 1\.0"):
+        training.restore(state(jnp.sin, 1.0), tmp_path / "run")
 
 
 def test_with_weights_refuses_what_it_cannot_use(plamo):
