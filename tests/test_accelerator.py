@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxllm
 from jaxllm import api, training
-from jaxllm.checkpoints.fill import fill_randomly
 from jaxllm.kernels.choose import portable_backend
-from jaxllm.model.decoder import Decoder
+from jaxllm.model.initialisation import fill_randomly
 from tests.support.checkpoints import EXPERTS, GEMMA, PLAMO
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:Using a slower path")]
@@ -53,8 +53,8 @@ def random_model(name, **options):
 
 
 def portable_logprobs(model, ids, dtype):
-    backend = portable_backend(model.backend.mesh)
-    plain = Decoder(model.spec, backend, model.dtype, model.storage).with_values(model.values())
+    plain = nnx.clone(model)
+    plain.backend = portable_backend(model.backend.mesh)
     run = jax.jit(lambda model, ids: jax.nn.log_softmax(model.logits(model.forward(ids, dtype=dtype).hidden)))
     return np.asarray(run(plain, ids))
 

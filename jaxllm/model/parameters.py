@@ -1,7 +1,7 @@
 """Giving a module the parameters that a spec declares, and finding its arrays again by path."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,34 @@ from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import LowRank
 from jaxllm.model.part import is_stock
 from jaxllm.spec import split_path
-from jaxllm.spec.parameter import ZEROS, Parameter, Parameters
+from jaxllm.spec.parameter import ZEROS, Parameter, Parameters, Uniform
 
 Module = TypeVar("Module", bound=nnx.Module)
+
+
+class Declared(NamedTuple):
+    """The rest of a declaration. It is one entry of the metadata, since each entry slows every call of a `jit`."""
+
+    name: str  # its path within its block or model, which an edit that moves it does not change
+    init: Uniform
+    quantizes: bool
+    indexed: bool
+
+
+_UNDECLARED = Declared("", ZEROS, quantizes=False, indexed=False)
 
 
 def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> None:
     """Each parameter gets a shape, a dtype and a sharding, which is enough to compile. A loader gives it values."""
     for path, parameter in declared.items():
-        metadata = {name: value for name, value in parameter._asdict().items() if name != "shape"}
-        metadata["declared_as"] = split_path(path)[1]  # which an edit that moves it does not change
-        value = without_values(parameter, mesh, dtype, int8=int8)
-        # NNX's own tools read out_sharding. NNX must not apply it, since there are no values to move yet.
-        variable = nnx.Param(value, out_sharding=partition(parameter, mesh), eager_sharding=False, **metadata)
+        variable = nnx.Param(
+            without_values(parameter, mesh, dtype, int8=int8),
+            kind=parameter.kind,
+            axes=parameter.axes,
+            declared=Declared(split_path(path)[1], parameter.init, parameter.quantizes, parameter.indexed),
+            out_sharding=partition(parameter, mesh),  # for NNX's own tools
+            eager_sharding=False,  # since there are no values to move yet
+        )
         setattr(*owner_and_name(module, path), variable)
 
 
@@ -45,19 +60,14 @@ def partition(parameter: Parameter, mesh: Mesh) -> tuple[Any, ...]:
 def declaration(variable: nnx.Variable) -> Parameter:
     """Reads a declaration back from the metadata, of which a user's own parameter may have only some."""
     metadata = variable.get_metadata()
-    return Parameter(
-        shape=np.shape(main_array(variable.get_value())),
-        axes=tuple(metadata.get("axes", ())),
-        kind=metadata.get("kind", "other"),
-        init=metadata.get("init", ZEROS),
-        quantizes=metadata.get("quantizes", False),
-        indexed=metadata.get("indexed", False),
-    )
+    _, init, quantizes, indexed = metadata.get("declared", _UNDECLARED)
+    shape = np.shape(main_array(variable.get_value()))
+    return Parameter(shape, tuple(metadata.get("axes", ())), metadata.get("kind", "other"), init, quantizes, indexed)
 
 
 def is_declared(node: object) -> bool:
     """Whether it is a parameter that a spec declared, and not one that a user added."""
-    return isinstance(node, nnx.Param) and "declared_as" in node.get_metadata()
+    return isinstance(node, nnx.Param) and "declared" in node.get_metadata()
 
 
 def is_trainable(node: object) -> bool:
@@ -147,7 +157,7 @@ def in_place_leaves(stacks: Any, *, matrices: bool) -> list[bool]:
     for node in jax.tree.leaves(stacks, is_leaf=is_leaf):
         for leaf in jax.tree.leaves(node):
             native = matrices and np.ndim(leaf) == 3 and leaf.dtype in (jnp.float32, jnp.bfloat16, jnp.int8)
-            flags.append(is_declared(node) and (node.indexed or native))
+            flags.append(is_declared(node) and (node.declared.indexed or native))
     return flags
 
 

@@ -140,7 +140,7 @@ def _base_parameters(parameters: Mapping[str, nnx.Param], spec: ModelSpec) -> Pa
     for path, node in parameters.items():
         if is_declared(node):
             place, _ = split_path(path)
-            home = node.declared_as if place is None else f"blocks.{place}.{node.declared_as}"
+            home = node.declared.name if place is None else f"blocks.{place}.{node.declared.name}"
             if path in spec.parameters or (home in spec.parameters and home not in parameters):
                 base[path] = declaration(node)
     return base
