@@ -58,7 +58,7 @@ def lower_step(step: Callable[..., Any], model: Decoder, tokens: tuple[int, ...]
 
 
 def compile_step(step: Callable[..., Any], model: Decoder, tokens: tuple[int, ...], max_length: int) -> Compiled:
-    """As a call from outside any `jit` compiles it."""
+    """Compiles the step as a call from outside any `jit` would."""
     return lower_step(step, model, tokens, max_length).compile(dict(model.backend.compiler_options))
 
 

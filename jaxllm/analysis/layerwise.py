@@ -59,7 +59,7 @@ class Layerwise:
         return ends | {f"blocks.0.{name}": self._read(leaf, at, at + 1) for name, leaf, at in self._within(layer)}
 
     def tensor_names(self, layer: int | None) -> list[str]:
-        """Of a layer, or of the model's two ends, the embedding first."""
+        """The tensors of a layer, or of the model's two ends with the embedding first."""
         ends = (leaf.tensors[0] for leaf in self._leaves.values() if not leaf.stacked)
         return list(dict.fromkeys(ends if layer is None else (leaf.tensors[at] for _, leaf, at in self._within(layer))))
 

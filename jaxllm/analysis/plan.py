@@ -74,7 +74,7 @@ class Plan:
         }
 
     def _parameters_with_vision(self) -> int | None:
-        """As publishers count: without the layers' scalars and the tower's statistics, which are not trained."""
+        """Counts as publishers do, without the layers' scalars and the tower's statistics, which are constants."""
         if not (tower := self.description.tower):
             return None
         parameters = (*self.description.spec.parameters.values(), *tower.spec.parameters.values())

@@ -41,7 +41,7 @@ def slice_devices(hardware: Hardware) -> list[jax.Device]:
 
 
 def copied_bytes(compiled: Compiled, model: Decoder, batch_size: int, max_length: int) -> int:
-    """Of the arrays in main memory that the program makes in the shape of a weight, or copies in that of a cache.
+    """The bytes in main memory that the program makes in the shape of a weight, or copies in that of a cache.
 
     An instruction in a loop counts once.
     """

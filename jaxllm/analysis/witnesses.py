@@ -101,7 +101,7 @@ class Expected:
 
     @classmethod
     def read(cls, path: Path, spec: ModelSpec) -> "Expected":
-        """From a .safetensors or .npz file."""
+        """Reads a .safetensors or .npz file."""
         try:
             arrays = (
                 dict(np.load(path, allow_pickle=False)) if path.suffix == ".npz" else safetensors.numpy.load_file(path)

@@ -30,7 +30,7 @@ def _parts(description: Description) -> dict[Leaf, tuple[Leaf, Leaf]]:
 
 
 def stored_leaves(description: Description) -> list[Leaf]:
-    """In the order of a quantized model's arrays."""
+    """The stored leaves, in the order of a quantized model's arrays."""
     parts = _parts(description)
     return [part for leaf in tensor_mapping(description) for part in parts.get(leaf, (leaf,))]
 

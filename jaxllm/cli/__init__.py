@@ -67,7 +67,7 @@ def _flushed(error: BaseException) -> BaseException:
 
 
 def _last_words(error: BaseException) -> str | None:
-    """Of one host among several. Other failures keep their traceback, and a clean exit waits for the rest."""
+    """What one host among several says as it ends. Other failures keep their traceback, and a clean exit waits."""
     from jax.errors import JaxRuntimeError
 
     if isinstance(error, SystemExit):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jaxllm.inference.request import Request
     from jaxllm.media.layout import Shown
 
-_LOGPROBS = Annotated[int | None, Option(help="With --json or --output: log-probabilities, and this many others.")]
+_LOGPROBS = Annotated[int | None, Option(help="Add log-probabilities, and this many others, to --json or --output.")]
 _QUEUED = 4096  # prompts at a time, which bounds the memory that finished ones hold
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def stay_on_cpu() -> None:
-    """For a verb that computes nothing. Starting a pod's TPUs from one host alone would hang."""
+    """Serves a verb that computes nothing. Starting a pod's TPUs from one host alone would hang."""
     os.environ["JAX_PLATFORMS"] = "cpu"
 
 

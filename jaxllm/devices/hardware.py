@@ -63,7 +63,7 @@ class Hardware:
 
     @classmethod
     def parse(cls, text: str) -> "Hardware":
-        """From a TPU slice's name, such as v6e-8, or a GPU's with a count, such as h100-16."""
+        """Reads a TPU slice's name, such as v6e-8, or a GPU's with a count, such as h100-16."""
         ours = text.lower()
         for pattern, replacement in _CLOUD_NAMES.items():
             ours = re.sub(pattern, replacement, ours)

@@ -73,7 +73,7 @@ class Intake:
         )
 
     def plain(self, prompt: Any, media: Media = NO_MEDIA, *, replies: bool = True, scored: bool = False) -> Shown:
-        """Of text or ids. Pictures open a text that has no placeholder for them.
+        """Checks a prompt of text or ids. Pictures open a text that has no placeholder for them.
 
         In a prompt that is to be `scored`, a placeholder is only a token.
         """

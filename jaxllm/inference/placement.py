@@ -104,7 +104,7 @@ def _first_that_fits(
     max_batch_size: int | None,
     budget: float,
 ) -> tuple[Mesh, jnp.dtype, int, int, int, float]:
-    """With the slots, their length, the spare rows that `budget` bytes on each device pay for, and the room left."""
+    """Gives the mesh, the dtype, the slots, their length, the spare rows that `budget` pays for, and the room left."""
     advice = "Lower max_length or max_batch_size" + (", or prefix_cache_gib" if budget else "")
     for dtype, mesh in itertools.product(dtypes, meshes):
         backend = preferred_backend(mesh)

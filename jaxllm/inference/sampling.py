@@ -27,7 +27,7 @@ class RowOptions(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[SamplingOptions]) -> "RowOptions":
-        """As NumPy arrays, which travel with the call that uses them."""
+        """The options become NumPy arrays, which travel with the call that uses them."""
 
         def gather(values: list[Any], dtype: type) -> Any:
             return np.array(values, dtype).reshape(len(rows), -1)

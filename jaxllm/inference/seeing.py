@@ -61,7 +61,7 @@ class Eyes:
         return tower
 
     def compile(self, budgets: set[int], rows: int, width: int) -> None:
-        """By seeing a blank picture, of one token, at each budget that is new."""
+        """Compiles the tower for each new budget, by encoding a blank picture of one token."""
         side, new = self.tower.spec.patch * self.tower.spec.pool, sorted(budgets - self._budgets)
         if new:
             self.see([(0, 0, Picture(np.zeros((side, side, 3), np.uint8), budget, 1)) for budget in new], rows, width)

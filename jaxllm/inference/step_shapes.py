@@ -15,7 +15,7 @@ _NEARLY = 0.95
 
 
 class Shape(NamedTuple):
-    """Of a prefill step, for each group of rows."""
+    """The shape of a prefill step, for each group of rows."""
 
     rows: int
     width: int

@@ -102,7 +102,7 @@ def first_token(
     hidden: Float[Array, "rows 1 dim"],
     in_prompt: Bool[Array, "rows vocab"],
 ) -> tuple[Sampled, Slots]:
-    """After a prompt's last chunk. Rings need no clearing for a new request, since attention goes by position."""
+    """Samples after a prompt's last chunk. A new request clears no ring, since attention goes by position."""
     active = span.lengths > 0
     state = state._replace(seen=state.seen.at[_only(state, span, active)].set(in_prompt, mode="drop"))
     sampled = _sample(model, vocabulary, hidden, in_prompt[:, None], span.starts + span.lengths, options)

@@ -41,7 +41,7 @@ class Backend:
 
     @property
     def attention_name(self) -> str:
-        """For reports. It leaves out splash, which only training uses."""
+        """The name that reports show. It leaves out splash, which only training uses."""
         return "+".join(kernel for kernel in self.attention if kernel != "splash") or "xla"
 
     @property

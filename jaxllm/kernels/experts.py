@@ -26,7 +26,7 @@ from jaxllm.kernels.int8 import Quantized
 
 
 class ExpertWeights(NamedTuple):
-    """Of one layer, or of a whole stack of them, which is then read in place."""
+    """The weights of one layer, or of a whole stack of them, which is then read in place."""
 
     gate: Float[Array, "*stack experts width dim"] | Quantized
     up: Float[Array, "*stack experts width dim"] | Quantized

@@ -45,7 +45,7 @@ def checked_backend(
 
 
 def checked_for_training(backend: Backend, spec: ModelSpec) -> Backend:
-    """As `checked_backend`, for packed documents and for gradients."""
+    """Does what `checked_backend` does, for packed documents and for gradients."""
 
     def attention_errors(tried: Backend) -> Iterator[float]:
         if tried.attention[0] not in _FOR_INFERENCE_ONLY:

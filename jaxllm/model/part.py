@@ -36,7 +36,8 @@ class Part(nnx.Module):
         super().__setattr__(name, value)
 
     def _refuse_field_of_spec(self, name: str) -> None:
-        if name in getattr(vars(self).get("spec"), "__dataclass_fields__", ()):
+        is_parameter = name in type(self).__annotations__
+        if name in getattr(vars(self).get("spec"), "__dataclass_fields__", ()) and not is_parameter:
             raise JaxLLMError(
                 f"{type(self).__name__} reads {name} from its spec, so that attribute would change nothing. "
                 "Use random_model's overrides, or a subclass."

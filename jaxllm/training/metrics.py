@@ -109,6 +109,6 @@ class _Board:
 
 @cache
 def peak_flop_rate(mesh: Mesh, dtype: jnp.dtype) -> float:
-    """Of the whole mesh: the maker's figure for a known chip, and else what a large product reaches here."""
+    """The whole mesh's rate: the maker's figure for a known chip, and else what a large matmul reaches here."""
     hardware = Hardware.of(mesh.local_devices[0].device_kind, mesh.size, mesh.size)
     return hardware.chip.flop_rate * mesh.size if hardware else flop_rate(portable_backend(mesh), dtype)
