@@ -40,9 +40,11 @@ def test_the_engine_follows_the_reference_for_prompts_of_unlike_lengths(source):
 
 
 @pytest.mark.exhaustive
-def test_gradients_reach_every_parameter_in_bfloat16(source):
+def test_gradients_reach_every_parameter_but_the_constants_in_bfloat16(source):
     gradients = jax.jit(jax.grad(lambda model: model(IDS).var()))(load(source, dtype="bfloat16").model)
-    assert all(0 < np.abs(np.asarray(leaf, "f")).max() < np.inf for leaf in jax.tree.leaves(gradients))
+    largest = {path: np.abs(np.asarray(value, "f")).max() for path, value in gradients.values().items()}
+    assert np.isfinite(list(largest.values())).all()
+    assert {path for path, size in largest.items() if size == 0} == {"blocks.0.scale", "blocks.1.scale"}
 
 
 def test_the_vision_tower_travels_bit_for_bit(source, tmp_path):
