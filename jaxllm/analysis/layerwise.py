@@ -67,10 +67,10 @@ class Layerwise:
         return self._decoder(self._one_layer(layer), values, backend or self.plain, dtype)
 
     def _within(self, layer: int) -> Iterator[tuple[str, Leaf, int]]:
-        place, layers = next((at, stack.layers) for at, stack in enumerate(self.spec.stacks) if layer in stack.layers)
+        place, entry = self.spec.place_of(layer)
         for path, leaf in self._leaves.items():
             if path.startswith(f"blocks.{place}."):
-                yield path.split(".", 2)[2], leaf, layers.index(layer)
+                yield path.split(".", 2)[2], leaf, entry
 
     def _one_layer(self, layer: int) -> ModelSpec:
         block = self.spec.layers[layer]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -76,20 +77,21 @@ class ModelWeights(Weights):
 
 def unlike_source(model: Decoder, values: Mapping[str, Any], origin: Origin) -> Iterator[str]:
     """The paths of those of the model's `values` that loading its source again would not give."""
+    assert origin.source
+    weights = cache(origin.source.open_weights)  # which is opened only if it is needed, and then once
     loaded, declared = dict(origin.loaded), model.spec.parameters
     loaded_ids = {id(array) for array in loaded.values()}
     for path, value in values.items():
         if path not in declared:  # an edit may have moved a loaded array there
             if id(value) not in loaded_ids:
                 yield path
-        elif loaded.get(path) is not value and not _equals_source(model, path, value, origin):
+        elif loaded.get(path) is not value and not _equals_source(model, path, value, weights(), origin):
             yield path
 
 
-def _equals_source(model: Decoder, path: str, value: Any, origin: Origin) -> bool:
+def _equals_source(model: Decoder, path: str, value: Any, weights: Weights, origin: Origin) -> bool:
     """A transformation such as `nnx.jit` gives new arrays with the same values, so only reading can tell."""
-    assert origin.source
     fresh = Decoder(model.spec, model.backend, value.dtype)
-    fill_from(fresh, origin.source.open_weights(), origin.description, only=path)
+    fill_from(fresh, weights, origin.description, only=path)
     with on_mesh(model.backend.mesh):
         return bool(jnp.array_equal(fresh.values()[path], value))

@@ -20,6 +20,7 @@ from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_a
 from jaxllm.kernels.ring import Extent, Ring, Span
 from jaxllm.model.cache import Cache, allocate, cache_shapes
 from jaxllm.model.decoder import Decoder, Pictures
+from jaxllm.model.handover import is_deleted
 
 
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
@@ -160,7 +161,7 @@ def _as_array(values: Any, name: str, axes: tuple[str, ...]) -> Any:
 
 
 def _check_rows(cache: Cache, **counts: int) -> None:
-    if not isinstance(cache.lengths, jax.core.Tracer) and cache.lengths.is_deleted():
+    if is_deleted(cache.lengths):
         raise JaxLLMError("This cache was consumed by an earlier call. Use the cache that the call returned.")
     for name, count in counts.items():
         if count != len(cache.lengths):
