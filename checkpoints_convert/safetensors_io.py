@@ -29,15 +29,22 @@ class SafetensorsWeights(Weights):
     """`model.safetensors`, or the files that the index names. Nothing else in the folder is opened."""
 
     def __init__(
-        self, folder: Path, leaves: list[Leaf], carried: str, *, strict: bool = True, guard: Guard = nullcontext
+        self,
+        folder: Path,
+        leaves: list[Leaf],
+        carried: str,
+        *,
+        strict: bool = True,
+        guard: Guard = nullcontext,
+        file: str = SINGLE_FILE,
     ) -> None:
         self._guard, self._file_guards = guard, dict[Path, Guard]()
         tensors: dict[str, TensorInfo] = {}
         self._offsets: dict[str, tuple[Path, int]] = {}
         # As in transformers, a single file wins over an index that an earlier save left behind.
-        index = {} if (folder / SINGLE_FILE).exists() else read_index(folder)
-        for file in sorted(set(index.values())) or [SINGLE_FILE]:
-            path = folder / file
+        index = {} if (folder / file).exists() else read_index(folder)
+        for shard in sorted(set(index.values())) or [file]:
+            path = folder / shard
             self._file_guards[path] = watch(path)
             try:
                 if not path.is_file():
@@ -157,7 +164,7 @@ def write_safetensors(weights: Weights, folder: Path, advance: Callable[[int], o
     weight_map = {}
     for number, tensors in enumerate(files, 1):
         name = SINGLE_FILE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        _write_file(weights, tensors, folder / name, advance)
+        write_single_file(weights, tensors, folder / name, advance)
         weight_map.update(dict.fromkeys(tensors, name))
     if len(files) > 1:
         metadata = {"total_size": sum(info.nbytes for info in weights.tensors.values())}
@@ -177,7 +184,9 @@ def _share_out(tensors: dict[str, TensorInfo]) -> list[dict[str, TensorInfo]]:
     return files
 
 
-def _write_file(weights: Weights, tensors: dict[str, TensorInfo], path: Path, advance: Callable[[int], object]) -> None:
+def write_single_file(
+    weights: Weights, tensors: dict[str, TensorInfo], path: Path, advance: Callable[[int], object]
+) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, info in tensors.items():

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from etils.epath import Path
 
-from checkpoints_convert.contents import MARKER, is_checkpoint, names_in, parts_of
+from checkpoints_convert.contents import MARKER, MARKERS, is_checkpoint, is_marked, names_in, parts_of
 from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.locks import exclusive
 from checkpoints_convert.paths import in_bucket
@@ -82,7 +82,7 @@ def remove(path: Path) -> None:
 
 def _half_moved(target: Path) -> bool:
     """Whether a killed run was filling the target, which then needs no --overwrite to be written again."""
-    return (target / _MOVING).exists() and not (target / MARKER).exists()
+    return (target / _MOVING).exists() and not is_marked(target)
 
 
 def _swapped(new: Path, target: Path, old: Path) -> bool:
@@ -101,12 +101,13 @@ def _swapped(new: Path, target: Path, old: Path) -> bool:
 
 def _move_entries(new: Path, target: Path) -> None:
     """One at a time, so the target lacks its marker until the last has arrived. It can go on after a kill."""
-    remove(target / MARKER)
+    marker = next(name for name in MARKERS if (new / name).exists())
+    remove(target / marker)
     with ThreadPoolExecutor(_MOVERS) as pool:
         list(pool.map(lambda name: remove(target / name), (target / _MOVING).read_text().splitlines()))
         (target / _MOVING).write_text("")
-        list(pool.map(lambda name: _move(new / name, target / name), names_in(new) - {MARKER}))
-    _move(new / MARKER, target / MARKER)
+        list(pool.map(lambda name: _move(new / name, target / name), names_in(new) - {marker}))
+    _move(new / marker, target / marker)
     remove(target / _MOVING)
 
 
@@ -123,9 +124,9 @@ def _move(path: Path, to: Path) -> None:
 def _clear(workspace: Path, target: Path) -> None:
     """Empties the workspace, from whichever point a run has reached, and leaves the target whole."""
     old, new = workspace / "old", workspace / "new"
-    if (target / _MOVING).exists() and (new / MARKER).exists():
+    if (target / _MOVING).exists() and is_marked(new):
         _move_entries(new, target)
-    elif (target / MARKER).exists():
+    elif is_marked(target):
         remove(target / _MOVING)
     if old.exists() and (new.exists() or not target.exists()):  # stopped between the two renames
         pathlib.Path(old).rename(target)

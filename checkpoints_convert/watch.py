@@ -12,7 +12,7 @@ from checkpoints_convert.paths import in_bucket
 Guard = Callable[[], AbstractContextManager[object]]  # goes around each read
 
 
-def watch(path: Path) -> Guard:
+def watch(path: Path, when: str = "since the checkpoint was opened") -> Guard:
     """A guard that refuses once the file is no longer as it is now."""
     before = _stamp(path)
 
@@ -22,7 +22,7 @@ def watch(path: Path) -> Guard:
             yield
         finally:  # after the read, and also as the cause of one that failed
             if _stamp(path) != before:
-                raise CheckpointError(f"{path} has changed since the checkpoint was opened. Open it again.")
+                raise CheckpointError(f"{path} has changed {when}. Open it again.")
 
     return guard
 

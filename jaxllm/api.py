@@ -8,8 +8,12 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from checkpoints_convert.contents import ADAPTER_CONFIG
 from checkpoints_convert.paths import as_path
 from jaxllm.checkpoints.fill import fill_from
+from jaxllm.checkpoints.peft_folder import merged_side_files, named_base
+from jaxllm.checkpoints.refusals import as_refusals
+from jaxllm.checkpoints.side_files import READ_FOR_TEXT, side_files
 from jaxllm.checkpoints.source import Location, Origin, find_folder, open_config, open_source
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh
@@ -48,11 +52,11 @@ def load(
     prefix_cache_gib: float | None = None,
     image_tokens: int | None = None,
 ) -> LanguageModel:
-    """Loads a hub id, a Hugging Face folder, a converted checkpoint or a training run onto the devices.
+    """Loads a hub id, a Hugging Face folder, a converted checkpoint, a run or a PEFT adapter onto the devices.
 
     `mesh` is like "dp=2,tp=4". `max_length` bounds a prompt plus its reply, and `max_batch_size` is how
     many requests run at once. `window` is the keys that a local query sees, and overrides the checkpoint.
-    `revision` of a run is a step. `base` is the model to merge a run's adapters into, if not the one they name.
+    `revision` of a run is a step. `base` is the model to merge adapters into, if not the one they name.
     `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
     `quantize` and `kv_dtype` may be "int8", for the weights and the cache. `draft` is a smaller model, or "lookup",
     that guesses `draft_tokens` ahead. `prefix_cache_gib` is memory in which to keep prefixes for reuse.
@@ -142,7 +146,13 @@ def random_model(
 
 def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenizer:
     """The tokenizer alone. No weights are downloaded, and the folder needs no config.json."""
-    if (tokenizer := read_tokenizer(find_folder(source, revision)[0])) is None:
+    folder, _ = find_folder(source, revision, (*READ_FOR_TEXT, ADAPTER_CONFIG))
+    with as_refusals(f"read {source}"):
+        if (folder / ADAPTER_CONFIG).exists() and not side_files(
+            folder, ("tokenizer.json*",)
+        ):  # an adapter may use its base's
+            folder = merged_side_files(find_folder(*named_base(folder))[0], folder, {})
+    if (tokenizer := read_tokenizer(folder)) is None:
         raise JaxLLMError(f"{source} {NO_TOKENIZER}.")
     return tokenizer
 

@@ -1,10 +1,13 @@
 """Reading the text files that people edit, whichever editor saved them, and finding the cache folder."""
 
+import atexit
 import codecs
 import json
 import os
 import pathlib
 import re
+import shutil
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from typing import Any
@@ -102,3 +105,10 @@ def cache_folder(name: str) -> pathlib.Path:
     folder = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache") / "jaxllm" / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def scratch_folder() -> Path:
+    """A new folder, which is deleted when this process ends."""
+    folder = tempfile.mkdtemp(prefix="jaxllm-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -24,7 +24,7 @@ from jaxllm.model.attachments import attach_origin
 from jaxllm.model.changes import jit_keeping_changes
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.handover import check_usable, held_like
-from jaxllm.text.chat_template import Messages
+from jaxllm.text.chats import Messages
 
 Prompt = str | Sequence[int]
 
@@ -175,9 +175,20 @@ class LanguageModel:
 
         return pieces()
 
-    def chat(self, messages: Messages, *, images: Any = None, videos: Any = None, **options: Any) -> Completion:
-        """The assistant's next turn, through the checkpoint's chat template."""
-        ids, media = self._intake.chat_ids(messages, listed_media(images, videos))
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Any = None,
+        documents: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        images: Any = None,
+        videos: Any = None,
+        **options: Any,
+    ) -> Completion:
+        """The assistant's next turn. `tools`, `documents` and the kwargs go to the checkpoint's chat template."""
+        given = {"tools": tools, "documents": documents, "chat_template_kwargs": chat_template_kwargs}
+        ids, media = self._intake.chat_ids(messages, listed_media(images, videos), data_only=False, **given)
         return self.generate(ids, images=media["image"], videos=media["video"], **options)
 
     def _run(

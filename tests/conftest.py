@@ -22,9 +22,10 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
         gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects
     if not hasattr(config, "workerinput"):
-        # A compile cache for this run alone: tests share programs, and the user's own cache is left as it is.
+        # Caches for this run alone: tests share programs, and the user's own caches are left as they are.
         folder = tempfile.mkdtemp(prefix="jaxllm-tests-")
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+        os.environ["JAXLLM_TOKEN_CACHE"] = f"{folder}/tokens"
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 

@@ -25,7 +25,7 @@ from jaxllm.inference.step_shapes import Shape, StepShapes
 from jaxllm.media.layout import Shown
 from jaxllm.text.streaming import TextStream
 from jaxllm.text.tokenizer import Tokenizer, byte_tokenizer_folder
-from jaxllm.training.data.examples import Example
+from jaxllm.training.data.layouts import Reader, Rules
 from jaxllm.training.data.packing import packed
 
 MOST_RATIO = 15
@@ -38,14 +38,14 @@ Work = Callable[[], object]
 def chat_masks(tokenizer: Tokenizer, turns: int) -> Work:
     roles = ("user", "assistant") * turns
     chat = [{"role": role, "content": f"This is message {n} of a long chat. " * 4} for n, role in enumerate(roles)]
-    return lambda: tokenizer.encode_answers(chat, tokenizer.eos_id, {})
+    reader = Reader(tokenizer, Rules(tokenizer.vocab_size, tokenizer.eos_id, limit=2**30))
+    return lambda: reader.read({"messages": chat})
 
 
 def packing(count: int) -> Work:
     """Each example takes over half a row, so every row stays open."""
-    each_length = [Example("", np.zeros(n, np.int32), np.ones(n, bool)) for n in range(513, 1000)]
-    examples = [each_length[at] for at in np.random.default_rng(0).integers(len(each_length), size=count)]
-    return lambda: packed(examples, 1024)
+    lengths = np.random.default_rng(0).integers(513, 1000, count).tolist()
+    return lambda: packed(lengths, 1024)
 
 
 def streaming(tokenizer: Tokenizer, characters: int) -> Work:

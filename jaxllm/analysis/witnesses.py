@@ -32,13 +32,14 @@ class Witness:
     def of(cls, source: Source, original: str | None, window: int | None) -> "Witness":
         """The safetensors that `source` is or came from. Failing those, its own tensors."""
         recorded, window = source.manifest.original, window or source.manifest.window
-        changed = "quantized" if source.manifest.quantize else "a training run" if source.step else None
+        kinds = {"quantized": source.manifest.quantize, "a training run": source.step, "an adapter": source.adapter}
+        changed = next((kind for kind, holds in kinds.items() if holds), None)
         if original is not None:
             if changed:
                 raise JaxLLMError(f"{source.name} is {changed}, so it differs from any --source. Leave that out.")
             with blaming("--source"):
                 return cls._in(open_source(original), source, window)
-        if source.manifest.weights == "safetensors" and not in_bucket(source.folder):
+        if source.manifest.weights == "safetensors" and not (changed or in_bucket(source.folder)):
             return cls._in(source, source, window)
         why = f"It is {changed}" if changed else "It names no local original"
         if recorded:
@@ -55,11 +56,11 @@ class Witness:
                 return weights.read_tensor(name, index) if rows.start < count else np.zeros(0)
 
         account = f"{why}, so the reference reads the checkpoint's own tensors."
-        return cls(source.folder, window, read, account + ("" if changed else " To check those too, give --source."))
+        return cls(source.files, window, read, account + ("" if changed else " To check those too, give --source."))
 
     @classmethod
     def _in(cls, original: Source, source: Source, window: int | None) -> "Witness":
-        if original.manifest.weights != "safetensors" or in_bucket(original.folder):
+        if original.manifest.weights != "safetensors" or original.adapter or in_bucket(original.folder):
             raise JaxLLMError(f"{original.name} is not a local folder or a hub id with safetensors.")
         shapes = _shapes(source)
         if _shapes(original)[: len(shapes)] != shapes:

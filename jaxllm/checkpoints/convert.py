@@ -6,14 +6,23 @@ import os
 import pathlib
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from etils.epath import Path
 
-from checkpoints_convert.contents import MANIFEST_FILE, MARKER, MODEL_FILE, checksum, names_in, parts_of
+from checkpoints_convert.contents import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    MANIFEST_FILE,
+    MARKER,
+    MODEL_FILE,
+    checksum,
+    names_in,
+    parts_of,
+)
 from checkpoints_convert.mapping import Weights
 from checkpoints_convert.orbax_io import write_orbax
 from checkpoints_convert.paths import as_path, in_bucket, resolved
@@ -21,9 +30,10 @@ from checkpoints_convert.safetensors_io import SINGLE_FILE, write_safetensors
 from checkpoints_convert.staging import check_target, staged
 from jaxllm.checkpoints.manifest import Manifest, Original
 from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.peft_export import PeftAdapter, write_adapter
 from jaxllm.checkpoints.quantized import Narrowed
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.checkpoints.side_files import side_files
+from jaxllm.checkpoints.side_files import copy_into, side_files
 from jaxllm.checkpoints.source import Location, Origin, Source, open_by_config, with_stored_head
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import parameter_count
@@ -47,7 +57,7 @@ class Loaded(Protocol):
 
 
 class _Job(NamedTuple):
-    kind: Literal["orbax", "safetensors"]
+    kind: Literal["orbax", "safetensors", "adapter"]
     destination: Location
     dtype: str | None
     quantize: str | None
@@ -82,21 +92,23 @@ def export(
     window: int | None = None,
     base: Location | None = None,
     dtype: str | None = None,
+    adapter: bool = False,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Does what `convert` does, but writes a Hugging Face folder."""
-    return _write_once(_Job("safetensors", target, dtype, None, overwrite, progress), source, revision, window, base)
+    """Does what `convert` does, but writes a Hugging Face folder. With `adapter`, that is one of PEFT's, unmerged."""
+    job = _Job("adapter" if adapter else "safetensors", target, dtype, None, overwrite, progress)
+    return _write_once(job, source, revision, window, base)
 
 
-def write_side_files(folder: Path, files: list[Path], manifest: Manifest, config: dict[str, Any]) -> None:
-    for path in files:
-        if path.name != MARKER:
-            (folder / path.name).write_bytes(path.read_bytes())
+def write_side_files(
+    folder: Path, files: list[Path], manifest: Manifest, config: dict[str, Any], marker: str = MARKER
+) -> None:
+    copy_into(folder, files)
     manifest = manifest.model_copy(update={"files": {path.name: checksum(path) for path in files}})
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(exclude_none=True))
     # Last, because nothing loads without it: the remains of a killed run are never taken for a checkpoint.
-    (folder / MARKER).write_text(json.dumps(config, indent=2) + "\n")
+    (folder / marker).write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _write_once(job: _Job, source: Any, revision: str | None, window: int | None, base: Location | None) -> Path:
@@ -106,6 +118,8 @@ def _write_once(job: _Job, source: Any, revision: str | None, window: int | None
     if hasattr(source, "_origin"):
         if (revision, window, base) != (None, None, None):
             raise JaxLLMError("revision, window and base apply to a checkpoint, and this model is already loaded.")
+        if job.kind == "adapter":
+            raise JaxLLMError("A loaded model has its adapters merged in. Export the folder that training.save wrote.")
         write = _writer_of_model(job, source.model, source._origin)
     elif isinstance(source, str | os.PathLike):
         write = partial(_write_checkpoint, job, partial(open_by_config, source, revision, window, base))
@@ -115,7 +129,7 @@ def _write_once(job: _Job, source: Any, revision: str | None, window: int | None
             "lm.with_weights makes a LanguageModel of a training state or a module."
         )
     target = as_path(hosts.from_first(write))
-    if not (hosts.is_first() or hosts.sees(target / MARKER)):
+    if not (hosts.is_first() or hosts.sees(target / MANIFEST_FILE)):
         warnings.warn(f"Process 0 wrote {target}, but it is not visible on this host.", stacklevel=3)
     return target if in_bucket(target) else pathlib.Path(target)
 
@@ -123,16 +137,30 @@ def _write_once(job: _Job, source: Any, revision: str | None, window: int | None
 def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
     with as_refusals(f"write {job.destination}"):
         source = open_it()
-        target, files = _checked_target(job, source, side_files(source.folder))  # before a long download
+        target, files = _checked_target(job, source, side_files(source.files))  # before a long download
+        if job.kind == "adapter":
+            _write_adapter(job, target, source, files)
+            return str(target)
         source.download({target: _expected_bytes(source, job.quantize or job.dtype)})
         source = with_stored_head(source)
         stays_int8 = job.kind == "orbax" and bool(source.manifest.quantize) and not job.dtype
         int8, original = stays_int8 or bool(job.quantize), None
-        if job.kind == "orbax" and not (int8 or job.dtype or source.step):
+        if job.kind == "orbax" and not (int8 or job.dtype or source.step or source.adapter):
             own = Original(source=source.name, revision=source.revision)
             original = own if source.manifest.weights == "safetensors" else source.manifest.original
         _write(job, target, source.open_weights(), source.origin, files, int8=int8, original=original)
     return str(target)
+
+
+def _write_adapter(job: _Job, target: Path, source: Source, files: list[Path]) -> None:
+    """With a config.json beside it, transformers would take the folder for the base."""
+    adapter = PeftAdapter(source)
+    weights = adapter.recast(_STORED[job.dtype]) if job.dtype else adapter
+    manifest = Manifest(weights="safetensors", window=source.description.spec.window)
+    files = [path for path in files if path.name != MARKER]
+    with _staged(job, target, sum(info.nbytes for info in weights.tensors.values()), files) as (folder, advance):
+        write_adapter(weights, folder, advance)
+        write_side_files(folder, files, manifest, adapter.config, ADAPTER_CONFIG)
 
 
 def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[], str]:
@@ -163,6 +191,9 @@ def _checked_target(job: _Job, source: Source | None, files: list[Path]) -> tupl
     for needed in _folders_read(source) if source else ():
         if f"{needed}/".startswith(f"{str(target).rstrip('/')}/"):
             raise JaxLLMError(f"Writing {target} would replace the source, {needed}. Choose another path.")
+    other = MARKER if job.kind == "adapter" else ADAPTER_FILE
+    if (target / other).exists():  # the two would be loaded together, or one would be lost
+        raise JaxLLMError(f"{target} holds {other}, and an adapter needs a folder of its own. Choose another path.")
     arriving = {path.name for path in files if MODEL_FILE.fullmatch(path.name)}
     check_target(target, arriving | ({SINGLE_FILE} if job.kind == "safetensors" else set()), overwrite=job.overwrite)
     return target, _sparing_namesakes(files, target)
@@ -196,19 +227,28 @@ def _write(
     manifest = Manifest(
         format_version=2 if int8 else 1,
         quantize="int8" if int8 else None,
-        weights=job.kind,
+        weights="orbax" if job.kind == "orbax" else "safetensors",
         window=description.spec.window,
         tensors=weights.tensors if job.kind == "orbax" else {},
         original=original,
     )
-    write, label = (write_orbax, "Converting") if job.kind == "orbax" else (write_safetensors, "Exporting")
-    with (
-        staged(target, size + sum(path.stat().length for path in files), overwrite=job.overwrite) as folder,
-        progress_bar(label, size, "bytes", shown=job.progress) as advance,
-    ):
+    write = write_orbax if job.kind == "orbax" else write_safetensors
+    with _staged(job, target, size, files) as (folder, advance):
         write(weights, folder, advance)
         with origin.source.unchanged() if origin.source else nullcontext():
             write_side_files(folder, files, manifest, config)
+
+
+@contextmanager
+def _staged(job: _Job, target: Path, size: int, files: list[Path]) -> Iterator[tuple[Path, Callable[..., None]]]:
+    """Yields the folder to create, and a function to tell of each amount of the `size` bytes that is written."""
+    with (
+        staged(target, size + sum(path.stat().length for path in files), overwrite=job.overwrite) as folder,
+        progress_bar(
+            "Converting" if job.kind == "orbax" else "Exporting", size, "bytes", shown=job.progress
+        ) as advance,
+    ):
+        yield folder, advance
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

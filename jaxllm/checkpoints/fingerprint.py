@@ -9,7 +9,7 @@ import numpy as np
 from checkpoints_convert.blocks import Index, tiles
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
-from jaxllm.checkpoints.runs import MergedWeights
+from jaxllm.checkpoints.changes import MergedWeights
 
 _WIDE = np.dtype(np.float32)
 _TILE = (4096, 4096)  # of a matrix. Stored fingerprints depend on it.
@@ -19,8 +19,12 @@ _READERS = 4
 def fingerprint(weights: Weights) -> str:
     """Of every value, since a fine-tune may change a single layer, expert or token."""
     if isinstance(weights, MergedWeights):  # whose sums round differently from one processor to another
-        factors = b"".join(factor.tobytes() for pair in weights.factors.values() for factor in pair)
-        return hashlib.sha256(f"{fingerprint(weights.base)} {weights.scale}".encode() + factors).hexdigest()
+        total = hashlib.sha256(fingerprint(weights.base).encode())
+        for name, change in sorted(weights.changes.items()):
+            total.update(name.encode())
+            for array in change.arrays():
+                total.update(b"" if array is None else np.ascontiguousarray(array, _WIDE).data)
+        return total.hexdigest()
 
     def of_tile(leaf: Leaf, index: Index) -> bytes:
         return hashlib.sha256(np.ascontiguousarray(weights.read_leaf(leaf, index, _WIDE)).data).digest()

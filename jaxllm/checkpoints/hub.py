@@ -11,14 +11,19 @@ from etils.epath import Path
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import tqdm
 
+from checkpoints_convert.contents import ADAPTER_FILE, TEMPLATES_FOLDER
 from checkpoints_convert.safetensors_io import SINGLE_FILE, read_index
 from checkpoints_convert.space import check_space
 from jaxllm.errors import JaxLLMError
 
+# A pattern cannot say "every folder but this one". These spare any that begins and ends as its name does.
+_OTHER_FOLDERS = [f"[!{TEMPLATES_FOLDER[0]}]*/*", f"*[!{TEMPLATES_FOLDER[-1]}]/*"]
+
 
 def download(repo: str, revision: str | None, needed: Iterable[str], wanted: Iterable[str] = ()) -> Path:
     """The cached folder of `repo`, with the files that match. Offline, a cache that has the `needed` ones serves."""
-    options: dict[str, Any] = {"revision": revision, "ignore_patterns": "*/*"}
+    options: dict[str, Any] = {"revision": revision, "ignore_patterns": _OTHER_FOLDERS}
+    needed = [f"{name}/*.jinja" if name == TEMPLATES_FOLDER else name for name in needed]
     try:
         return Path(_snapshot(repo, [*needed, *wanted], **options))
     except Exception as error:  # the client lets its HTTP library's own errors through
@@ -44,6 +49,12 @@ def download_weights(repo: str, folder: Path, written: dict[Path, int] | None = 
     print(f"Downloading the weights of {repo}.", file=sys.stderr)
     with _explaining(repo, folder.name):
         _snapshot(repo, missing, revision=folder.name, shown=True)
+
+
+def download_adapter(repo: str, folder: Path) -> None:
+    if not (folder / ADAPTER_FILE).exists():
+        with _explaining(repo, folder.name):
+            _snapshot(repo, [ADAPTER_FILE], revision=folder.name, shown=True)
 
 
 def may_hold(repo: str, folder: Path, tensor: str) -> bool:

@@ -13,7 +13,7 @@ from jaxllm.files import read_json
 from jaxllm.spec.lora import Lora
 
 # This is the newest version that is read. A folder is written in the oldest version that can hold it: 2 if it is
-# quantized, 3 if it is a run of an edited model or of adapters on chosen layers, and otherwise 1.
+# quantized, 3 if it is a run of an edited model or of adapters on chosen layers or tokens, and otherwise 1.
 FORMAT_VERSION = 3
 STEPS_FOLDER, STATE_ITEM, CARRIED_FOLDER = "checkpoints", "state", "carried"  # within a run
 

@@ -11,19 +11,21 @@ from weakref import WeakValueDictionary
 
 from etils.epath import Path
 
+from checkpoints_convert.contents import ADAPTER_CONFIG, ADAPTER_FILE, MARKER
 from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.paths import as_path, resolved
 from checkpoints_convert.watch import Guard, watch
 from jaxllm.checkpoints.manifest import CARRIED_FOLDER, Base, Manifest, read_manifest, step_folder
 from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.peft_config import read_peft_config
+from jaxllm.checkpoints.peft_folder import holds_peft_adapter, merged_side_files, named_base
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import (
     READ_FOR_CONFIG,
     READ_FOR_MODEL,
     READ_FOR_TEXT,
     SIDE_FILES,
-    TOKENIZER_FILES,
     side_files,
 )
 from jaxllm.errors import JaxLLMError, blaming
@@ -34,11 +36,13 @@ from jaxllm.files import read_json
 
 if TYPE_CHECKING:
     from checkpoints_convert.mapping import Weights
+    from jaxllm.checkpoints.changes import Changes
     from jaxllm.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 
 _WRITTEN_WITH_WEIGHTS = ("_METADATA", "model.safetensors", "model.safetensors.index.json", "jaxllm.json")
+_NO_BASE = "{} holds adapters, and their base does not open (name another with `base`)"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -51,11 +55,18 @@ class Source:
     unchanged: Guard  # refuses once the checkpoint has been replaced
     stored: Description | None = None  # how its files are laid out, if a stored head makes the model differ from that
     step: Path | None = None  # of a run: the saved state to read
-    base: "Source | None" = None  # of adapters: given in place of the one that they name
+    base: "Source | None" = None  # of `changes`; or of a run's adapters, if given in place of the one that they name
+    changes: "Changes | None" = None  # to the weights of `base`, such as those of a PEFT adapter
+    side_folder: Path | None = None  # if its tokenizer and other side files are not all in `folder`
+
+    @property
+    def files(self) -> Path:
+        """The folder of its side files."""
+        return self.side_folder or self.folder
 
     @property
     def adapter(self) -> bool:
-        return self.manifest.lora is not None
+        return self.manifest.lora is not None or self.changes is not None
 
     @property
     def name(self) -> str:
@@ -71,11 +82,11 @@ class Source:
         from jaxllm.text.tokenizer import read_tokenizer  # which `plan` need not wait for
 
         with as_refusals(f"read {self.folder}"), self.unchanged():
-            return read_tokenizer(self.folder)
+            return read_tokenizer(self.files)
 
     @property
     def origin(self) -> "Origin":
-        return Origin(self.description, self, self.folder)
+        return Origin(self.description, self, self.files)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,7 +105,7 @@ class Source:
 
     def short_fingerprint(self, *, whole: bool = True) -> str:
         """On the hub, the commit stands for the weights."""
-        if self.hub_id:
+        if self.hub_id and not self.adapter:
             return self.folder.name
         return (self.fingerprint if whole else self.first_rows_fingerprint)[:16]
 
@@ -137,7 +148,9 @@ class Source:
 
     def download(self, written: dict[Path, int] | None = None) -> None:
         """Fetches a hub model's weights, if the disks have room for them and for what will be `written`."""
-        if self.hub_id:
+        if self.base:
+            self.base.download(written)
+        elif self.hub_id:
             from jaxllm.checkpoints import hub
 
             with as_refusals(f"download {self.hub_id}"):
@@ -162,24 +175,43 @@ class Source:
 
         return Widened(stored, description) if self.manifest.quantize else stored(leaves)
 
-    def _merged_weights(self) -> "Weights":
-        from jaxllm.checkpoints.runs import MergedWeights
+    def with_changes(self, description: Description, changes: "Changes") -> "Source":
+        """These weights, changed so that they are those of `description`."""
+        return replace(self, description=description, stored=None, base=self, changes=changes)
+
+    def base_and_changes(self) -> tuple["Source", "Changes"]:
+        """Of a source that holds adapters."""
+        if self.base and self.changes is not None:
+            return self.base, self.changes
+        from jaxllm.checkpoints.runs import read_adapters
 
         named, lora = self.manifest.base, self.manifest.lora
         assert named and lora and self.step
-        with blaming(f"{self.folder} holds adapters, and their base does not open (name another with `base`)"):
-            base = self.base or open_source(named.source, named.revision)
+        with blaming(_NO_BASE.format(self.folder)):
+            base = self.base or open_source(named.source, named.revision, with_adapter=False)
             if named.whole_fingerprint is None:  # as in a run of the first release
                 base = base.as_trained(self.description)
-            weights = base.open_weights()
-        if base.description.spec.parameters != self.description.spec.parameters:
+            base.open_weights()
+        own, theirs = (dict(x.description.spec.parameters) for x in (self, base))
+        for table in ("embedding", "head") if lora.tokens else ():  # whose new rows are checked as they are merged
+            own[table] = theirs[table] = own["embedding"]
+        if own != theirs:
             raise JaxLLMError(f"{base.name} has other shapes than {self.folder} adapts, or ties lm_head otherwise.")
         if not self.base and not base.is_base(named):
             raise JaxLLMError(
                 f"{base.name} has changed since {self.folder} was trained on it. To use it, name it with `base`."
             )
         with self.reading():
-            return MergedWeights(weights, base.description, lora, self.step)
+            return base, read_adapters(self.step, lora, self.description)
+
+    def _merged_weights(self) -> "Weights":
+        from jaxllm.checkpoints.changes import MergedWeights
+
+        base, changes = self.base_and_changes()
+        with blaming(_NO_BASE.format(self.folder) if self.folder != base.folder else None):
+            weights = base.open_weights()
+        with blaming(str(self.folder)):
+            return MergedWeights(weights, base.description, self.description, changes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,13 +220,13 @@ class Origin:
 
     description: Description
     source: Source | None = None  # None for random weights
-    folder: Path | None = None  # of its tokenizer
+    folder: Path | None = None  # of its tokenizer and other side files
     seed: int = 0  # of random weights
     # The arrays as they were loaded, for as long as a model holds them. They show which weights are still the source's.
     loaded: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
 
     def side_files(self) -> list[Path]:
-        return side_files(self.folder, SIDE_FILES if self.source else TOKENIZER_FILES) if self.folder else []
+        return side_files(self.folder) if self.folder else []
 
     def carried_weights(self) -> "Weights | None":
         """The source's tensors that are no part of the text model, such as a vision tower's."""
@@ -207,20 +239,37 @@ class Origin:
         return weights.only(weights.tensors.keys() - mapped.keys() - {self.description.model_tensors["head"]})
 
     def side_json(self, name: str) -> dict[str, Any]:
-        return read_json(self.source.folder / name, optional=True) if self.source else {}
+        return read_json(self.folder / name, optional=True) if self.folder else {}
 
 
 def open_source(
-    source: Location | Source, revision: str | None = None, window: int | None = None, base: Location | None = None
+    source: Location | Source,
+    revision: str | None = None,
+    window: int | None = None,
+    base: Location | Source | None = None,
+    *,
+    with_adapter: bool = True,
 ) -> Source:
+    """Without `with_adapter`, a PEFT adapter beside the weights is left out."""
     if isinstance(source, Source):  # the command line opens it ahead of `load`, and a hub is slow to answer
         return source
-    return with_stored_head(open_by_config(source, revision, window, base))
+    return with_stored_head(open_by_config(source, revision, window, base, with_adapter=with_adapter))
 
 
-def open_by_config(source: Location, revision: str | None, window: int | None, base: Location | None) -> Source:
-    """The first half of `open_source`, which downloads no weights."""
-    opened = _open(*find_folder(source, revision, READ_FOR_MODEL), window)
+def open_by_config(
+    source: Location,
+    revision: str | None,
+    window: int | None,
+    base: Location | Source | None,
+    *,
+    with_adapter: bool = True,
+) -> Source:
+    """The first half of `open_source`, which downloads no weights of a plain model."""
+    folder, hub_id = find_folder(source, revision, READ_FOR_MODEL)
+    with as_refusals(f"read {source}"):
+        if with_adapter and holds_peft_adapter(folder, hub_id):
+            return _open_peft(folder, hub_id, window, base)
+    opened = _open(folder, hub_id, window)
     if edits := opened.manifest.edits:
         raise JaxLLMError(
             f"{source} is a run of an edited model ({some_of(edits)}), which no config can describe, so it cannot be "
@@ -238,7 +287,7 @@ def with_stored_head(source: Source) -> Source:
     from jaxllm.checkpoints import tying
 
     tied, names = source.description, source.description.model_tensors
-    if source.step or tied.spec.head_rows is not None or not tied.prefers_stored_head:
+    if source.step or source.adapter or tied.spec.head_rows is not None or not tied.prefers_stored_head:
         return source
     with as_refusals(f"read {source.folder}"):
         stored = _names_if_head_is_stored(source)
@@ -279,7 +328,33 @@ def open_config(
                 return describe(read_json(path), str(path), path.parent, window)
             if "/" not in str(path) and not path.exists():
                 raise JaxLLMError(f"{config!r} is neither a path nor a preset. Presets: {', '.join(preset_names())}.")
-    return _open(*find_folder(config, revision, READ_FOR_CONFIG, ()), window).description
+    folder, hub_id = find_folder(config, revision, READ_FOR_CONFIG, ())
+    with as_refusals(f"read {config}"):
+        if not (folder / MARKER).exists() and (folder / ADAPTER_CONFIG).exists():  # an adapter costs what its base does
+            with blaming(_NO_BASE.format(folder)):
+                folder, hub_id = find_folder(*named_base(folder), READ_FOR_CONFIG, ())
+    return _open(folder, hub_id, window).description
+
+
+def _open_peft(folder: Path, hub_id: str | None, window: int | None, given_base: Location | Source | None) -> Source:
+    from jaxllm.checkpoints.peft_import import read_peft
+
+    config, manifest = read_peft_config(folder), read_manifest(folder)
+    window = manifest.window if window is None else window
+    with blaming(_NO_BASE.format(hub_id or folder)):
+        if given_base is not None:
+            is_here = not isinstance(given_base, Source) and resolved(as_path(given_base)) == resolved(folder)
+            base = open_source(given_base, None, window, with_adapter=not is_here)
+        elif (folder / MARKER).exists() and any((folder / name).exists() for name in _WRITTEN_WITH_WEIGHTS[:-1]):
+            base = with_stored_head(_open(folder, hub_id, window))
+        else:
+            base = open_source(*named_base(folder), window, with_adapter=False)
+    unchanged: Guard = nullcontext if hub_id else watch(folder / ADAPTER_FILE)
+    with blaming(str(hub_id or folder)), unchanged():
+        description, changes = read_peft(folder, config, base.description)
+    files = merged_side_files(base.files, folder, description.portable_config)
+    own = Manifest(weights="safetensors", window=description.spec.window, quantize=base.manifest.quantize)
+    return Source(folder, hub_id, own, description, unchanged, base=base, changes=changes, side_folder=files)
 
 
 def _open(folder: Path, hub_id: str | None, window: int | None) -> Source:

@@ -8,7 +8,19 @@ from typing import Annotated, Any
 from typer import Option
 
 import jaxllm
-from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, PREFIXES, SAMPLING, SEEING, Images, Model, Videos, with_flags
+from jaxllm.cli.flags import (
+    DRAFTING,
+    HOSTS,
+    LOADING,
+    PREFIXES,
+    SAMPLING,
+    SEEING,
+    Images,
+    Model,
+    TemplateKwargs,
+    Videos,
+    with_flags,
+)
 from jaxllm.cli.process import join_hosts, note, note_if_cut, open_model
 from jaxllm.cli.prompts import read_media
 from jaxllm.errors import JaxLLMError
@@ -21,6 +33,7 @@ def chat(
     model: Model,
     *,
     system: Annotated[str | None, Option(help="A system message to open the chat with.")] = None,
+    chat_template_kwargs: TemplateKwargs = None,
     images: Images = None,
     videos: Videos = None,
     loading: dict[str, Any],
@@ -37,7 +50,7 @@ def chat(
     with hosts.together():
         source, intake = open_model(model, loading)
         parts = [{"type": kind, kind: x} for kind, read in read_media(intake, images, videos).items() for x in read]
-        intake.plain(*intake.chat_ids([*opening, _message("Hello", parts)]))
+        intake.plain(*intake.chat_ids([*opening, _message("Hello", parts)], chat_template_kwargs=chat_template_kwargs))
     engine = jaxllm.load(source, **{"max_batch_size": 1, "prefix_cache_gib": 1, **loading})._engine
     engine.compile(at_once=1)
 
@@ -50,7 +63,7 @@ def chat(
         elif line.strip():
             asked = [*history, _message(line, parts if history is opening else [])]
             try:
-                ids, media = intake.chat_ids(asked)
+                ids, media = intake.chat_ids(asked, chat_template_kwargs=chat_template_kwargs)
                 ids = hosts.gather(ids)[0]  # a template may read the clock
                 requests = engine.intake.prepare(
                     [ids], [sampling | {"images": media["image"], "videos": media["video"]}]

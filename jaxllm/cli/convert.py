@@ -28,9 +28,12 @@ def convert(source: Model, target: Target, *, options: dict[str, Any], joining: 
     print(jaxllm.convert(source, target, **options))
 
 
-@with_flags(options=_WRITING, joining=HOSTS)
+_ADAPTER = Annotated[bool | None, Option("--adapter", help="Write a run's adapters alone, in PEFT's format.")]
+
+
+@with_flags(options=_WRITING | {"adapter": _ADAPTER}, joining=HOSTS)
 def export(source: Model, target: Target, *, options: dict[str, Any], joining: dict[str, Any]) -> None:
-    """Write a checkpoint or a training run as a Hugging Face folder. Adapters are merged."""
+    """Write a checkpoint or a training run as a Hugging Face folder. Adapters are merged by default."""
     _start(joining, source, target, options)
     print(jaxllm.export(source, target, **options))
 

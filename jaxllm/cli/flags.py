@@ -43,6 +43,7 @@ DRAFTING = {
 SEEING = {"image_tokens": Annotated[int | None, Option(help="Most for an image: 70, 140, 280, 560 or 1120.")]}
 Images = Annotated[list[Path] | None, Option("--image", help="A PNG, JPEG or WebP to show the model. May be repeated.")]
 Videos = Annotated[list[Path] | None, Option("--video", help="A video to show the model. May be repeated.")]
+TemplateKwargs = Annotated[str | None, Option(help='JSON for the chat template, such as {"enable_thinking": true}.')]
 PREFIXES = {
     "prefix_cache_gib": Annotated[
         float | None, Option(help="For earlier prompts, on each device. Default 1; 0 is off.")

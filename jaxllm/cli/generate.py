@@ -11,14 +11,27 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import jaxllm
-from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, SAMPLING, SEEING, AsJson, Images, Model, Videos, with_flags
+from jaxllm.cli.flags import (
+    DRAFTING,
+    HOSTS,
+    LOADING,
+    SAMPLING,
+    SEEING,
+    AsJson,
+    Images,
+    Model,
+    TemplateKwargs,
+    Videos,
+    with_flags,
+)
 from jaxllm.cli.process import join_hosts, note, note_if_cut, open_model
 from jaxllm.cli.prompts import read_media, read_prompts
-from jaxllm.errors import JaxLLMError
+from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.jobs.prompts import Record, encode_prompts, own_options, parse_prompts
 from jaxllm.inference.jobs.results import Settings, open_results
 from jaxllm.inference.options import DEFAULT_SLOTS, SamplingOptions
 from jaxllm.progress import progress_bar
+from jaxllm.text.chats import read_template_kwargs
 
 if TYPE_CHECKING:
     from jaxllm.inference.engine import Engine
@@ -37,6 +50,7 @@ def generate(
     prompt_file: Annotated[Path | None, Option(help='A prompt a line; in a .jsonl file, {"prompt": ...}.')] = None,
     output: Annotated[Path | None, Option(help="Write results to this JSONL file, or go on where it ends.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's chat message.")] = False,
+    chat_template_kwargs: TemplateKwargs = None,
     token_ids: Annotated[bool, Option("--token-ids", help="Prompts and replies are ids, like 1,42,7.")] = False,
     images: Images = None,
     videos: Videos = None,
@@ -52,6 +66,7 @@ def generate(
         raise JaxLLMError("--logprobs needs --json or --output.")
     if chat and token_ids:
         raise JaxLLMError("--chat takes text, so it cannot be used with --token-ids.")
+    common_kwargs = read_template_kwargs(chat_template_kwargs)
     from jaxllm.devices import hosts
 
     join_hosts(joining)
@@ -59,6 +74,11 @@ def generate(
     start = time.perf_counter()
     with ExitStack() as stack:
         with hosts.together():
+            for where, record in records.items() if common_kwargs else ():
+                with blaming(where):
+                    record["chat_template_kwargs"] = common_kwargs | read_template_kwargs(
+                        record.get("chat_template_kwargs")
+                    )
             given = parse_prompts(records, chat=chat, token_ids=token_ids)
             (source, intake), file = open_model(model, loading), None
             media = read_media(intake, images, videos)

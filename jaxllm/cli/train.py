@@ -13,6 +13,8 @@ from jaxllm.cli.process import join_hosts, note
 from jaxllm.training.recipe import SHOWN_EXAMPLES, Recipe, read_recipe
 
 if TYPE_CHECKING:
+    from jaxllm.text.tokenizer import Tokenizer
+    from jaxllm.training.data.samples import Sample
     from jaxllm.training.job import Job
 
 _SHOW = f"Print which tokens of the first {SHOWN_EXAMPLES} examples are trained, and stop."
@@ -58,18 +60,30 @@ def train(
 
 
 def _show_masks(job: "Job", *, as_json: bool) -> None:
-    examples = job.samples
     if as_json:
-        print(
-            json.dumps(
-                [{"where": x.where, "input_ids": x.ids.tolist(), "loss_mask": x.trained.tolist()} for x in examples]
-            )
-        )
+        print(json.dumps(list(map(_as_json, job.samples()))))
         return
-    for example in examples:
-        print(example.where)
-        for trained, run in groupby(zip(example.trained, example.ids.tolist(), strict=True), key=lambda pair: pair[0]):
-            ids = [id_ for _, id_ in run]
-            readable = job.tokenizer and max(ids) < job.tokenizer.vocab_size
-            text = job.tokenizer.decode(ids) if job.tokenizer and readable else ids
-            print(f"  {'trained' if trained else 'context'}  {json.dumps(text, ensure_ascii=False)}")
+    for where, examples in job.samples():
+        for example in examples:
+            print(where)
+            for trained, run in groupby(zip(example.trained, example.ids.tolist(), strict=True), lambda pair: pair[0]):
+                ids = [id_ for _, id_ in run]
+                text = _spelled(ids, job.tokenizer)
+                print(f"  {'trained' if trained else 'context'}  {json.dumps(text, ensure_ascii=False)}")
+
+
+def _as_json(sample: "Sample") -> dict[str, Any]:
+    """The keys are those of a batch. `segment_ids` is there only if the sample has several examples."""
+    examples = sample.examples
+    ids = [id_ for example in examples for id_ in example.ids.tolist()]
+    mask = [flag for example in examples for flag in example.trained.tolist()]
+    segments = [number for number, example in enumerate(examples, 1) for _ in example.ids]
+    shown = {"where": sample.where, "input_ids": ids, "loss_mask": mask}
+    return shown | {"segment_ids": segments} if len(examples) > 1 else shown
+
+
+def _spelled(ids: list[int], tokenizer: "Tokenizer | None") -> str | list[int]:
+    """It goes by the tokens' own bytes, since decoding would hide a space at the start."""
+    if not tokenizer or max(ids) >= tokenizer.vocab_size:
+        return ids
+    return b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")

@@ -124,6 +124,9 @@ def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1)
         gathered = 2 * max(work.weight_bytes({**sizes, "fsdp": 1}, m) for m, _, _ in _matrices(spec))
     if work.train:
         trained, frozen = _trained(spec, sizes, work), held if work.lora else 0
+        if work.lora and work.lora.tokens:  # a step makes a copy of each table with those rows, and its whole gradient
+            tables = (parameter for parameter in spec.parameters.values() if parameter.kind == "embedding")
+            frozen += sum((work.itemsize + 4) * _items(sizes, table) for table in tables)
         return Memory(frozen + 4 * trained, 0, 12 * trained, 4 * gathered + _activation_bytes(spec, sizes, work))
     rings = (ring_shape(x, sizes, work.batch_size, work.length, lanes, work.storage.slack) for x in spec.stacks)
     cache = sum(work.head_bytes(shape[-1]) * shard_items(sizes, shape[:-1], RING_AXES[:-1]) for shape in rings)

@@ -94,13 +94,13 @@ class Intake:
         return self.plain(sight.lay_out(shown.ids, media, self._encode, self.max_length), replies=replies)
 
     def chat_ids(
-        self, messages: Any, media: Media = NO_MEDIA, *, tools: Any = None, data_only: bool = False
+        self, messages: Any, media: Media = NO_MEDIA, *, data_only: bool = False, **for_template: Any
     ) -> tuple[list[int], Media]:
-        """What `plain` takes."""
+        """Gives what `plain` takes. `for_template` holds the options of `encode_chat`."""
         messages, media = split_messages(messages, media, data_only=data_only)
         if any(media.values()):
             self.need_sight()
-        return self.need_tokenizer().encode_chat(messages, tools=tools, pictures=True), media
+        return self.need_tokenizer().encode_chat(messages, pictures=True, **for_template), media
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -129,6 +129,7 @@ class GenerationDefaults:
     stop_ids: frozenset[int]
     suppressed_ids: frozenset[int]
     end_id: int | None  # the stop id with which training closes a document
+    listed_ids: tuple[int, ...]  # the stop ids that the configs list, in their order
 
 
 def generation_defaults(
@@ -143,7 +144,7 @@ def generation_defaults(
     suppressed_ids = frozenset(id_ for id_ in settings.suppress_tokens if id_ in vocabulary)
     # Other engines stop only at those listed.
     end_id = listed[0] if listed and tokenizer_eos not in listed else tokenizer_eos
-    return GenerationDefaults(settings.options, stop_ids, suppressed_ids, end_id)
+    return GenerationDefaults(settings.options, stop_ids, suppressed_ids, end_id, tuple(dict.fromkeys(listed)))
 
 
 def _usable_settings(generation_config: Mapping[str, Any], context_length: int | None) -> _GenerationConfig:

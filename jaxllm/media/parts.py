@@ -23,8 +23,10 @@ def split_messages(messages: Any, given: Media, *, data_only: bool = False) -> t
     """
     if not isinstance(messages, Sequence) or not messages or not all(isinstance(x, Mapping) for x in messages):
         return messages, given  # for the template's own checks to refuse
-    contents = [message.get("content") for message in messages]
-    bare = [part["type"] for x in contents if isinstance(x, list) for part in x if _kind(part) and len(part) == 1]
+    contents = [_without_null_keys(message.get("content")) for message in messages]
+    bare = [
+        part["type"] for x in contents if isinstance(x, list) for part in x if picture_kind(part) and len(part) == 1
+    ]
     if not bare and any(given.values()):
         last = contents[-1] if isinstance(contents[-1], list) else [{"type": "text", "text": contents[-1]}]
         bare = [kind for kind in KINDS for _ in given[kind]]
@@ -35,7 +37,7 @@ def split_messages(messages: Any, given: Media, *, data_only: bool = False) -> t
     spare, found = {kind: iter(given[kind]) for kind in KINDS}, listed_media(None, None)
 
     def emptied(part: Any) -> Any:
-        if not (kind := _kind(part)):
+        if not (kind := picture_kind(part)):
             return part
         found[kind].append(next(spare[kind]) if len(part) == 1 else _source(part, kind, data_only=data_only))
         return {"type": kind}
@@ -44,7 +46,17 @@ def split_messages(messages: Any, given: Media, *, data_only: bool = False) -> t
     return [{**message, "content": content} for message, content in zip(messages, contents, strict=True)], found
 
 
-def _kind(part: Any) -> str | None:
+def _without_null_keys(content: Any) -> Any:
+    """A table gives each part the keys of all the others."""
+    if not isinstance(content, list):
+        return content
+    return [
+        {k: v for k, v in x.items() if v is not None} if isinstance(x, Mapping) and picture_kind(x) else x
+        for x in content
+    ]
+
+
+def picture_kind(part: Any) -> str | None:
     kind = str(part.get("type")).removesuffix("_url") if isinstance(part, Mapping) else None
     return kind if kind in KINDS else None
 

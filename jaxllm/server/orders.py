@@ -13,7 +13,7 @@ from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.request import Request
 from jaxllm.media.images import Picture
 from jaxllm.media.layout import Shown
-from jaxllm.media.parts import Media
+from jaxllm.media.parts import Media, picture_kind
 from jaxllm.server.protocol import MAX_CHOICES, ApiError, Body, ChatBody, CompletionBody
 
 # A text with more characters than this for each token of the context is refused unread: tokenizing it would take long.
@@ -84,11 +84,12 @@ def _chat(body: ChatBody, intake: Intake) -> Asked:
     limits = {body.max_tokens, body.max_completion_tokens} - {None}
     if len(limits) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one of them.", param="max_tokens")
-    parts = [x for m in body.messages for x in (m.content if isinstance(m.content, list) else [{"text": m.content}])]
-    _check_characters(sum(len(str(part.get("text"))) for part in parts) + 4 * len(body.messages), intake)
     messages = [message.model_dump(exclude_defaults=True) for message in body.messages]
+    _check_characters(
+        _characters([*map(_without_pictures, messages), body.documents, body.chat_template_kwargs]), intake
+    )
     given = intake.chat_ids(
-        [m | {"role": "system"} if m["role"] == "developer" else m for m in messages], data_only=True
+        messages, data_only=True, documents=body.documents, chat_template_kwargs=body.chat_template_kwargs
     )
     logprobs = body.top_logprobs or 0 if body.logprobs else None
     return Asked(body, [_order(body, intake, given, next(iter(limits), None), intake.max_length, logprobs)], [None])
@@ -131,6 +132,21 @@ def _check_tokens(count: int, limit: int | None, intake: Intake) -> None:
 def _prompts(body: CompletionBody) -> list[Any]:
     several = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
     return list(body.prompt) if several else [body.prompt]
+
+
+def _characters(value: Any) -> int:
+    """About how much text some JSON holds."""
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    if not isinstance(value, dict):
+        return len(str(value))
+    return sum(len(key) + _characters(item) for key, item in value.items())
+
+
+def _without_pictures(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(content := message.get("content"), list):
+        return message
+    return message | {"content": [part for part in content if not picture_kind(part)]}
 
 
 def _check_characters(count: int, intake: Intake) -> None:

@@ -86,16 +86,24 @@ class CompletionBody(Body):
 
 
 class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]  # a free choice could forge a turn
-    content: str | list[dict[str, Any]]
+    """It checks what a stranger may send. `read_chat` gives the fields their meaning."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]  # a free choice could forge a turn
+    content: str | list[dict[str, Any]] | None = None
     name: str | None = Field(default=None, pattern=r"^[\w-]{1,64}$")
-    # Clients send these back, empty, with an answer that they were given.
-    annotations: list[Any] = Field(default=[], max_length=0)
-    tool_calls: list[Any] = Field(default=[], max_length=0)
+    tool_calls: list[dict[str, Any]] = []
+    function_call: dict[str, Any] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    annotations: list[Any] = Field(default=[], max_length=0)  # clients send it back, empty, with an answer
 
 
 class ChatBody(Body):
     messages: list[Message] = Field(min_length=1)
+    documents: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
     top_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)

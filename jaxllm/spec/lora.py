@@ -11,7 +11,7 @@ from jaxllm.limits import MAX_LORA_RANK
 from jaxllm.spec.models import ModelSpec, split_path
 from jaxllm.spec.parameter import ZEROS, Parameter, Parameters, Uniform
 
-LORA_A, LORA_B = ".lora_a", ".lora_b"
+LORA_A, LORA_B, TOKEN_ROWS = ".lora_a", ".lora_b", ".token_rows"
 
 
 class Adapted(NamedTuple):
@@ -26,20 +26,23 @@ class Lora:
     """Adapters that add `alpha / rank * b @ a` to each of a layer's matrices whose name matches one of `targets`.
 
     `alpha` is twice the rank by default. `layers` holds the numbers of the layers to adapt, which by default are all.
+    `tokens` holds ids whose rows of the embedding and of the head are trained too.
     """
 
     rank: int = 16
     alpha: float | None = None
     targets: tuple[str, ...] = ("attention.*", "mlp.*")
     layers: Sequence[int] | None = None
+    tokens: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         positive_int("LoRA's rank", self.rank, MAX_LORA_RANK)
         object.__setattr__(self, "targets", (self.targets,) if isinstance(self.targets, str) else tuple(self.targets))
         if not self.targets or (self.alpha is not None and not self.alpha > 0):
             raise JaxLLMError("LoRA needs at least one target, and an alpha above 0.")
-        if self.layers is not None:
-            object.__setattr__(self, "layers", _layer_numbers(self.layers))
+        for name, what in (("layers", "layer numbers"), ("tokens", "token ids")):
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _sorted_numbers(given, f"LoRA's {name} must be one or more {what}"))
 
     @property
     def scale(self) -> float:
@@ -69,7 +72,7 @@ class Lora:
         return adapted
 
     def parameters(self, spec: ModelSpec, declared: Parameters | None = None) -> Parameters:
-        """The two factors of each adapter. `b` starts at zero, so the model starts unchanged."""
+        """Each adapter's two factors, and the rows of `tokens`. `b` is zero at first, so the model is unchanged."""
         factors = {}
         for path, (matrix, entries) in self.adapted(spec, declared).items():
             _, outputs, inputs = matrix.shape
@@ -77,11 +80,19 @@ class Lora:
             a_init = Uniform(0.0, inputs**-0.5)
             factors[path + LORA_A] = Parameter((len(entries), self.rank, inputs), (None, input_axis), "matrix", a_init)
             factors[path + LORA_B] = Parameter((len(entries), outputs, self.rank), (output_axis, None), "matrix", ZEROS)
-        return factors
+        return factors | self._token_rows(spec)
+
+    def _token_rows(self, spec: ModelSpec) -> Parameters:
+        if not self.tokens:
+            return {}
+        if self.tokens[-1] >= spec.vocab_size:
+            raise JaxLLMError(f"LoRA names token {self.tokens[-1]}, and the model has 0 to {spec.vocab_size - 1}.")
+        rows = Parameter((len(self.tokens), spec.dim), (None, "embed"), "embedding", ZEROS)
+        return {table + TOKEN_ROWS: rows for table in ("embedding", "head") if table in spec.parameters}
 
 
-def _layer_numbers(given: object) -> tuple[int, ...]:
+def _sorted_numbers(given: object, rule: str) -> tuple[int, ...]:
     numbers: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     if not numbers or any(isinstance(x, bool) or not isinstance(x, Integral) or int(x) < 0 for x in numbers):
-        raise JaxLLMError(f"LoRA's layers must be one or more layer numbers, counted from 0, not {brief(given)}.")
+        raise JaxLLMError(f"{rule}, counted from 0, not {brief(given)}.")
     return tuple(sorted({int(number) for number in numbers}))

@@ -1,62 +1,188 @@
-"""Finding the answers in a rendered chat, first as characters and then as tokens, in time linear in its length."""
+"""Finding, as text, what the model is prompted with for each answer of a chat, and what it must then say.
 
-from collections.abc import Callable, Iterable, Iterator
+A generation prompt need not be a prefix of the finished chat, and a template may rewrite earlier turns. So a chat
+becomes one or more passages, in each of which every answer follows exactly its prompt.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError
+from jaxllm.text.chat_template import ChatTemplate
+from jaxllm.text.chats import Chat, Message
+from jaxllm.text.guard import secret_word
 
-# The ids of `text[start:end]`, encoded in the way that `text[:length]` is. The arguments are start, end and length.
-EncodePart = Callable[[int, int, int], list[int]]
+_FEW = 12  # answers. With more, rendering the chat again for each would take quadratic time.
+_SHORTEST_MARKER = 3  # visible characters; a shorter stop string would end ordinary sentences
+_UNFOUND = "The chat template lays this chat out by what its answers say, so they cannot be found."
+NO_PROMPT = "have a header that `chat` would not send, since the template ignores add_generation_prompt"
+LOST_THOUGHT = "have an earlier answer that is trained without its thought, which the template drops"
 
-_MARGIN = 128  # characters, at first
-_AGREEMENT = 8  # tokens
+
+class Ending(NamedTuple):
+    """What ends an answer. If it has neither, the template marks the end with nothing that could serve as a stop."""
+
+    token: str | None = None
+    text: str | None = None
+
+
+class Answer(NamedTuple):
+    number: int  # of its message
+    start: int  # in characters of its passage
+    end: int
+    ending: Ending
+
+
+class Passage(NamedTuple):
+    text: str
+    answers: list[Answer]
+
+
+class Answers:
+    """The `numbers` are those of the messages to find in a chat that the `template` has prepared."""
+
+    def __init__(self, template: ChatTemplate, chat: Chat, numbers: list[int], tokens: re.Pattern[str]) -> None:
+        self.notes: set[str] = set()
+        self._template = template
+        self._messages, self._variables = chat
+        self._numbers = numbers
+        self._tokens = tokens  # the special and added ones
+        self._stand_in = secret_word()
+        self._whole = self._render(self._messages)
+
+    def passages(self) -> Iterator[Passage]:
+        if len(self._numbers) > _FEW and (whole := self._in_one_pass()):
+            yield whole
+            return
+        passage = self._alone(self._numbers[0])
+        for following in map(self._alone, self._numbers[1:]):
+            last = passage.answers[-1]
+            if any(last.ending) and following.text.startswith(passage.text[: last.end], 0, following.answers[0].start):
+                passage = Passage(following.text, passage.answers + following.answers)
+            else:
+                yield passage
+                passage = following
+        is_part_of_whole = self._whole.startswith(passage.text[: passage.answers[-1].end])
+        yield passage._replace(text=self._whole) if is_part_of_whole else passage
+
+    def _alone(self, number: int) -> Passage:
+        """One answer, after the prompt that `chat` would send for it."""
+        before, message = self._messages[:number], self._messages[number]
+        is_last = number + 1 == len(self._messages)
+        finished = self._whole if is_last else self._render([*before, message])
+        head, _, tail = self._render([*before, self._blank(message)]).partition(self._stand_in)
+        prompt = self._render(before, prompt=True) if before else head
+        if not self._template.mentions("add_generation_prompt") and _has_header(finished, head, prompt):
+            self.notes.add(NO_PROMPT)
+            prompt = head
+        said = finished[self._start_of_answer(finished, head, prompt) :]
+        self._check_thoughts(number, said)
+        body, closing = self._split_closing(said, tail)
+        if not closing.strip() and not is_last:
+            closing += self._opening_of_next(number, finished)
+        length, ending = self._ending(closing)
+        return Passage(prompt + body + closing, [Answer(number, len(prompt), len(prompt + body) + length, ending)])
+
+    def _start_of_answer(self, finished: str, head: str, prompt: str) -> int:
+        if finished.startswith(prompt):
+            return len(prompt)
+        if not finished.startswith(head):
+            raise JaxLLMError(_UNFOUND)
+        opening = self._tokens.match(finished, len(head))
+        if opening and prompt.startswith(head + opening[0]):
+            raise JaxLLMError(
+                f"An answer opens with {opening[0]}, which the chat template's prompt already holds. "
+                'For an answer with a thought, give "chat_template_kwargs": {"enable_thinking": true}.'
+            )
+        return len(head)
+
+    def _check_thoughts(self, number: int, said: str) -> None:
+        if all(thought in said for thought in self._template.thoughts(self._messages[number])):
+            return
+        if number == self._numbers[-1]:
+            raise JaxLLMError(
+                f"The chat template drops the thought of messages[{number}], which is the answer to train. "
+                "Remove the thought, or give a --chat-template that keeps it."
+            )
+        self.notes.add(LOST_THOUGHT)
+
+    def _split_closing(self, said: str, tail: str) -> tuple[str, str]:
+        """`tail` closes a plain answer. A tool call may be closed with another token."""
+        if said.endswith(tail):
+            return said[: len(said) - len(tail)], tail
+        tokens = list(self._tokens.finditer(said))
+        at = tokens[-1].start() if tokens and not said[tokens[-1].end() :].strip() else len(said)
+        return said[:at], said[at:]
+
+    def _opening_of_next(self, number: int, finished: str) -> str:
+        """A template that closes no turn may open the next with a token, which then ends the answer."""
+        text = self._render([*self._messages[: number + 2]])
+        following = text[len(finished) :] if text.startswith(finished) else ""
+        token = self._tokens.match(following, len(following) - len(following.lstrip()))
+        return following[: token.end()] if token else ""
+
+    def _ending(self, closing: str) -> tuple[int, Ending]:
+        """How many characters of the closing the model must say, and the stops that they make."""
+        token = self._tokens.search(closing)
+        text = closing[: token.start() if token else None].rstrip()
+        marker = text if len(text.strip()) >= _SHORTEST_MARKER else None
+        return token.end() if token else len(text), Ending(token[0] if token else None, marker)
+
+    def _in_one_pass(self) -> Passage | None:
+        """Finds all the answers by rendering the chat with a stand-in for each. One of each kind is checked alone."""
+        chosen = set(self._numbers)
+        blanked = [self._blank(message) if at in chosen else message for at, message in enumerate(self._messages)]
+        try:
+            bounds = answer_bounds(self._whole, self._render(blanked).split(self._stand_in))
+        except JaxLLMError:
+            return None
+        if len(bounds) != 2 * len(self._numbers):
+            return None
+        answers, offsets = [], dict[object, Answer]()
+        for number, start, end in zip(self._numbers, bounds[::2], bounds[1::2], strict=True):
+            kind = self._kind(number)
+            if kind not in offsets:
+                text, (alone,) = self._alone(number)
+                is_last = number == self._numbers[-1]
+                if not (self._whole.startswith(text[: alone.end]) and (any(alone.ending) or is_last)):
+                    return None
+                offsets[kind] = alone._replace(start=alone.start - start, end=alone.end - end)
+            own = offsets[kind]
+            answers.append(Answer(number, start + own.start, end + own.end, own.ending))
+        return Passage(self._whole, answers)
+
+    def _kind(self, number: int) -> object:
+        """Answers of one kind are laid out alike. The first and the last two are each of a kind of their own."""
+        if number in (self._numbers[0], *self._numbers[-2:]):
+            return number
+        near = self._messages[max(number - 2, 0) : number + 2]
+        return tuple((message["role"], *message, bool(self._template.thoughts(message))) for message in near)
+
+    def _blank(self, message: Message) -> Message:
+        return {"role": message["role"], "content": self._stand_in}
+
+    def _render(self, messages: list[Message], *, prompt: bool = False) -> str:
+        return self._template.render(messages, self._variables, prompt=prompt)
+
+
+def _has_header(finished: str, head: str, prompt: str) -> bool:
+    return finished.startswith(head) and head.startswith(prompt) and bool(head[len(prompt) :].strip())
 
 
 def answer_bounds(text: str, between: list[str]) -> list[int]:
     """Where each answer starts and ends, given the text before, between and after them. Each is as short as can be."""
-    unfound = JaxLLMError("The chat template lays this chat out by what its answers say, so they cannot be found.")
     if len(between) == 1:
         if text != between[0]:
-            raise unfound
+            raise JaxLLMError(_UNFOUND)
         return []
     first, *middle, last = between
     bounds, last_end = [len(first)], len(text) - len(last)
     if not (text.startswith(first) and text.endswith(last) and len(first) <= last_end):
-        raise unfound
+        raise JaxLLMError(_UNFOUND)
     for part in middle:
         end = text.find(part, bounds[-1], last_end)
         if end < 0:
-            raise unfound
+            raise JaxLLMError(_UNFOUND)
         bounds += [end, end + len(part)]
     return [*bounds, last_end]
-
-
-def tokens_before(cuts: Iterable[int], ids: list[int], length: int, encode: EncodePart) -> Iterator[int]:
-    """For each of the rising `cuts` in a text of `length` characters, how many of its `ids` survive a cut there.
-
-    A cut changes only the tokens near it. So each count follows from the last and from a window around the two cuts.
-    The window is widened until its tokens agree with `ids`, or until the whole prefix is as quick to encode.
-    """
-    last_cut = last_count = 0
-
-    def count_at(cut: int, margin: int) -> int | None:
-        start, end = last_cut - margin, min(cut + margin, length)
-        if cut <= 3 * (end - start):  # a window is encoded three times
-            return _shared_length(ids, encode(0, cut, cut))
-        window = encode(start, end, length)
-        before, after = (_shared_length(window, encode(start, at, at)) for at in (last_cut, cut))
-        offset = last_count - before  # from a place in the window to the same in `ids`
-        low, high = min(before, after) - _AGREEMENT, max(before, after) + _AGREEMENT
-        agrees = low >= max(0, -offset) and window[low:high] == ids[offset + low : offset + high]
-        return offset + after if agrees else None
-
-    for cut in cuts:
-        margin = _MARGIN
-        while (count := count_at(cut, margin)) is None:
-            margin *= 4
-        last_cut, last_count = cut, count
-        yield count
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

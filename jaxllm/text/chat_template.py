@@ -1,51 +1,175 @@
-"""Finding a checkpoint's Jinja chat template, and checking the messages that it is given."""
+"""A chat template: giving it a chat in the form that it expects, and telling what it leaves out."""
 
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from etils.epath import Path
+from jaxllm.errors import JaxLLMError
+from jaxllm.text.chats import ANSWER_ROLES, THOUGHT_KEYS, Chat, Message
+from jaxllm.text.guard import Guard, any_of, secret_word
+from jaxllm.text.template_process import render
 
-from jaxllm.errors import JaxLLMError, brief
-from jaxllm.files import read_json, read_text
-
-Messages = Sequence[Mapping[str, Any]]
-
-
-def find_template(folder: Path, configured: str | list[dict[str, str]] | None) -> str | None:
-    """A file of its own wins over the entry in tokenizer_config.json, which may be a list of named ones."""
-    if (path := folder / "chat_template.jinja").is_file():
-        return read_text(path)
-    if isinstance(configured, list):
-        return next((entry.get("template") for entry in configured if entry.get("name") == "default"), None)
-    return configured or read_json(folder / "chat_template.json", optional=True).get("chat_template")
+# A template drops a thought by cutting at its markers, as in `content.split('</think>')`.
+_CUT_AT = re.compile(r"""\.r?(?:split|partition)\(\s*(['"])([<\[][^'"]+)\1""")
+_QUESTION = {"role": "user", "content": "a"}
+_ANSWER = {"role": "assistant", "content": "b"}
+_OBJECT = {"key": "value"}
+_CALL_ID = "123456789"  # some templates insist on nine characters
 
 
-def checked_messages(messages: Messages, *, pictures: bool = False) -> list[dict[str, Any]]:
-    """Text parts are joined, since most templates expect a string. A picture is a bare part: {"type": "image"}."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise JaxLLMError('messages must be a list like [{"role": "user", "content": "Hello"}], and not empty.')
-    checked, bare = [], [{"type": "image"}, {"type": "video"}] * pictures
-    for number, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise JaxLLMError(f"messages[{number}] must be a dict with a role and content, not {brief(message)}.")
-        content = message.get("content") or "" if message.get("tool_calls") else message.get("content")
-        if isinstance(content, list) and all(_is_text_part(part) or part in bare for part in content):
-            content = _joined(content)
-        elif not isinstance(content, str):
-            raise JaxLLMError(f"The content of messages[{number}] must be text, or a list of text parts.")
-        checked.append({**message, "content": content})
-    return checked
+class Dropped(NamedTuple):
+    number: int  # of the message
+    part: str
 
 
-def _joined(parts: list[Mapping[str, Any]]) -> str | list[Mapping[str, Any]]:
-    """Also between pictures, or the halves of a special token could pass as text and then meet."""
-    joined: list[Mapping[str, Any]] = []
-    for is_text, run in itertools.groupby(parts, _is_text_part):
-        own = list(run)
-        joined += [{"type": "text", "text": "".join(part["text"] for part in own)}] if is_text else own
-    return "".join(part["text"] for part in joined) if all(map(_is_text_part, joined)) else joined
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, Any], guard: Guard) -> None:
+        self.source = source
+        self._named_tokens = named_tokens
+        self._guard = guard
+        self._words = frozenset(re.findall(r"\w+", source))
+
+    def mentions(self, word: str) -> bool:
+        return word in self._words
+
+    def prepared(self, chat: Chat) -> Chat:
+        """The chat in this template's spellings, and guarded. The other methods take it so."""
+        return Chat([self._guarded(self._respelled(x)) for x in chat.messages], self._guard.hidden(chat.variables))
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool = False) -> str:
+        """With `prompt`, the text ends by opening the assistant's turn."""
+        given = {**self._named_tokens, **variables, "messages": messages, "add_generation_prompt": prompt}
+        try:
+            return render(self.source, given)
+        except JaxLLMError as error:
+            raise JaxLLMError(self._guard.unmarked(str(error))) from None
+
+    def check_syntax(self) -> None:
+        """Compiles the template, and runs none of it."""
+        render("{% if false %}" + self.source + "{% endif %}", {"messages": []})
+
+    def unread(self, chat: Chat) -> list[str]:
+        """Those of the chat's variables that the template never names."""
+        return [name for name, value in chat.variables.items() if value is not None and not self.mentions(name)]
+
+    def dropped(self, chat: Chat, *, prompt: bool) -> list[Dropped]:
+        """Renders the chat with a secret word for each part of a message, to see which of the words come out."""
+        word, parts = secret_word(), list[Dropped]()
+
+        def stand_in(number: int, part: str) -> str:
+            parts.append(Dropped(number, part))
+            return f"{word}{len(parts) - 1}x"
+
+        messages = []
+        for number, message in enumerate(chat.messages):
+            own = dict(message)
+            if isinstance(own["content"], dict):
+                own["content"] = {"result": stand_in(number, "content")}
+            elif isinstance(own["content"], str) and own["content"].strip():
+                own["content"] = stand_in(number, "content")
+            if "tool_calls" in own:
+                own["tool_calls"] = [_renamed(call, stand_in(number, "tool_calls")) for call in own["tool_calls"]]
+            messages.append(own)
+        text = self._render_if_possible(messages, chat.variables, prompt=prompt)
+        if text is None:  # the template checks what the messages say
+            return []
+        found = set(re.findall(rf"{word}(\d+)", text))
+        return [part for at, part in enumerate(parts) if str(at) not in found]
+
+    def omissions(self, chat: Chat, *, prompt: bool) -> Iterator[str]:
+        """Words for each kind of thing that the template leaves out. They hold no text of the user's."""
+        for name in self.unread(chat):
+            yield name if name in ("tools", "documents") else "one of the chat_template_kwargs"
+        for number, part in self.dropped(chat, prompt=prompt):
+            role = chat.messages[number]["role"]
+            yield f"the {part} of a message" + (f" of the {role}" if role in ("system", "user", "tool") else "")
+
+    def thoughts(self, answer: Message) -> list[str]:
+        """The answer's reasoning, and each piece of its content if that holds the marker of a thought."""
+        pieces = [answer[key] for key in THOUGHT_KEYS if isinstance(answer.get(key), str)]
+        if any(marker in answer["content"] for marker in self._thought_markers):
+            pieces += any_of(self._thought_markers).split(str(answer["content"]))[::2]
+        return [piece.strip() for piece in pieces]
+
+    @cached_property
+    def plain_turns(self) -> str:
+        """An ordinary finished chat, which shows how the template marks turns."""
+        turns = [_QUESTION, _ANSWER, _QUESTION]
+        with_system = self._render_if_possible([{"role": "system", "content": "c"}, *turns], {})
+        return with_system or self._render_if_possible(turns, {}) or ""
+
+    @cached_property
+    def _thought_markers(self) -> list[str]:
+        cut_at = {match[2] for match in _CUT_AT.finditer(self.source)}
+        return sorted(marker for marker in cut_at if marker not in self.plain_turns)
+
+    def _guarded(self, message: Message) -> Message:
+        guarded = self._guard.hidden(message)
+        if message["role"] in ANSWER_ROLES and isinstance(message["content"], str) and self._thought_markers:
+            guarded["content"] = self._guard.hidden_except(message["content"], self._thought_markers)
+        return guarded
+
+    def _respelled(self, given: Message) -> Message:
+        message = dict(given)
+        if message["role"] == "developer" and not self.mentions("developer"):
+            message["role"] = "system"
+        if thought := message.pop("reasoning_content", None):
+            message |= dict.fromkeys(filter(self.mentions, THOUGHT_KEYS), thought) or {"reasoning_content": thought}
+        if isinstance(message["content"], dict) and not self._writes_results:
+            message["content"] = _as_json(message["content"])
+        if "tool_calls" in message:
+            message["tool_calls"] = list(map(self._respelled_call, message["tool_calls"]))
+        return message
+
+    def _respelled_call(self, call: Any) -> Any:
+        if not isinstance(call, dict):
+            return call
+        is_nested = isinstance(call.get("function"), dict)
+        function = dict(call["function"] if is_nested else call)
+        if not isinstance(function["arguments"], str) and self._needs_arguments_as_text:
+            function["arguments"] = _as_json(function["arguments"])
+        if is_nested:
+            return call | {"function": function}
+        if not self.mentions("function"):
+            return function
+        outer = {key: function.pop(key) for key in ("id", "type") if key in function}
+        return {"type": "function", **outer, "function": function}
+
+    @cached_property
+    def _needs_arguments_as_text(self) -> bool:
+        return not self._writes_object(_OBJECT, "") and self._writes_object(_as_json(_OBJECT), "")
+
+    @cached_property
+    def _writes_results(self) -> bool:
+        return self._writes_object("{}" if self._needs_arguments_as_text else {}, _OBJECT)
+
+    def _writes_object(self, arguments: Any, result: Any) -> bool:
+        """Whether a trial object comes out of a call and its result, and not as Python would print it."""
+        function = {"name": "f", "arguments": arguments}
+        call = {"id": _CALL_ID, "type": "function", "function": function, **function}
+        messages: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        messages.append({"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": result})
+        text = self._render_if_possible(messages, {"tools": []}) or ""
+        return "key" in text and str(_OBJECT) not in text
+
+    def _render_if_possible(
+        self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool = False
+    ) -> str | None:
+        try:
+            return self.render(messages, {"tools": None, "documents": None, **variables}, prompt=prompt)
+        except JaxLLMError:
+            return None
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+def _renamed(call: Any, name: str) -> Any:
+    if not isinstance(call, dict):
+        return name
+    if isinstance(call.get("function"), dict):
+        return call | {"function": call["function"] | {"name": name}}
+    return call | {"name": name}
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

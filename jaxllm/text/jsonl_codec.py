@@ -4,7 +4,7 @@ The Unigram model of `tokenizers` cannot stand in for it, because that breaks ti
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from etils.epath import Path
@@ -12,6 +12,8 @@ from etils.epath import Path
 from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import read_text
+from jaxllm.text.added_tokens import AddedToken, AddedTokens, that_fit
+from jaxllm.text.guard import any_of
 
 _MARKER = re.compile(r"<\|plamo:[^|\s]{0,64}\|>")
 _CUT = "\uee00"  # the publisher's own mark for a cut, which is dropped from the input too
@@ -24,7 +26,9 @@ PrefixTable = dict[str, tuple[int, ...]]
 
 
 class JsonlCodec:
-    def __init__(self, path: Path, repeat_threshold: int | None, space_threshold: int | None) -> None:
+    def __init__(
+        self, path: Path, repeat_threshold: int | None, space_threshold: int | None, added: AddedTokens
+    ) -> None:
         """Runs of one character, and of spaces, are cut from their neighbours once they reach a threshold."""
         self.prefix: list[int] = []
         self.suffix: list[int] = []
@@ -39,20 +43,34 @@ class JsonlCodec:
                 raise JaxLLMError(f"{path}, line {id_ + 1}: expected [piece, score, kind] ({error}).") from None
         if len(self._byte_ids) != 256:
             raise JaxLLMError(f"{path} has {len(self._byte_ids)} of the 256 BYTE pieces. Is it truncated?")
+        self._added: dict[str, tuple[int, AddedToken]] = {}
+        self.added = that_fit(added, self.token_id, len(self._bytes), path)
+        for id_, token in self.added.items():
+            self._add_token(id_, token)
+        self.whole_tokens = self.special_tokens | {text: id_ for text, (id_, _) in self._added.items()}
+        self._any_added = any_of(self._added)
+        self._plain_added = any_of(self._added.keys() - self.special_tokens.keys())
         self.vocab_size = len(self._bytes)
         self._table = _with_prefixes(self._pieces)
         runs = [rf"(.)\1{{{repeat_threshold - 1},}}"] if repeat_threshold else []
         runs += [rf" {{{space_threshold},}}"] if space_threshold else []
         self._runs = re.compile("|".join(runs) or "(?!)")
 
-    def encode(self, text: str, *, match_special: bool = True) -> list[int]:
-        table = self._table if match_special else self._literal_table
-        return [id_ for segment in self._segments(text) for id_ in self._best_division(segment, table)]
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text, self._table, self._any_added)
+
+    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+        ids = []
+        for part in self._stripped(parts):
+            ids += [part] if isinstance(part, int) else self._encode(part, self._literal_table, self._plain_added)
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         return b"".join(self._bytes[id_] for id_ in ids).decode(errors="replace")
 
     def token_id(self, token: str) -> int | None:
+        if token in self._added:
+            return self._added[token][0]
         return self._pieces[token][1] if token in self._pieces else None
 
     def token_bytes(self, id_: int) -> bytes:
@@ -73,6 +91,34 @@ class JsonlCodec:
         self._bytes.append(piece.encode())
         if kind != "NORMAL":
             self.special_tokens[piece] = id_
+
+    def _add_token(self, id_: int, token: AddedToken) -> None:
+        if token.content in self.special_tokens:  # configs list the file's own too
+            return
+        if id_ == len(self._bytes):
+            self._bytes.append(token.content.encode())
+        self._added[token.content] = (id_, token)
+        if token.special:
+            self.special_tokens[token.content] = id_
+
+    def _encode(self, text: str, table: PrefixTable, added: re.Pattern[str]) -> list[int]:
+        parts = [self._added[part][0] if at % 2 else part for at, part in enumerate(added.split(text))]
+        ids = []
+        for part in self._stripped(parts):
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            for segment in self._segments(part):
+                ids += self._best_division(segment, table)
+        return ids
+
+    def _stripped(self, parts: Sequence[str | int]) -> Iterator[str | int]:
+        """The parts without the whitespace that an added token beside them takes."""
+        for before, part, after in zip([None, *parts], parts, [*parts[1:], None], strict=False):
+            if isinstance(part, str):
+                part = part.lstrip() if before in self.added and self.added[before].rstrip else part
+                part = part.rstrip() if after in self.added and self.added[after].lstrip else part
+            yield part
 
     @cached_property
     def _literal_table(self) -> PrefixTable:

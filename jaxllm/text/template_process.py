@@ -26,8 +26,8 @@ _MOST_HELPERS = 4  # several, so that a chat on which the template runs away doe
 
 
 def render(template: str, variables: Mapping[str, Any]) -> str:
-    """`variables` include the `messages`."""
-    job = json.dumps([template, variables], default=_as_data, skipkeys=True)
+    """`variables` are JSON data, and include the `messages`."""
+    job = json.dumps([template, variables])
     idle = _idle_helpers(os.getpid())
     helper = idle.get()
     try:
@@ -48,14 +48,6 @@ def _allowance(size: int, messages: int) -> Allowance:
         memory=BASE_ALLOWANCE.memory + 64 * size,
         characters=BASE_ALLOWANCE.characters + 16 * size,
     )
-
-
-def _as_data(value: Any) -> Any:
-    """For what JSON lacks. An object, such as a client's tool call, becomes a dict, which a template reads alike."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    attributes = {name: x for name, x in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
-    return attributes or str(value)
 
 
 @cache

@@ -19,6 +19,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+CLOCK = "the time"  # among the variables, what `strftime_now` takes for now. No template can name it.
 _LONGEST_FAULT = 500  # characters
 
 
@@ -49,7 +50,6 @@ def _compile(template: str) -> jinja2.Template:
     # Jinja's own tojson escapes HTML and everything outside ASCII.
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(template)
 
 
@@ -68,9 +68,12 @@ def _impose(seconds: float, memory: int) -> None:
 def _answer(allowance: Allowance, template: str, variables: dict[str, Any]) -> dict[str, str]:
     """The text, or else the fault."""
     try:
-        text = _compile(template).render(variables)
+        now = datetime.fromisoformat(variables.pop(CLOCK)) if CLOCK in variables else datetime.now()
+        text = _compile(template).render({"strftime_now": lambda pattern: now.strftime(pattern)} | variables)
     except MemoryError:
         return {"fault": f"it needs over {allowance.memory >> 20:,} MiB, which is the limit for this chat."}
+    except jinja2.TemplateSyntaxError as error:
+        return {"fault": f"line {error.lineno}: {str(error.message)[:_LONGEST_FAULT]}"}
     except Exception as error:  # a template is a program, and can fail in any way
         return {"fault": " ".join(str(error)[:_LONGEST_FAULT].split())}
     if len(text) > allowance.characters:

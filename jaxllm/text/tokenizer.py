@@ -1,35 +1,35 @@
 """Text to ids and back, for either kind of tokenizer file."""
 
-import atexit
 import json
 import operator
-import re
-import secrets
-import shutil
-import tempfile
+import warnings
 from collections.abc import Iterable, Mapping
-from functools import cache, cached_property
+from functools import cache
 from typing import Annotated, Any
 
 from etils.epath import Path
 from pydantic import BaseModel, BeforeValidator, Field
 
+from checkpoints_convert.errors import some_of
 from jaxllm.errors import JaxLLMError, validated
-from jaxllm.files import read_json
-from jaxllm.text.answers import answer_bounds, tokens_before
-from jaxllm.text.chat_template import Messages, checked_messages, find_template
+from jaxllm.files import read_json, scratch_folder
+from jaxllm.text import first_release
+from jaxllm.text.added_tokens import read_added_tokens, token_texts
+from jaxllm.text.chat_template import ChatTemplate
+from jaxllm.text.chats import Messages, read_chat
 from jaxllm.text.codec import Codec, JsonCodec
+from jaxllm.text.guard import Guard, any_of
 from jaxllm.text.jsonl_codec import JsonlCodec
-from jaxllm.text.template_process import render
+from jaxllm.text.template_files import DEFAULT, TOOL_USE, find_templates
 
 NO_TOKENIZER = "has no tokenizer.json or tokenizer.jsonl (a SentencePiece tokenizer.model is not read)"
-_ROLES = ("assistant", "model", "system", "developer", "user", "tool", "ipython", "function")  # the first two answer
+_FURTHER_TOKENS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
 
 Token = Annotated[str | None, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)]
 _RunLength = Annotated[int, Field(gt=0, le=2**12)]
 
 
-class _Config(BaseModel):
+class _Config(BaseModel, extra="allow"):
     bos_token: Token = None
     eos_token: Token = None
     pad_token: Token = None
@@ -40,24 +40,46 @@ class _Config(BaseModel):
     break_around_repeated_chars_threshold: _RunLength | None = None
     break_around_consecutive_spaces_threshold: _RunLength | None = None
 
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens that a template knows by name, such as `eos_token`."""
+        values = dict(self)
+        named = {name: value for name, value in values.items() if name.endswith("_token")}
+        for key in _FURTHER_TOKENS:
+            named |= values[key] if isinstance(values.get(key), dict) else {}
+        return {name: text for name, value in named.items() for text in token_texts([value])}
+
+    @property
+    def unnamed_tokens(self) -> list[str]:
+        lists = (value for name, value in self if name in _FURTHER_TOKENS and isinstance(value, list))
+        return [text for listed in lists for text in token_texts(listed)]
+
 
 class Tokenizer:
-    def __init__(self, codec: Codec, config: _Config, chat_template: str | None) -> None:
+    """`vocab_size`, `bos_id`, `eos_id`, `chat_template`, `encode`, `decode` and `encode_chat` are public."""
+
+    def __init__(self, codec: Codec, config: _Config, templates: Mapping[str, str]) -> None:
         self.vocab_size = codec.vocab_size
-        self.chat_template = chat_template
+        self.chat_template = templates.get(DEFAULT)
         self.bos_id = codec.token_id(config.bos_token) if config.bos_token else None
         self.eos_id = codec.token_id(config.eos_token) if config.eos_token else None
-        self._codec = codec
-        self._named_tokens = config.model_dump(
-            include={"bos_token", "eos_token", "pad_token", "unk_token"}, exclude_none=True
-        )
+        self.pad_id = codec.token_id(config.pad_token) if config.pad_token else None
+        self.codec = codec
+        self.guard = Guard(codec.special_tokens)
+        self.special_ids = frozenset(codec.special_tokens.values())
+        self.whole_tokens = any_of(text for text in codec.whole_tokens if text.strip())
+        self.named_tokens: dict[str, Any] = dict(config.named_tokens)
+        if config.unnamed_tokens:
+            self.named_tokens["additional_special_tokens"] = config.unnamed_tokens
+        self._tool_template = templates.get(TOOL_USE)
+        self._templates: dict[str, ChatTemplate] = {}
         # As in transformers, what tokenizer.json itself adds wins over the config's flags.
         self._prefix = codec.prefix or _added(config.add_bos_token, self.bos_id)
         self._suffix = codec.suffix or _added(config.add_eos_token, self.eos_id)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The text of a special token becomes that token. `add_special_tokens` adds BOS if the checkpoint does."""
-        ids = self._codec.encode(_checked_text(text))
+        ids = self.codec.encode(_checked_text(text))
         return self._prefix + ids + self._suffix if add_special_tokens else ids
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
@@ -68,133 +90,100 @@ class Tokenizer:
         if bad := [id_ for id_ in checked if not 0 <= id_ < self.vocab_size]:
             raise JaxLLMError(f"Token id {bad[0]} is out of range: the tokenizer has {self.vocab_size} ids, from 0.")
         if skip_special_tokens:
-            special = set(self._codec.special_tokens.values())
-            checked = [id_ for id_ in checked if id_ not in special]
-        return self._codec.decode(checked)
+            checked = [id_ for id_ in checked if id_ not in self.special_ids]
+        return self.codec.decode(checked)
 
     def token_bytes(self, id_: int) -> bytes:
         """Which may be part of a character. An id that only the model has gives none."""
-        return self._codec.token_bytes(id_) if id_ < self.vocab_size else b""
+        return self.codec.token_bytes(id_) if id_ < self.vocab_size else b""
 
     def fails_with_its_run(self, id_: int) -> bool:
         """Whether it is a byte that decodes to U+FFFD if the run of such bytes that it lies in is not all UTF-8."""
-        return self._codec.fails_with_its_run(id_)
+        return self.codec.fails_with_its_run(id_)
 
     def encode_prompt(self, text: str) -> list[int]:
         """Ids to generate from: a BOS is added only if the text does not bring its own, and no EOS."""
-        return self._with_one_prefix(self.encode(text, add_special_tokens=False))
+        return self.with_one_prefix(self.encode(text, add_special_tokens=False))
 
-    def encode_chat(
-        self, messages: Messages, add_generation_prompt: bool = True, *, tools: Any = None, pictures: bool = False
-    ) -> list[int]:
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **options: Any) -> list[int]:
         """Ids of a rendered chat. Only the template makes special tokens, so a message cannot forge a turn.
 
-        With `pictures`, a part like {"type": "image"} may stand for one.
+        The options are `tools`, `documents` and `chat_template_kwargs`. What the template drops gets a warning.
         """
-        messages = checked_messages(messages, pictures=pictures)
-        mark, extras = secrets.token_hex(16), {"tools": tools} if tools else {}
-        text = self._render(messages, mark, {"add_generation_prompt": add_generation_prompt, **extras})
-        return self._encode_rendered(text, mark, is_marked=mark in text)
+        chat = read_chat(messages, **options)
+        template = self.template(has_tools=chat.variables["tools"] is not None)
+        chat = template.prepared(chat)
+        text = template.render(*chat, prompt=add_generation_prompt)
+        for omission in template.omissions(chat, prompt=add_generation_prompt):
+            warnings.warn(f"The chat template has no place for {omission}, which the model never sees.", stacklevel=1)
+        return self.with_one_prefix(self.encode_rendered(text))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Ids of text that a template wrote, or of a part of it, with no BOS added."""
+        if self.guard.mark not in _checked_text(text):
+            return self.codec.encode(text)
+        return self.codec.encode_parts(self.guard.parts(text))
 
     def encode_answers(
         self, messages: Messages, end_id: int | None, variables: Mapping[str, Any]
     ) -> tuple[list[int], list[bool]]:
-        """Ids of a finished chat, and which of them are an assistant's answer or the marker that ends one.
+        """Ids of a finished chat, and which of them the first release trained. New runs do not use this."""
+        return first_release.encode_answers(self, messages, end_id, variables)
 
-        The answers are found by rendering the chat again with a stand-in for each. Rendering ever longer prefixes
-        would not do: a generation prompt need not be a prefix of the finished chat.
-        """
-        mark, stand_in, chat = secrets.token_hex(16), secrets.token_hex(16), checked_messages(messages)
-        variables = {**variables, "add_generation_prompt": False}
-        for message in chat:
-            if message["role"] not in _ROLES or message.get("weight", 1) not in (0, 1):
-                raise JaxLLMError(f"A message's role must be one of {', '.join(_ROLES)}, and its weight 0 or 1.")
-        # The stand-in replaces an answer's tool calls and reasoning too.
-        answers = [m["role"] in _ROLES[:2] and m.get("weight", 1) for m in chat]
-        blanked = [
-            {"role": m["role"], "content": stand_in} if answer else m for m, answer in zip(chat, answers, strict=True)
-        ]
-        text, frame = (self._render(each, mark, variables) for each in (chat, blanked))
-        ids, spans = self._token_spans(text, mark, answer_bounds(text, frame.split(stand_in)))
-        special, trained = set(self._codec.special_tokens.values()), [False] * len(ids)
-        for start, end in spans:
-            after = (at for at in range(end, len(ids)) if ids[at] in special or self._codec.decode([ids[at]]).strip())
-            if (following := next(after, None)) is None and end_id is not None:  # the template ends it with nothing
-                ids, trained, following = [*ids, end_id], [*trained, False], len(ids)
-            if following is not None and (ids[following] in special or ids[following] == end_id):
-                end = following + 1
-            trained[start:end] = [True] * (end - start)
-        return ids, trained
+    @property
+    def reads_clock(self) -> bool:
+        return any("strftime_now" in (source or "") for source in (self.chat_template, self._tool_template))
+
+    def template(self, *, has_tools: bool) -> ChatTemplate:
+        source = self._tool_template if has_tools and self._tool_template else self.chat_template
+        if source is None:
+            raise JaxLLMError(
+                "This checkpoint has no chat template, so it takes plain prompts and not messages. "
+                "`jaxllm train --chat-template FILE` can give it one."
+            )
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(source, self.named_tokens, self.guard)
+        return self._templates[source]
 
     def reads_like(self, other: "Tokenizer", ids: list[int]) -> bool:
         known = [id_ for id_ in ids if id_ < self.vocab_size]
         return self.vocab_size == other.vocab_size and self.decode(known) == other.decode(known)
 
-    @cached_property
-    def _special_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self._codec.special_tokens, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-    def _render(self, messages: Messages, mark: str, variables: Mapping[str, Any]) -> str:
-        """A mark inside each special token's text carries it through the template unrecognised."""
-        if self.chat_template is None:
-            raise JaxLLMError("This checkpoint has no chat template, so it takes plain prompts and not messages.")
-        try:
-            chat, marked = _marked((messages, variables), self._special_pattern, mark)
-            return _checked_text(render(self.chat_template, marked | self._named_tokens | {"messages": chat}))
-        except (RecursionError, ValueError) as error:
-            raise JaxLLMError(f"The messages or tools cannot be given to the chat template: {error}.") from None
-
-    def _token_spans(self, text: str, mark: str, bounds: list[int]) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids of a rendered chat, and each pair of `bounds` in tokens instead of characters."""
-        first_mark = text.find(mark)
-
-        def encode_part(start: int, end: int, length: int) -> list[int]:
-            return self._encode_rendered(text[start:end], mark, is_marked=0 <= first_mark < length)
-
-        ids = encode_part(0, len(text), len(text))
-        counts = list(tokens_before(bounds, ids, len(text), encode_part))
-        return ids, list(zip(counts[::2], counts[1::2], strict=True))
-
-    def _encode_rendered(self, text: str, mark: str, *, is_marked: bool) -> list[int]:
-        if not is_marked:
-            return self.encode_prompt(text)
-        special, ids = self._codec.special_tokens, []
-        for part in self._special_pattern.split(text):
-            ids += (
-                [special[part]] if part in special else self._codec.encode(part.replace(mark, ""), match_special=False)
-            )
-        return self._with_one_prefix(ids)
-
-    def _with_one_prefix(self, ids: list[int]) -> list[int]:
+    def with_one_prefix(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
 
-def read_tokenizer(folder: Path) -> Tokenizer | None:
-    """The folder's tokenizer, if it has one."""
-    path = folder / "tokenizer_config.json"
-    values = read_json(folder / "special_tokens_map.json", optional=True) | read_json(path, optional=True)
-    config = validated(_Config, values, str(path))
-    codec: Codec
-    # The publisher's own file wins: a tokenizer.json beside it is someone's approximation.
-    if (jsonl := folder / "tokenizer.jsonl").is_file():
-        codec = JsonlCodec(
-            jsonl,
-            config.break_around_repeated_chars_threshold,
-            config.break_around_consecutive_spaces_threshold,
-        )
-    elif (folder / "tokenizer.json").is_file():
-        codec = JsonCodec(folder / "tokenizer.json")
-    else:
+def read_tokenizer(folder: Path, *, with_added: bool = True) -> Tokenizer | None:
+    """The folder's tokenizer, if it has one. The first release read it without the tokens that other files add."""
+    values = read_tokenizer_config(folder)
+    config = validated(_Config, values, str(folder / "tokenizer_config.json"))
+    jsonl, plain = folder / "tokenizer.jsonl", folder / "tokenizer.json"
+    if not (jsonl.is_file() or plain.is_file()):
         return None
-    return Tokenizer(codec, config, find_template(folder, config.chat_template))
+    special = {*config.named_tokens.values(), *config.unnamed_tokens}
+    added = read_added_tokens(folder, values, special) if with_added else {}
+    codec: Codec
+    if jsonl.is_file():  # the publisher's own file wins: a tokenizer.json beside it is someone's approximation
+        runs = config.break_around_repeated_chars_threshold, config.break_around_consecutive_spaces_threshold
+        codec = JsonlCodec(jsonl, *runs, added)
+    else:
+        codec = JsonCodec(plain, added)
+    if unknown := [
+        text for text in (config.eos_token, *config.unnamed_tokens) if text and codec.token_id(text) is None
+    ]:
+        warnings.warn(f"No file in {folder} gives an id to {some_of(unknown)}, which stays text.", stacklevel=2)
+    return Tokenizer(codec, config, find_templates(folder, config.chat_template))
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    older = read_json(folder / "special_tokens_map.json", optional=True)
+    return older | read_json(folder / "tokenizer_config.json", optional=True)
 
 
 @cache
 def byte_tokenizer_folder() -> Path:
     """A tokenizer of UTF-8 bytes alone, in PLaMo's format and with its first ids, for a model that has none."""
-    folder = Path(tempfile.mkdtemp(prefix="jaxllm-bytes-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = scratch_folder()
     rows = [[f"<|plamo:{name}|>", 0.0, "CONTROL"] for name in ("unk", "bos", "eos", "pad")]
     rows += [[f"<0x{byte:02X}>", 0.0, "BYTE"] for byte in range(256)]
     (folder / "tokenizer.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -205,14 +194,6 @@ def byte_tokenizer_folder() -> Path:
 
 def _added(wanted: bool | None, token_id: int | None) -> list[int]:
     return [token_id] if wanted and token_id is not None else []
-
-
-def _marked(value: Any, pattern: re.Pattern[str], mark: str) -> Any:
-    if isinstance(value, str):
-        return pattern.sub(lambda match: match[0][0] + mark + match[0][1:], value)
-    if isinstance(value, Mapping):
-        return {_marked(key, pattern, mark): _marked(item, pattern, mark) for key, item in value.items()}
-    return [_marked(item, pattern, mark) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _checked_text(text: str) -> str:

@@ -1,107 +1,129 @@
 """Settling a recipe into a model, data and a mesh. All that can be refused is refused before any weight loads."""
 
 from dataclasses import dataclass, replace
+from datetime import date
 from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from checkpoints_convert.contents import MARKER
-from checkpoints_convert.paths import as_path
+from checkpoints_convert.contents import MANIFEST_FILE, checksum
 from jaxllm import api
+from jaxllm.checkpoints.manifest import read_manifest
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.checkpoints.source import Origin, find_folder, open_config, open_source
+from jaxllm.checkpoints.source import Origin, open_config, open_source
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import USABLE, Workload, device_memory
 from jaxllm.devices.hardware import GIB
 from jaxllm.devices.memory import device_capacity
 from jaxllm.devices.mesh_rules import spell_sizes
 from jaxllm.devices.meshes import candidate_meshes
-from jaxllm.errors import JaxLLMError
-from jaxllm.families.presets import is_preset
+from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.options import generation_defaults
 from jaxllm.kernels.backend import device_of
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.spec.lora import Lora
-from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, byte_tokenizer_folder, read_tokenizer
-from jaxllm.training.data import packing
-from jaxllm.training.data.examples import Example, Reader
+from jaxllm.text.template_files import TEMPLATE_FILE
+from jaxllm.text.tokenizer import Tokenizer, read_tokenizer
+from jaxllm.training.continuing import with_start_values
+from jaxllm.training.data.dataset import Dataset, read_dataset, read_old_dataset
+from jaxllm.training.data.layouts import Reader, Rules
+from jaxllm.training.data.samples import Sample, first_samples
+from jaxllm.training.data.tokenizing import TRAINED
 from jaxllm.training.losses import Teacher
 from jaxllm.training.masks import decay_mask, matrix_axes
 from jaxllm.training.recipe import FREE_KEYS, SHOWN_EXAMPLES, Recipe
+from jaxllm.training.start import Start, settle_start
 from jaxllm.training.state import TrainState, init_state
 from jaxllm.training.step import Step, default_dtype, make_step
 from jaxllm.training.store import run_folder
+from jaxllm.training.text_files import add_stops
 
 _DEFAULT_LENGTH = 1024
 _FINAL_SHARE = 0.1  # of the peak learning rate
+_SHARED_LENGTH = 8192  # runs whose rows are no longer than this share their tokens
+_DATA_VERSION = 2  # of the way from files to batches. A run keeps to the one that it began with.
 
 
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    origin: Origin
-    tokenizer: Tokenizer | None
-    lora: Lora | None
+    beginning: Start
+    reader: Reader
+    data: Dataset
     length: int
-    rows: list[packing.Row]
-    validation_rows: list[packing.Row]
-    report: list[str]
-    samples: list[Example]  # the first few, to show
+    data_version: int
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Job":
-        origin, tokenizer = _origin(recipe)
-        spec, lora = origin.description.spec, None
-        if recipe.lora_rank:
-            if not origin.source or origin.source.step:
-                raise JaxLLMError(
-                    f"LoRA needs a checkpoint as its base, and {recipe.model} is a config or a run. Export a run first."
-                )
-            targets = tuple(recipe.lora_targets) or Lora.targets
-            lora = Lora(recipe.lora_rank, recipe.lora_alpha, targets, recipe.lora_layers or None)
-            lora.parameters(spec)
+        """Every host must call it."""
+        earlier = hosts.from_first(lambda: _earlier_identity(recipe.output))
+        version = earlier.get("data_version", 1 if "data" in earlier else _DATA_VERSION)
+        if version > _DATA_VERSION:
+            raise JaxLLMError(f"{recipe.output} has data version {version}, which is of a later jaxllm. Upgrade it.")
+        start = settle_start(recipe, is_of_first_release=version == 1)
+        spec = start.origin.description.spec
         if (length := recipe.seq_length or min(_DEFAULT_LENGTH, spec.context_length)) > spec.context_length:
             raise JaxLLMError(f"seq_length is {length}, but the model's context is {spec.context_length} tokens.")
-        config, eos = origin.description.portable_config, tokenizer.eos_id if tokenizer else None
-        defaults = generation_defaults(origin.side_json("generation_config.json"), config, eos)
-        reader = Reader(tokenizer, spec.vocab_size, defaults.end_id, length)
-        examples, report = reader.read(recipe.data)
-        samples = examples[:SHOWN_EXAMPLES]
-        examples, held = packing.held_out(
-            examples, 0 if recipe.validation_data else recipe.validation_split, recipe.seed
-        )
-        if recipe.validation_data:
-            held, more = reader.read(recipe.validation_data)
-            report += more
-        rows, held_rows = (packing.packed(x, length) if recipe.pack else [[e] for e in x] for x in (examples, held))
-        tokens = sum(len(example.ids) for example in examples)
-        trained = sum(int(example.trained.sum()) for example in examples)
-        report.append(
-            f"Training on {len(examples):,} examples in {len(rows):,} rows of {length}: {tokens:,} tokens, of which "
-            f"{trained:,} are targets. Validating on {len(held):,} examples."
-        )
-        if not origin.source:
-            report.append(f"Starting from random weights, with the tokenizer of {recipe.tokenizer or 'UTF-8 bytes'}.")
-        job = cls(recipe, origin, tokenizer, lora, length, rows, held_rows, report, samples)
+        reader = _reader(recipe, start.origin, start.tokenizer, length, earlier["date"])
+        if version == 1:
+            old_reader = _reader(recipe, start.origin, read_tokenizer(start.files, with_added=False), length, None)
+            with blaming(f"{recipe.output} holds a run of an earlier release, which needs the data that it began with"):
+                data = read_old_dataset(recipe, old_reader, reader, length)
+        else:
+            data = read_dataset(recipe, reader, start.files, length)
+        add_stops(start.files, start.origin.description.portable_config, data.stops)
+        job = cls(recipe, start, reader, data, length, version)
         job._check_teacher()
         return job
 
     @property
+    def origin(self) -> Origin:
+        return self.beginning.origin
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.beginning.tokenizer
+
+    @property
+    def lora(self) -> Lora | None:
+        return self.beginning.lora
+
+    @property
+    def report(self) -> list[str]:
+        rows, held = self.data.rows, self.data.validation_rows
+        sizes = (
+            f"Training on {len(rows.spans):,} examples in {len(rows):,} rows of {self.length}: "
+            f"{rows.total('length'):,} tokens, of which {rows.total('targets'):,} are targets. "
+            f"Validating on {len(held.spans):,} examples."
+        )
+        return [*self.data.report, sizes, *self.beginning.report]
+
+    def samples(self) -> list[Sample]:
+        return first_samples(self.data.files, self.reader, self.length, SHOWN_EXAMPLES)
+
+    @property
     def steps(self) -> int:
-        return self.recipe.steps or -(-len(self.rows) // self.recipe.batch_size)
+        return self.recipe.steps or -(-len(self.data.rows) // self.recipe.batch_size)
 
     @property
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to be resumed."""
         own = self.recipe.model_dump(exclude=FREE_KEYS, exclude_defaults=True)
         model = self.origin.source.name if self.origin.source else self.recipe.model
+        if self.data_version > 1:
+            own["data_version"] = self.data_version
+            own |= {"date": self.reader.rules.date} if self.reader.rules.date else {}
+        if self.recipe.chat_template:
+            own["chat_template"] = checksum(self.beginning.files / TEMPLATE_FILE)
+        if self.recipe.init_from:
+            own["init_from"] = self.beginning.continues
         if self.recipe.teacher:
             teacher = open_source(self.recipe.teacher)
             own["teacher"] = teacher.short_fingerprint(whole=False)
             own["teacher_weights"] = hosts.from_first(teacher.short_fingerprint)
-        return own | {"model": model, "data": packing.digest(self.rows)}
+        return own | {"model": model, "data": self.data.digest}
 
     def schedule(self) -> optax.Schedule:
         recipe = self.recipe
@@ -158,11 +180,14 @@ class Job:
         unstacked = self.lora is not None and device_of(mesh).platform == "gpu"
         common: dict[str, Any] = {"mesh": mesh, "max_length": 1, "max_batch_size": 1, "unstacked": unstacked}
         own: dict[str, Any] = common | {"dtype": dtype if self.lora else "float32", "window": recipe.window}
-        if self.origin.source:
-            lm = api.load(self.origin.source, **own)  # type: ignore[arg-type]
+        if weights := self.beginning.weights:
+            lm = api.load(weights, **own)  # type: ignore[arg-type]
         else:
-            lm = api.random_model(recipe.model, seed=recipe.seed, **own)
+            grown = {"vocab_size": self.origin.description.spec.vocab_size} if recipe.add_token else None
+            lm = api.random_model(str(recipe.model), seed=recipe.seed, overrides=grown, **own)
         state = replace(init_state(lm, optimizer, lora=self.lora, seed=recipe.seed), origin=self.origin)
+        if weights and self.lora and (self.beginning.factors or self.lora.tokens):
+            state = with_start_values(state, weights, self.beginning.factors)
         if recipe.teacher:
             model = api.load(recipe.teacher, dtype=dtype, **common).model
             teacher = Teacher(model, recipe.teacher_weight, recipe.teacher_temperature)
@@ -174,36 +199,30 @@ class Job:
         if not (name := self.recipe.teacher):
             return
         source, vocab_size = open_source(name), self.origin.description.spec.vocab_size
-        own, theirs, ids = self.tokenizer, source.tokenizer, self.rows[0][0].ids.tolist()
+        own, theirs, ids = self.tokenizer, source.tokenizer, (self.data.rows[0][0] & ~TRAINED).tolist()
         if source.description.spec.vocab_size != vocab_size or (own and theirs and not own.reads_like(theirs, ids)):
-            raise JaxLLMError(f"The teacher, {name}, has another vocabulary than {self.recipe.model}.")
+            raise JaxLLMError(f"The teacher, {name}, has another vocabulary than the model that is trained.")
         if self.length > source.description.spec.context_length:
             raise JaxLLMError(f"seq_length is {self.length}, which is past the context of the teacher, {name}.")
 
 
-def _origin(recipe: Recipe) -> tuple[Origin, Tokenizer | None]:
-    with as_refusals(f"read {recipe.model}"):
-        from_scratch = is_preset(recipe.model) or as_path(recipe.model).is_file()
-    if not from_scratch:
-        if recipe.tokenizer:
-            raise JaxLLMError(f"tokenizer is for a model trained from scratch, and {recipe.model} is a checkpoint.")
-        source = open_source(recipe.model, recipe.revision, recipe.window)
-        if source.manifest.quantize:
-            raise JaxLLMError(f"{recipe.model} is quantized. Train the checkpoint that it was made from.")
-        with as_refusals(f"read {recipe.output}"):
-            if source.stored and recipe.output and (run_folder(recipe.output) / MARKER).exists():
-                source = source.as_trained(open_config(recipe.output))
-        return source.origin, source.tokenizer
-    description = open_config(recipe.model, recipe.revision, recipe.window)
-    folder = find_folder(recipe.tokenizer, None)[0] if recipe.tokenizer else byte_tokenizer_folder()
-    if not (tokenizer := read_tokenizer(folder)):
-        raise JaxLLMError(f"{recipe.tokenizer} {NO_TOKENIZER}.")
-    if tokenizer.vocab_size > description.spec.vocab_size:
-        if not recipe.tokenizer:  # too small a vocabulary even for bytes, so the data must be ids
-            return Origin(description), None
-        raise JaxLLMError(
-            f"The tokenizer has {tokenizer.vocab_size} ids, and {recipe.model} has a vocab_size of only "
-            f"{description.spec.vocab_size}. Raise it in a copy of the config."
-        )
-    config = description.portable_config | {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
-    return Origin(replace(description, portable_config=config), None, folder), tokenizer
+def _earlier_identity(output: str | None) -> dict[str, Any]:
+    """That of the run in the output folder, if there is one. Its "date" is the day on which it began, or today."""
+    with as_refusals(f"read {output}"):
+        is_there = output and (run_folder(output) / MANIFEST_FILE).is_file()
+        return {"date": date.today().isoformat()} | (read_manifest(run_folder(str(output))).recipe if is_there else {})
+
+
+def _reader(recipe: Recipe, origin: Origin, tokenizer: Tokenizer | None, length: int, day: str | None) -> Reader:
+    """A template that writes the date keeps to one day, or the run could not be resumed on the next."""
+    config, eos = origin.description.portable_config, tokenizer.eos_id if tokenizer else None
+    rules = Rules(
+        vocab_size=origin.description.spec.vocab_size,
+        end_id=generation_defaults(origin.side_json("generation_config.json"), config, eos).end_id,
+        limit=max(length, _SHARED_LENGTH),
+        text_field=recipe.text_field,
+        chat_template_kwargs=recipe.chat_template_kwargs,
+        date=day if tokenizer and tokenizer.reads_clock else None,
+        encoding=recipe.encoding,
+    )
+    return Reader(tokenizer, rules)

@@ -20,12 +20,13 @@ from jaxllm.devices.costs import train_flops
 from jaxllm.devices.mesh_rules import spell_sizes
 from jaxllm.errors import JaxLLMError, optional_import
 from jaxllm.progress import progress_bar
-from jaxllm.training.data import packing
+from jaxllm.training.data.batches import training_batches, validation_batches
 from jaxllm.training.job import Job
 from jaxllm.training.metrics import MetricsLog, peak_flop_rate
 from jaxllm.training.state import TrainState
 from jaxllm.training.step import Step
 from jaxllm.training.store import check_renames, checkpoints, differing_keys, restore, run_folder
+from jaxllm.training.text_files import add_stops
 
 
 def train(job: Job, note: Callable[[str], None]) -> dict[str, Any]:
@@ -36,14 +37,18 @@ def train(job: Job, note: Callable[[str], None]) -> dict[str, Any]:
             if not recipe.output:
                 raise JaxLLMError("output is missing. Give the run a folder, with --output.")
             optional_import("tensorboardX", "train")
-            batches = packing.training_batches(job.rows, recipe.batch_size, job.length, recipe.seed)
+            batches = training_batches(job.data.rows, recipe.batch_size, job.length, recipe.seed)
             folder, (mesh, dtype) = run_folder(recipe.output), job.placement()
             if hosts.is_first():
                 stack.enter_context(exclusive(folder))
                 done = _steps_done(folder, identity)
                 check_renames(folder)
+                if done:  # the first release gave its runs none
+                    add_stops(folder, job.origin.description.portable_config, job.data.stops)
         done = hosts.gather(done)[0]  # had the others looked, NFS would remember that a new run's folder was absent
-        hosts.check_alike("the recipe or the data", (identity["data"], recipe.model_dump(exclude={"data"})))
+        hosts.check_alike(
+            "the recipe or the data", (identity["data"], recipe.model_dump(exclude={"data", "token_cache"}))
+        )
         figures: dict[str, Any] = {"output": str(folder), "step": done}
         if done >= job.steps:
             note(f"{folder} is already at step {done}. Raise --steps to go on.")
@@ -74,7 +79,7 @@ def train(job: Job, note: Callable[[str], None]) -> dict[str, Any]:
             stopped = max(hosts.gather(max(signals, default=0)))  # a signal may reach one host alone
             last = number == job.steps
             saving = last or stopped or number % recipe.save_every == 0
-            if job.validation_rows and not stopped and (last or number % recipe.eval_every == 0):
+            if job.data.validation_rows and not stopped and (last or number % recipe.eval_every == 0):
                 latest["validation_loss"] = _validation_loss(job, state, step)
             elif finite and saving and not stopped:  # finite weights may still be too large to run
                 finite = math.isfinite(step.evaluate(state, batch)["loss"])
@@ -110,7 +115,7 @@ def _steps_done(folder: Path, identity: dict[str, Any]) -> int:
 
 
 def _validation_loss(job: Job, state: TrainState, step: Step) -> float:
-    batches = packing.validation_batches(job.validation_rows, job.recipe.batch_size, job.length)
+    batches = validation_batches(job.data.validation_rows, job.recipe.batch_size, job.length)
     results = jax.device_get([step.evaluate(state, batch) for batch in batches])
     return math.fsum(each["loss"] * each["targets"] for each in results) / sum(int(each["targets"]) for each in results)
 

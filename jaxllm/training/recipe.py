@@ -9,11 +9,13 @@ from pydantic import BaseModel, BeforeValidator, Field
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.files import read_toml
 from jaxllm.limits import MAX_LORA_RANK, MAX_ROWS, MAX_STEPS, MAX_TOKENS
+from jaxllm.text.chats import read_template_kwargs
 
 Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 # These do not change which run it is, so they may differ when it is resumed. The data is compared by its tokens.
 FREE_KEYS = {"data", "validation_data", "output", "steps", "mesh", "accumulation", "remat"}
 FREE_KEYS |= {"save_every", "eval_every", "keep", "revision"}
+FREE_KEYS |= {"token_cache", "text_field", "encoding", "chat_template_kwargs"}
 SHOWN_EXAMPLES = 10
 
 
@@ -22,12 +24,20 @@ def _key(default: Any, text: str, **limits: Any) -> Any:
 
 
 class Recipe(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
-    model: str = _key(..., "A checkpoint to fine-tune, or a preset or config file to train from scratch.")
-    data: Strings = _key(..., "A .jsonl or text file, or a folder of them. May be repeated.", min_length=1)
+    model: str | None = _key(None, "A checkpoint to fine-tune, or a preset or config file to train from scratch.")
+    init_from: str | None = _key(None, "A run or an adapter to go on from, in a new run with these settings.")
+    data: Strings = _key(..., "A JSONL, JSON, CSV, Parquet or text file, or a folder. May be repeated.", min_length=1)
     output: str | None = _key(None, "The run's folder. If it holds this same run, that is resumed.", min_length=1)
     revision: str | None = _key(None, "The model's branch, tag or commit on the hub, or the step of a run.")
     window: int | None = _key(None, "Keys that a local query sees. Overrides the checkpoint.", ge=1, le=MAX_TOKENS)
     tokenizer: str | None = _key(None, "For a model from scratch: a source's tokenizer. By default, UTF-8 bytes.")
+
+    chat_template: str | None = _key(None, "A Jinja file that becomes the model's chat template.", min_length=1)
+    chat_template_kwargs: str | None = _key(None, 'JSON for the template, such as {"enable_thinking": true}.')
+    add_token: Strings = _key([], "The text of a token to add to the vocabulary and train. May be repeated.")
+    text_field: str | None = _key(None, "Train on this key or column of each record, as plain text.", min_length=1)
+    encoding: str | None = _key(None, "The encoding of data files without a BOM, such as cp932. By default, UTF-8.")
+    token_cache: str | None = _key(None, "The folder that keeps tokenized data. By default, ~/.cache/jaxllm/tokens.")
 
     steps: int | None = _key(None, "Updates in all. By default, one pass over the data.", ge=1, le=MAX_STEPS)
     batch_size: int = _key(8, "Rows in an update, over all devices.", ge=1, le=MAX_ROWS)
@@ -81,7 +91,11 @@ def read_recipe(path: Path | None, overrides: dict[str, Any]) -> Recipe:
             advice = f"Did you mean {near[0]}?" if near else "`jaxllm train --help` lists them; there are no tables."
             raise JaxLLMError(f"{path}: {key} is not a recipe key. {advice}")
     recipe = validated(Recipe, values | overrides, f"{path} with the flags" if path else "The flags")
-    for switch, prefix in (("lora_rank", "lora_"), ("teacher", "teacher_")):
+    if not (recipe.model or recipe.init_from):
+        raise JaxLLMError("model is missing. Give --model, or --init-from.")
+    _check_data_keys(recipe)
+    # An adapter that is continued brings its own rank.
+    for switch, prefix in [("lora_rank", "lora_")] * (not recipe.init_from) + [("teacher", "teacher_")]:
         idle = sorted(key for key in recipe.model_fields_set if key.startswith(prefix) and key != switch)
         if idle and not getattr(recipe, switch) and switch not in overrides:
             raise JaxLLMError(f"{idle[0]} has no effect without {switch}.")
@@ -92,3 +106,11 @@ def read_recipe(path: Path | None, overrides: dict[str, Any]) -> Recipe:
     if recipe.seq_length and recipe.batch_size * recipe.seq_length > MAX_TOKENS:
         raise JaxLLMError(f"batch_size times seq_length is over the limit of {MAX_TOKENS:,} tokens in an update.")
     return recipe
+
+
+def _check_data_keys(recipe: Recipe) -> None:
+    read_template_kwargs(recipe.chat_template_kwargs)
+    try:
+        "".encode(recipe.encoding or "utf-8")
+    except LookupError:
+        raise JaxLLMError(f"encoding is {recipe.encoding!r}, which is not known. Try cp932 or cp1252.") from None

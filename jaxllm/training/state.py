@@ -22,7 +22,7 @@ from jaxllm.model.attachments import ORIGINS, attach_origin
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.handover import held_like, is_deleted, on_its_mesh
 from jaxllm.model.stacking import restacked_value
-from jaxllm.spec.lora import Lora
+from jaxllm.spec.lora import TOKEN_ROWS, Lora
 from jaxllm.spec.parameter import Parameter
 from jaxllm.training.structure import Arrays, Structure
 
@@ -138,8 +138,12 @@ def new_state(
 
         params: Arrays = {}
         for path, declared in structure.trained.items():
-            is_adapter = path in structure.adapters
-            params[path] = _drawn(path, declared, seed) if is_adapter else jnp.array(stacked(path), jnp.float32)
+            if not lora or path not in structure.adapters:
+                params[path] = jnp.array(stacked(path), jnp.float32)
+            elif path.endswith(TOKEN_ROWS):
+                params[path] = values[path.removesuffix(TOKEN_ROWS)][jnp.array(lora.tokens)].astype(jnp.float32)
+            else:
+                params[path] = _drawn(path, declared, seed)
         constants = {} if lora else {path: stacked(path) for path in structure.frozen_paths}
         return jnp.int32(0), params, optimizer.init(params), constants
 

@@ -141,8 +141,8 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
         return
     description, source, edits = state.origin.description, state.origin.source, state.edits
     manifest = Manifest(
-        # An earlier release would read such a run as one of the plain model, with adapters on every layer.
-        format_version=3 if edits or (state.lora and state.lora.layers) else 1,
+        # An earlier release would read such a run as one of the plain model, with plain adapters on every layer.
+        format_version=3 if edits or (state.lora and (state.lora.layers or state.lora.tokens)) else 1,
         weights="run",
         window=description.spec.window,
         recipe=identity,
@@ -151,8 +151,10 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
     )
     carried = None
     if state.lora:
-        if not source or source.step:
-            raise JaxLLMError("Adapters are saved without their base, which must be a checkpoint, not a run or random.")
+        if not source or source.step or source.adapter:
+            raise JaxLLMError(
+                "Adapters are saved without their base, which must be a checkpoint, not a run, an adapter or random."
+            )
         manifest.lora = state.lora
         manifest.base = Base(
             source=source.name,

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array
@@ -17,7 +18,7 @@ from jaxllm.model.decoder import Decoder
 from jaxllm.model.parameters import declaration, is_declared, is_trainable, named_parameters
 from jaxllm.model.stacking import restacked, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec, split_path
-from jaxllm.spec.lora import LORA_A, LORA_B, Lora
+from jaxllm.spec.lora import LORA_A, LORA_B, TOKEN_ROWS, Lora
 from jaxllm.spec.parameter import Parameters
 from jaxllm.training.masks import note_kinds
 
@@ -101,6 +102,9 @@ class Structure:
                 values[path] = restacked_value(params, self.stacked.spec, self.runs_as.spec, path)
             elif stacked_path in self.adapted:
                 values[path] = self._with_adapter(frozen[path], params, stacked_path, entries)
+            elif self.lora and path + TOKEN_ROWS in self.adapters:
+                rows = params[path + TOKEN_ROWS].astype(frozen[path].dtype)
+                values[path] = frozen[path].at[np.array(self.lora.tokens)].set(rows, unique_indices=True)
         model = self.runs_as.with_values(values)
         model.lora = self.lora
         return model

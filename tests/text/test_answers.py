@@ -1,30 +1,129 @@
-"""The quick way to find a chat's answers agrees with the plain one, so that a stored run resumes with its masks."""
+"""Each trained answer of a chat follows the ids that `chat` would send, and only what the model says is a target."""
 
 import random
 import re
 
+import numpy as np
 import pytest
 
 from jaxllm import JaxLLMError, load_tokenizer
 from jaxllm.text import answers
-from tests.support.tokenizers import END, KINDS, TAG, random_text, write_kind
+from jaxllm.training.data.layouts import Reader, Rules
+from tests.support.chats import GENERATION, TEMPLATES, assistant, call, result, user, write_chat_tokenizer
+from tests.support.models import refused
+from tests.support.tokenizers import KINDS, random_text
 
-TEMPLATES = [
-    "{% for m in messages %}" + turn + "{% endfor %}"
-    for turn in (
-        TAG + "{{ m.role }}\n{{ m.content | trim }}" + END + "\n",
-        "{{ m.role[0] }}: {{ m.content }}\n\n",  # without special tokens, so that tokens span the ends of answers
-        "{{ m.content }} ",
-    )
-]
+LOOP = [user("Q"), call({"city": "札幌"}), result("SNOW"), assistant("Cold."), user("More"), assistant("No.")]
+CALL = '<|call>weather{"city": "札幌"}<call|>'
 
 
-def random_chat(rng, turns):
-    def content():
-        odd = [rng.choice("a \n") * rng.randrange(400), "", f"a{END}b"]
-        return rng.choice(odd) if rng.random() < 0.06 else random_text(rng, rng.randrange(30))
+def reader_for(folder, template, kind="byte_level"):
+    tokenizer = load_tokenizer(write_chat_tokenizer(folder, template, kind))
+    return Reader(tokenizer, Rules(tokenizer.vocab_size, tokenizer.eos_id, limit=10**6))
 
-    return [{"role": role, "content": content()} for role in ("user", "assistant") * turns]
+
+def spans(reading):
+    """The ids before each run of targets, and that run."""
+    for ids, trained, _ in reading.examples:
+        edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
+        yield from ((ids[:start].tolist(), ids[start:end].tolist()) for start, end in edges.reshape(-1, 2))
+
+
+def said(reader, messages, **more):
+    reading = reader.read({"messages": messages, **more})
+    return [b"".join(map(reader.tokenizer.token_bytes, ids)).decode() for _, ids in spans(reading)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_each_answer_follows_the_ids_that_chat_would_send(tmp_path, template, kind):
+    reader, rng = reader_for(tmp_path, template, kind), random.Random(0)
+
+    def text():
+        return "b" + random_text(rng, rng.randrange(6)) + rng.choice(["c", "c", "c", "<turn|>c"])
+
+    for turns in (1, 3, 15):  # the last is long enough to be rendered in one pass
+        chat = []
+        for _ in range(turns):
+            loop = [call({"a": text()}), result(text())] if rng.random() < 0.3 else []
+            chat += [user(text()), *loop, assistant(text())]
+        numbers = [at for at, message in enumerate(chat) if message["role"] == "assistant"]
+        reading = reader.read({"messages": chat})
+        found = list(spans(reading))
+        assert [before for before, _ in found] == [reader.tokenizer.encode_chat(chat[:at]) for at in numbers]
+        for (before, own), at in zip(found, numbers, strict=True):
+            reply = reader.tokenizer.decode(before + own)[len(reader.tokenizer.decode(before)) :]
+            assert (chat[at]["content"] or "weather") in reply
+            assert own[-1] in reading.stops or reply.endswith("\n### End")
+
+
+@pytest.mark.parametrize(
+    ("template", "expected", "examples", "stops"),
+    [
+        ("stable", [f"{CALL}<turn|>", "Cold.<turn|>", "No.<turn|>"], 1, {"<turn|>"}),
+        ("gemma", [f"{CALL}<|result>", "Cold.<turn|>", "No.<turn|>"], 2, {"<turn|>", "<|result>"}),
+        ("qwen", [f"<|thought><thought|>{x}<turn|>" for x in (CALL, "Cold.", "No.")], 3, {"<turn|>"}),
+        ("open", [f"{CALL}<|turn>", "Cold.<|turn>", "No.<eos>"], 1, {"<|turn>", "<eos>"}),
+        ("plain", [f"{CALL}<eos>", "Cold.<eos>", "No.<eos>"], 3, {"<eos>"}),
+        ("marker", [f"{CALL}\n### End", "Cold.\n### End", "No.\n### End<eos>"], 1, {"\n### End", "<eos>"}),
+    ],
+)
+def test_the_targets_and_the_stops_of_a_tool_loop(tmp_path, template, expected, examples, stops):
+    reader = reader_for(tmp_path, template)
+    reading = reader.read({"messages": LOOP})
+    assert (said(reader, LOOP), len(reading.examples)) == (expected, examples)
+    assert {x if isinstance(x, str) else reader.tokenizer.decode([x]) for x in reading.stops} == stops
+
+
+@pytest.mark.parametrize("off", [{"weight": 0}, {"train": False}, {"loss": False}, {"masked": True}])
+def test_an_answer_can_be_left_untrained(tmp_path, off):
+    assert said(reader_for(tmp_path, "stable"), [user("a"), assistant("b", **off), *LOOP[-2:]]) == ["No.<turn|>"]
+
+
+def test_thoughts_are_trained_where_the_template_keeps_them(tmp_path):
+    chat = [user("a"), assistant("b", reasoning="Hm."), user("c"), assistant("d", thinking="So.")]
+    expected = ["<|thought>Hm.<thought|>b<turn|>", "<|thought>So.<thought|>d<turn|>"]
+    assert said(reader_for(tmp_path / "qwen", "qwen"), chat) == expected
+    gemma, earlier = reader_for(tmp_path / "gemma", "gemma"), [user("a"), assistant("<|thought>Hm.<thought|>b")]
+    assert said(gemma, [*earlier, *LOOP[-2:]]) == ["b<turn|>", "No.<turn|>"]
+    assert answers.LOST_THOUGHT in gemma.read({"messages": [*earlier, *LOOP[-2:]]}).notes
+    for last in (earlier, chat):
+        with refused(r"drops the thought of messages\[\d\]"):
+            gemma.read({"messages": last})
+
+
+@pytest.mark.parametrize(
+    ("turn", "message"),
+    [
+        ("{{ m.content }}", r'"tool_calls" of messages\[2\]'),
+        ("{{ m.tool_calls }}{{ m.content if m.role != 'tool' }}", r'"content" of messages\[3\], whose role is tool'),
+        ("{{ m.tool_calls }}{{ m.content if m.role != 'system' }}", "role is system"),
+        ("{{ m.tool_calls or m.content }}", r'"content" of messages\[2\]'),
+    ],
+)
+def test_a_template_that_drops_part_of_a_message_is_named(tmp_path, turn, message):
+    reader = reader_for(tmp_path, "{% for m in messages %}" + turn + "<turn|>{% endfor %}" + GENERATION)
+    chat = [{"role": "system", "content": "S"}, user("Q"), LOOP[1] | {"content": "Wait."}, *LOOP[2:4]]
+    with refused(message):
+        reader.read({"messages": chat})
+    with pytest.warns(UserWarning, match="has no place for the"):
+        reader.tokenizer.encode_chat(chat)
+
+
+def test_a_template_without_a_generation_prompt_is_reported(tmp_path):
+    reader = reader_for(tmp_path, TEMPLATES["stable"].removesuffix(GENERATION))
+    assert (said(reader, LOOP[-2:]), reader.read({"messages": LOOP}).notes) == (["No.<turn|>"], {answers.NO_PROMPT})
+
+
+def test_a_long_chat_is_not_rendered_or_encoded_again_for_each_answer(tmp_path, monkeypatch):
+    reader, encoded, rendered = reader_for(tmp_path, "stable", "jsonl"), [], []
+    encode, template = reader.tokenizer.encode_rendered, reader.tokenizer.template(has_tools=False)
+    render = template.render
+    monkeypatch.setattr(reader.tokenizer, "encode_rendered", lambda text: encoded.append(len(text)) or encode(text))
+    monkeypatch.setattr(template, "render", lambda x, *a, **k: rendered.append(len(x)) or render(x, *a, **k))
+    reader.read({"messages": [user("abc " * 20), assistant("abc " * 20)] * 100})
+    assert sum(encoded) < 15 * max(encoded)
+    assert sum(rendered) < 15 * max(rendered)
 
 
 def test_bounds_are_those_of_a_lazy_pattern():
@@ -37,22 +136,3 @@ def test_bounds_are_those_of_a_lazy_pattern():
         else:
             with pytest.raises(JaxLLMError, match="cannot be found"):
                 answers.answer_bounds(text, between)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_masks_equal_those_from_encoding_every_prefix(tmp_path, monkeypatch, kind):
-    tokenizer, rng = load_tokenizer(write_kind(tmp_path, kind)), random.Random(0)
-    for tokenizer.chat_template in TEMPLATES * 2:
-        chat = random_chat(rng, 20)
-        monkeypatch.setattr(answers, "_MARGIN", 10**9)  # no window is then worth encoding
-        expected = tokenizer.encode_answers(chat, 1, {})
-        monkeypatch.setattr(answers, "_MARGIN", 16)
-        assert tokenizer.encode_answers(chat, 1, {}) == expected
-
-
-def test_a_long_chat_is_not_encoded_again_for_each_answer(plamo, monkeypatch):
-    tokenizer, lengths = load_tokenizer(plamo), []
-    encode = tokenizer.encode_prompt
-    monkeypatch.setattr(tokenizer, "encode_prompt", lambda text: lengths.append(len(text)) or encode(text))
-    tokenizer.encode_answers([{"role": role, "content": "abc " * 20} for role in ("user", "assistant") * 100], 1, {})
-    assert sum(lengths) < 15 * max(lengths)

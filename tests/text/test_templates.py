@@ -88,10 +88,11 @@ def test_an_interrupted_chat_leaves_nothing_for_the_next():
     assert render("a", CHAT) == "a"
 
 
-def test_a_template_reads_objects_too():
-    call = SimpleNamespace(function=SimpleNamespace(name="f", arguments={"n": np.int64(3)}))
-    template = "{% set f = messages[0].call.function %}{{ f.name }} {{ f.arguments | tojson }}"
-    assert render(template, {"messages": [{"call": call}]}) == 'f {"n": 3}'
+def test_a_template_reads_objects_too(plamo):
+    tokenizer, function = load_tokenizer(plamo), SimpleNamespace(name="f", arguments={"n": np.int64(3)})
+    tokenizer.chat_template = "{% set f = messages[0].call %}{{ f.name }} {{ f.arguments | tojson }}"
+    ids = tokenizer.encode_chat([{"role": "user", "content": "", "call": function}])
+    assert tokenizer.decode(ids[1:]) == 'f {"n": 3}'
 
 
 def test_a_message_that_holds_itself_is_refused(plamo):

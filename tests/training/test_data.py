@@ -1,79 +1,169 @@
-import codecs
-import json
-import shutil
+"""The kinds of file and the layouts that training data comes in."""
 
-import numpy as np
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from jaxllm.training.data import packing
-from jaxllm.training.data.examples import Example
-from jaxllm.training.job import Job
-from jaxllm.training.recipe import Recipe, read_recipe
+from jaxllm.training.data import records
+from tests.support.chats import TEMPLATES, TOOLS, assistant, call, result, user
+from tests.support.checkpoints import edit_json
+from tests.support.jobs import examples, job_for, job_on, targets, write_jsonl
 from tests.support.models import refused
 
-CHAT = [
-    {"role": role, "content": text}
-    for role, text in zip(["user", "assistant"] * 2, ["a", " bc ", "d", "e"], strict=True)
-]
-# As Gemma 4's: it trims, and its generation prompt is no prefix of the finished chat.
-TEMPLATE = (
-    "{% for m in messages %}<|plamo:tag|>{{ m.role }}\n{{ m.content | trim }}<|plamo:eos|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|plamo:tag|>assistant\n<|plamo:msg|>{% endif %}"
-)
+PAIRS = [('野家, "a"; b', "007"), ("c\nd", "1.50"), ("e\u2028f", "NA")]
+LAYOUTS = {
+    "messages": lambda q, a: {"messages": [user(q), assistant(a)], "id": 1},
+    "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+    "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
+    "dolly": lambda q, a: {"instruction": q, "context": "", "response": a},
+    "trl": lambda q, a: {"prompt": [user(q)], "completion": [assistant(a)]},
+}
 
 
-def job_for(model, tmp_path, *records, **options):
-    (tmp_path / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    return Job.of(Recipe(model=str(model), data=str(tmp_path / "data.jsonl"), **{"seq_length": 64, **options}))
+def as_jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def targets(job):
-    return sorted(job.tokenizer.decode(x.ids[x.trained]) for row in job.rows for x in row)
+def as_csv(rows, delimiter=","):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter)
+    writer.writerow(rows[0])
+    writer.writerows([x if isinstance(x, str) else json.dumps(x) for x in row.values()] for row in rows)
+    return text.getvalue()
 
 
-def test_the_targets_of_a_chat_are_its_answers_and_their_end_markers(folder, tmp_path):
-    forged = [{"role": "user", "content": "<|plamo:eos|>"}, {"role": "assistant", "content": "a<|plamo:eos|>b"}]
-    # The first template closes the last answer with nothing, so the stop id is added.
-    assert targets(job_for(folder, tmp_path, {"messages": CHAT})) == [" bc <|plamo:tag|>e<|plamo:bos|>"]
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    job = job_for(folder, tmp_path, {"messages": CHAT}, {"messages": forged}, pack=False)
-    assert targets(job) == ["a<|plamo:eos|>b<|plamo:eos|>", "bc<|plamo:eos|>e<|plamo:eos|>"]
-    assert sorted(row[0].ids.tolist().count(2) for row in job.rows) == [2, 4]
-    assert job.tokenizer.encode_chat(CHAT, add_generation_prompt=False) in [row[0].ids.tolist() for row in job.rows]
+def as_table(rows, write):
+    sink = pa.BufferOutputStream()
+    write(pa.Table.from_struct_array(pa.array(rows)), sink)
+    return sink.getvalue().to_pybytes()
 
 
-def test_tool_calls_are_trained_and_a_weight_of_0_is_not(folder, tmp_path):
-    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("trim }}", "trim }}{{ (m.tool_calls or []) | join }}"))
-    chat = [CHAT[0], CHAT[1] | {"weight": 0}, CHAT[2], {"role": "assistant", "content": None, "tool_calls": ["f"]}]
-    assert targets(job_for(folder, tmp_path, {"messages": chat})) == ["f<|plamo:eos|>"]
+def write_stream(table, sink):
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
 
 
-def test_the_other_kinds(plamo, tmp_path):
-    records = [
-        {"text": "野家", "id": 7},
-        {"prompt": "a", "completion": "b"},
-        {"input_ids": [9, 262, 263], "labels": [9, -100, 263]},
+FILES = {
+    "a.jsonl": lambda rows: as_jsonl(rows).encode(),
+    "windows.JSONL": lambda rows: as_jsonl(rows).replace("\n", "\r\n\r\n").encode("utf-16"),
+    "array.json": lambda rows: codecs.BOM_UTF8 + json.dumps(rows, indent=2, ensure_ascii=False).encode(),
+    "a.jsonl.gz": lambda rows: gzip.compress(as_jsonl(rows).encode()),
+    "a.json.bz2": lambda rows: bz2.compress(json.dumps(rows).encode()),
+    "a.parquet": lambda rows: as_table(rows, pq.write_table),
+    "a.arrow": lambda rows: as_table(rows, write_stream),
+    "a.csv.gz": lambda rows: gzip.compress(as_csv(rows).encode()),
+    "excel.csv": lambda rows: f"sep=;\r\n{as_csv(rows, ';').capitalize()[:1]}{as_csv(rows, ';')[1:]};;\r\n".encode(
+        "utf-8-sig"
+    ),
+    "excel.tsv": lambda rows: as_csv(rows, "\t").encode("utf-16"),
+}
+
+
+def test_every_kind_of_file_and_layout_gives_the_same_examples(plamo, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_PIECE", 7)  # so that every kind of token is cut somewhere
+    expected = job_for(plamo, tmp_path, *(LAYOUTS["messages"](*pair) for pair in PAIRS))
+    assert targets(expected) == [f"{answer}<|plamo:bos|>" for _, answer in PAIRS]
+    for layout, row in LAYOUTS.items():
+        for name, encoded in FILES.items():
+            (tmp_path / name).write_bytes(encoded([row(*pair) for pair in PAIRS]))
+            job = job_on(plamo, tmp_path / name)
+            assert (examples(job.data.rows), job.identity) == (examples(expected.data.rows), expected.identity), (
+                layout,
+                name,
+            )
+
+
+def test_tool_calls_are_the_same_from_a_table(folder, tmp_path):
+    (folder / "chat_template.jinja").write_text(TEMPLATES["stable"])
+    rows = [
+        {"messages": [user("a"), call({"city": "b"}), result("c"), assistant("d")], "tools": TOOLS},
+        {"prompt": [user("a")], "completion": [call({"days": 2})], "tools": [{"function": {"name": "f"}}]},
+        {"text": "e"},
     ]
-    assert targets(job_for(plamo, tmp_path, *records)) == ["b", "b<|plamo:bos|>", "野家<|plamo:bos|>"]
+    (tmp_path / "a.parquet").write_bytes(as_table(rows, pq.write_table))
+    table, lines = (
+        job_on(folder, tmp_path / "a.parquet", seq_length=400),
+        job_for(folder, tmp_path, *rows, seq_length=400),
+    )
+    assert examples(table.data.rows) == examples(lines.data.rows)
+    assert '{"days": 2}' in targets(table)[1]
 
 
-def test_long_examples_are_counted_and_text_loses_no_target(plamo, tmp_path):
-    records = [{"prompt": "h" * 9, "completion": "g"}, {"input_ids": list(range(6, 26))}, {"messages": CHAT[:1]}]
-    job = job_for(plamo, tmp_path, *records, seq_length=8)
-    assert sorted(id_ for row in job.rows for x in row for id_ in x.ids[x.trained]) == list(range(7, 26))
-    for line, (number, fate) in zip(
-        job.report, enumerate(("skipped, being longer", "split", "nothing"), 1), strict=False
-    ):
-        assert fate in line and f"line {number}" in line
+def test_text_from_japanese_windows_needs_its_encoding(plamo, tmp_path):
+    (tmp_path / "a.csv").write_bytes("id,本文\r\n1,野家\r\n".encode("cp932"))
+    with refused("a.csv, line 1: not UTF-8.*--encoding cp932"):
+        job_on(plamo, tmp_path / "a.csv", text_field="本文")
+    assert targets(job_on(plamo, tmp_path / "a.csv", text_field="本文", encoding="cp932")) == ["野家<|plamo:bos|>"]
 
 
 @pytest.mark.parametrize("encode", [lambda t: codecs.BOM_UTF8 + t.encode(), lambda t: t.encode("utf-16")])
 def test_a_folder_of_files_from_any_editor(plamo, tmp_path, encode):
     (tmp_path / "一.jsonl").write_bytes(encode('{"text": "野家"}\r\n\r\n{"text": "a"}'))
     (tmp_path / "b.txt").write_bytes(encode("b\r\nc"))
-    assert targets(Job.of(Recipe(model=str(plamo), data=str(tmp_path)))) == [
-        f"{t}<|plamo:bos|>" for t in ("a", "b\nc", "野家")
-    ]
+    assert targets(job_on(plamo, tmp_path)) == [f"{t}<|plamo:bos|>" for t in ("b\nc", "野家", "a")]
+
+
+def test_a_downloaded_dataset_gives_its_training_split_alone(plamo, tmp_path):
+    (tmp_path / "data").mkdir()
+    for split, text in (("train", "a"), ("test", "b"), ("validation", "c")):
+        (tmp_path / f"data/{split}-00000-of-00001.parquet").write_bytes(as_table([{"text": text}], pq.write_table))
+    for name in ("README.md", "LICENSE", "dataset_infos.json", "loader.py", ".gitattributes"):
+        (tmp_path / name).write_text("About it.")
+    job = job_on(plamo, tmp_path, validation_data=tmp_path)
+    assert (targets(job), len(job.data.validation_rows)) == (["a<|plamo:bos|>"], 1)
+    assert job.tokenizer.decode(examples(job.data.validation_rows)[0][1]) == "c<|plamo:bos|>"
+    assert "README.md" in job.report[0]
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"text": "野家", "id": 7, "image": "a.png"}, ["野家<|plamo:bos|>"]),
+        ({"prompt": "a", "completion": "b"}, ["b<|plamo:bos|>"]),
+        ({"prompt": [user("a"), assistant("b"), user("c")], "completion": [assistant("d")]}, ["d<|plamo:bos|>"]),
+        ({"instruction": "a", "output": "d", "history": [["b", "c"]], "text": "e"}, ["c<|plamo:tag|>d<|plamo:bos|>"]),
+        ({"input_ids": [9, 262, 263], "labels": [9, -100, 263]}, ["b"]),
+        ({"input_ids": [9, 262, 263], "completion_mask": [0, 0, 1], "prompt": "a", "completion": "b"}, ["b"]),
+        ({"input_ids": [9, 262, 263], "assistant_masks": [0, 1, 0]}, ["a"]),
+        ({"input_ids": [3, 9, 262, 3], "attention_mask": [0, 1, 1, 0], "labels": [3, 9, 262, 3]}, ["a"]),
+        ({"input_ids": [9, 262, 3, 3]}, ["a"]),
+        ({"input_ids": [9, 262, 9, 263], "seq_lengths": [2, 2]}, ["a", "b"]),
+        ({"input_ids": [9, 262, 9, 263], "position_ids": [0, 1, 0, 1]}, ["a", "b"]),
+    ],
+)
+def test_the_targets_of_each_layout(folder, tmp_path, record, expected):
+    edit_json(folder / "tokenizer_config.json", pad_token="<|plamo:pad|>")
+    assert targets(job_for(folder, tmp_path, record)) == expected
+
+
+def test_keys_beside_a_chat_reach_its_prompt(folder, tmp_path):
+    (folder / "chat_template.jinja").write_text(TEMPLATES["gemma"])
+    record = {"instruction": "a", "input": "b", "output": "c", "system": "S", "tools": TOOLS}
+    for more, options in (
+        ({"chat_template_kwargs": {"enable_thinking": True}}, {}),
+        ({"enable_thinking": True}, {}),
+        ({}, {"chat_template_kwargs": '{"enable_thinking": true}'}),
+    ):
+        job = job_for(folder, tmp_path, record | more, seq_length=200, **options)
+        text = job.tokenizer.decode(examples(job.data.rows)[0][0])
+        assert "think<turn|>\n<|turn>system\nS<turn|>\n<|turn>user\na\n\nb<turn|>" in text
+        assert '1 of the examples have "tools", which the chat template never reads' in job.report[0]
+
+
+def test_long_examples_are_counted_and_text_loses_no_target(plamo, tmp_path):
+    given = [{"prompt": "h" * 9, "completion": "g"}, {"input_ids": list(range(6, 26))}, {"messages": [user("a")]}]
+    job = job_for(plamo, tmp_path, *given, seq_length=8)
+    assert [id_ for _, trained in examples(job.data.rows) for id_ in trained] == list(range(7, 26))
+    for number, fate in enumerate(("skipped, being longer", "split", "nothing"), 1):
+        assert fate in job.report[number - 1] and f"line {number}" in job.report[number - 1]
+    assert [x.examples[0].ids.tolist() for x in job.samples()] == [ids for ids, _ in examples(job.data.rows)]
 
 
 @pytest.mark.parametrize(
@@ -86,94 +176,52 @@ def test_a_folder_of_files_from_any_editor(plamo, tmp_path, encode):
         (b'{"messages": [{"role": "Assistant", "content": "a"}]}', "role must be"),
         (b'{"text": 5}', "must be text"),
         (b'{"completion": "a"}', '"prompt" must be text'),
-        (b'{"text": "a", "input_ids": [1]}', "one of"),
+        (b'{"text": "a", "messages": [1]}', "only one of"),
         (b'{"input_ids": [1, 304]}', "304 is out of range"),
         (b'{"input_ids": [1, 2], "labels": [2, 3]}', "that id or -100"),
+        (b'{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}', "padding at the ends"),
         (b'{"messages": [{"role": "user"}]}', "content"),
+        (b'{"messages": [{"role": "user", "content": "a", "train": true}]}', "only an assistant"),
+        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "0 or 1"),
+        (b'{"messages": [{"role": "assistant", "content": "a", "tool_responses": [1]}]}', "tool_responses"),
+        (b'{"prompt": "a", "completion": "b", "label": false}', '"label" would change'),
+        (b'{"prompt": "a", "completion": "b", "rejected": "c"}', '"rejected" would change'),
+        (b'{"prompt": "a", "completion": "b", "system": "c"}', "no effect"),
+        (b'{"prompt": "a", "completion": "b", "completion_mask": [1]}', "no effect"),
+        (b'{"instruction": "a", "output": "b", "images": ["c"]}', '"images" would change'),
+        (b'{"text": "a", "weight": 2}', '"weight" would change'),
         ('{"text": "野家"}'.encode("shift_jis"), "Shift_JIS"),
     ],
 )
 def test_a_bad_line_is_named(plamo, tmp_path, line, message):
     (tmp_path / "data.jsonl").write_bytes(b'{"text": "a"}\n\n' + line)
     with refused(f"data.jsonl, line 3: .*{message}"):
-        Job.of(Recipe(model=str(plamo), data=str(tmp_path / "data.jsonl")))
+        job_on(plamo, tmp_path / "data.jsonl")
 
 
-def test_a_checkpoint_named_like_a_preset_is_not_trained_from_scratch(plamo, tmp_path, monkeypatch):
-    shutil.copytree(plamo, tmp_path / "plamo3-tiny")
-    monkeypatch.chdir(tmp_path)
-    assert job_for("plamo3-tiny", tmp_path, {"text": "a"}).origin.source.name == str(tmp_path / "plamo3-tiny")
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.json", b'[\n{"text": "a"},\n{"text": 5}]', "line 3, item 2: .*must be text"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": }]', "line 3: not a valid JSON array"),
+        ("a.json", b'[\n{"text": "a"}', "line 2: not a valid JSON array"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: .*follows the array"),
+        ("a.csv", b'text\n"a\nb"\nc,d\n', "line 4: .*2 cells"),
+        ("a.csv", b'text\na\n"b\n', "line 3: not valid CSV"),
+        ("a.csv", b"text,text\na,b\n", "two columns"),
+        ("a.parquet", as_table([{"text": "a"}, {"text": None}], pq.write_table), "row 2: expected"),
+        ("a.parquet", b"version https://git-lfs", "not a valid table"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "cut short"),
+        ("a.xlsx", b"PK", "save it as"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named(plamo, tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with refused(f"{name}.*{message}"):
+        job_on(plamo, tmp_path / name)
 
 
 def test_no_target_at_all_is_an_error(plamo, tmp_path):
     with refused("no target"):
-        job_for(plamo, tmp_path, {"messages": CHAT[:1]}, {"text": ""})
-
-
-def test_packing_keeps_every_example_once_a_pass():
-    lengths = np.random.default_rng(0).integers(2, 33, 200)
-    examples = [Example("", np.full(n, at), np.arange(n) > 0) for at, n in enumerate(lengths)]
-    trained, held = packing.held_out(examples, 0.1, seed=0)
-    rows = packing.packed(trained, 32)
-    batches = packing.training_batches(rows, 1, 32, seed=0)
-    passes = [
-        np.concatenate(
-            [b["input_ids"][b["segment_ids"] > 0] for b in (batches[n * len(rows) + at] for at in range(len(rows)))]
-        )
-        for n in (0, 1)
-    ]
-    assert (len(held), np.array_equal(*passes)) == (20, False)
-    for ids in passes:
-        assert np.bincount(np.concatenate([ids, *(x.ids for x in held)])).tolist() == lengths.tolist()
-    assert len(passes[0]) > 0.9 * 32 * len(rows)
-
-
-@pytest.mark.parametrize("shortest", [2, 12])
-def test_each_example_goes_to_the_first_of_the_fullest_rows_with_room(shortest):
-    """A stored run resumes only if its rows are the same."""
-    lengths = np.random.default_rng(0).integers(shortest, 33, 400).tolist()
-    expected = []
-    for number, length in enumerate(lengths):
-        fitting = [row for row in expected if sum(lengths[at] for at in row) + length <= 32]
-        if not fitting:
-            expected.append([])
-        max(fitting, key=lambda row: sum(lengths[at] for at in row), default=expected[-1]).append(number)
-    examples = [Example(str(at), np.zeros(n), np.ones(n)) for at, n in enumerate(lengths)]
-    assert [[int(example.where) for example in row] for row in packing.packed(examples, 32)] == expected
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("learning_rte = 1", "Did you mean learning_rate"),
-        ("[lora]\nrank = 1", "not a recipe key"),
-        ("steps = 0", "steps is 0"),
-        ("steps = true", "steps is True"),
-        ("steps =", "not valid TOML"),
-        ("lora_alpha = 4", "no effect without lora_rank"),
-        ("accumulation = 3", "must divide"),
-    ],
-)
-def test_bad_recipes(tmp_path, text, message):
-    (tmp_path / "recipe.toml").write_text(text)
-    with refused(message):
-        read_recipe(tmp_path / "recipe.toml", {"model": "a", "data": ["b"]})
-
-
-def test_the_shipped_recipes_parse_and_flags_win(request):
-    paths = list((request.config.rootpath / "configs").glob("*.toml"))
-    assert [read_recipe(path, {"data": "a", "steps": 7}).steps for path in paths] == [7] * 4
-
-
-def test_what_cannot_work_is_refused_before_any_weight_is_read(plamo, tmp_path):
-    bare = shutil.copytree(plamo, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
-    for model, options, message in (
-        (bare, {"seq_length": 2000}, "context is 1024"),
-        (bare, {"lora_rank": 2, "lora_targets": "nothing"}, "matches no matrix"),
-        (bare, {"tokenizer": str(bare)}, "from scratch"),
-        ("plamo3-tiny", {"lora_rank": 2}, "needs a checkpoint"),
-        ("plamo3-tiny", {"teacher": str(bare)}, "another vocabulary"),
-        ("llama3.1-405b", {}, "does not fit.*lora_rank"),
-    ):
-        with refused(message):
-            job_for(model, tmp_path, {"text": "a"}, **options).placement()
+        job_on(plamo, write_jsonl(tmp_path / "a.jsonl", {"messages": [user("a")]}, {"text": ""}))

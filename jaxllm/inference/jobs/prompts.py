@@ -2,12 +2,14 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.files import JSONL_SUFFIXES, parse_json_object, read_lines
 from jaxllm.inference.options import SamplingOptions
+from jaxllm.text.chats import CHAT_KEYS, chat_arguments
 
 if TYPE_CHECKING:
     from jaxllm.inference.intake import Intake
@@ -51,9 +53,15 @@ def encode_prompts(
     encoded = []
     for where, prompt in prompts.items():
         with blaming(where):
-            is_chat = not (isinstance(prompt, str) or _is_ids(prompt))
-            given = intake.chat_ids(prompt, media, tools=records[where].get("tools")) if is_chat else (prompt, media)
-            encoded.append(intake.plain(*given))
+            if isinstance(prompt, str) or _is_ids(prompt):
+                if idle := [key for key in CHAT_KEYS if records[where].get(key)]:
+                    warnings.warn(
+                        f'"{idle[0]}" is only copied to the result, unless the prompt is a chat.', stacklevel=1
+                    )
+                encoded.append(intake.plain(prompt, media))
+            else:
+                messages, arguments = chat_arguments(prompt, records[where])
+                encoded.append(intake.plain(*intake.chat_ids(messages, media, **arguments)))
     return encoded
 
 
@@ -74,11 +82,16 @@ def _is_ids(prompt: Any) -> bool:
     return isinstance(prompt, list) and all(type(item) is int for item in prompt)
 
 
+def _is_chat(prompt: Any) -> bool:
+    """TRL's files keep a chat under "prompt"."""
+    return isinstance(prompt, list) and all(isinstance(item, dict) for item in prompt)
+
+
 def _from_json(line: str, where: str) -> Record:
     with blaming(where):
         record = parse_json_object(f'{{"prompt": {line}}}' if line.lstrip().startswith('"') else line)
         prompt, messages = record.get("prompt"), record.get("messages")
-        usable = messages is None and (isinstance(prompt, str) or _is_ids(prompt))
+        usable = messages is None and (isinstance(prompt, str) or _is_ids(prompt) or _is_chat(prompt))
         if not (prompt or messages) or not (usable or (prompt is None and isinstance(messages, list))):
             found = ", ".join(map(json.dumps, record)) or "no key"
             raise JaxLLMError(f'expected one of "prompt" (text or ids) and "messages", not empty. It has {found}.')

@@ -39,13 +39,14 @@ class Settings:
 
     @cached_property
     def recorded(self) -> dict[str, Any]:
+        from checkpoints_convert.contents import checksum
         from jaxllm.checkpoints.side_files import READ_FOR_GENERATING, READ_FOR_TEXT, side_files
 
         def digest(*parts: Any) -> str:
             return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
 
         source, description = self.source, self.source.description
-        texts = (hashlib.sha256(path.read_bytes()).hexdigest() for path in side_files(source.folder, READ_FOR_TEXT))
+        texts = map(checksum, side_files(source.files, READ_FOR_TEXT))
         return self._given() | {
             "format_version": FORMAT_VERSION,
             "weights": source.short_fingerprint(),

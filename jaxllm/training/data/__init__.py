@@ -1,1 +1,1 @@
-"""Reading examples from files, and packing them into rows."""
+"""From data files to batches: records, their layouts, the token store and packing. Nothing here imports JAX."""

@@ -1,35 +1,71 @@
-"""From examples to batches, through Grain. Batch n depends only on n and the seed, so a run resumes exactly."""
+"""From the sequences of a corpus to rows. Those too are memory-mapped, and are made a window of examples at a time."""
 
-import hashlib
+import pathlib
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int, UInt32
 
-from jaxllm.errors import optional_import
-from jaxllm.training.data.examples import Example
+from jaxllm.training.data.cache import Summary, cached, mapped
+from jaxllm.training.data.corpus import Corpus, Tokens
 
-Row = list[Example]
-Arrays = dict[str, np.ndarray]
-
-
-def held_out(examples: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
-    """The examples to train on, and those to validate on, each in a shuffled order."""
-    shuffled = [examples[at] for at in np.random.default_rng(seed).permutation(len(examples))]
-    count = int(share * len(examples))
-    return shuffled[count:], shuffled[:count]
+SPAN = np.dtype([("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])  # an example's place among the tokens
+WINDOW = 2**16  # examples that may share rows. The order of stored runs depends on it.
+_PARTS = ("training", "held")
 
 
-def packed(examples: list[Example], length: int) -> list[Row]:
-    """Each example goes to the fullest row that has room for it, and of equally full ones to the first."""
-    rows: list[Row] = []
+@dataclass(frozen=True)
+class Rows:
+    """A row is a list of examples, each as its stored tokens."""
+
+    tokens: Tokens
+    spans: np.ndarray  # of the examples, row after row
+    ends: Int[np.ndarray, " rows"]  # each row's, in `spans`
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, row: int) -> list[UInt32[np.ndarray, " time"]]:
+        spans = self.spans[self.ends[row - 1] if row else 0 : self.ends[row]]
+        return [self.tokens.read(start, length) for start, length, _ in spans.tolist()]
+
+    def __repr__(self) -> str:
+        return f"{len(self)} rows"
+
+    def total(self, field: str) -> int:
+        return int(self.spans[field].sum(dtype=np.int64))
+
+
+def arranged(corpus: Corpus, length: int, share: float, seed: int, *, pack: bool) -> tuple[Rows, Rows, list[str]]:
+    """The rows to train on, those of a `share` of the examples to validate on, and a report of the long ones."""
+    key = [corpus.digest, length, share, seed, pack]
+    folder, summary = cached(corpus.folder.parent, key, partial(_arrange, corpus, length, share, seed, pack))
+    training, held = (
+        Rows(corpus.tokens, mapped(folder / f"{x}-spans.bin", SPAN), mapped(folder / f"{x}-ends.bin", "<i8"))
+        for x in _PARTS
+    )
+    report = [
+        corpus.note(count, f"{fate}, being longer than seq_length {length}", first)
+        for fate in ("skipped", "split")
+        if (count := summary.get(fate))
+        for first in [corpus.first_longer_than(length, can_split=fate == "split")]
+    ]
+    return training, held, report
+
+
+def packed(lengths: Iterable[int], length: int) -> list[list[int]]:
+    """The numbers of each row's examples. Each goes to the first of the fullest rows that have room for it."""
+    rows: list[list[int]] = []
     rows_with_room: dict[int, list[int]] = {}  # a heap of rows for each count of free tokens
     rooms: list[int] = []  # those counts, sorted; there are fewer than `length`, however many rows there are
-    for example in examples:
-        at = bisect_left(rooms, len(example.ids))
+    for number, needed in enumerate(lengths):
+        at = bisect_left(rooms, needed)
         if at == len(rooms):
             room, row = length, len(rows)
             rows.append([])
@@ -38,8 +74,8 @@ def packed(examples: list[Example], length: int) -> list[Row]:
             row = heappop(rows_with_room[room])
             if not rows_with_room[room]:
                 del rows_with_room[room], rooms[at]
-        rows[row].append(example)
-        room -= len(example.ids)
+        rows[row].append(number)
+        room -= needed
         if room > 1:
             if room not in rows_with_room:
                 insort(rooms, room)
@@ -47,31 +83,53 @@ def packed(examples: list[Example], length: int) -> list[Row]:
     return rows
 
 
-def training_batches(rows: list[Row], batch_size: int, length: int, seed: int) -> Sequence[Arrays]:
-    """Endless, and shuffled anew for each pass."""
-    grain: Any = optional_import("grain", "train")
-    return grain.MapDataset.source(rows).shuffle(seed).repeat().batch(batch_size, batch_fn=partial(_arrays, length))
+def in_rows(spans: np.ndarray, length: int, *, pack: bool) -> tuple[np.ndarray, Int[np.ndarray, " rows"]]:
+    """The spans in the order of their rows, and where each row ends among them."""
+    if not pack:
+        return spans, np.arange(1, len(spans) + 1)
+    rows = packed(spans["length"].tolist(), length)
+    return spans[[number for row in rows for number in row]], np.cumsum(list(map(len, rows)), dtype=np.int64)
 
 
-def validation_batches(rows: list[Row], batch_size: int, length: int) -> Iterator[Arrays]:
-    for start in range(0, len(rows), batch_size):
-        part = rows[start : start + batch_size]
-        yield _arrays(length, part + [[]] * (batch_size - len(part)))
+def _arrange(corpus: Corpus, length: int, share: float, seed: int, pack: bool, folder: pathlib.Path) -> Summary:
+    counts, scratch = Counter[str](), folder / "shuffled.bin"
+    with scratch.open("wb") as file:
+        for sequences in _windows(corpus.sequences):
+            file.writelines(spans.tobytes() for spans in _fitted(sequences, length, counts))
+    shuffled = mapped(scratch, SPAN, writable=True)
+    np.random.default_rng(seed).shuffle(shuffled)
+    held = int(share * len(shuffled))
+    for name, part in zip(_PARTS, (shuffled[held:], shuffled[:held]), strict=True):
+        with (
+            (folder / f"{name}-spans.bin").open("wb") as spans_file,
+            (folder / f"{name}-ends.bin").open("wb") as ends_file,
+        ):
+            for number, window in enumerate(_windows(part)):
+                spans, ends = in_rows(window, length, pack=pack)
+                spans_file.write(spans.tobytes())
+                ends_file.write((ends + number * WINDOW).astype("<i8").tobytes())
+    scratch.unlink()
+    return dict(counts)
 
 
-def digest(rows: list[Row]) -> str:
-    total = hashlib.sha256()
-    for row in rows:
-        for example in row:
-            total.update(example.ids.tobytes() + example.trained.tobytes())
-    return total.hexdigest()
+def _fitted(sequences: np.ndarray, length: int, counts: Counter[str]) -> Iterator[np.ndarray]:
+    """Spans that each fit a row. The pieces of a long text overlap by a token, so that every token is predicted."""
+    is_long = sequences["length"] > length
+    is_skipped = is_long & ~sequences["can_split"]  # half an answer, or one without its question, misleads
+    counts.update(skipped=int(is_skipped.sum()), split=int((is_long & ~is_skipped).sum()))
+    kept = sequences[~is_skipped]
+    pieces = -(-(kept["length"] - 1) // (length - 1))
+    piece_ends = np.cumsum(pieces)
+    for numbers in _windows(range(int(pieces.sum()))):
+        piece = np.arange(numbers.start, numbers.stop)
+        owner = np.searchsorted(piece_ends, piece, side="right")
+        own, offsets = kept[owner], (piece - (piece_ends - pieces)[owner]) * (length - 1)
+        spans = np.empty(len(piece), SPAN)
+        spans["start"] = own["start"] + offsets
+        spans["length"] = np.minimum(own["length"] - offsets, length)
+        spans["targets"] = np.where(own["can_split"], spans["length"] - 1, own["targets"])
+        yield spans
 
 
-def _arrays(length: int, rows: Sequence[Row]) -> Arrays:
-    ids, mask, segments = (np.zeros((len(rows), length), dtype) for dtype in (np.int32, bool, np.int32))
-    for number, row in enumerate(rows):
-        end = 0
-        for segment, example in enumerate(row, 1):  # 0 is padding
-            part = (number, slice(end, end := end + len(example.ids)))
-            ids[part], mask[part], segments[part] = example.ids, example.trained, segment
-    return {"input_ids": ids, "loss_mask": mask, "segment_ids": segments}
+def _windows(values: Any) -> Iterator[Any]:
+    return (values[start : start + WINDOW] for start in range(0, len(values), WINDOW))

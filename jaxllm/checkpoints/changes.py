@@ -1,0 +1,153 @@
+"""Changes to a checkpoint's tensors, such as adapters, which are applied as each block of a tensor is read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from checkpoints_convert.blocks import Index, index_shape
+from checkpoints_convert.leaves import Leaf, TensorInfo
+from checkpoints_convert.mapping import Weights, tensor_shapes
+from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.tying import untied
+from jaxllm.errors import JaxLLMError
+from jaxllm.families import describe
+from jaxllm.families.description import Description
+
+_WIDE = np.dtype(np.float32)
+
+
+class Factors(NamedTuple):
+    """Adds `scale * b @ a` to the rows from `first_row`, which in a fused matrix are those of one part."""
+
+    a: Float[np.ndarray, "rank inputs"]
+    b: Float[np.ndarray, "outputs rank"]
+    scale: float
+    first_row: int = 0
+
+
+class TokenRows(NamedTuple):
+    ids: Int[np.ndarray, " tokens"]
+    values: Float[np.ndarray, "tokens dim"]
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """The fields apply in this order."""
+
+    whole: np.ndarray | None = None  # takes the tensor's place
+    rows: TokenRows | None = None  # take the place of those rows
+    factors: tuple[Factors, ...] = ()
+    lengths: Float[np.ndarray, " outputs"] | None = None  # each row is scaled to this length, as DoRA does
+
+    def arrays(self) -> Iterator[Any]:
+        """All that makes this change what it is."""
+        yield from (self.whole, *(self.rows or (None, None)), self.lengths)
+        for factors in self.factors:
+            yield from factors
+
+
+Changes = dict[str, Change]  # by the tensor's name
+
+
+def table_names(description: Description) -> list[str]:
+    """The tensors that have a row for each token: the embedding, and the head if it is apart."""
+    return [description.model_tensors[path] for path in ("embedding", "head") if path in description.spec.parameters]
+
+
+def resized(description: Description, vocab_size: int, *, untie: bool = False) -> Description:
+    """The same model, with a vocabulary that has grown or with a head of its own."""
+    if vocab_size == description.spec.vocab_size and not untie:
+        return description
+    config = (untied(description) if untie else description).portable_config
+    if isinstance(config.get("text_config"), dict):
+        config = config | {"text_config": config["text_config"] | {"vocab_size": vocab_size}}
+    if "vocab_size" in config:
+        config = config | {"vocab_size": vocab_size}
+    return replace(describe(config, "The config", window=description.spec.window), quantize=description.quantize)
+
+
+class MergedWeights(Weights):
+    """`base` with `changes`, which make it the model of `description`. Sums are float32, so nothing is rounded away."""
+
+    def __init__(self, base: Weights, of_base: Description, description: Description, changes: Changes) -> None:
+        leaves, names = tensor_mapping(description), description.model_tensors
+        shapes = {name: info.shape for name, info in base.tensors.items()} | tensor_shapes(leaves)
+        self.base, self.changes = base, dict(changes)
+        self._in_base = {names["head"]: names["embedding"]} if of_base.spec.head_rows is None else {}
+        for name in table_names(description):
+            if name in self._in_base or shapes[name] != base.tensors[name].shape:
+                change = self.changes.setdefault(name, Change())
+                _check_new_rows(name, change, of_base.spec.vocab_size, description.spec.vocab_size)
+        for name, change in self.changes.items():
+            _check_shapes(name, change, shapes.get(name), description.spec.vocab_size if name == names["head"] else 0)
+        tensors = base.tensors | {name: TensorInfo("F32", shapes[name]) for name in self.changes}
+        if description.spec.head_rows is None:  # a spare head that differs would untie the merged model
+            tensors.pop(names["head"], None)
+        super().__init__(leaves, description.carried, tensors, "The adapted model")
+
+    def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
+        if self.changes.keys().isdisjoint(leaf.tensors) and leaf in self.leaves:
+            return self.base.read_leaf(leaf, index, dtype)
+        return super().read_leaf(leaf, index, dtype)
+
+    def read_tensor(self, name: str, index: Index) -> np.ndarray:
+        if (change := self.changes.get(name)) is None:
+            return self.base.read_tensor(name, index)
+        if change.lengths is None:
+            return self._changed(name, change, index)
+        rows, columns = index
+        whole_rows = self._changed(name, change, (rows, slice(0, self.tensors[name].shape[1])))
+        return (change.lengths[rows] / np.linalg.norm(whole_rows, axis=1))[:, None] * whole_rows[:, columns]
+
+    def _changed(self, name: str, change: Change, index: Index) -> np.ndarray:
+        block = self._padded(name, change, index)
+        if change.rows:
+            (rows, columns), (ids, values) = index, change.rows
+            within = (rows.start <= ids) & (ids < rows.stop)
+            block[ids[within] - rows.start] = values[within, columns]
+        for a, b, scale, first_row in change.factors:
+            rows, columns = index
+            start, stop = max(rows.start, first_row), min(rows.stop, first_row + len(b))
+            if start < stop:
+                own = b[start - first_row : stop - first_row]
+                block[start - rows.start : stop - rows.start] += scale * own @ a[:, columns]
+        return block
+
+    def _padded(self, name: str, change: Change, index: Index) -> np.ndarray:
+        """The block before any sum, with zeros for the rows of new tokens."""
+        source = self._in_base.get(name, name)
+        block = np.zeros(index_shape(index), _WIDE)
+        if not index:
+            return np.array(change.whole, _WIDE)
+        stored = self.base.tensors[source].shape if change.whole is None else change.whole.shape
+        held = (slice(index[0].start, min(index[0].stop, stored[0])), *index[1:])
+        if (count := held[0].stop - held[0].start) > 0:
+            block[:count] = self.base.read_tensor(source, held) if change.whole is None else change.whole[held]
+        return block
+
+
+def _check_new_rows(name: str, change: Change, old_size: int, size: int) -> None:
+    given = set(change.rows.ids.tolist()) if change.rows else set()
+    first_new = old_size if change.whole is None else len(change.whole)
+    if size < old_size or not given.issuperset(range(first_new, size)):
+        raise JaxLLMError(
+            f"The adapter is for a vocabulary of {size} ids and its base has {old_size}, "
+            f"but it does not hold the rows of {name} in which they differ."
+        )
+
+
+def _check_shapes(name: str, change: Change, shape: tuple[int, ...] | None, fewest_rows: int) -> None:
+    """A head may lack its rows of padding."""
+    if shape is None:
+        raise JaxLLMError(f"The adapter changes {name}, which its base does not have.")
+    allowed = [shape, (fewest_rows, *shape[1:])] if fewest_rows else [shape]
+    fits = change.whole is None or change.whole.shape in allowed
+    if change.rows:
+        fits &= change.rows.values.shape == (len(change.rows.ids), *shape[1:])
+    for a, b, _, first_row in change.factors:
+        fits &= a.shape[1:] == shape[1:] and first_row + len(b) <= shape[0]
+    if not fits or (change.lengths is not None and change.lengths.shape != shape[:1]):
+        raise JaxLLMError(f"The adapter does not fit its base, whose {name} is {list(shape)}.")

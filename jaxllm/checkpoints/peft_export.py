@@ -1,0 +1,99 @@
+"""Writing adapters in PEFT's format."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+
+from checkpoints_convert.blocks import Index
+from checkpoints_convert.contents import ADAPTER_FILE
+from checkpoints_convert.leaves import TensorInfo
+from checkpoints_convert.mapping import Weights
+from checkpoints_convert.safetensors_io import write_single_file
+from jaxllm.checkpoints.changes import Change, Changes, Factors
+from jaxllm.checkpoints.peft_import import PEFT_PREFIX, TOKEN_ROWS_KEY
+from jaxllm.checkpoints.source import Source
+from jaxllm.errors import JaxLLMError
+
+
+class PeftAdapter(Weights):
+    """The tensors and the config of a source's adapters."""
+
+    def __init__(self, source: Source) -> None:
+        if not source.adapter:
+            raise JaxLLMError(f"{source.name} holds no adapter to export. Only a run with lora_rank does.")
+        merged = source.open_weights()  # which checks that they fit their base
+        base, changes = source.base_and_changes()
+        has_more = any(change.whole is not None or change.lengths is not None for change in changes.values())
+        is_apart = (base.description.spec.head_rows is None) != (source.description.spec.head_rows is None)
+        embedding = changes.get(source.description.model_tensors["embedding"], Change())
+        if has_more or is_apart or embedding.factors:
+            raise JaxLLMError(f"{source.name} changes more than plain LoRA does, so it is only exported merged.")
+        self._arrays: dict[str, np.ndarray] = {}
+        by_module = {}
+        for name, change in changes.items():
+            module = name.removesuffix(".weight")
+            if change.rows:
+                self._arrays[f"{PEFT_PREFIX}{module}.{TOKEN_ROWS_KEY}"] = change.rows.values
+            if change.factors:
+                by_module[module] = fused = _fused(change.factors, merged.tensors[name].shape[0])
+                self._arrays[f"{PEFT_PREFIX}{module}.lora_A.weight"] = fused.a
+                self._arrays[f"{PEFT_PREFIX}{module}.lora_B.weight"] = fused.b
+        self.config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base.name,
+            "revision": base.revision if base.hub_id else None,
+            "inference_mode": True,
+            **_ranks_and_targets(by_module, merged.tensors),
+            **_token_indices(changes),
+        }
+        tensors = {key: TensorInfo("F32", array.shape) for key, array in sorted(self._arrays.items())}
+        super().__init__([], ".*", tensors, source.name)
+
+    def read_tensor(self, name: str, index: Index) -> np.ndarray:
+        return self._arrays[name][index]
+
+
+def write_adapter(weights: Weights, folder: Path, advance: Callable[[int], object]) -> None:
+    folder.mkdir()
+    write_single_file(weights, weights.tensors, folder / ADAPTER_FILE, advance)
+
+
+def _fused(parts: tuple[Factors, ...], outputs: int) -> Factors:
+    """One adapter for a fused matrix. Each part has ranks of its own, with zeros in `b` for the rows of the others."""
+    a = np.concatenate([part.a for part in parts])
+    b = np.zeros((outputs, len(a)), np.float32)
+    first_rank = 0
+    for part in parts:
+        b[part.first_row : part.first_row + len(part.b), first_rank : first_rank + len(part.a)] = part.b
+        first_rank += len(part.a)
+    return Factors(a, b, parts[0].scale)
+
+
+def _ranks_and_targets(by_module: dict[str, Factors], tensors: Collection[str]) -> dict[str, Any]:
+    """Modules are named by their last word, unless that would name one that has no adapter or another rank."""
+
+    def rank_and_alpha(factors: Factors) -> tuple[int, float]:
+        alpha = float(f"{factors.scale * len(factors.a):.14g}")
+        return len(factors.a), int(alpha) if alpha.is_integer() else alpha
+
+    full = {module: rank_and_alpha(factors) for module, factors in by_module.items()}
+    short = {module.rsplit(".", 1)[-1]: sizes for module, sizes in full.items()}
+    named = {name.removesuffix(".weight"): short[word] for name in tensors for word in name.split(".") if word in short}
+    sizes = short if named == full else full
+    rank, alpha = min(sizes.values(), default=(1, 1))
+    others = {name: own for name, own in sizes.items() if own != (rank, alpha)}
+    return {
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted(sizes),
+        "rank_pattern": {name: own_rank for name, (own_rank, _) in others.items()},
+        "alpha_pattern": {name: own_alpha for name, (_, own_alpha) in others.items()},
+    }
+
+
+def _token_indices(changes: Changes) -> dict[str, Any]:
+    ids = {name.split(".")[-2]: change.rows.ids.tolist() for name, change in changes.items() if change.rows}
+    return {"trainable_token_indices": ids} if ids else {}

@@ -1,0 +1,58 @@
+"""Telling that a folder holds a PEFT adapter, and finding the side files that go with it."""
+
+import json
+import warnings
+from typing import Any
+
+from etils.epath import Path
+
+from checkpoints_convert.contents import ADAPTER_CONFIG, ADAPTER_FILE, MANIFEST_FILE, MARKER
+from jaxllm.checkpoints.peft_config import read_peft_config
+from jaxllm.checkpoints.side_files import READ_FOR_GENERATING, TOKENIZER_FILES, copy_into, remove_templates, side_files
+from jaxllm.errors import JaxLLMError
+from jaxllm.files import read_json, scratch_folder
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+
+
+def holds_peft_adapter(folder: Path, hub_id: str | None) -> bool:
+    if not (folder / ADAPTER_CONFIG).exists():
+        if (folder / ADAPTER_FILE).exists():
+            raise JaxLLMError(f"{folder} holds {ADAPTER_FILE}, but not the {ADAPTER_CONFIG} that it needs.")
+        return False
+    if hub_id:
+        from jaxllm.checkpoints import hub
+
+        hub.download_adapter(hub_id, folder)
+    if (folder / ADAPTER_FILE).exists():
+        return True
+    lacking = f"{hub_id or folder} has an {ADAPTER_CONFIG}, but no {ADAPTER_FILE}"
+    if (folder / "adapter_model.bin").exists() or not (folder / MARKER).exists():
+        raise JaxLLMError(f"{lacking}. An adapter_model.bin is a pickle, which is never opened.")
+    if not (folder / MANIFEST_FILE).exists():  # the first release copied that config to what it wrote
+        warnings.warn(f"{lacking}, so the model runs without an adapter.", stacklevel=2)
+    return False
+
+
+def named_base(folder: Path) -> tuple[str, str | None]:
+    """The base that an adapter names, and its revision."""
+    config = read_peft_config(folder)
+    if not config.base_model_name_or_path:
+        raise JaxLLMError(f"{ADAPTER_CONFIG} has no base_model_name_or_path.")
+    return config.base_model_name_or_path, None if Path(config.base_model_name_or_path).is_dir() else config.revision
+
+
+def merged_side_files(base: Path, adapter: Path, config: dict[str, Any]) -> Path:
+    """A folder of the base's side files, in which the adapter's own tokenizer and generation settings win."""
+    folder = scratch_folder()
+    copy_into(folder, side_files(base))
+    own_config = read_json(adapter / _TOKENIZER_CONFIG, optional=True)
+    if own_config.get("chat_template") or side_files(adapter, ("chat_template.*",)):
+        remove_templates(folder)
+    elif own_config and (template := read_json(base / _TOKENIZER_CONFIG, optional=True).get("chat_template")):
+        own_config["chat_template"] = template
+    copy_into(folder, side_files(adapter, (*TOKENIZER_FILES, *READ_FOR_GENERATING)))
+    if own_config:
+        (folder / _TOKENIZER_CONFIG).write_text(json.dumps(own_config, indent=2))
+    (folder / MARKER).write_text(json.dumps(config, indent=2))
+    return folder

@@ -1,0 +1,106 @@
+"""The examples of a chat. Each trained answer follows exactly the ids that `chat` would send for it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.text.answers import Answer, Answers, Passage
+from jaxllm.text.chats import ANSWER_ROLES, RESULT_ROLES, Chat, Message
+from jaxllm.text.cuts import continued, tokens_before
+from jaxllm.text.template_program import CLOCK
+from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.training.data.examples import Example, Reading
+
+_ROLES = (*ANSWER_ROLES, "system", "developer", "user", *RESULT_ROLES)
+# The keys with which other trainers say whether a message is trained, and the value that means it is.
+_SWITCHES = {"weight": 1, "train": 1, "training": 1, "loss": 1, "step_loss_mask": 1, "masked": 0}
+_UNFOLLOWED = ("train_detail", "training_detail", "loss_scale", "tool_responses")
+_SEVERAL = "became several, so that each answer follows the very ids that `chat` would send"
+
+
+def chat_examples(
+    tokenizer: Tokenizer, chat: Chat, *, first_trained: int, end_id: int | None, limit: int, date: str | None
+) -> Reading:
+    """Messages before `first_trained` are context. After an example of over `limit` tokens, no more are made."""
+    numbers = [at for at, message in enumerate(chat.messages) if _is_trained(at, message) and at >= first_trained]
+    template = tokenizer.template(has_tools=chat.variables["tools"] is not None)
+    reading = Reading(notes={f'have "{name}", which the chat template never reads' for name in template.unread(chat)})
+    if not numbers:
+        return reading
+    chat = template.prepared(chat)
+    if date:
+        chat.variables[CLOCK] = date
+    for number, part in template.dropped(chat, prompt=False):
+        raise JaxLLMError(
+            f'The chat template drops the "{part}" of messages[{number}], whose role is '
+            f"{chat.messages[number]['role']}. Remove that, or give a --chat-template that has a place for it."
+        )
+    answers = Answers(template, chat, numbers, tokenizer.whole_tokens)
+    encoder = _Encoder(tokenizer, end_id, reading.stops)
+    for example, number in (pair for passage in answers.passages() for pair in encoder.examples(passage)):
+        turn = max((at for at in range(number) if chat.messages[at]["role"] == "user"), default=0)
+        reading.examples.append(example._replace(turn=turn))
+        if len(example.ids) > limit:
+            break
+    reading.notes |= answers.notes | ({_SEVERAL} if len(reading.examples) > 1 else set())
+    return reading
+
+
+def _is_trained(number: int, message: Message) -> bool:
+    if message["role"] not in _ROLES:
+        raise JaxLLMError(
+            f"The role must be one of {', '.join(_ROLES)}, and messages[{number}] has {message['role']!r}."
+        )
+    for key in _UNFOLLOWED:
+        if message.get(key):
+            advice = 'Give each result a message with the role "tool"' if key == "tool_responses" else "Remove it"
+            raise JaxLLMError(
+                f'"{key}" in messages[{number}] would change the targets, and is not supported. {advice}.'
+            )
+    is_answer = message["role"] in ANSWER_ROLES
+    switches = {key: message[key] for key in _SWITCHES if key in message}
+    for key, value in switches.items():
+        if value not in (0, 1):
+            raise JaxLLMError(f'"{key}" in messages[{number}] must be 0 or 1, not {value!r:.40}.')
+        # Datasets often give every message a weight of 1.
+        if not is_answer and value == _SWITCHES[key] and key not in ("weight", "step_loss_mask"):
+            raise JaxLLMError(f'"{key}" asks to train messages[{number}], but only an assistant\'s can be. Remove it.')
+    return is_answer and all(value == _SWITCHES[key] for key, value in switches.items())
+
+
+class _Encoder:
+    def __init__(self, tokenizer: Tokenizer, end_id: int | None, stops: set[int | str]) -> None:
+        self._tokenizer = tokenizer
+        self._end_id = end_id
+        self._stops = stops
+
+    def examples(self, passage: Passage) -> Iterator[tuple[Example, int]]:
+        """Each comes with the number of its last answer. If a token spans the edge of any answer, each is apart."""
+        text, answers = passage
+        last = answers[-1]
+        text = text if last.ending.token else text[: last.end]
+        ids = self._tokenizer.encode_rendered(text)
+        edges = [edge for answer in answers for edge in (answer.start, answer.end)]
+        cuts = list(tokens_before(edges, ids, len(text), lambda a, b, _: self._tokenizer.encode_rendered(text[a:b])))
+        if all(cut.is_clean for cut in cuts):
+            trained = np.zeros(len(ids), bool)
+            for start, end in zip(cuts[::2], cuts[1::2], strict=True):
+                trained[start.tokens : end.tokens] = True
+            yield self._finished(ids, trained, answers), last.number
+            return
+        for answer in answers:
+            parts = text[: answer.start], text[answer.start : answer.end]
+            prompt, said = continued(*parts, self._tokenizer.encode_rendered, self._tokenizer.codec.decode)
+            yield self._finished(prompt + said, np.arange(len(prompt + said)) >= len(prompt), [answer]), answer.number
+
+    def _finished(self, ids: list[int], trained: np.ndarray, answers: list[Answer]) -> Example:
+        """Adds the BOS, and a stop id where the template ends the last answer with no token."""
+        for token, marker in {answer.ending for answer in answers}:
+            self._stops |= {self._tokenizer.codec.whole_tokens[token]} if token else set()
+            self._stops |= {marker} if marker else set()
+        closing = [] if answers[-1].ending.token or self._end_id is None else [self._end_id]
+        self._stops.update(closing)
+        opened = self._tokenizer.with_one_prefix(ids)
+        mask = np.concatenate([np.zeros(len(opened) - len(ids), bool), trained, np.ones(len(closing), bool)])
+        return Example(np.array(opened + closing, np.int64), mask)

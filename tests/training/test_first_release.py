@@ -1,0 +1,67 @@
+"""A run that the first release began goes on with the same examples in the same order."""
+
+import json
+import random
+
+import pytest
+
+from jaxllm.checkpoints.manifest import Manifest
+from tests.support.chats import TEMPLATES, assistant, call, result, user
+from tests.support.jobs import job_on, targets, write_jsonl
+from tests.support.models import refused
+from tests.support.tokenizers import random_text
+
+# What the first release stored for `write_data`, with and without packing.
+DIGESTS = {True: "PACKED", False: "APART"}
+OPTIONS = {"seq_length": 160, "validation_split": 0.2, "seed": 3}
+
+
+def write_data(model, folder):
+    """Its template has a tool's result inside the model's turn, which the first release trained."""
+    template = TEMPLATES["gemma"].replace("<|thought><thought|>", "").replace("<|result>", "<|plamo:msg|>")
+    (model / "chat_template.jinja").write_text(template.replace("<turn|>", "<|plamo:tag|>"))
+    rng = random.Random(0)
+    records = [{"text": random_text(rng, rng.randrange(200))} for _ in range(8)]
+    records += [{"prompt": random_text(rng, 5), "completion": random_text(rng, 5)} for _ in range(8)]
+    records += [{"input_ids": [9, 262, 263], "labels": [9, -100, 263]}]
+    records += [{"messages": [user("a<|plamo:tag|>"), assistant("b"), user("c"), assistant("d")]}]
+    records += [{"messages": [user("a"), call({"b": 1}), result("SNOW"), assistant("c")]}] * 3
+    records += [
+        {"messages": [user("a"), call('{"b": 1}'), result("ICE"), assistant("c")], "tools": [{"name": "f"}]}
+    ] * 2
+    folder.mkdir()
+    write_jsonl(folder / "a.jsonl", *records)
+    (folder / "README.md").write_text("It was trained too.")
+    return folder
+
+
+def begun(folder, model, digest, **recipe):
+    folder.mkdir()
+    manifest = Manifest(weights="run", recipe=recipe | {"model": str(model), "data": digest})
+    (folder / "jaxllm.json").write_text(manifest.model_dump_json())
+    return folder
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_the_rows_are_the_same_and_a_corrected_mask_is_reported(folder, tmp_path, pack):
+    data, options = write_data(folder, tmp_path / "data"), OPTIONS | ({} if pack else {"pack": False})
+    run = begun(tmp_path / "run", folder, DIGESTS[pack], **options)
+    job = job_on(folder, data, output=run, **options)
+    assert job.identity == json.loads((run / "jaxllm.json").read_text())["recipe"]
+    assert "SNOW" not in "".join(targets(job))
+    corrected, kept = job.report[:2]
+    assert "3 of its examples have other targets from now on" in corrected and "line 19" in corrected
+    assert "2 of its examples keep their old ids" in kept
+
+
+def test_a_later_way_to_read_data_is_refused(plamo, tmp_path):
+    with refused("data version 3.*Upgrade"):
+        job_on(plamo, tmp_path, output=begun(tmp_path / "run", plamo, "", data_version=3))
+
+
+def test_a_template_that_writes_the_date_keeps_to_the_day_on_which_the_run_began(folder, tmp_path):
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + TEMPLATES["stable"])
+    data = write_jsonl(tmp_path / "a.jsonl", {"messages": [user("a"), assistant("b")]})
+    job = job_on(folder, data, output=begun(tmp_path / "run", folder, "", data_version=2, date="2020-02-29"))
+    assert job.tokenizer.decode(job.samples()[0].examples[0].ids[1:]).startswith("29 Feb 2020")
+    assert job.identity["date"] == "2020-02-29" != job_on(folder, data).identity["date"]
