@@ -12,23 +12,31 @@ from tests.support.models import refused
 from tests.support.tokenizers import random_text
 
 # What the first release stored for `write_data`, with and without packing.
-DIGESTS = {True: "PACKED", False: "APART"}
+DIGESTS = {
+    True: "8138d9f60e19ac26a4eb0de7765da2a289d7cbb06a48396cb15e8f52bda67c79",
+    False: "a0ec04698b3b1cee0f07cf48819fa97e806db07fdd8cca3345201d33d4c020b9",
+}
 OPTIONS = {"seq_length": 160, "validation_split": 0.2, "seed": 3}
+# A tool's result lies inside the model's turn, so the first release trained it.
+TEMPLATE = (
+    "{% for m in messages if m.role != 'tool' %}"
+    "{{ m.role + ':' if not (loop.previtem and loop.previtem.role == m.role) }}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}<|plamo:msg|>"
+    "{{ messages[2].content if messages[2] }}{% else %}{{ m.content }}"
+    "{{ '<|plamo:tag|>' if not (loop.nextitem and loop.nextitem.role == m.role) }}{% endif %}{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt and messages[-1].role != 'tool' }}"
+)
 
 
 def write_data(model, folder):
-    """Its template has a tool's result inside the model's turn, which the first release trained."""
-    template = TEMPLATES["gemma"].replace("<|thought><thought|>", "").replace("<|result>", "<|plamo:msg|>")
-    (model / "chat_template.jinja").write_text(template.replace("<turn|>", "<|plamo:tag|>"))
+    (model / "chat_template.jinja").write_text(TEMPLATE)
     rng = random.Random(0)
     records = [{"text": random_text(rng, rng.randrange(200))} for _ in range(8)]
     records += [{"prompt": random_text(rng, 5), "completion": random_text(rng, 5)} for _ in range(8)]
     records += [{"input_ids": [9, 262, 263], "labels": [9, -100, 263]}]
     records += [{"messages": [user("a<|plamo:tag|>"), assistant("b"), user("c"), assistant("d")]}]
     records += [{"messages": [user("a"), call({"b": 1}), result("SNOW"), assistant("c")]}] * 3
-    records += [
-        {"messages": [user("a"), call('{"b": 1}'), result("ICE"), assistant("c")], "tools": [{"name": "f"}]}
-    ] * 2
+    records += [{"messages": [user("a"), call('{"b": 1}'), result("ICE"), assistant("c")]}] * 2
     folder.mkdir()
     write_jsonl(folder / "a.jsonl", *records)
     (folder / "README.md").write_text("It was trained too.")
