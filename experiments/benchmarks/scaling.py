@@ -25,8 +25,8 @@ from jaxllm.inference.step_shapes import Shape, StepShapes
 from jaxllm.media.layout import Shown
 from jaxllm.text.streaming import TextStream
 from jaxllm.text.tokenizer import Tokenizer, byte_tokenizer_folder
-from jaxllm.training.data.layouts import Reader, Rules
 from jaxllm.training.data.packing import packed
+from jaxllm.training.data.reader import Reader, Rules
 
 MOST_RATIO = 15
 ROUNDS = 5

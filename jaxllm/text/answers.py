@@ -9,13 +9,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.text.chat_template import ChatTemplate
+from jaxllm.text.chat_template import THOUGHT_WORD, ChatTemplate
 from jaxllm.text.chats import Chat, Message
 from jaxllm.text.guard import secret_word
 
 _FEW = 12  # answers. With more, rendering the chat again for each would take quadratic time.
 _SHORTEST_MARKER = 3  # visible characters; a shorter stop string would end ordinary sentences
 _UNFOUND = "The chat template lays this chat out by what its answers say, so they cannot be found."
+_OPENING = re.compile(r"<(\|?)(\w+)>\w*\s*$")
+_EMPTY_THOUGHT = (
+    "have an answer without a thought after a prompt that opens one, so closing that at once is trained too"
+)
 NO_PROMPT = "have a header that `chat` would not send, since the template ignores add_generation_prompt"
 LOST_THOUGHT = "have an earlier answer that is trained without its thought, which the template drops"
 
@@ -76,26 +80,29 @@ class Answers:
         if not self._template.mentions("add_generation_prompt") and _has_header(finished, head, prompt):
             self.notes.add(NO_PROMPT)
             prompt = head
-        said = finished[self._start_of_answer(finished, head, prompt) :]
+        said = finished[self._start_of_answer(number, finished, head, prompt) :]
         self._check_thoughts(number, said)
+        if (closer := _unclosed_thought(prompt)) and closer not in said:
+            self.notes.add(_EMPTY_THOUGHT)
+            said = closer + said
         body, closing = self._split_closing(said, tail)
         if not closing.strip() and not is_last:
             closing += self._opening_of_next(number, finished)
         length, ending = self._ending(closing)
         return Passage(prompt + body + closing, [Answer(number, len(prompt), len(prompt + body) + length, ending)])
 
-    def _start_of_answer(self, finished: str, head: str, prompt: str) -> int:
+    def _start_of_answer(self, number: int, finished: str, head: str, prompt: str) -> int:
         if finished.startswith(prompt):
             return len(prompt)
-        if not finished.startswith(head):
-            raise JaxLLMError(_UNFOUND)
         opening = self._tokens.match(finished, len(head))
-        if opening and prompt.startswith(head + opening[0]):
-            raise JaxLLMError(
-                f"An answer opens with {opening[0]}, which the chat template's prompt already holds. "
-                'For an answer with a thought, give "chat_template_kwargs": {"enable_thinking": true}.'
-            )
-        return len(head)
+        if finished.startswith(head) and not (opening and prompt.startswith(head + opening[0])):
+            return len(head)
+        if not any(self._template.thoughts(self._messages[number])):
+            raise JaxLLMError(_UNFOUND)
+        raise JaxLLMError(
+            f"messages[{number}] has a thought, but the chat template's prompt leaves no room for one. "
+            'Remove it, or give "chat_template_kwargs": {"enable_thinking": true}.'
+        )
 
     def _check_thoughts(self, number: int, said: str) -> None:
         if all(thought in said for thought in self._template.thoughts(self._messages[number])):
@@ -164,6 +171,14 @@ class Answers:
 
     def _render(self, messages: list[Message], *, prompt: bool = False) -> str:
         return self._template.render(messages, self._variables, prompt=prompt)
+
+
+def _unclosed_thought(prompt: str) -> str | None:
+    """If the prompt ends by opening a thought, with `<think>` or with `<|channel>thought`, the marker that closes it."""
+    opening = _OPENING.search(prompt[-64:])
+    if not opening or not THOUGHT_WORD.search(opening[2]):
+        return None
+    return f"<{opening[2]}|>" if opening[1] else f"</{opening[2]}>"
 
 
 def _has_header(finished: str, head: str, prompt: str) -> bool:

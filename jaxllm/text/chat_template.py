@@ -7,15 +7,17 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.text.chats import ANSWER_ROLES, THOUGHT_KEYS, Chat, Message
+from jaxllm.text.chats import ANSWER_ROLES, THOUGHT_KEYS, Chat, Message, is_json_result
 from jaxllm.text.guard import Guard, any_of, secret_word
 from jaxllm.text.template_process import render
 
 # A template drops a thought by cutting at its markers, as in `content.split('</think>')`.
 _CUT_AT = re.compile(r"""\.r?(?:split|partition)\(\s*(['"])([<\[][^'"]+)\1""")
+THOUGHT_WORD = re.compile("think|thought|reason|channel", re.IGNORECASE)  # in the markers of one
 _QUESTION = {"role": "user", "content": "a"}
 _ANSWER = {"role": "assistant", "content": "b"}
-_OBJECT = {"key": "value"}
+_OBJECT = {"trial_key": "value"}
+_LONG_ENOUGH = 12  # characters, to be no coincidence
 _CALL_ID = "123456789"  # some templates insist on nine characters
 
 
@@ -65,8 +67,9 @@ class ChatTemplate:
         messages = []
         for number, message in enumerate(chat.messages):
             own = dict(message)
-            if isinstance(own["content"], dict):
-                own["content"] = {"result": stand_in(number, "content")}
+            if is_json_result(own):
+                result = {"result": stand_in(number, "content")}
+                own["content"] = result if isinstance(own["content"], dict) else [result]
             elif isinstance(own["content"], str) and own["content"].strip():
                 own["content"] = stand_in(number, "content")
             if "tool_calls" in own:
@@ -75,8 +78,16 @@ class ChatTemplate:
         text = self._render_if_possible(messages, chat.variables, prompt=prompt)
         if text is None:  # the template checks what the messages say
             return []
+
+        def is_fixed(message: Message) -> bool:
+            """Some templates write a fixed text for any system message, which may be just what this one says."""
+            content = str(message["content"]).strip()
+            return message["role"] == "system" and len(content) >= _LONG_ENOUGH and content in text
+
         found = set(re.findall(rf"{word}(\d+)", text))
-        return [part for at, part in enumerate(parts) if str(at) not in found]
+        return [
+            part for at, part in enumerate(parts) if str(at) not in found and not is_fixed(chat.messages[part.number])
+        ]
 
     def omissions(self, chat: Chat, *, prompt: bool) -> Iterator[str]:
         """Words for each kind of thing that the template leaves out. They hold no text of the user's."""
@@ -89,7 +100,7 @@ class ChatTemplate:
     def thoughts(self, answer: Message) -> list[str]:
         """The answer's reasoning, and each piece of its content if that holds the marker of a thought."""
         pieces = [answer[key] for key in THOUGHT_KEYS if isinstance(answer.get(key), str)]
-        if any(marker in answer["content"] for marker in self._thought_markers):
+        if any(marker in (answer["content"] or "") for marker in self._thought_markers):
             pieces += any_of(self._thought_markers).split(str(answer["content"]))[::2]
         return [piece.strip() for piece in pieces]
 
@@ -103,10 +114,10 @@ class ChatTemplate:
     @cached_property
     def _thought_markers(self) -> list[str]:
         cut_at = {match[2] for match in _CUT_AT.finditer(self.source)}
-        return sorted(marker for marker in cut_at if marker not in self.plain_turns)
+        return sorted(marker for marker in cut_at if marker not in self.plain_turns or THOUGHT_WORD.search(marker))
 
     def _guarded(self, message: Message) -> Message:
-        guarded = self._guard.hidden(message)
+        guarded = self._guard.hidden(message) | {"role": self._guard.hidden_name(message["role"])}
         if message["role"] in ANSWER_ROLES and isinstance(message["content"], str) and self._thought_markers:
             guarded["content"] = self._guard.hidden_except(message["content"], self._thought_markers)
         return guarded
@@ -117,10 +128,12 @@ class ChatTemplate:
             message["role"] = "system"
         if thought := message.pop("reasoning_content", None):
             message |= dict.fromkeys(filter(self.mentions, THOUGHT_KEYS), thought) or {"reasoning_content": thought}
-        if isinstance(message["content"], dict) and not self._writes_results:
+        if is_json_result(message) and not self._writes_results[type(message["content"])]:
             message["content"] = _as_json(message["content"])
         if "tool_calls" in message:
             message["tool_calls"] = list(map(self._respelled_call, message["tool_calls"]))
+            if message["content"] == "" and self._needs_null_beside_calls:
+                message["content"] = None
         return message
 
     def _respelled_call(self, call: Any) -> Any:
@@ -138,21 +151,33 @@ class ChatTemplate:
         return {"type": "function", **outer, "function": function}
 
     @cached_property
-    def _needs_arguments_as_text(self) -> bool:
-        return not self._writes_object(_OBJECT, "") and self._writes_object(_as_json(_OBJECT), "")
+    def _needs_null_beside_calls(self) -> bool:
+        return not self._writes_call("") and self._writes_call(None)
 
     @cached_property
-    def _writes_results(self) -> bool:
-        return self._writes_object("{}" if self._needs_arguments_as_text else {}, _OBJECT)
+    def _needs_arguments_as_text(self) -> bool:
+        content = None if self._needs_null_beside_calls else ""
+        return not self._writes_object(content, _OBJECT) and self._writes_object(content, _as_json(_OBJECT))
 
-    def _writes_object(self, arguments: Any, result: Any) -> bool:
+    @cached_property
+    def _writes_results(self) -> dict[type, bool]:
+        content, arguments = (
+            None if self._needs_null_beside_calls else "",
+            "{}" if self._needs_arguments_as_text else {},
+        )
+        return {type(result): self._writes_object(content, arguments, result) for result in (_OBJECT, [_OBJECT])}
+
+    def _writes_call(self, content: str | None) -> bool:
+        return self._writes_object(content, _OBJECT) or self._writes_object(content, _as_json(_OBJECT))
+
+    def _writes_object(self, content: str | None, arguments: Any, result: Any = "") -> bool:
         """Whether a trial object comes out of a call and its result, and not as Python would print it."""
         function = {"name": "f", "arguments": arguments}
         call = {"id": _CALL_ID, "type": "function", "function": function, **function}
-        messages: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        messages: list[Message] = [_QUESTION, {"role": "assistant", "content": content, "tool_calls": [call]}]
         messages.append({"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": result})
         text = self._render_if_possible(messages, {"tools": []}) or ""
-        return "key" in text and str(_OBJECT) not in text
+        return "trial_key" in text and str(_OBJECT) not in text
 
     def _render_if_possible(
         self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool = False

@@ -15,7 +15,17 @@ ANSWER_ROLES = ("assistant", "model")
 RESULT_ROLES = ("tool", "ipython")
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 # The keys that a line of a file may have beside its messages.
-CHAT_KEYS = ("system", "tools", "functions", "documents", "chat_template_kwargs", "enable_thinking")
+_SYSTEM_KEYS = ("system", "system_prompt")
+CHAT_KEYS = (
+    *_SYSTEM_KEYS,
+    "tools",
+    "functions",
+    "documents",
+    "chat_template_kwargs",
+    "enable_thinking",
+    "reasoning_effort",
+)
+SHAREGPT_KEYS = ("conversations", "conversation")  # in place of "messages"
 _UNFOLLOWED_KEYS = ("chat_template", "continue_final_message")
 _OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", *_UNFOLLOWED_KEYS)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
@@ -47,8 +57,11 @@ def read_chat(
         with blaming(f"messages[{number}]"):
             read.append(_read_message(without_nulls(message) if padded else message, pictures=pictures))
     variables = read_template_kwargs(kwargs)
-    for name, value in (("tools", tools), ("documents", documents)):
-        variables[name] = without_nulls(from_json_text(name, value), keep=_NULL_IS_A_VALUE) or None
+    tools = from_json_text("tools", tools)
+    meant = without_nulls(tools, keep=_NULL_IS_A_VALUE)
+    variables["tools"] = (tools if meant == tools and not padded else without_nulls(tools)) or None
+    is_listed = isinstance(documents, str) and documents.lstrip().startswith("[")
+    variables["documents"] = without_nulls(from_json_text("documents", documents) if is_listed else documents) or None
     return Chat(read, variables)
 
 
@@ -65,8 +78,11 @@ def chat_arguments(messages: Any, record: Mapping[str, Any]) -> tuple[Any, dict[
     kwargs = read_template_kwargs(record.get("chat_template_kwargs"))
     if (thinking := record.get("enable_thinking")) not in (None, ""):
         kwargs["enable_thinking"] = from_json_text("enable_thinking", str(thinking).lower())
-    if (system := record.get("system")) and isinstance(messages, list):
-        messages = _with_system(messages, system)
+    if effort := record.get("reasoning_effort"):
+        kwargs["reasoning_effort"] = effort
+    for key in _SYSTEM_KEYS:
+        if record.get(key) and isinstance(messages, list):
+            messages = _with_system(messages, record[key])
     return messages, {"tools": tools, "documents": record.get("documents"), "chat_template_kwargs": kwargs}
 
 
@@ -87,7 +103,8 @@ def from_json_text(name: str, value: Any) -> Any:
     try:
         return parse_json(value) if value.strip() else None
     except ValueError as error:
-        raise JaxLLMError(f'"{name}" is text, and not valid JSON ({error}): {brief(value)}.') from None
+        advice = "To put a list in a cell, write it with json.dumps; or use JSONL or Parquet"
+        raise JaxLLMError(f'"{name}" is text, and not valid JSON ({error}): {brief(value)}. {advice}.') from None
 
 
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
@@ -142,7 +159,9 @@ def _read_message(given: Any, *, pictures: bool) -> Message:
     thoughts = [message.pop(key) for key in THOUGHT_KEYS if key in message]
     if thought := next(filter(None, thoughts), None):
         message["reasoning_content"] = thought
-    content = message.get("content", message.pop("refusal", "" if calls else None))
+    if message.get("images"):
+        raise JaxLLMError('"images" is not read. Give each picture as a part of the content.')
+    content = message.pop("refusal", None) or message.get("content", "" if calls else None)
     message["content"] = _read_content(content, is_result=message["role"] in RESULT_ROLES, pictures=pictures)
     return message
 
@@ -160,11 +179,19 @@ def _read_call(given: Any) -> Any:
         return given
     call = {key: value for key, value in given.items() if value is not None}
     function = call["function"] if isinstance(call.get("function"), dict) else call
+    if "name" not in function:
+        raise JaxLLMError(f"a tool call must have a function with a name and arguments, not {brief(given)}.")
     arguments = function.get("arguments")
     if isinstance(arguments, str) and arguments.lstrip()[:1] in ("{", ""):
         arguments = from_json_text("arguments", arguments)
     function["arguments"] = {} if arguments is None else arguments
     return call
+
+
+def is_json_result(message: Message) -> bool:
+    """Whether the content is a tool's object or list, and not text or parts with pictures."""
+    content = message["content"]
+    return isinstance(content, dict) or (isinstance(content, list) and not any(x in _PICTURE_PARTS for x in content))
 
 
 def _read_content(content: Any, *, is_result: bool, pictures: bool) -> Any:
@@ -176,7 +203,7 @@ def _read_content(content: Any, *, is_result: bool, pictures: bool) -> Any:
         if all(_is_text_part(part) or (pictures and part in _PICTURE_PARTS) for part in parts):
             return _joined(parts)
     if is_result and content is not None:
-        return content if isinstance(content, dict) else json.dumps(content, ensure_ascii=False)
+        return content if isinstance(content, dict | list) else json.dumps(content, ensure_ascii=False)
     raise JaxLLMError(f"its content must be text, or a list of text parts, not {brief(content)}.")
 
 

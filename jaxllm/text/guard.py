@@ -32,8 +32,12 @@ class Guard:
         if isinstance(value, str):
             return self.pattern.sub(self._marked, value)
         if isinstance(value, Mapping):
-            return {self.hidden(key): self.hidden(item) for key, item in value.items()}
+            return {self.hidden_name(key): self.hidden(item) for key, item in value.items()}
         return [self.hidden(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def hidden_name(self, name: str) -> str:
+        """A template goes by keys and roles, so a plain word among them stays as it is."""
+        return name if name.isidentifier() else self.hidden(name)
 
     def hidden_except(self, text: str, shown: Collection[str]) -> str:
         """The template may cut out what lies between two `shown` markers, so no half of a token may wait before one."""

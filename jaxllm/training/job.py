@@ -28,7 +28,7 @@ from jaxllm.text.template_files import TEMPLATE_FILE
 from jaxllm.text.tokenizer import Tokenizer, read_tokenizer
 from jaxllm.training.continuing import with_start_values
 from jaxllm.training.data.dataset import Dataset, read_dataset, read_old_dataset
-from jaxllm.training.data.layouts import Reader, Rules
+from jaxllm.training.data.reader import Reader, Rules
 from jaxllm.training.data.samples import Sample, first_samples
 from jaxllm.training.data.tokenizing import TRAINED
 from jaxllm.training.losses import Teacher
@@ -224,5 +224,6 @@ def _reader(recipe: Recipe, origin: Origin, tokenizer: Tokenizer | None, length:
         chat_template_kwargs=recipe.chat_template_kwargs,
         date=day if tokenizer and tokenizer.reads_clock else None,
         encoding=recipe.encoding,
+        pad_id=pad_id if type(pad_id := config.get("pad_token_id")) is int else None,
     )
     return Reader(tokenizer, rules)

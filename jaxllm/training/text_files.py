@@ -14,6 +14,7 @@ from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.files import read_json, read_text
 from jaxllm.inference.options import generation_defaults
 from jaxllm.text.added_tokens import AddedToken, with_added_tokens
+from jaxllm.text.chat_template import THOUGHT_WORD
 from jaxllm.text.template_files import TEMPLATE_FILE
 from jaxllm.text.tokenizer import Tokenizer, read_tokenizer, read_tokenizer_config
 
@@ -38,9 +39,9 @@ def set_template(folder: Path, location: str) -> Tokenizer:
 
 
 def add_tokens(folder: Path, tokenizer: Tokenizer, texts: list[str]) -> Tokenizer:
-    """Each new one gets the next id. One that the chat template writes is special, so that no message can forge it."""
+    """Each new one gets the next id. A marker of the chat template's turns is special, so no message can forge it."""
     template = tokenizer.template(has_tools=False) if tokenizer.chat_template else None
-    written = template.source + template.plain_turns if template else ""
+    turns = template.plain_turns if template else ""
     tokens, next_id = dict(tokenizer.codec.added), tokenizer.vocab_size
     for text in dict.fromkeys(texts):
         if not text.strip() or not tokenizer.encode(text, add_special_tokens=False):
@@ -52,7 +53,8 @@ def add_tokens(folder: Path, tokenizer: Tokenizer, texts: list[str]) -> Tokenize
             id_, next_id = next_id, next_id + 1
         elif tokenizer.token_bytes(id_) != text.encode():
             raise JaxLLMError(f"add_token is {text!r}, which is how the tokenizer spells its id {id_}. Choose another.")
-        tokens[id_] = tokens.get(id_, AddedToken(content=text)).model_copy(update={"special": text in written})
+        is_marker = text in turns and not text.replace("_", "").isalnum() and not THOUGHT_WORD.search(text)
+        tokens[id_] = tokens.get(id_, AddedToken(content=text)).model_copy(update={"special": is_marker})
     # Once the config has this list, transformers reads neither special_tokens_map.json nor added_tokens.json.
     listed = {str(id_): token.model_dump() for id_, token in sorted(tokens.items())}
     _write_json(folder / _TOKENIZER_CONFIG, read_tokenizer_config(folder) | {"added_tokens_decoder": listed})

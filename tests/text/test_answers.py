@@ -8,7 +8,7 @@ import pytest
 
 from jaxllm import JaxLLMError, load_tokenizer
 from jaxllm.text import answers
-from jaxllm.training.data.layouts import Reader, Rules
+from jaxllm.training.data.reader import Reader, Rules
 from tests.support.chats import GENERATION, TEMPLATES, assistant, call, result, user, write_chat_tokenizer
 from tests.support.models import refused
 from tests.support.tokenizers import KINDS, random_text
@@ -108,6 +108,31 @@ def test_a_template_that_drops_part_of_a_message_is_named(tmp_path, turn, messag
         reader.read({"messages": chat})
     with pytest.warns(UserWarning, match="has no place for the"):
         reader.tokenizer.encode_chat(chat)
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("<think>\n", "</think>"), ("<|channel>thought\n", "<channel|>")])
+def test_an_answer_is_never_trained_inside_a_thought_that_the_prompt_opens(tmp_path, opening, closing):
+    reader = reader_for(tmp_path, TEMPLATES["stable"] + "{{ " + repr(opening) + " if add_generation_prompt }}")
+    assert said(reader, LOOP[-2:]) == [f"{closing}No.<turn|>"]
+    assert said(reader, [user("a"), assistant(f"{opening}Hm.{closing}b")]) == [f"Hm.{closing}b<turn|>"]
+
+
+def test_a_thought_after_a_prompt_that_closes_one_is_refused(tmp_path):
+    reader = reader_for(tmp_path, TEMPLATES["qwen"] + "{{ '<|thought><thought|>' if add_generation_prompt }}")
+    with refused("enable_thinking"):
+        reader.read({"messages": [user("a"), assistant("b", reasoning="Hm.")]})
+
+
+def test_an_answer_that_holds_its_stop_text_is_reported(tmp_path):
+    (note,) = reader_for(tmp_path, "marker").read({"messages": [user("a"), assistant("b\n### End of it")]}).notes
+    assert "cut short" in note
+
+
+def test_a_template_may_need_null_beside_calls_or_write_its_own_system_text(tmp_path):
+    fixed, turn = "Answer as well as you can.", "m.tool_calls[0].function | tojson if m.content is none else m.content"
+    body = "{{ '" + fixed + "' if m.role == 'system' else (" + turn + ") }}<turn|>"
+    reader = reader_for(tmp_path, "{% for m in messages %}" + body + "{% endfor %}")
+    assert "札幌" in said(reader, [{"role": "system", "content": fixed}, *LOOP[:2]])[0]
 
 
 def test_a_template_without_a_generation_prompt_is_reported(tmp_path):

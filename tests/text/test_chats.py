@@ -58,6 +58,7 @@ def test_objects_reach_any_template_as_json_that_is_encoded_once(tmp_path, writt
             tokenizer_for(tmp_path / str(len(arguments)), template), [call(arguments), result({"sky": True})]
         )
         assert text == 'weather{"city": "札幌"}{"sky": true}'
+    assert rendered(tokenizer_for(tmp_path / "list", template), [result([1, True])]) == "[1, true]"
 
 
 def test_a_template_gets_what_transformers_gives_it(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from jaxllm import load_tokenizer
 from jaxllm.text import cuts
-from jaxllm.training.data.layouts import Reader, Rules
+from jaxllm.training.data.reader import Reader, Rules
 from tests.support.tokenizers import KINDS, random_text, write_kind
 
 

@@ -8,7 +8,7 @@ import pytest
 import jaxllm
 from tests.support import checkpoints
 from tests.support.chats import TEMPLATES, assistant, user
-from tests.support.jobs import job_for, write_jsonl
+from tests.support.jobs import examples, job_for, write_jsonl
 from tests.support.models import assert_close, load, refused
 
 CHAT = {"messages": [user("a"), assistant("野家")]}
@@ -89,6 +89,12 @@ def test_a_new_row_is_the_mean_of_those_that_spelled_its_text(tmp_path, vocab_si
         rows = weights.read_tensor(name, (slice(0, 279), slice(0, 32)))
         assert np.array_equal(rows[:277], before[name][:277])
         assert_close(rows[278], rows[[264, 265]].mean(axis=0), 1e-7)
+
+
+def test_a_word_that_the_template_holds_is_still_a_token_in_messages(base, tmp_path):
+    options = {"add_token": ["user", "content", "<|call>"], "chat_template": template_file(tmp_path, "stable")}
+    job = job_for(base, tmp_path, {"messages": [user("a"), assistant("usercontent<|call>")]}, **options)
+    assert examples(job.data.rows)[0][1][:3] == [277, 278, 279]
 
 
 def test_the_stops_of_a_run_keep_the_settings_of_its_source(folder, tmp_path):

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxllm.training.data import records
+from jaxllm.training.data.folders import find_files
 from tests.support.chats import TEMPLATES, TOOLS, assistant, call, result, user
 from tests.support.checkpoints import edit_json
 from tests.support.jobs import examples, job_for, job_on, targets, write_jsonl
@@ -59,8 +60,8 @@ FILES = {
     "a.parquet": lambda rows: as_table(rows, pq.write_table),
     "a.arrow": lambda rows: as_table(rows, write_stream),
     "a.csv.gz": lambda rows: gzip.compress(as_csv(rows).encode()),
-    "excel.csv": lambda rows: f"sep=;\r\n{as_csv(rows, ';').capitalize()[:1]}{as_csv(rows, ';')[1:]};;\r\n".encode(
-        "utf-8-sig"
+    "excel.csv": lambda rows: (
+        f"sep=;\r\n{as_csv(rows, ';').capitalize()[:1]}{as_csv(rows, ';')[1:]};;\r\n  \r\n".encode("utf-8-sig")
     ),
     "excel.tsv": lambda rows: as_csv(rows, "\t").encode("utf-16"),
 }
@@ -96,6 +97,46 @@ def test_tool_calls_are_the_same_from_a_table(folder, tmp_path):
     assert '{"days": 2}' in targets(table)[1]
 
 
+def test_a_table_may_hold_uneven_objects_as_json(plamo, tmp_path):
+    chat = [user("a"), assistant("b", weight=0), user("c"), assistant("d")]
+    cells = pa.array([json.dumps(message) for message in chat], pa.json_())
+    table = pa.table({"messages": pa.ListArray.from_arrays([0, 4], cells)})
+    pq.write_table(table, tmp_path / "a.parquet")
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    for name in ("a.parquet", "a.arrow"):
+        assert targets(job_on(plamo, tmp_path / name)) == ["d<|plamo:bos|>"]
+
+
+def test_tokenized_rows_lose_the_configs_padding_and_give_their_stops(folder, tmp_path):
+    edit_json(folder / "config.json", pad_token_id=0)
+    job = job_for(
+        folder, tmp_path, {"input_ids": [1, 262, 263, 4, 271, 0, 0], "completion_mask": [0, 0, 1, 1, 1, 1, 1]}
+    )
+    assert (targets(job), job.data.stops) == (["b<|plamo:tag|>\n"], [4])
+
+
+@pytest.mark.parametrize(
+    ("data", "others"),
+    [
+        ("a.txt b.md tests/c.py the-test.txt", "README_ja.md LICENSE_DATA"),
+        ("train.jsonl notice.jsonl a.txt", "README_JA.txt CHANGELOG requirements.txt run.sh test.jsonl.gz"),
+        ("data.jsonl", "validation.jsonl test.jsonl"),
+        ("wiki.train.txt", "wiki.valid.txt wiki.test.txt"),
+        ("trainset.csv", "testset.csv"),
+        ("train/test_cases.jsonl", "test/data-00000-of-00001.arrow train/state.json"),
+        ("train_sft-00000-of-00001-a3e.parquet", "test_sft-00000-of-00001-f7d.parquet tokens/a/b.jsonl"),
+        ("test.jsonl", ""),
+    ],
+)
+def test_the_data_in_a_folder(tmp_path, data, others):
+    for name in f"{data} {others}".split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    files, _ = find_files([str(tmp_path)], tmp_path / "tokens")
+    assert {str(path.relative_to(tmp_path)) for path in files} == {*data.split()}
+
+
 def test_text_from_japanese_windows_needs_its_encoding(plamo, tmp_path):
     (tmp_path / "a.csv").write_bytes("id,本文\r\n1,野家\r\n".encode("cp932"))
     with refused("a.csv, line 1: not UTF-8.*--encoding cp932"):
@@ -126,7 +167,11 @@ def test_a_downloaded_dataset_gives_its_training_split_alone(plamo, tmp_path):
     ("record", "expected"),
     [
         ({"text": "野家", "id": 7, "image": "a.png"}, ["野家<|plamo:bos|>"]),
-        ({"prompt": "a", "completion": "b"}, ["b<|plamo:bos|>"]),
+        ({"text": "a b", "output": "b", "weight": 72.5, "conversation": "id-7"}, ["a b<|plamo:bos|>"]),
+        ({"prompt": "a", "completion": "b", "instruction": "a"}, ["b<|plamo:bos|>"]),
+        ({"prompt": "a", "response": "d", "history": [["b", "c"]]}, ["d<|plamo:bos|>"]),
+        ({"instruction": "a", "input": float("nan"), "output": 12}, ["12<|plamo:bos|>"]),
+        ({"messages": [user("a"), assistant("", refusal="b")], "rejected": "c", "documents": "7"}, ["b<|plamo:bos|>"]),
         ({"prompt": [user("a"), assistant("b"), user("c")], "completion": [assistant("d")]}, ["d<|plamo:bos|>"]),
         ({"instruction": "a", "output": "d", "history": [["b", "c"]], "text": "e"}, ["c<|plamo:tag|>d<|plamo:bos|>"]),
         ({"input_ids": [9, 262, 263], "labels": [9, -100, 263]}, ["b"]),
@@ -189,7 +234,14 @@ def test_long_examples_are_counted_and_text_loses_no_target(plamo, tmp_path):
         (b'{"prompt": "a", "completion": "b", "system": "c"}', "no effect"),
         (b'{"prompt": "a", "completion": "b", "completion_mask": [1]}', "no effect"),
         (b'{"instruction": "a", "output": "b", "images": ["c"]}', '"images" would change'),
-        (b'{"text": "a", "weight": 2}', '"weight" would change'),
+        (b'{"prompt": "a", "completion": "b", "weight": 2}', '"weight" would change'),
+        (b'{"prompt": "a", "completion": "b", "label": 0}', '"label" would change'),
+        (b'{"prompt": "a", "completion": "b", "input": "c"}', "no effect"),
+        (b'{"text": "a", "output": "b"}', 'rename "text" to "instruction"'),
+        (b'{"messages": [{"role": "user", "content": "a"}], "chosen": "b"}', '"chosen" would change'),
+        (b'{"messages": [{"role": "user", "content": "a", "images": ["b"]}]}', '"images" is not read'),
+        (b'{"messages": [{"role": "assistant", "tool_calls": [{"custom": {}}]}]}', "function with a name"),
+        (b"""{"prompt": "[{'role': 'user'}]", "completion": "[{'role': 'assistant'}]"}""", "json.dumps"),
         ('{"text": "野家"}'.encode("shift_jis"), "Shift_JIS"),
     ],
 )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.files import JSONL_SUFFIXES, parse_json_object, read_lines
 from jaxllm.inference.options import SamplingOptions
-from jaxllm.text.chats import CHAT_KEYS, chat_arguments
+from jaxllm.text.chats import CHAT_KEYS, SHAREGPT_KEYS, chat_arguments
 
 if TYPE_CHECKING:
     from jaxllm.inference.intake import Intake
@@ -67,7 +67,7 @@ def encode_prompts(
 
 def _as_given(record: Record, *, chat: bool, token_ids: bool) -> Any:
     """Text, ids or messages."""
-    prompt = record.get("prompt") or record["messages"]
+    prompt = record.get("prompt") or _messages(record)
     if not isinstance(prompt, str):
         return prompt
     if not token_ids:
@@ -82,6 +82,12 @@ def _is_ids(prompt: Any) -> bool:
     return isinstance(prompt, list) and all(type(item) is int for item in prompt)
 
 
+def _messages(record: Record) -> Any:
+    """Beside a prompt, ShareGPT's keys are notes."""
+    keys = ("messages",) if record.get("prompt") else ("messages", *SHAREGPT_KEYS)
+    return next((record[key] for key in keys if record.get(key) is not None), None)
+
+
 def _is_chat(prompt: Any) -> bool:
     """TRL's files keep a chat under "prompt"."""
     return isinstance(prompt, list) and all(isinstance(item, dict) for item in prompt)
@@ -90,7 +96,7 @@ def _is_chat(prompt: Any) -> bool:
 def _from_json(line: str, where: str) -> Record:
     with blaming(where):
         record = parse_json_object(f'{{"prompt": {line}}}' if line.lstrip().startswith('"') else line)
-        prompt, messages = record.get("prompt"), record.get("messages")
+        prompt, messages = record.get("prompt"), _messages(record)
         usable = messages is None and (isinstance(prompt, str) or _is_ids(prompt) or _is_chat(prompt))
         if not (prompt or messages) or not (usable or (prompt is None and isinstance(messages, list))):
             found = ", ".join(map(json.dumps, record)) or "no key"

@@ -14,8 +14,10 @@ from jaxllm.training.data.examples import Example, Reading
 
 _ROLES = (*ANSWER_ROLES, "system", "developer", "user", *RESULT_ROLES)
 # The keys with which other trainers say whether a message is trained, and the value that means it is.
-_SWITCHES = {"weight": 1, "train": 1, "training": 1, "loss": 1, "step_loss_mask": 1, "masked": 0}
+_SWITCHES = dict.fromkeys(("train", "training", "trainable", "loss"), 1) | {"masked": 0, "mask": 0}
+_WEIGHTS = dict.fromkeys(("weight", "loss_weight", "loss_mask", "step_loss_mask"), 1)  # often 1 on every message
 _UNFOLLOWED = ("train_detail", "training_detail", "loss_scale", "tool_responses")
+_HOLDS_ITS_STOP = "have an answer that holds the text which ends answers, so such a reply will be cut short"
 _SEVERAL = "became several, so that each answer follows the very ids that `chat` would send"
 
 
@@ -37,7 +39,7 @@ def chat_examples(
             f"{chat.messages[number]['role']}. Remove that, or give a --chat-template that has a place for it."
         )
     answers = Answers(template, chat, numbers, tokenizer.whole_tokens)
-    encoder = _Encoder(tokenizer, end_id, reading.stops)
+    encoder = _Encoder(tokenizer, end_id, reading)
     for example, number in (pair for passage in answers.passages() for pair in encoder.examples(passage)):
         turn = max((at for at in range(number) if chat.messages[at]["role"] == "user"), default=0)
         reading.examples.append(example._replace(turn=turn))
@@ -59,25 +61,27 @@ def _is_trained(number: int, message: Message) -> bool:
                 f'"{key}" in messages[{number}] would change the targets, and is not supported. {advice}.'
             )
     is_answer = message["role"] in ANSWER_ROLES
-    switches = {key: message[key] for key in _SWITCHES if key in message}
-    for key, value in switches.items():
-        if value not in (0, 1):
-            raise JaxLLMError(f'"{key}" in messages[{number}] must be 0 or 1, not {value!r:.40}.')
-        # Datasets often give every message a weight of 1.
-        if not is_answer and value == _SWITCHES[key] and key not in ("weight", "step_loss_mask"):
+    is_on = {key: message[key] == on for key, on in (_SWITCHES | _WEIGHTS).items() if key in message}
+    for key in is_on:
+        if message[key] not in (0, 1):
+            raise JaxLLMError(f'"{key}" in messages[{number}] must be 0 or 1, not {message[key]!r:.40}.')
+        if is_on[key] and key in _SWITCHES and not is_answer:
             raise JaxLLMError(f'"{key}" asks to train messages[{number}], but only an assistant\'s can be. Remove it.')
-    return is_answer and all(value == _SWITCHES[key] for key, value in switches.items())
+    return is_answer and all(is_on.values())
 
 
 class _Encoder:
-    def __init__(self, tokenizer: Tokenizer, end_id: int | None, stops: set[int | str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, end_id: int | None, reading: Reading) -> None:
         self._tokenizer = tokenizer
         self._end_id = end_id
-        self._stops = stops
+        self._stops = reading.stops
+        self._notes = reading.notes
 
     def examples(self, passage: Passage) -> Iterator[tuple[Example, int]]:
         """Each comes with the number of its last answer. If a token spans the edge of any answer, each is apart."""
         text, answers = passage
+        if any(x.ending.text and text.count(x.ending.text, x.start, x.end) > 1 for x in answers):
+            self._notes.add(_HOLDS_ITS_STOP)
         last = answers[-1]
         text = text if last.ending.token else text[: last.end]
         ids = self._tokenizer.encode_rendered(text)

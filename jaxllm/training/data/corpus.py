@@ -22,7 +22,7 @@ from jaxllm.checkpoints.side_files import READ_FOR_TEXT, side_files
 from jaxllm.files import scratch_folder
 from jaxllm.training.data.cache import Summary, cached, mapped
 from jaxllm.training.data.examples import NOTHING_TO_TRAIN
-from jaxllm.training.data.layouts import Reader
+from jaxllm.training.data.reader import Reader
 from jaxllm.training.data.tokenizing import TRAINED, Place, Tokenized, spelled, tokenized
 
 SHARD_TOKENS = 2**28

@@ -11,8 +11,8 @@ from jaxllm.training.data.cache import cache_root
 from jaxllm.training.data.corpus import Corpus
 from jaxllm.training.data.first_release import old_data
 from jaxllm.training.data.folders import find_files
-from jaxllm.training.data.layouts import Reader
 from jaxllm.training.data.packing import Rows, arranged
+from jaxllm.training.data.reader import Reader
 from jaxllm.training.recipe import Recipe
 
 
@@ -29,7 +29,7 @@ def read_dataset(recipe: Recipe, reader: Reader, tokenizer_folder: Path, length:
     root = cache_root(recipe.token_cache)
 
     def read(locations: list[str], share: float, *, for_validation: bool) -> Dataset:
-        files, report = find_files(locations, for_validation=for_validation)
+        files, report = find_files(locations, Path(root.resolve()), for_validation=for_validation)
         corpus = Corpus.of(files, reader, tokenizer_folder, root)
         rows, held, long_ones = arranged(corpus, length, share, recipe.seed, pack=recipe.pack)
         report += [*long_ones, *corpus.notes()]

@@ -19,8 +19,8 @@ from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.training.data.corpus import Tokens
 from jaxllm.training.data.examples import Example, Reading
 from jaxllm.training.data.folders import all_files
-from jaxllm.training.data.layouts import Reader
 from jaxllm.training.data.packing import SPAN, Rows, in_rows
+from jaxllm.training.data.reader import Reader
 from jaxllm.training.data.tokenizing import TRAINED, flagged
 
 _CORRECTED = "have other targets from now on, since their mask was corrected"

@@ -16,11 +16,10 @@ from typing import IO, Any, NamedTuple
 
 from etils.epath import Path
 
-from checkpoints_convert.parsing import TOO_DEEP, reworded, within_limits
+from checkpoints_convert.parsing import TOO_DEEP, parse_json, reworded, within_limits
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.errors import JaxLLMError, brief, optional_import
 from jaxllm.files import JSONL_SUFFIXES
-from jaxllm.text.chats import without_nulls
 
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _TABLES = (".parquet", ".arrow")
@@ -204,9 +203,9 @@ def _spreadsheet_rows(path: Path, lines: Iterator[str]) -> Iterator[Record]:
             raise csv.Error(f"two columns are named {brief(twice[0])}")
         start = skipped + rows.line_num + 1
         for cells in rows:
-            if any(cells[len(names) :]) or (any(cells) and any(names[len(cells) :])):
-                raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}: {brief(names)}")
             if any(cell.strip() for cell in cells):
+                if any(cells[len(names) :]) or any(names[len(cells) :]):
+                    raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}: {brief(names)}")
                 yield Record(f"line {start}", SpreadsheetRow(zip(names, cells, strict=False)))
             start = skipped + rows.line_num + 1
     except csv.Error as error:
@@ -223,17 +222,34 @@ def _table_rows(path: Path) -> Iterator[Record]:
     with _opened(path) as file:
         try:
             for batch in _table_batches(path, file):
+                columns = arrow.struct(batch.schema)
                 for row in batch.to_pylist(maps_as_pydicts="strict"):
+                    yield Record(f"row {number + 1}", _as_written(row, columns))
                     number += 1
-                    yield Record(f"row {number}", without_nulls(row))
-        except (arrow.ArrowException, KeyError) as error:
+        except (arrow.ArrowException, KeyError, ValueError) as error:
             raise JaxLLMError(
                 f"{path}, row {number + 1}: not a valid table ({error}). Was the file downloaded whole?"
             ) from None
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """A table pads each object with null for the keys of the others, or else holds it as JSON in a string."""
+    if getattr(kind, "extension_name", None) == "arrow.json" and isinstance(value, str):
+        return parse_json(value)
+    if isinstance(value, dict) and hasattr(kind, "field") and not hasattr(kind, "item_type"):
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type") and value and isinstance(value[0], dict | list | str):
+        return [_as_written(item, kind.value_type) for item in value]
+    return value
 
 
 def _table_batches(path: Path, file: IO[bytes]) -> Iterator[Any]:
     if kind_of(path) == ".parquet":
         table = optional_import("pyarrow.parquet", "train").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         return table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-    return optional_import("pyarrow.ipc", "train").open_stream(file)
+    ipc, is_stream = optional_import("pyarrow.ipc", "train"), file.read(6) != b"ARROW1"
+    file.seek(0)
+    if is_stream:
+        return ipc.open_stream(file)
+    table = ipc.open_file(file)
+    return map(table.get_batch, range(table.num_record_batches))

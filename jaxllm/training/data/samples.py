@@ -9,7 +9,7 @@ from etils.epath import Path
 
 from jaxllm.text.cuts import Block
 from jaxllm.training.data.examples import Example
-from jaxllm.training.data.layouts import Reader
+from jaxllm.training.data.reader import Reader
 from jaxllm.training.data.tokenizing import read_items, spelled
 
 

@@ -17,7 +17,9 @@ PACKING_KEYS = ("seq_lengths", "position_ids", "segment_ids")
 _IGNORED = -100  # in `labels`, as transformers has it
 
 
-def token_examples(record: Mapping[str, Any], tokenizer: Tokenizer | None) -> Reading:
+def token_examples(
+    record: Mapping[str, Any], tokenizer: Tokenizer | None, pad_id: int | None, end_id: int | None
+) -> Reading:
     ids = integer_array(from_json_text("input_ids", record["input_ids"]), '"input_ids"', ("time",))
     trained, reading = np.ones(len(ids), bool), Reading()
     if "labels" in record:
@@ -30,15 +32,14 @@ def token_examples(record: Mapping[str, Any], tokenizer: Tokenizer | None) -> Re
         if np.count_nonzero(np.diff(is_real, prepend=False, append=False)) > 2:
             raise JaxLLMError('"attention_mask" may have 0 only for padding at the ends.')
     else:
-        is_real = _without_padding(ids, tokenizer)
+        is_real = _without_padding(ids, tokenizer, pad_id, end_id)
         if (trained & ~is_real).any():
             reading.notes.add("lost the pad tokens at their ends")
     documents = _document_numbers(record, ids)
     for part in np.split(np.flatnonzero(is_real), np.flatnonzero(np.diff(documents[is_real])) + 1):
         reading.examples.append(Example(ids[part], trained[part]))
         if tokenizer and not trained[part][1:].all():
-            last_of_answers = trained[part] & ~np.append(trained[part][1:], False)
-            reading.stops |= tokenizer.special_ids.intersection(ids[part][last_of_answers].tolist())
+            reading.stops |= _closing_tokens(reading.examples[-1], tokenizer)
     return reading
 
 
@@ -53,12 +54,27 @@ def _flags(
     return values == on
 
 
-def _without_padding(ids: Int[np.ndarray, " time"], tokenizer: Tokenizer | None) -> Bool[np.ndarray, " time"]:
+def _closing_tokens(example: Example, tokenizer: Tokenizer) -> set[int]:
+    """The special tokens that end its runs of targets. A template often writes a newline after one."""
+    ids, trained, _ = example
+    found = set()
+    for at in np.flatnonzero(trained & ~np.append(trained[1:], False)).tolist():
+        while at > 0 and trained[at - 1] and tokenizer.token_bytes(max(int(ids[at]), 0)).isspace():
+            at -= 1
+        found.add(int(ids[at]))
+    return found & tokenizer.special_ids
+
+
+def _without_padding(
+    ids: Int[np.ndarray, " time"], tokenizer: Tokenizer | None, pad_id: int | None, end_id: int | None
+) -> Bool[np.ndarray, " time"]:
     """Where the pad token is also the BOS or the EOS, the one next to the text is kept."""
-    if not tokenizer or tokenizer.pad_id is None or not (real := np.flatnonzero(ids != tokenizer.pad_id)).size:
+    bos_id, eos_id = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
+    pad_id = tokenizer.pad_id if tokenizer and tokenizer.pad_id is not None else pad_id
+    if pad_id is None or not (real := np.flatnonzero(ids != pad_id)).size:
         return np.ones(len(ids), bool)
-    first = real[0] - (tokenizer.pad_id == tokenizer.bos_id)
-    last = real[-1] + (tokenizer.pad_id == tokenizer.eos_id)
+    first = real[0] - (pad_id == bos_id)
+    last = real[-1] + (pad_id in (eos_id, end_id))
     return (np.arange(len(ids)) >= first) & (np.arange(len(ids)) <= last)
 
 

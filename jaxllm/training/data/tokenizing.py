@@ -21,7 +21,7 @@ from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.text.cuts import Block
 from jaxllm.text.tokenizer import read_tokenizer
 from jaxllm.training.data.examples import NOTHING_TO_TRAIN, Example
-from jaxllm.training.data.layouts import Reader, Rules
+from jaxllm.training.data.reader import Reader, Rules
 from jaxllm.training.data.records import Record, holds_records, read_records, text_pieces
 
 TRAINED = np.uint32(2**31)  # the bit of a stored token that marks a target
