@@ -10,6 +10,7 @@ from checkpoints_convert.parsing import parse_json
 
 MARKER = "config.json"  # nothing loads without it, so it is written last
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_PICKLE = "adapter_model.bin"
 MARKERS = (MARKER, ADAPTER_CONFIG)  # a folder of an adapter has the second in its place
 MANIFEST_FILE = "jaxllm.json"
 TEMPLATES_FOLDER = "additional_chat_templates"

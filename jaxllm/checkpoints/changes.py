@@ -132,7 +132,7 @@ class MergedWeights(Weights):
 def _check_new_rows(name: str, change: Change, old_size: int, size: int) -> None:
     given = set(change.rows.ids.tolist()) if change.rows else set()
     first_new = old_size if change.whole is None else len(change.whole)
-    if size < old_size or not given.issuperset(range(first_new, size)):
+    if (size < old_size and change.whole is None) or not given.issuperset(range(first_new, size)):
         raise JaxLLMError(
             f"The adapter is for a vocabulary of {size} ids and its base has {old_size}, "
             f"but it does not hold the rows of {name} in which they differ."

@@ -16,6 +16,7 @@ from etils.epath import Path
 from checkpoints_convert.contents import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
+    ADAPTER_PICKLE,
     MANIFEST_FILE,
     MARKER,
     MODEL_FILE,
@@ -191,9 +192,9 @@ def _checked_target(job: _Job, source: Source | None, files: list[Path]) -> tupl
     for needed in _folders_read(source) if source else ():
         if f"{needed}/".startswith(f"{str(target).rstrip('/')}/"):
             raise JaxLLMError(f"Writing {target} would replace the source, {needed}. Choose another path.")
-    other = MARKER if job.kind == "adapter" else ADAPTER_FILE
-    if (target / other).exists():  # the two would be loaded together, or one would be lost
-        raise JaxLLMError(f"{target} holds {other}, and an adapter needs a folder of its own. Choose another path.")
+    for other in (MARKER,) if job.kind == "adapter" else (ADAPTER_FILE, ADAPTER_PICKLE):
+        if (target / other).exists():  # the two would be loaded together, or one would be lost
+            raise JaxLLMError(f"{target} holds {other}, and an adapter needs a folder of its own. Choose another path.")
     arriving = {path.name for path in files if MODEL_FILE.fullmatch(path.name)}
     check_target(target, arriving | ({SINGLE_FILE} if job.kind == "safetensors" else set()), overwrite=job.overwrite)
     return target, _sparing_namesakes(files, target)
@@ -202,7 +203,7 @@ def _checked_target(job: _Job, source: Source | None, files: list[Path]) -> tupl
 def _folders_read(source: Source) -> Iterator[object]:
     yield resolved(source.folder)
     if source.base:
-        yield source.base.name
+        yield from _folders_read(source.base)
     if source.manifest.base:
         yield source.manifest.base.source
 

@@ -1,5 +1,6 @@
 """Writing adapters in PEFT's format."""
 
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -13,7 +14,7 @@ from checkpoints_convert.mapping import Weights
 from checkpoints_convert.safetensors_io import write_single_file
 from jaxllm.checkpoints.changes import Change, Changes, Factors
 from jaxllm.checkpoints.peft_import import PEFT_PREFIX, TOKEN_ROWS_KEY
-from jaxllm.checkpoints.source import Source
+from jaxllm.checkpoints.source import Source, open_by_config, with_stored_head
 from jaxllm.errors import JaxLLMError
 
 
@@ -30,6 +31,12 @@ class PeftAdapter(Weights):
         embedding = changes.get(source.description.model_tensors["embedding"], Change())
         if has_more or is_apart or embedding.factors:
             raise JaxLLMError(f"{source.name} changes more than plain LoRA does, so it is only exported merged.")
+        if (size := source.description.spec.vocab_size) != base.description.spec.vocab_size:
+            warnings.warn(
+                f"The vocabulary has grown. In PyTorch, load this adapter with AutoPeftModelForCausalLM, or first call "
+                f"resize_token_embeddings({size}) on its base.",
+                stacklevel=1,
+            )
         self._arrays: dict[str, np.ndarray] = {}
         by_module = {}
         for name, change in changes.items():
@@ -43,8 +50,7 @@ class PeftAdapter(Weights):
         self.config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base.name,
-            "revision": base.revision if base.hub_id else None,
+            **_named_base(base),
             "inference_mode": True,
             **_ranks_and_targets(by_module, merged.tensors),
             **_token_indices(changes),
@@ -59,6 +65,25 @@ class PeftAdapter(Weights):
 def write_adapter(weights: Weights, folder: Path, advance: Callable[[int], object]) -> None:
     folder.mkdir()
     write_single_file(weights, weights.tensors, folder / ADAPTER_FILE, advance)
+
+
+def _named_base(base: Source) -> dict[str, Any]:
+    """PEFT cannot open a converted checkpoint, so its original is named, if that has the same weights."""
+    if base.manifest.weights != "safetensors":
+        try:
+            base = _original_of(base)
+        except JaxLLMError:
+            warnings.warn(f"The adapter names {base.name}, which PEFT cannot open. Export that for it.", stacklevel=1)
+    return {"base_model_name_or_path": base.name, "revision": base.revision if base.hub_id else None}
+
+
+def _original_of(converted: Source) -> Source:
+    if not (named := converted.manifest.original):
+        raise JaxLLMError("It names no original.")
+    original = open_by_config(named.source, named.revision, None, None, with_adapter=False)
+    if not original.hub_id and with_stored_head(original).fingerprint != converted.fingerprint:
+        raise JaxLLMError("Its original has changed.")
+    return original
 
 
 def _fused(parts: tuple[Factors, ...], outputs: int) -> Factors:

@@ -6,7 +6,7 @@ from typing import Any
 
 from etils.epath import Path
 
-from checkpoints_convert.contents import ADAPTER_CONFIG, ADAPTER_FILE, MANIFEST_FILE, MARKER
+from checkpoints_convert.contents import ADAPTER_CONFIG, ADAPTER_FILE, ADAPTER_PICKLE, MANIFEST_FILE, MARKER
 from jaxllm.checkpoints.peft_config import read_peft_config
 from jaxllm.checkpoints.side_files import READ_FOR_GENERATING, TOKENIZER_FILES, copy_into, remove_templates, side_files
 from jaxllm.errors import JaxLLMError
@@ -27,8 +27,9 @@ def holds_peft_adapter(folder: Path, hub_id: str | None) -> bool:
     if (folder / ADAPTER_FILE).exists():
         return True
     lacking = f"{hub_id or folder} has an {ADAPTER_CONFIG}, but no {ADAPTER_FILE}"
-    if (folder / "adapter_model.bin").exists() or not (folder / MARKER).exists():
-        raise JaxLLMError(f"{lacking}. An adapter_model.bin is a pickle, which is never opened.")
+    if (folder / ADAPTER_PICKLE).exists() or not (folder / MARKER).exists():
+        alone = " To run the model without it, move the adapter's files away." * (folder / MARKER).exists()
+        raise JaxLLMError(f"{lacking}. An {ADAPTER_PICKLE} is a pickle, which is never opened.{alone}")
     if not (folder / MANIFEST_FILE).exists():  # the first release copied that config to what it wrote
         warnings.warn(f"{lacking}, so the model runs without an adapter.", stacklevel=2)
     return False
@@ -46,6 +47,9 @@ def merged_side_files(base: Path, adapter: Path, config: dict[str, Any]) -> Path
     """A folder of the base's side files, in which the adapter's own tokenizer and generation settings win."""
     folder = scratch_folder()
     copy_into(folder, side_files(base))
+    if side_files(adapter, ("tokenizer.json*",)):  # the base's lists of tokens would change that tokenizer
+        for path in side_files(folder, ("*_tokens*.json",)):
+            path.unlink()
     own_config = read_json(adapter / _TOKENIZER_CONFIG, optional=True)
     if own_config.get("chat_template") or side_files(adapter, ("chat_template.*",)):
         remove_templates(folder)

@@ -250,7 +250,7 @@ def open_source(
     *,
     with_adapter: bool = True,
 ) -> Source:
-    """Without `with_adapter`, a PEFT adapter beside the weights is left out."""
+    """Without `with_adapter`, a PEFT adapter beside the weights is left out, as it is for every base."""
     if isinstance(source, Source):  # the command line opens it ahead of `load`, and a hub is slow to answer
         return source
     return with_stored_head(open_by_config(source, revision, window, base, with_adapter=with_adapter))
@@ -279,7 +279,7 @@ def open_by_config(
         raise JaxLLMError(f"base is for adapters, and {source} holds none.")
     with as_refusals(f"read {source}"):
         step = step_folder(opened.folder, revision) if opened.manifest.weights == "run" else None
-    return replace(opened, step=step, base=None if base is None else open_source(base))
+    return replace(opened, step=step, base=None if base is None else open_source(base, with_adapter=False))
 
 
 def with_stored_head(source: Source) -> Source:
@@ -331,7 +331,7 @@ def open_config(
     folder, hub_id = find_folder(config, revision, READ_FOR_CONFIG, ())
     with as_refusals(f"read {config}"):
         if not (folder / MARKER).exists() and (folder / ADAPTER_CONFIG).exists():  # an adapter costs what its base does
-            with blaming(_NO_BASE.format(folder)):
+            with blaming(f"{config} holds adapters, and their base does not open"):
                 folder, hub_id = find_folder(*named_base(folder), READ_FOR_CONFIG, ())
     return _open(folder, hub_id, window).description
 
@@ -343,8 +343,7 @@ def _open_peft(folder: Path, hub_id: str | None, window: int | None, given_base:
     window = manifest.window if window is None else window
     with blaming(_NO_BASE.format(hub_id or folder)):
         if given_base is not None:
-            is_here = not isinstance(given_base, Source) and resolved(as_path(given_base)) == resolved(folder)
-            base = open_source(given_base, None, window, with_adapter=not is_here)
+            base = open_source(given_base, None, window, with_adapter=False)
         elif (folder / MARKER).exists() and any((folder / name).exists() for name in _WRITTEN_WITH_WEIGHTS[:-1]):
             base = with_stored_head(_open(folder, hub_id, window))
         else:

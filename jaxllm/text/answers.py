@@ -17,9 +17,7 @@ _FEW = 12  # answers. With more, rendering the chat again for each would take qu
 _SHORTEST_MARKER = 3  # visible characters; a shorter stop string would end ordinary sentences
 _UNFOUND = "The chat template lays this chat out by what its answers say, so they cannot be found."
 _OPENING = re.compile(r"<(\|?)(\w+)>\w*\s*$")
-_EMPTY_THOUGHT = (
-    "have an answer without a thought after a prompt that opens one, so closing that at once is trained too"
-)
+_EMPTY_THOUGHT = "have an answer without a thought after a prompt that opens one, which is trained to close at once"
 NO_PROMPT = "have a header that `chat` would not send, since the template ignores add_generation_prompt"
 LOST_THOUGHT = "have an earlier answer that is trained without its thought, which the template drops"
 
@@ -174,7 +172,7 @@ class Answers:
 
 
 def _unclosed_thought(prompt: str) -> str | None:
-    """If the prompt ends by opening a thought, with `<think>` or with `<|channel>thought`, the marker that closes it."""
+    """If the prompt ends by opening a thought, as `<think>` and `<|channel>thought` do, the marker to close it."""
     opening = _OPENING.search(prompt[-64:])
     if not opening or not THOUGHT_WORD.search(opening[2]):
         return None

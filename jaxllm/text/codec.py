@@ -24,6 +24,7 @@ _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 class Codec(Protocol):
     vocab_size: int
+    own_size: int  # without the tokens that other files add
     special_tokens: dict[str, int]
     whole_tokens: dict[str, int]  # the special ones, and those that were added to the vocabulary
     added: AddedTokens  # those that other files list, as far as they fit this one
@@ -51,6 +52,7 @@ class JsonCodec:
         self._path = path
         self._text = read_text(path)
         self._load()
+        self.own_size = self.vocab_size
         self.added = that_fit(added, self.token_id, self.vocab_size, path)
         known = {token: self.special_tokens if token.special else self.whole_tokens for token in self.added.values()}
         if lacking := {id_: token for id_, token in self.added.items() if token.content not in known[token]}:

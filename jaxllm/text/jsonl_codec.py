@@ -44,7 +44,8 @@ class JsonlCodec:
         if len(self._byte_ids) != 256:
             raise JaxLLMError(f"{path} has {len(self._byte_ids)} of the 256 BYTE pieces. Is it truncated?")
         self._added: dict[str, tuple[int, AddedToken]] = {}
-        self.added = that_fit(added, self.token_id, len(self._bytes), path)
+        self.own_size = len(self._bytes)
+        self.added = that_fit(added, self.token_id, self.own_size, path)
         for id_, token in self.added.items():
             self._add_token(id_, token)
         self.whole_tokens = self.special_tokens | {text: id_ for text, (id_, _) in self._added.items()}

@@ -48,6 +48,8 @@ class Continued:
                     factors[matrix, layer] = own
         if others := changes.keys() - placed:
             raise JaxLLMError(f"{source.name} changes {some_of(others)} as LoRA here cannot. {_TRAIN_MERGED}")
+        if description.spec.vocab_size < base.description.spec.vocab_size:
+            raise JaxLLMError(f"{source.name} has a smaller vocabulary than its base. {_TRAIN_MERGED}")
         frozen = base.with_changes(description, tables)
         lora = source.manifest.lora or _implied(factors, len(description.spec.layers), _changed_tokens(frozen, base))
         return cls(base, frozen, factors, lora)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from checkpoints_convert.contents import MANIFEST_FILE, checksum
 from jaxllm import api
 from jaxllm.checkpoints.manifest import read_manifest
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.checkpoints.source import Origin, open_config, open_source
+from jaxllm.checkpoints.source import Origin, Source, open_config, open_source
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import USABLE, Workload, device_memory
 from jaxllm.devices.hardware import GIB
@@ -29,7 +30,7 @@ from jaxllm.text.tokenizer import Tokenizer, read_tokenizer
 from jaxllm.training.continuing import with_start_values
 from jaxllm.training.data.dataset import Dataset, read_dataset, read_old_dataset
 from jaxllm.training.data.reader import Reader, Rules
-from jaxllm.training.data.samples import Sample, first_samples
+from jaxllm.training.data.samples import Sample, first_samples, stored_samples
 from jaxllm.training.data.tokenizing import TRAINED
 from jaxllm.training.losses import Teacher
 from jaxllm.training.masks import decay_mask, matrix_axes
@@ -90,6 +91,11 @@ class Job:
     def lora(self) -> Lora | None:
         return self.beginning.lora
 
+    @cached_property
+    def teacher(self) -> Source | None:
+        name = self.recipe.teacher
+        return open_source(name, with_adapter=self.data_version > 1) if name else None
+
     @property
     def report(self) -> list[str]:
         rows, held = self.data.rows, self.data.validation_rows
@@ -101,6 +107,8 @@ class Job:
         return [*self.data.report, sizes, *self.beginning.report]
 
     def samples(self) -> list[Sample]:
+        if self.data_version == 1:
+            return stored_samples(self.data.rows, SHOWN_EXAMPLES)
         return first_samples(self.data.files, self.reader, self.length, SHOWN_EXAMPLES)
 
     @property
@@ -119,8 +127,7 @@ class Job:
             own["chat_template"] = checksum(self.beginning.files / TEMPLATE_FILE)
         if self.recipe.init_from:
             own["init_from"] = self.beginning.continues
-        if self.recipe.teacher:
-            teacher = open_source(self.recipe.teacher)
+        if teacher := self.teacher:
             own["teacher"] = teacher.short_fingerprint(whole=False)
             own["teacher_weights"] = hosts.from_first(teacher.short_fingerprint)
         return own | {"model": model, "data": self.data.digest}
@@ -157,7 +164,7 @@ class Job:
         dtype = jnp.dtype(recipe.dtype or default_dtype(preferred_backend(meshes[0])))
         work, teacher = (
             replace(work, itemsize=dtype.itemsize),
-            open_config(recipe.teacher).spec if recipe.teacher else None,
+            self.teacher.description.spec if self.teacher else None,
         )
 
         def needed(mesh: Mesh) -> int:
@@ -183,22 +190,23 @@ class Job:
         if weights := self.beginning.weights:
             lm = api.load(weights, **own)  # type: ignore[arg-type]
         else:
-            grown = {"vocab_size": self.origin.description.spec.vocab_size} if recipe.add_token else None
+            size = self.origin.description.spec.vocab_size
+            grown = {"vocab_size": size} if size != open_config(str(recipe.model)).spec.vocab_size else None
             lm = api.random_model(str(recipe.model), seed=recipe.seed, overrides=grown, **own)
         state = replace(init_state(lm, optimizer, lora=self.lora, seed=recipe.seed), origin=self.origin)
         if weights and self.lora and (self.beginning.factors or self.lora.tokens):
             state = with_start_values(state, weights, self.beginning.factors)
-        if recipe.teacher:
-            model = api.load(recipe.teacher, dtype=dtype, **common).model
+        if self.teacher:
+            model = api.load(self.teacher, dtype=dtype, **common).model  # type: ignore[arg-type]
             teacher = Teacher(model, recipe.teacher_weight, recipe.teacher_temperature)
         return state, make_step(
             optimizer, dtype=dtype, accumulation=recipe.accumulation, remat=recipe.remat, teacher=teacher
         )
 
     def _check_teacher(self) -> None:
-        if not (name := self.recipe.teacher):
+        if not (source := self.teacher):
             return
-        source, vocab_size = open_source(name), self.origin.description.spec.vocab_size
+        name, vocab_size = self.recipe.teacher, self.origin.description.spec.vocab_size
         own, theirs, ids = self.tokenizer, source.tokenizer, (self.data.rows[0][0] & ~TRAINED).tolist()
         if source.description.spec.vocab_size != vocab_size or (own and theirs and not own.reads_like(theirs, ids)):
             raise JaxLLMError(f"The teacher, {name}, has another vocabulary than the model that is trained.")

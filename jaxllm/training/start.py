@@ -48,7 +48,7 @@ def settle_start(recipe: Recipe, *, is_of_first_release: bool) -> Start:
         return replace(_from_source(recipe, source), continues=source.name)
     assert recipe.model
     if _is_config(recipe.model):
-        return _from_scratch(recipe, recipe.model)
+        return _from_scratch(recipe, recipe.model, with_added=not is_of_first_release)
     if recipe.tokenizer:
         raise JaxLLMError(f"tokenizer is for a model trained from scratch, and {recipe.model} is a checkpoint.")
     source = open_source(recipe.model, recipe.revision, recipe.window, with_adapter=not is_of_first_release)
@@ -70,15 +70,18 @@ def _continued_source(recipe: Recipe) -> Source:
         return open_source(recipe.init_from, recipe.revision, recipe.window)
     folder, _ = find_folder(recipe.init_from, None, READ_FOR_CONFIG, ())
     with as_refusals(f"read {recipe.init_from}"):
-        holds_adapters = read_manifest(folder).lora or (folder / ADAPTER_CONFIG).exists()
+        manifest = read_manifest(folder)
+        holds_adapters = manifest.lora or (folder / ADAPTER_CONFIG).exists()
+    is_step = manifest.weights == "run" and str(recipe.revision).isdecimal()
+    step, revision = (recipe.revision, None) if is_step else (None, recipe.revision)
     if holds_adapters:
-        base = open_source(recipe.model, recipe.revision, recipe.window)
-        source = open_source(recipe.init_from, None, recipe.window, base)
+        base = open_source(recipe.model, revision, recipe.window or manifest.window, with_adapter=False)
+        source = open_source(recipe.init_from, step, recipe.window, base)
         if source.manifest.base and not base.is_base(source.manifest.base):
             raise JaxLLMError(f"{recipe.init_from} was trained on {source.manifest.base.source}, not {recipe.model}.")
         return source
-    source = open_source(recipe.init_from, None, recipe.window)
-    own, named = source.description.spec, open_config(recipe.model, recipe.revision).spec
+    source = open_source(recipe.init_from, step, recipe.window)
+    own, named = source.description.spec, open_config(recipe.model, revision).spec
     if (len(own.layers), own.dim) != (len(named.layers), named.dim):
         raise JaxLLMError(f"{recipe.init_from} is of another architecture than {recipe.model}. Give only init_from.")
     return source
@@ -111,16 +114,17 @@ def _from_source(recipe: Recipe, source: Source) -> Start:
     return Start(origin, tokenizer, weights, lora, continued.factors if continued else {}, report)
 
 
-def _from_scratch(recipe: Recipe, model: str) -> Start:
+def _from_scratch(recipe: Recipe, model: str, *, with_added: bool) -> Start:
+    """The vocabulary grows for added tokens, but must hold those of the tokenizer's own file."""
     if recipe.lora_rank:
         raise JaxLLMError(f"LoRA needs a checkpoint as its base, and {model} is a config.")
     description, files = open_config(model, recipe.revision, recipe.window), scratch_folder()
     folder = find_folder(recipe.tokenizer, None)[0] if recipe.tokenizer else byte_tokenizer_folder()
-    if not (given := read_tokenizer(folder)):
+    if not (given := read_tokenizer(folder, with_added=with_added)):
         raise JaxLLMError(f"{recipe.tokenizer} {NO_TOKENIZER}.")
     size = description.spec.vocab_size
     report = [f"Starting from random weights, with the tokenizer of {recipe.tokenizer or 'UTF-8 bytes'}."]
-    if given.vocab_size > size:
+    if given.codec.own_size > size:
         if not recipe.tokenizer:  # too small a vocabulary even for bytes, so the data must be ids
             return Start(Origin(description, None, files), _edited(recipe, files, None), report=report)
         raise JaxLLMError(

@@ -73,6 +73,34 @@ def test_what_is_not_followed_is_refused(plamo, tmp_path, config, tensors, messa
         open_source(write_peft(tmp_path / "adapter", plamo, tensors, **config)).open_weights()
 
 
+def test_a_base_never_brings_the_adapter_that_lies_beside_it(plamo, folder, tmp_path):
+    write_lora_run(folder, tmp_path / "run", rank=2)
+    expected = checkpoints.bits(merged(tmp_path / "run", tmp_path / "before"))
+    write_peft(folder, plamo, FACTORS)
+    for name, options in (("named", {}), ("given", {"base": folder})):
+        assert checkpoints.bits(merged(tmp_path / "run", tmp_path / name, **options)) == expected
+    for earlier in (folder, tmp_path / "run"):
+        assert not job_for(folder, tmp_path, {"text": "a"}, init_from=earlier).origin.source.adapter
+
+
+def test_an_adapter_names_a_base_that_peft_can_open_and_keeps_its_window(folder, tmp_path):
+    converted = jaxllm.convert(folder, tmp_path / "converted", window=2)
+    write_lora_run(converted, tmp_path / "run", rank=2)
+    adapter = jaxllm.export(tmp_path / "run", tmp_path / "adapter", adapter=True)
+    assert json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == str(folder)
+    assert job_for(folder, tmp_path, {"text": "a"}, init_from=adapter).origin.description.spec.window == 2
+    assert job_for(converted, tmp_path, {"text": "a"}, init_from=tmp_path / "run", revision="0").lora.rank == 2
+    shutil.rmtree(folder)
+    with pytest.warns(UserWarning, match="PEFT cannot open"):
+        jaxllm.export(tmp_path / "run", tmp_path / "another", adapter=True)
+
+
+def test_an_adapters_own_tokenizer_is_not_mixed_with_its_bases(folder, tmp_path):
+    checkpoints.edit_json(folder / "special_tokens_map.json", eos_token="<|plamo:pad|>")
+    adapter = checkpoints.write_tokenizer(write_peft(tmp_path / "adapter", folder, FACTORS))
+    assert not (jaxllm.export(adapter, tmp_path / "merged") / "special_tokens_map.json").exists()
+
+
 def test_a_pickle_is_never_opened(plamo, tmp_path):
     folder = write_peft(tmp_path / "adapter", plamo, FACTORS)
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")

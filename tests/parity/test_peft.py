@@ -13,7 +13,7 @@ from tests.support.models import assert_close, load
 from tests.support.tokenizers import write_kind
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
-IDS = checkpoints.random_ids(2, 12)
+IDS = checkpoints.random_ids(2, 12, vocab=90)
 IDS[:, :2] = 3, 4
 MODELS = {
     "llama": write_llama,
@@ -65,7 +65,7 @@ def test_peft_gives_our_logits(tmp_path, kind, options):
             "llama",
             {"rank_pattern": {"1.self_attn.q_proj": 4}, "alpha_pattern": {"v_proj": 1}, "layers_to_transform": [0, 1]},
         ),
-        ("llama", {"use_dora": True}),
+        ("llama", {"use_dora": True, "grown": 95}),
         ("llama", {"trainable_token_indices": [3, 97], "grown": 98}),
         ("tied", {"trainable_token_indices": [3, 97], "grown": 98}),
         ("tied", {"grown": 98}),

@@ -6,8 +6,10 @@ import random
 import pytest
 
 from jaxllm.checkpoints.manifest import Manifest
+from tests.support.adapters import random_factors, write_peft
 from tests.support.chats import TEMPLATES, assistant, call, result, user
-from tests.support.jobs import job_on, targets, write_jsonl
+from tests.support.checkpoints import PLAMO
+from tests.support.jobs import examples, job_on, targets, write_jsonl
 from tests.support.models import refused
 from tests.support.tokenizers import random_text
 
@@ -60,6 +62,19 @@ def test_the_rows_are_the_same_and_a_corrected_mask_is_reported(folder, tmp_path
     corrected, kept = job.report[:2]
     assert "3 of its examples have other targets from now on" in corrected and "line 19" in corrected
     assert "2 of its examples keep their old ids" in kept
+    assert [x.examples[0].ids.tolist() for x in job.samples()] == [ids for ids, _ in examples(job.data.rows)[:10]]
+
+
+def test_what_that_release_did_not_read_stays_unread(plamo, folder, tmp_path):
+    write_peft(folder, plamo, random_factors("model.layers.layers.0.mixer.o_proj", 32, 128))
+    data, run = write_jsonl(tmp_path / "a.jsonl", {"text": "a"}), begun(tmp_path / "run", folder, "")
+    job = job_on(folder, data, output=run, teacher=folder)
+    assert not (job.origin.source.adapter or job.teacher.adapter)
+
+    (folder / "added_tokens.json").write_text(json.dumps({"<a>": 277}))
+    (tmp_path / "config.json").write_text(json.dumps(PLAMO | {"vocab_size": 277}))
+    jobs = (job_on(tmp_path / "config.json", data, output=output, tokenizer=folder) for output in (run, None))
+    assert [job.origin.description.spec.vocab_size for job in jobs] == [277, 278]
 
 
 def test_a_later_way_to_read_data_is_refused(plamo, tmp_path):

@@ -12,12 +12,13 @@ import jaxllm
 from jaxllm import training
 from jaxllm.training.job import Job
 from jaxllm.training.recipe import Recipe
+from jaxllm.training.start import Start
 from tests.support.checkpoints import LLAMA
 
 
 def job(*, from_checkpoint=False, lora=None, **keys):
     recipe = Recipe(model="unused", data="unused", **keys)
-    return Job(recipe, SimpleNamespace(source=from_checkpoint), None, lora, 8, [], [], [], [])
+    return Job(recipe, Start(SimpleNamespace(source=from_checkpoint), None, lora=lora), None, None, 8, 2)
 
 
 def rate_at(update, peak, warmup, steps, decay):

@@ -51,7 +51,7 @@ def read_old_dataset(recipe: Recipe, old_reader: Reader, reader: Reader, length:
     held = old.held
     if recipe.validation_data:
         held = old_data(recipe.validation_data, old_reader, reader, length, 0, recipe.seed, pack=recipe.pack).training
-    return Dataset(old.training, held, old.digest, sorted(old.stops, key=str), old.report, find_files(recipe.data)[0])
+    return Dataset(old.training, held, old.digest, sorted(old.stops, key=str), old.report, [])
 
 
 def _held_share(recipe: Recipe) -> float:

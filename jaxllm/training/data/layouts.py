@@ -1,4 +1,4 @@
-"""The layouts that datasets have. A key that would change what is trained is followed or refused, and others are notes."""
+"""The layouts that datasets have. A key that would change what is trained is followed or refused."""
 
 import json
 import math

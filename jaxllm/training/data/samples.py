@@ -9,8 +9,9 @@ from etils.epath import Path
 
 from jaxllm.text.cuts import Block
 from jaxllm.training.data.examples import Example
+from jaxllm.training.data.packing import Rows
 from jaxllm.training.data.reader import Reader
-from jaxllm.training.data.tokenizing import read_items, spelled
+from jaxllm.training.data.tokenizing import TRAINED, read_items, spelled
 
 
 class Sample(NamedTuple):
@@ -22,6 +23,12 @@ class Sample(NamedTuple):
 
 def first_samples(files: list[Path], reader: Reader, length: int, count: int) -> list[Sample]:
     return list(islice(_samples(files, reader, length), count))
+
+
+def stored_samples(rows: Rows, count: int) -> list[Sample]:
+    """For rows that today's reader did not make. Their lines are not known."""
+    stored = (rows.tokens.read(start, length) for start, length, _ in np.sort(rows.spans)[:count].tolist())
+    return [Sample(f"Example {at}", [Example(x & ~TRAINED, x >= TRAINED)]) for at, x in enumerate(stored, 1)]
 
 
 def _samples(files: list[Path], reader: Reader, length: int) -> Iterator[Sample]:
