@@ -75,9 +75,19 @@ def test_several_processes_and_shards_give_what_one_does(plamo, tmp_path, builds
         job_on(plamo, data)
 
 
-def test_the_processes_that_tokenize_import_no_jax():
-    program = "import sys, jaxllm.training.data.tokenizing; sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+def test_a_script_without_a_main_guard_can_tokenize_and_needs_no_jax(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", {"input_ids": [1, 2]})
+    script = f"""
+import sys
+from etils.epath import Path
+from jaxllm.training.data import reader, tokenizing
+tokenizing._TASKS_ALONE, tokenizing._usable_cores = 0, lambda: 2
+data, own = Path({str(data)!r}), reader.Rules(9, None, 9)
+(part,) = tokenizing.tokenized([data], reader.Reader(None, own), data.parent)
+print(len(part.tokens), "jax" in sys.modules)
+"""
+    (tmp_path / "script.py").write_text(script)
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True, timeout=120) == "2 False\n"
 
 
 @pytest.mark.parametrize("window", [packing.WINDOW, 50])

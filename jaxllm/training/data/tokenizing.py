@@ -3,14 +3,17 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +85,8 @@ def tokenized(files: list[Path], reader: Reader, tokenizer_folder: Path) -> Iter
     try:
         running: deque[Future[Tokenized]] = deque()
         for task in chain([following], tasks):
-            running.append(pool.submit(_work, task))
+            with _without_main_script():
+                running.append(pool.submit(_work, task))
             if len(running) > 2 * workers:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
@@ -90,6 +94,16 @@ def tokenized(files: list[Path], reader: Reader, tokenizer_folder: Path) -> Iter
         raise JaxLLMError("A process that was tokenizing the data ended. Did the machine run out of memory?") from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _without_main_script() -> Iterator[None]:
+    """A new worker would run the main script again, and one without a guard would then wait for the cache forever."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 def _tasks(items: Iterator[tuple[int, Record | Block]]) -> Iterator[Task]:
