@@ -41,7 +41,8 @@ if TYPE_CHECKING:
 
 Location = str | os.PathLike[str]
 
-_WRITTEN_WITH_WEIGHTS = ("_METADATA", "model.safetensors", "model.safetensors.index.json", "jaxllm.json")
+_WEIGHT_FILES = ("_METADATA", "model.safetensors", "model.safetensors.index.json")
+_WRITTEN_WITH_WEIGHTS = (*_WEIGHT_FILES, "jaxllm.json")
 _NO_BASE = "{} holds adapters, and their base does not open (name another with `base`)"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -341,10 +342,11 @@ def _open_peft(folder: Path, hub_id: str | None, window: int | None, given_base:
 
     config, manifest = read_peft_config(folder), read_manifest(folder)
     window = manifest.window if window is None else window
+    has_weights = (folder / MARKER).exists() and (hub_id or any((folder / name).exists() for name in _WEIGHT_FILES))
     with blaming(_NO_BASE.format(hub_id or folder)):
         if given_base is not None:
             base = open_source(given_base, None, window, with_adapter=False)
-        elif (folder / MARKER).exists() and any((folder / name).exists() for name in _WRITTEN_WITH_WEIGHTS[:-1]):
+        elif has_weights and not (hub_id and config.base_model_name_or_path):  # on the hub, those are often merged
             base = with_stored_head(_open(folder, hub_id, window))
         else:
             base = open_source(*named_base(folder), window, with_adapter=False)

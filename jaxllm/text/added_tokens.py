@@ -65,6 +65,11 @@ def with_added_tokens(tokenizer_json: dict[str, Any], tokens: AddedTokens) -> di
     return tokenizer_json | {"added_tokens": [entries[id_] for id_ in sorted(entries)]}
 
 
+def is_marker(text: str) -> bool:
+    """Whether an added token looks like `<|end|>` or `### End`, and not like a word."""
+    return len(text.strip()) > 2 and not text.strip()[0].isalnum()
+
+
 def token_texts(values: Iterable[Any]) -> list[str]:
     """A config gives a token as text, or as an object with its content."""
     texts = (value.get("content") if isinstance(value, dict) else value for value in values)

@@ -14,7 +14,7 @@ from checkpoints_convert.errors import some_of
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.files import read_json, scratch_folder
 from jaxllm.text import first_release
-from jaxllm.text.added_tokens import read_added_tokens, token_texts
+from jaxllm.text.added_tokens import is_marker, read_added_tokens, token_texts
 from jaxllm.text.chat_template import ChatTemplate
 from jaxllm.text.chats import Messages, read_chat
 from jaxllm.text.codec import Codec, JsonCodec
@@ -67,6 +67,7 @@ class Tokenizer:
         self.codec = codec
         self.guard = Guard(codec.special_tokens)
         self.special_ids = frozenset(codec.special_tokens.values())
+        self.marker_ids = frozenset(id_ for text, id_ in codec.whole_tokens.items() if is_marker(text))
         self.whole_tokens = any_of(text for text in codec.whole_tokens if text.strip())
         self.named_tokens: dict[str, Any] = dict(config.named_tokens)
         if config.unnamed_tokens:

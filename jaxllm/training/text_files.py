@@ -53,8 +53,8 @@ def add_tokens(folder: Path, tokenizer: Tokenizer, texts: list[str]) -> Tokenize
             id_, next_id = next_id, next_id + 1
         elif tokenizer.token_bytes(id_) != text.encode():
             raise JaxLLMError(f"add_token is {text!r}, which is how the tokenizer spells its id {id_}. Choose another.")
-        is_marker = text in turns and not text.replace("_", "").isalnum() and not THOUGHT_WORD.search(text)
-        tokens[id_] = tokens.get(id_, AddedToken(content=text)).model_copy(update={"special": is_marker})
+        marks_turns = text in turns and not text.isalnum() and not THOUGHT_WORD.search(text)
+        tokens[id_] = tokens.get(id_, AddedToken(content=text)).model_copy(update={"special": marks_turns})
     # Once the config has this list, transformers reads neither special_tokens_map.json nor added_tokens.json.
     listed = {str(id_): token.model_dump() for id_, token in sorted(tokens.items())}
     _write_json(folder / _TOKENIZER_CONFIG, read_tokenizer_config(folder) | {"added_tokens_decoder": listed})

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 import jaxllm
 from jaxllm.checkpoints.source import open_source
+from tests.support.adapters import random_factors, write_peft
 from tests.support.checkpoints import edit_json, write_llama, write_plamo, write_tied
 from tests.support.models import load, refused
 
@@ -20,7 +21,9 @@ COMMIT = "a" * 40
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = urlsplit(self.path).path, {file.name: file for file in self.server.folder.iterdir()}
+        path = urlsplit(self.path).path
+        folder = self.server.folder.with_name("adapter") if "owner/adapter" in path else self.server.folder
+        files = {str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file()}
         status, headers = 200, {"X-Repo-Commit": COMMIT}
         if "/unknown" in path:
             status, headers, body = 404, {"X-Error-Code": "RepoNotFound"}, b""
@@ -34,7 +37,7 @@ class Hub(BaseHTTPRequestHandler):
         elif "/gated/" in path:
             status, headers, body = 401, {"X-Error-Code": "GatedRepo"}, b""
         else:
-            body = files[name := path.rsplit("/", 1)[1]].read_bytes()
+            body = files[name := path.split("/", 5)[5]].read_bytes()
             if self.command == "GET" and "Range" not in self.headers:
                 self.server.fetched.add(name)
         self.send_response(status)
@@ -78,6 +81,18 @@ def test_it_fetches_only_the_indexed_shards_and_then_works_offline(hub, tmp_path
     assert {name[:11] for name in hub.fetched if name.endswith(".safetensors")} == {"model-00001", "model-00002"}
     go_offline(hub)
     assert load("owner/model").tokenizer.encode("a")
+
+
+def test_an_adapter_brings_its_base_and_of_the_folders_only_the_templates(hub, tmp_path):
+    for name in ("additional_chat_templates/tool_use.jinja", "onnx/config.json"):
+        (hub.folder / name).parent.mkdir()
+        (hub.folder / name).write_text("{}")
+    write_peft(tmp_path / "adapter", "owner/model", random_factors("model.layers.layers.0.mixer.o_proj", 32, 128))
+    merged = jaxllm.export("owner/adapter", tmp_path / "merged")
+    assert (merged / "additional_chat_templates/tool_use.jinja").exists() and "onnx/config.json" not in hub.fetched
+    go_offline(hub)
+    jaxllm.export("owner/adapter", merged, overwrite=True)
+    assert open_source("owner/adapter").fingerprint == open_source("owner/adapter", base="owner/model").fingerprint
 
 
 def test_a_first_conversion_prints_two_lines_and_a_cached_one_prints_one(hub, run, tmp_path):

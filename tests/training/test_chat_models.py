@@ -97,6 +97,11 @@ def test_a_word_that_the_template_holds_is_still_a_token_in_messages(base, tmp_p
     assert examples(job.data.rows)[0][1][:3] == [277, 278, 279]
 
 
+def test_a_marker_that_ends_completions_is_a_stop_unless_one_goes_on_after_it(base, tmp_path):
+    records = ({"prompt": "a", "completion": text} for text in ("b<|end|>\n", "b<|call|>", "<|call|>b", "東京都", ""))
+    assert job_for(base, tmp_path, *records, add_token=["<|end|>", "<|call|>", "東京都"]).data.stops == [1, 277]
+
+
 def test_the_stops_of_a_run_keep_the_settings_of_its_source(folder, tmp_path):
     checkpoints.edit_json(folder / "generation_config.json", eos_token_id=2, temperature=0.5, stop_strings="x")
     job = job_for(folder, tmp_path, CHAT, chat_template=template_file(tmp_path, "marker"))

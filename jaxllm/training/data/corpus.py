@@ -131,6 +131,7 @@ class _Writer:
         self._digests = hashlib.sha256(), hashlib.sha256()
         self._notes: dict[str, tuple[int, Place]] = {}
         self._stops: set[int | str] = set()
+        self._inner_ids: set[int] = set()
         # Each sequence that is longer than all before it, so that the first one past any length can be named.
         self._longest: tuple[list[tuple[int, Place]], ...] = ([], [])
         (folder / _SEQUENCES).touch()
@@ -139,6 +140,7 @@ class _Writer:
         for note, place in part.notes:
             self._count(note, place)
         self._stops |= part.stops
+        self._inner_ids |= part.inner_ids
         targets_before = np.concatenate([[0], np.cumsum(part.tokens >= TRAINED)])
         entries, at = [], 0
         for length, is_whole, can_split, self.place in part.sequences:
@@ -162,7 +164,8 @@ class _Writer:
 
     def summary(self) -> Summary:
         digest = hashlib.sha256(b"".join(part.digest() for part in self._digests)).hexdigest()
-        return {"digest": digest, "notes": self._notes, "stops": sorted(self._stops, key=str), "longest": self._longest}
+        stops = sorted(self._stops - self._inner_ids, key=str)
+        return {"digest": digest, "notes": self._notes, "stops": stops, "longest": self._longest}
 
     def _add_tokens(self, tokens: np.ndarray) -> None:
         self._digests[1].update(tokens.tobytes())

@@ -26,3 +26,4 @@ class Reading:
     examples: list[Example] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)  # each completes "3 of the examples ..."
     stops: set[int | str] = field(default_factory=set)  # the ids and texts that end its trained answers
+    inner_ids: set[int] = field(default_factory=set)  # markers in the middle of a completion, which can be no stop

@@ -90,7 +90,14 @@ class Reader:
         own, said = continued(prompt, completion, self._encode, tokenizer.codec.decode)
         ids = tokenizer.with_one_prefix(own + said)
         example = Example.of(self._closed(ids) if said else ids, trained_from=len(ids) - len(said))
-        return Reading([example], stops=set() if self.rules.end_id is None else {self.rules.end_id})
+        visible = len(said)
+        while visible and tokenizer.token_bytes(said[visible - 1]).isspace():
+            visible -= 1
+        last = said[max(visible - 1, 0) : visible]
+        stops: set[int | str] = {*tokenizer.marker_ids.intersection(last)}
+        stops |= set() if self.rules.end_id is None else {self.rules.end_id}
+        inner_ids = {*tokenizer.marker_ids.intersection(said[: visible - len(last)])} - {self.rules.end_id}
+        return Reading([example], stops=stops, inner_ids=inner_ids)
 
     def _chat(self, messages: Any, trained: int | None, record: Record) -> Reading:
         """If `trained` is given, only that many of the last messages can be."""

@@ -49,6 +49,7 @@ class Tokenized:
     sequences: list[Sequence]
     notes: list[tuple[str, Place]] = field(default_factory=list)
     stops: set[int | str] = field(default_factory=set)
+    inner_ids: set[int] = field(default_factory=set)
 
 
 def flagged(example: Example) -> UInt32[np.ndarray, " time"]:
@@ -137,6 +138,7 @@ def _tokenize(task: Task, reader: Reader, names: list[Any]) -> Tokenized:
             result.sequences.append(Sequence(len(example.ids), is_whole=True, can_split=can_split, place=place))
         result.notes += [(note, place) for note in sorted(reading.notes) + [NOTHING_TO_TRAIN] * (not useful)]
         result.stops |= reading.stops
+        result.inner_ids |= reading.inner_ids
     result.tokens = np.concatenate(parts)
     return result
 
