@@ -13,7 +13,7 @@ from jaxllm.files import read_json
 from jaxllm.spec.lora import Lora
 
 # This is the newest version that is read. A folder is written in the oldest version that can hold it: 2 if it is
-# quantized, 3 if it is a run of an edited model or of adapters on chosen layers or tokens, and otherwise 1.
+# quantized, 3 if it is a run of an edited model or of adapters that the first release would misread, else 1.
 FORMAT_VERSION = 3
 STEPS_FOLDER, STATE_ITEM, CARRIED_FOLDER = "checkpoints", "state", "carried"  # within a run
 
@@ -32,6 +32,7 @@ class Base(BaseModel):
     revision: str | None = None
     fingerprint: str  # of a few rows, which is all that the first release wrote and reads
     whole_fingerprint: str | None = None
+    with_adapter: bool | None = None  # true if it is a PEFT folder, with that adapter merged in
 
 
 class Manifest(BaseModel):
@@ -47,6 +48,10 @@ class Manifest(BaseModel):
     edits: list[str] | None = None  # of a run: how its model differs from what config.json and `base` describe
     run_id: str | None = None  # tells one run from another
     recipe: dict[str, Any] = {}  # what must not change when `jaxllm train` resumes it
+
+    @property
+    def base_has_adapter(self) -> bool:
+        return bool(self.base and self.base.with_adapter)
 
 
 def saved_steps(run: Path) -> list[int]:

@@ -29,7 +29,7 @@ class PeftAdapter(Weights):
         has_more = any(change.whole is not None or change.lengths is not None for change in changes.values())
         is_apart = (base.description.spec.head_rows is None) != (source.description.spec.head_rows is None)
         embedding = changes.get(source.description.model_tensors["embedding"], Change())
-        if has_more or is_apart or embedding.factors:
+        if has_more or is_apart or embedding.factors or base.adapter:
             raise JaxLLMError(f"{source.name} changes more than plain LoRA does, so it is only exported merged.")
         if (size := source.description.spec.vocab_size) != base.description.spec.vocab_size:
             warnings.warn(

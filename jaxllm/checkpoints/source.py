@@ -189,7 +189,7 @@ class Source:
         named, lora = self.manifest.base, self.manifest.lora
         assert named and lora and self.step
         with blaming(_NO_BASE.format(self.folder)):
-            base = self.base or open_source(named.source, named.revision, with_adapter=False)
+            base = self.base or open_source(named.source, named.revision, with_adapter=self.manifest.base_has_adapter)
             if named.whole_fingerprint is None:  # as in a run of the first release
                 base = base.as_trained(self.description)
             base.open_weights()
@@ -251,7 +251,7 @@ def open_source(
     *,
     with_adapter: bool = True,
 ) -> Source:
-    """Without `with_adapter`, a PEFT adapter beside the weights is left out, as it is for every base."""
+    """Without `with_adapter`, a PEFT adapter beside the weights is left out."""
     if isinstance(source, Source):  # the command line opens it ahead of `load`, and a hub is slow to answer
         return source
     return with_stored_head(open_by_config(source, revision, window, base, with_adapter=with_adapter))
@@ -280,7 +280,8 @@ def open_by_config(
         raise JaxLLMError(f"base is for adapters, and {source} holds none.")
     with as_refusals(f"read {source}"):
         step = step_folder(opened.folder, revision) if opened.manifest.weights == "run" else None
-    return replace(opened, step=step, base=None if base is None else open_source(base, with_adapter=False))
+    given = None if base is None else open_source(base, with_adapter=opened.manifest.base_has_adapter)
+    return replace(opened, step=step, base=given)
 
 
 def with_stored_head(source: Source) -> Source:

@@ -75,7 +75,8 @@ def _continued_source(recipe: Recipe) -> Source:
     is_step = manifest.weights == "run" and str(recipe.revision).isdecimal()
     step, revision = (recipe.revision, None) if is_step else (None, recipe.revision)
     if holds_adapters:
-        base = open_source(recipe.model, revision, recipe.window or manifest.window, with_adapter=False)
+        window = recipe.window or manifest.window
+        base = open_source(recipe.model, revision, window, with_adapter=manifest.base_has_adapter)
         source = open_source(recipe.init_from, step, recipe.window, base)
         if source.manifest.base and not base.is_base(source.manifest.base):
             raise JaxLLMError(f"{recipe.init_from} was trained on {source.manifest.base.source}, not {recipe.model}.")
@@ -93,9 +94,9 @@ def _from_source(recipe: Recipe, source: Source) -> Start:
     trains_all = "lora_rank" in recipe.model_fields_set and not recipe.lora_rank
     continued = Continued.of(source) if recipe.init_from and source.adapter and not trains_all else None
     base, weights = (continued.base, continued.frozen) if continued else (source, source)
-    if (continued or recipe.lora_rank) and (base.step or base.adapter):
+    if (continued or recipe.lora_rank) and base.step:
         advice = "Go on from it with --init-from, or export it first" if source.adapter else "Export it first"
-        raise JaxLLMError(f"LoRA needs a checkpoint as its base, and {base.name} is a run or an adapter. {advice}.")
+        raise JaxLLMError(f"LoRA needs a checkpoint as its base, and {base.name} is a run. {advice}.")
     files = scratch_folder()
     with as_refusals(f"read {source.folder}"), source.unchanged():
         copy_into(files, side_files(source.files))

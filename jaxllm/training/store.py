@@ -140,9 +140,10 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
             raise JaxLLMError(f"{folder} holds another run. Choose another folder, or go on with that run: restore it.")
         return
     description, source, edits = state.origin.description, state.origin.source, state.edits
+    has_later_adapters = state.lora and (state.lora.layers or state.lora.tokens or (source and source.adapter))
     manifest = Manifest(
         # An earlier release would read such a run as one of the plain model, with plain adapters on every layer.
-        format_version=3 if edits or (state.lora and (state.lora.layers or state.lora.tokens)) else 1,
+        format_version=3 if edits or has_later_adapters else 1,
         weights="run",
         window=description.spec.window,
         recipe=identity,
@@ -151,16 +152,15 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
     )
     carried = None
     if state.lora:
-        if not source or source.step or source.adapter:
-            raise JaxLLMError(
-                "Adapters are saved without their base, which must be a checkpoint, not a run, an adapter or random."
-            )
+        if not source or source.step:
+            raise JaxLLMError("Adapters are saved without their base, which must be a checkpoint, not a run or random.")
         manifest.lora = state.lora
         manifest.base = Base(
             source=source.name,
             revision=source.revision,
             fingerprint=source.first_rows_fingerprint,
             whole_fingerprint=source.fingerprint,
+            with_adapter=source.adapter or None,
         )
     elif not edits:  # only a run that can be exported needs the names of its tensors
         shapes = tensor_shapes(tensor_mapping(description))

@@ -83,6 +83,17 @@ def test_a_base_never_brings_the_adapter_that_lies_beside_it(plamo, folder, tmp_
         assert not job_for(folder, tmp_path, {"text": "a"}, init_from=earlier).origin.source.adapter
 
 
+def test_new_adapters_on_a_peft_folder_keep_its_adapter_in_their_base(plamo, folder, tmp_path):
+    state = write_lora_run(write_peft(folder, plamo, FACTORS), tmp_path / "run", rank=2, targets="mlp.*")
+    expected = merged(folder, tmp_path / "base")[f"{QKV}.weight"]
+    for name, options in (("named", {}), ("given", {"base": folder})):
+        assert np.array_equal(merged(tmp_path / "run", tmp_path / name, **options)[f"{QKV}.weight"], expected)
+    assert open_source(tmp_path / "run").manifest.format_version == 3
+    assert job_for(folder, tmp_path, {"text": "a"}, init_from=tmp_path / "run").lora == state.lora
+    with refused("only exported merged"):
+        jaxllm.export(tmp_path / "run", tmp_path / "adapter", adapter=True)
+
+
 def test_an_adapter_names_a_base_that_peft_can_open_and_keeps_its_window(folder, tmp_path):
     converted = jaxllm.convert(folder, tmp_path / "converted", window=2)
     write_lora_run(converted, tmp_path / "run", rank=2)
@@ -167,8 +178,7 @@ def test_new_settings_may_lose_nothing_of_an_adapter(plamo, tmp_path):
         ({"init_from": adapter, "lora_targets": "mlp.*"}, "attention.query in layer 1"),
         ({"init_from": adapter, "lora_layers": [0]}, "lora_layers omit"),
         ({"init_from": norm}, "model.norm.weight.*--lora-rank 0"),
-        ({"model": adapter, "lora_rank": 2}, "--init-from"),
     ):
         with refused(message):
-            job_for(options.pop("model", None), tmp_path, {"text": "a"}, **options)
+            job_for(None, tmp_path, {"text": "a"}, **options)
     assert job_for(None, tmp_path, {"text": "a"}, init_from=norm, lora_rank=0).lora is None
