@@ -24,8 +24,11 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 class Guard:
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self.mark = secret_word()
-        self.pattern = any_of(special_tokens)
         self._ids = special_tokens
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return any_of(self._ids)
 
     def hidden(self, value: Any) -> Any:
         """A copy of some JSON data, with every special token's text marked."""

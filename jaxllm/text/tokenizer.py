@@ -2,9 +2,10 @@
 
 import json
 import operator
+import re
 import warnings
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any
 
 from etils.epath import Path
@@ -67,8 +68,6 @@ class Tokenizer:
         self.codec = codec
         self.guard = Guard(codec.special_tokens)
         self.special_ids = frozenset(codec.special_tokens.values())
-        self.marker_ids = frozenset(id_ for text, id_ in codec.whole_tokens.items() if is_marker(text))
-        self.whole_tokens = any_of(text for text in codec.whole_tokens if text.strip())
         self.named_tokens: dict[str, Any] = dict(config.named_tokens)
         if config.unnamed_tokens:
             self.named_tokens["additional_special_tokens"] = config.unnamed_tokens
@@ -130,6 +129,15 @@ class Tokenizer:
     ) -> tuple[list[int], list[bool]]:
         """Ids of a finished chat, and which of them the first release trained. New runs do not use this."""
         return first_release.encode_answers(self, messages, end_id, variables)
+
+    @cached_property
+    def marker_ids(self) -> frozenset[int]:
+        return frozenset(id_ for text, id_ in self.codec.whole_tokens.items() if is_marker(text))
+
+    @cached_property
+    def whole_tokens(self) -> re.Pattern[str]:
+        """Finds the special and added tokens, of which a checkpoint may have thousands. Only training needs it."""
+        return any_of(text for text in self.codec.whole_tokens if text.strip())
 
     @property
     def reads_clock(self) -> bool:
