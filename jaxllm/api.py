@@ -11,10 +11,11 @@ from jax.sharding import Mesh
 from checkpoints_convert.contents import ADAPTER_CONFIG
 from checkpoints_convert.paths import as_path
 from jaxllm.checkpoints.fill import fill_from
+from jaxllm.checkpoints.opening import find_folder, open_config, open_source
 from jaxllm.checkpoints.peft_folder import merged_side_files, named_base
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import READ_FOR_TEXT, side_files
-from jaxllm.checkpoints.source import Location, Origin, find_folder, open_config, open_source
+from jaxllm.checkpoints.source import Location, Origin
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.errors import JaxLLMError, blaming
@@ -148,9 +149,8 @@ def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenize
     """The tokenizer alone. No weights are downloaded, and the folder needs no config.json."""
     folder, _ = find_folder(source, revision, (*READ_FOR_TEXT, ADAPTER_CONFIG))
     with as_refusals(f"read {source}"):
-        if (folder / ADAPTER_CONFIG).exists() and not side_files(
-            folder, ("tokenizer.json*",)
-        ):  # an adapter may use its base's
+        has_own = side_files(folder, ("tokenizer.json*",))
+        if (folder / ADAPTER_CONFIG).exists() and not has_own:  # an adapter may use its base's
             folder = merged_side_files(find_folder(*named_base(folder))[0], folder, {})
     if (tokenizer := read_tokenizer(folder)) is None:
         raise JaxLLMError(f"{source} {NO_TOKENIZER}.")

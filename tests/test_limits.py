@@ -7,7 +7,7 @@ from etils.epath import Path
 
 import jaxllm
 from checkpoints_convert.parsing import MAX_DEPTH, MAX_DIGITS, parse_json
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.media.layout import Sight
 from jaxllm.server import protocol
 from jaxllm.training.recipe import read_recipe

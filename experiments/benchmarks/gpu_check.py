@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from peers import Run, transformers_run
 
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices import costs
 from jaxllm.devices.hardware import Hardware
 from jaxllm.spec import ModelSpec

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import jaxllm
 from jaxllm.analysis.compiling import lower_step, model_on_hardware
 from jaxllm.analysis.gpu_compile import compile_for_card
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.hardware import Hardware
 from jaxllm.spec.storage import Storage
 

@@ -12,8 +12,9 @@ from checkpoints_convert.blocks import leading_block, tiles
 from checkpoints_convert.mapping import Weights
 from checkpoints_convert.paths import in_bucket
 from jaxllm.analysis.reference.tensors import Read, tensor_reader
+from jaxllm.checkpoints.opening import open_source
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.checkpoints.source import Source, open_source
+from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.token_ids import check_vocabulary, integer_array
 from jaxllm.spec import ModelSpec

@@ -31,11 +31,12 @@ from checkpoints_convert.safetensors_io import SINGLE_FILE, write_safetensors
 from checkpoints_convert.staging import check_target, staged
 from jaxllm.checkpoints.manifest import Manifest, Original
 from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.opening import open_by_config, with_stored_head
 from jaxllm.checkpoints.peft_export import PeftAdapter, write_adapter
 from jaxllm.checkpoints.quantized import Narrowed
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import copy_into, side_files
-from jaxllm.checkpoints.source import Location, Origin, Source, open_by_config, with_stored_head
+from jaxllm.checkpoints.source import Location, Origin, Source
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import parameter_count
 from jaxllm.errors import JaxLLMError

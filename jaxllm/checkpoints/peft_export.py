@@ -13,8 +13,9 @@ from checkpoints_convert.leaves import TensorInfo
 from checkpoints_convert.mapping import Weights
 from checkpoints_convert.safetensors_io import write_single_file
 from jaxllm.checkpoints.changes import Change, Changes, Factors
+from jaxllm.checkpoints.opening import open_by_config, with_stored_head
 from jaxllm.checkpoints.peft_import import PEFT_PREFIX, TOKEN_ROWS_KEY
-from jaxllm.checkpoints.source import Source, open_by_config, with_stored_head
+from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError
 
 

@@ -30,7 +30,7 @@ def inspect(
 ) -> None:
     """Exact statistics of every tensor, and the norms' gains. The exit status is 1 if a tensor is damaged."""
     from jaxllm.analysis import figures, inspection
-    from jaxllm.checkpoints.source import open_source
+    from jaxllm.checkpoints.opening import open_source
 
     source, other = open_source(model, revision, window, base), compare and open_source(compare)
     ids = _prompt_ids(source, prompt, token_ids=token_ids)

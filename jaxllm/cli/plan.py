@@ -31,7 +31,7 @@ def plan(
 ) -> None:
     """Say whether a model fits, on which mesh, and how fast it could be at best."""
     from jaxllm.analysis.plan import Plan, plot_caches
-    from jaxllm.checkpoints.source import open_config
+    from jaxllm.checkpoints.opening import open_config
     from jaxllm.devices.costs import Workload
     from jaxllm.devices.hardware import Hardware
     from jaxllm.spec.lora import Lora

@@ -42,7 +42,7 @@ def note_if_cut(request: "Request", whose: str = "The reply") -> None:
 
 def open_model(model: str, loading: dict[str, Any]) -> tuple[Any, "Intake"]:
     """A source for `load`, and what checks its prompts. So a refusal comes before the weights load."""
-    from jaxllm.checkpoints.source import open_source
+    from jaxllm.checkpoints.opening import open_source
     from jaxllm.inference.intake import Intake
 
     source = open_source(model, *map(loading.get, ("revision", "window", "base")))

@@ -12,8 +12,9 @@ from jax.sharding import Mesh
 from checkpoints_convert.contents import MANIFEST_FILE, checksum
 from jaxllm import api
 from jaxllm.checkpoints.manifest import read_manifest
+from jaxllm.checkpoints.opening import open_config, open_source
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.checkpoints.source import Origin, Source, open_config, open_source
+from jaxllm.checkpoints.source import Origin, Source
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import USABLE, Workload, device_memory
 from jaxllm.devices.hardware import GIB

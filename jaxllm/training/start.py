@@ -8,9 +8,10 @@ from checkpoints_convert.contents import ADAPTER_CONFIG, MARKER
 from checkpoints_convert.paths import as_path
 from jaxllm.checkpoints.changes import Factors, resized
 from jaxllm.checkpoints.manifest import read_manifest
+from jaxllm.checkpoints.opening import find_folder, open_config, open_source
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import READ_FOR_CONFIG, TOKENIZER_FILES, copy_into, side_files
-from jaxllm.checkpoints.source import Origin, Source, find_folder, open_config, open_source
+from jaxllm.checkpoints.source import Origin, Source
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.presets import is_preset
 from jaxllm.files import scratch_folder

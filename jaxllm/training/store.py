@@ -22,8 +22,9 @@ from jaxllm.checkpoints.convert import write_side_files
 from jaxllm.checkpoints.damage import naming_earlier_step
 from jaxllm.checkpoints.manifest import CARRIED_FOLDER, Base, Manifest, read_manifest, saved_steps, step_folder
 from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.checkpoints.source import Location, open_config
+from jaxllm.checkpoints.source import Location
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
 from jaxllm.training.arrays import as_plain, read_like

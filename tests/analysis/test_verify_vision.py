@@ -9,7 +9,7 @@ import jaxllm
 from jaxllm.analysis.rungs import Rung
 from jaxllm.analysis.verify_vision import TowerCheck
 from jaxllm.analysis.witnesses import Witness
-from jaxllm.checkpoints.source import open_source
+from jaxllm.checkpoints.opening import open_source
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import native
 from jaxllm.kernels.choose import portable_backend, preferred_backend

@@ -7,7 +7,7 @@ import pytest
 import jaxllm
 from jaxllm import training
 from jaxllm.checkpoints import fingerprint
-from jaxllm.checkpoints.source import open_source
+from jaxllm.checkpoints.opening import open_source
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_tensors, read_tensors
 from tests.support.models import load, refused

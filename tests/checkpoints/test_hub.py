@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 import jaxllm
-from jaxllm.checkpoints.source import open_source
+from jaxllm.checkpoints.opening import open_source
 from tests.support.adapters import random_factors, write_peft
 from tests.support.checkpoints import edit_json, write_llama, write_plamo, write_tied
 from tests.support.models import load, refused

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxllm
-from jaxllm.checkpoints.source import open_config, open_source
+from jaxllm.checkpoints.opening import open_config, open_source
 from tests.support import checkpoints
 from tests.support.adapters import random_factors, write_lora_run, write_peft
 from tests.support.jobs import job_for

@@ -9,7 +9,7 @@ import pytest
 import jaxllm
 from jaxllm import training
 from jaxllm.analysis.reference import run_reference
-from jaxllm.checkpoints import convert, source
+from jaxllm.checkpoints import convert, opening
 from tests.support import checkpoints
 from tests.support.checkpoints import HEAD, HEAD_SAVINGS, bits, edit_tensors, read_tensors, write_tied
 from tests.support.models import assert_close, load, refused
@@ -42,7 +42,7 @@ def test_a_head_of_another_shape_is_named(tmp_path):
 
 def test_plamo_keeps_its_tie_as_its_publisher_does(folder):
     edit_tensors(folder, {HEAD: -read_tensors(folder)["model.embed_tokens.weight"]})
-    assert source.open_source(folder).description.spec.head_rows is None
+    assert opening.open_source(folder).description.spec.head_rows is None
 
 
 @pytest.mark.parametrize(("saving", "quantize"), [("differs", None), ("differs", "int8"), ("equal", "int8")])
@@ -61,7 +61,7 @@ def test_a_conversion_of_the_first_release_gets_its_head_back(tmp_path, monkeypa
 def test_adapters_of_the_first_release_keep_the_tie_that_they_were_trained_with(tmp_path, monkeypatch):
     folder, *_ = write_tied(checkpoints.write_llama, tmp_path / "source", "differs")
     with monkeypatch.context() as patch:
-        patch.setattr(source, "with_stored_head", lambda opened: opened)
+        patch.setattr(opening, "with_stored_head", lambda opened: opened)
         training.save(training.init_state(load(folder), optax.sgd(1), lora=training.Lora(1)), tmp_path / "run")
     with refused("ties lm_head otherwise"):
         load(tmp_path / "run", base=folder)

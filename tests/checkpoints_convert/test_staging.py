@@ -14,7 +14,7 @@ from etils import epath
 import jaxllm
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.staging import staged
-from jaxllm.checkpoints.source import open_source
+from jaxllm.checkpoints.opening import open_source
 from tests.support.checkpoints import bits, edit_json, read_tensors, write_llama
 from tests.support.models import load, refused
 

@@ -6,7 +6,7 @@ import sys
 import jax
 import pytest
 
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices import costs
 from jaxllm.devices.hardware import CHIPS, Hardware
 from jaxllm.devices.sharding import build_mesh

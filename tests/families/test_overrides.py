@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.families.overrides import check_unread_keys, overridden
 from jaxllm.families.presets import config_path, preset_names
 from tests.support.checkpoints import GEMMA, LLAMA, PLAMO, random_ids

@@ -10,7 +10,7 @@ import pytest
 
 from jaxllm.analysis.compiling import model_on_hardware, trace_training
 from jaxllm.analysis.gpu_compile import compile_for_card
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.sharding import sharding_for

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jaxllm.checkpoints.source import open_source
+from jaxllm.checkpoints.opening import open_source
 from jaxllm.inference.intake import NO_MEDIA, Intake
 from jaxllm.inference.jobs.prompts import encode_prompts, parse_prompts, read_prompt_file
 from jaxllm.server import orders, protocol

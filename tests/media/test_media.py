@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.media import images, videos
 from jaxllm.media.images import read_image, token_grid
 from jaxllm.media.videos import read_video

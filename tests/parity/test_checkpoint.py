@@ -8,7 +8,7 @@ import pytest
 
 import jaxllm
 from jaxllm.analysis.reference import run_reference
-from jaxllm.checkpoints.source import open_source
+from jaxllm.checkpoints.opening import open_source
 from tests.support.checkpoints import random_ids
 from tests.support.models import assert_close
 

@@ -12,7 +12,7 @@ import pytest
 import jaxllm
 from jaxllm.analysis.peer import as_gemma3
 from jaxllm.checkpoints.mapping import tensor_mapping
-from jaxllm.checkpoints.source import open_source
+from jaxllm.checkpoints.opening import open_source
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path
 from jaxllm.model.rope import Rotation

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jaxllm.analysis.compiling import model_on_mesh, trace_training
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.mesh_rules import MESH_AXES
 from jaxllm.devices.sharding import sharding_for

@@ -12,7 +12,7 @@ import pytest
 import jaxllm
 from jaxllm.analysis import compiling, tpu_compile
 from jaxllm.analysis.plan import Plan
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.sharding import sharding_for

@@ -8,7 +8,7 @@ import pytest
 import jaxllm
 from jaxllm import training
 from jaxllm.analysis.reference import run_reference
-from jaxllm.checkpoints.source import open_config
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.training.batch import checked_batch
 from tests.support.checkpoints import EXPERTS, GEMMA, LLAMA, random_ids, write_gemma, write_plamo
 from tests.support.models import assert_close, load, refused
