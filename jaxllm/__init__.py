@@ -8,10 +8,12 @@ from jaxllm.lazy import find_export
 
 if TYPE_CHECKING:
     from jaxllm.api import load, load_tokenizer, random_model
+    from jaxllm.batch import generate_file
     from jaxllm.checkpoints.convert import convert, export
     from jaxllm.devices.hosts import init_hosts
     from jaxllm.inference.functional import decode, init_cache, prefill
     from jaxllm.inference.request import Completion, Scores
+    from jaxllm.inference.script_sampling import sample
     from jaxllm.kernels.backend import Backend
     from jaxllm.kernels.ring import Ring
     from jaxllm.language_model import LanguageModel
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from jaxllm.model.mlp import MLP
     from jaxllm.model.norm import RMSNorm
     from jaxllm.model.part import linear
+    from jaxllm.text.reply_parser import Delta
     from jaxllm.text.tokenizer import Tokenizer
 
 __all__ = [
@@ -35,6 +38,7 @@ __all__ = [
     "Completion",
     "Context",
     "Decoder",
+    "Delta",
     "JaxLLMError",
     "LanguageModel",
     "Layer",
@@ -45,6 +49,7 @@ __all__ = [
     "convert",
     "decode",
     "export",
+    "generate_file",
     "init_cache",
     "init_hosts",
     "linear",
@@ -52,14 +57,17 @@ __all__ = [
     "load_tokenizer",
     "prefill",
     "random_model",
+    "sample",
 ]
 
 _EXPORTS = {
     "api": ("load", "load_tokenizer", "random_model"),
+    "batch": ("generate_file",),
     "checkpoints.convert": ("convert", "export"),
     "devices.hosts": ("init_hosts",),
     "inference.functional": ("decode", "init_cache", "prefill"),
     "inference.request": ("Completion", "Scores"),
+    "inference.script_sampling": ("sample",),
     "kernels.backend": ("Backend",),
     "kernels.ring": ("Ring",),
     "language_model": ("LanguageModel",),
@@ -72,6 +80,7 @@ _EXPORTS = {
     "model.mlp": ("MLP",),
     "model.norm": ("RMSNorm",),
     "model.part": ("linear",),
+    "text.reply_parser": ("Delta",),
     "text.tokenizer": ("Tokenizer",),
 }
 

@@ -172,6 +172,6 @@ def _described(
 def _assembled(placement: Placement, origin: Origin, intake: Intake, guesses: int) -> LanguageModel:
     model, *drafts = placement.models
     origin.loaded.update({path: value for path, value in model.values().items() if isinstance(value, jax.Array)})
-    intake = replace(intake, max_length=placement.max_length)
+    intake = replace(intake, max_length=placement.max_length, slots=placement.slots)
     eyes = Eyes(model, origin, placement.room)
     return LanguageModel(model, origin, EngineFactory(placement._replace(models=drafts), intake, eyes, guesses))

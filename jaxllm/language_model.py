@@ -1,6 +1,7 @@
 """The object that `load` returns."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Protocol, overload
@@ -14,17 +15,29 @@ from jaxtyping import Array, Float, Int
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh, sharding_for, to_ambient_mesh
-from jaxllm.errors import JaxLLMError, brief
+from jaxllm.errors import JaxLLMError, blaming, brief
 from jaxllm.inference.engine import Engine
 from jaxllm.inference.engines import CurrentEngine, EngineFactory
-from jaxllm.inference.request import Completion, Scores
-from jaxllm.inference.token_ids import integer_array
+from jaxllm.inference.records import (
+    CHAT_FIELDS,
+    MEDIA_KEYS,
+    Record,
+    as_record,
+    check_notes,
+    check_record,
+    encode_record,
+    own_options,
+    with_common_fields,
+)
+from jaxllm.inference.request import Request, Scores
 from jaxllm.media.parts import listed_media
 from jaxllm.model.attachments import attach_origin
 from jaxllm.model.changes import jit_keeping_changes
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.handover import check_usable, held_like
-from jaxllm.text.chats import Messages
+from jaxllm.model.token_ids import integer_array
+from jaxllm.text.chats import NOT_A_CHAT, Messages
+from jaxllm.text.reply_parser import Delta
 
 Prompt = str | Sequence[int]
 
@@ -61,6 +74,7 @@ class LanguageModel:
         self.max_batch_size = factory.placement.slots
         self.max_length = factory.placement.max_length
         self.tokenizer = factory.intake.tokenizer
+        self.stop_ids = tuple(sorted(factory.intake.defaults.stop_ids))
         self._model = model
         self._origin = origin
         self._factory = factory
@@ -142,54 +156,72 @@ class LanguageModel:
                 engine.wait(request)
         return requests[0].scores() if single else [request.scores() for request in requests]
 
-    @overload
-    def generate(self, prompts: Prompt, **options: Any) -> Completion: ...
+    def generate(self, prompts: Prompt | Record | Iterable[Prompt | Record], **options: Any) -> Any:
+        """One `Completion` for one prompt, and a list for a list. With `n`, each prompt gets a list of them.
 
-    @overload
-    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]: ...
-
-    def generate(self, prompts: Any, **options: Any) -> Completion | list[Completion]:
-        """One completion for one prompt, as text or ids, and a list for a list. Every prompt is checked first.
-
-        Besides the sampling options, it takes `images` and `videos`: for a list of prompts, a list with each one's own.
+        A prompt is text, ids, or a record such as {"prompt": "a", "temperature": 0} or {"messages": [...]}, whose own
+        options win. Besides the sampling options, it takes `images` and `videos`: for a list of prompts, a list with
+        each one's own. Every prompt is checked first.
         """
         single = _is_one_prompt(prompts)
-        listed = [prompts] if single else list(prompts)
-        images, videos = (_for_each(len(listed), x, options.get(x), single=single) for x in ("images", "videos"))
-        own = [options | {"images": x, "videos": y} for x, y in zip(images, videos, strict=True)]
-        requests = self._intake.prepare(listed, own)
+        given: Any = prompts
+        requests = self._prepare([given] if single else list(given), options, single=single)
         engine = self._engine
         with engine.running(requests):
-            completions = [engine.wait(request) for request in requests]
-        return completions[0] if single else completions
+            results = [engine.result(request) for request in requests]
+        return results[0] if single else results
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt | Record, **options: Any) -> Iterator[str]:
         """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its slot."""
-        self._intake.need_tokenizer()
-        requests = self._intake.prepare([prompt], [options])  # here, so that a bad prompt fails at the call
-        engine = self._engine
+        if isinstance(prompt, Mapping) and any(x.get(key) for x in (prompt, options) for key in ("tools", "functions")):
+            raise JaxLLMError("stream gives only text, so it would lose the calls to tools. Use stream_chat.")
+        deltas = self._stream(prompt, options)
 
         def pieces() -> Iterator[str]:
-            with engine.running(requests):
-                yield from engine.pieces(requests[0])
+            with closing(deltas):
+                yield from (delta.text for delta in deltas if delta.text)
 
         return pieces()
 
-    def chat(
-        self,
-        messages: Messages,
-        *,
-        tools: Any = None,
-        documents: Any = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        images: Any = None,
-        videos: Any = None,
-        **options: Any,
-    ) -> Completion:
-        """The assistant's next turn. `tools`, `documents` and the kwargs go to the checkpoint's chat template."""
-        given = {"tools": tools, "documents": documents, "chat_template_kwargs": chat_template_kwargs}
-        ids, media = self._intake.chat_ids(messages, listed_media(images, videos), data_only=False, **given)
-        return self.generate(ids, images=media["image"], videos=media["video"], **options)
+    def chat(self, messages: Messages, **options: Any) -> Any:
+        """The assistant's next turn, with its `reasoning` and `tool_calls` taken out of its text.
+
+        It takes the options of `generate`, and `tools`, `tool_choice`, `parallel_tool_calls`, `documents` and
+        `chat_template_kwargs`.
+        """
+        return self.generate(_chat_record(messages), **options)
+
+    def stream_chat(self, messages: Messages, **options: Any) -> Iterator[Delta]:
+        """`chat` as it comes. Each `Delta` has new `text`, `reasoning` or `tool_calls`."""
+        return self._stream(_chat_record(messages), options)
+
+    def _stream(self, prompt: Any, options: dict[str, Any]) -> Generator[Delta, None, None]:
+        self._intake.need_tokenizer()
+        requests = self._prepare([prompt], options, single=True)  # here, so that a bad prompt fails at the call
+        if len(requests[0].choices) > 1:
+            raise JaxLLMError("A stream has one reply, so n must be 1.")
+        engine = self._engine
+
+        def deltas() -> Generator[Delta, None, None]:
+            with engine.running(requests):
+                yield from engine.deltas(requests[0])
+
+        return deltas()
+
+    def _prepare(self, prompts: list[Any], options: dict[str, Any], *, single: bool) -> list[Request]:
+        has_records = any(isinstance(prompt, Mapping) for prompt in prompts)
+        for_chats = {key: options.pop(key) for key in CHAT_FIELDS if has_records and key in options}
+        images, videos = (_for_each(len(prompts), key, options.pop(key, None), single=single) for key in MEDIA_KEYS)
+        own = [options | {"images": x, "videos": y} for x, y in zip(images, videos, strict=True)]
+        with hosts.together() if has_records else nullcontext():
+            for at, prompt in enumerate(prompts if has_records else ()):
+                with blaming(None if single else f"Prompt {at + 1}"):
+                    record = with_common_fields(as_record(prompt), for_chats)
+                    check_record(record)
+                    check_notes(record)
+                    prompts[at] = encode_record(record, self._intake, listed_media(images[at], videos[at]))
+                    own[at] |= own_options(record)
+        return self._intake.prepare(prompts, own)
 
     def _run(
         self, program: Callable[..., Array], token_ids: Any, images: Any, videos: Any, lengths: Any = None
@@ -212,6 +244,12 @@ class LanguageModel:
             if hosts.count() > 1:  # so that every host can read it
                 result = jax.device_put(result, sharding_for(self.mesh))
         return to_ambient_mesh(result)
+
+
+def _chat_record(messages: Any) -> Record:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise JaxLLMError(NOT_A_CHAT)
+    return {"messages": list(messages)}
 
 
 def _checked_lengths(lengths: Any, batch: int, time: int) -> list[int]:

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+from importlib.metadata import version
 
 import pytest
 
@@ -20,6 +21,8 @@ def pytest_configure(config):
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
         # Tiny models spend their time in LLVM. XLA's own passes, which decide what is copied, still run.
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+        if version("jaxlib").startswith("0.10."):  # later ones lack the older emitters, which compile sooner
+            os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
         gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects
     if not hasattr(config, "workerinput"):
         # Caches for this run alone: tests share programs, and the user's own caches are left as they are.

@@ -16,7 +16,7 @@ from jaxllm.checkpoints.opening import open_source
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError, blaming
-from jaxllm.inference.token_ids import check_vocabulary, integer_array
+from jaxllm.model.token_ids import check_vocabulary, integer_array
 from jaxllm.spec import ModelSpec
 from jaxllm.spec.parameter import Parameters
 

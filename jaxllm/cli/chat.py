@@ -21,8 +21,9 @@ from jaxllm.cli.flags import (
     Videos,
     with_flags,
 )
-from jaxllm.cli.process import join_hosts, note, note_if_cut, open_model
-from jaxllm.cli.prompts import read_media
+from jaxllm.cli.process import join_hosts, note
+from jaxllm.cli.prompts import read_sampling
+from jaxllm.cli.replies import note_if_cut, print_reply
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import decode_text
 from jaxllm.inference.options import SamplingOptions
@@ -43,16 +44,20 @@ def chat(
     """Chat, a message a line. /reset starts again, Ctrl-C cuts a reply short, and /exit or Ctrl-D ends."""
     opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     # Whatever can be refused without the weights is refused before they load.
-    SamplingOptions().updated(sampling)
+    sampling = read_sampling(sampling)
+    rows = SamplingOptions().merged(sampling).rows
     from jaxllm.devices import hosts
+    from jaxllm.inference.intake import open_model
+    from jaxllm.inference.replies import Encoded
 
     join_hosts(joining)
     with hosts.together():
         source, intake = open_model(model, loading)
-        parts = [{"type": kind, kind: x} for kind, read in read_media(intake, images, videos).items() for x in read]
-        intake.plain(*intake.chat_ids([*opening, _message("Hello", parts)], chat_template_kwargs=chat_template_kwargs))
-    engine = jaxllm.load(source, **{"max_batch_size": 1, "prefix_cache_gib": 1, **loading})._engine
-    engine.compile(at_once=1)
+        parts = [{"type": kind, kind: x} for kind, read in intake.read_media(images, videos).items() for x in read]
+        trial = intake.chat([*opening, _message("Hello", parts)], chat_template_kwargs=chat_template_kwargs)
+        intake.request(trial, intake.defaults.options.updated(sampling))
+    engine = jaxllm.load(source, **{"max_batch_size": rows, "prefix_cache_gib": 1, **loading})._engine
+    engine.compile(at_once=rows)
 
     history, lines, at_terminal = opening, _lines(), hosts.from_first(sys.stdin.isatty)
     while (line := hosts.from_first(lambda: next(lines, None))) is not None:
@@ -63,20 +68,20 @@ def chat(
         elif line.strip():
             asked = [*history, _message(line, parts if history is opening else [])]
             try:
-                ids, media = intake.chat_ids(asked, chat_template_kwargs=chat_template_kwargs)
+                ids, media, form = intake.chat_ids(asked, chat_template_kwargs=chat_template_kwargs)
                 ids = hosts.gather(ids)[0]  # a template may read the clock
-                requests = engine.intake.prepare(
-                    [ids], [sampling | {"images": media["image"], "videos": media["video"]}]
-                )
-                with engine.running(requests):
-                    reply = _print_reply(engine.pieces(requests[0]), may_stop=hosts.count() == 1)
+                requests = engine.intake.prepare([Encoded(engine.intake.plain(ids, media), form)], [sampling])
+                texts: list[str] = []
+                # One host cannot cut a reply short, since the others would go on.
+                with engine.running(requests), suppress(KeyboardInterrupt) if hosts.count() == 1 else nullcontext():
+                    print_reply(engine.deltas(requests[0]), texts)
                 note_if_cut(requests[0])
             except JaxLLMError as error:
                 if not at_terminal:
                     raise
                 note(f"Error: {error} /reset starts a new chat.")
             else:
-                history = [*asked, {"role": "assistant", "content": reply}]
+                history = [*asked, {"role": "assistant", "content": "".join(texts)}]
 
 
 def _message(text: str, pictures: list[dict[str, Any]]) -> dict[str, Any]:
@@ -92,14 +97,3 @@ def _lines() -> Iterator[str]:
     with suppress(EOFError):
         while True:
             yield input("> ")
-
-
-def _print_reply(pieces: Iterator[str], *, may_stop: bool) -> str:
-    """One host cannot cut a reply short, since the others would go on."""
-    reply = ""
-    with suppress(KeyboardInterrupt) if may_stop else nullcontext():
-        for piece in pieces:
-            reply += piece
-            print(piece, end="", flush=True)
-    print(flush=True)
-    return reply

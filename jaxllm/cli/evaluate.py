@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import jaxllm
 from jaxllm.cli.flags import HOSTS, LOADING, AsJson, Model, with_flags
-from jaxllm.cli.process import join_hosts, open_model
+from jaxllm.cli.process import join_hosts
 from jaxllm.errors import JaxLLMError, blaming, optional_import
 from jaxllm.progress import progress_bar
 
@@ -39,6 +39,7 @@ def evaluate(
         )
     from jaxllm.analysis import perplexity
     from jaxllm.devices import hosts
+    from jaxllm.inference.intake import open_model
 
     join_hosts(joining)
     with hosts.together():

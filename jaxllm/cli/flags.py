@@ -57,14 +57,30 @@ HOSTS = {
 }
 SAMPLING = {
     "max_new_tokens": Annotated[int | None, _sampling("Most tokens in a reply.")],
+    "min_new_tokens": Annotated[int | None, _sampling("No stop id or stop string ends a reply before so many tokens.")],
     "temperature": Annotated[float | None, _sampling("0 is greedy.")],
     "top_k": Annotated[int | None, _sampling("Keep the k likeliest tokens. 0 is off.")],
     "top_p": Annotated[float | None, _sampling("Keep the likeliest tokens that reach this probability.")],
     "min_p": Annotated[float | None, _sampling("Drop tokens under this share of the likeliest one's probability.")],
     "repetition_penalty": Annotated[float | None, _sampling("Above 1 discourages tokens already seen.")],
+    "presence_penalty": Annotated[float | None, _sampling("Taken from the logit of each token that the reply has.")],
+    "frequency_penalty": Annotated[float | None, _sampling("Taken from it once for each time that the reply has it.")],
+    "logit_bias": Annotated[str | None, _sampling('Added to logits, by token id. JSON such as {"42": -100}.')],
     "seed": Annotated[int | None, _sampling("Makes sampling repeatable.")],
     "stop": Annotated[list[str] | None, _sampling("Stop at this text. May be repeated.")],
     "ignore_eos": Annotated[bool | None, _sampling("Run past the checkpoint's stop ids.")],
+    "stop_token_ids": Annotated[list[str] | None, _sampling("Stop at these ids too, like 13,42. May be repeated.")],
+    "num_beams": Annotated[int | None, _sampling("Search for the likeliest reply with this many beams.")],
+    "length_penalty": Annotated[float | None, _sampling("A beam's score is divided by its length to this power.")],
+    "json_schema": Annotated[str | None, _sampling("The reply must fit this schema: JSON, or a file of it.")],
+    "regex": Annotated[str | None, _sampling("The whole reply must match this regular expression.")],
+}
+BATCHING = {
+    "logprobs": Annotated[int | None, _sampling("Add log-probabilities, and this many others, to --json or --output.")],
+    "n": Annotated[int | None, Option("--n", "-n", help="How many replies each prompt gets.")],
+    "tools": Annotated[str | None, Option(help="Tools that a chat may call, as OpenAI lists them: JSON, or a file.")],
+    "tool_choice": Annotated[str | None, Option(help="auto, none, required, or the name of the tool to call.")],
+    "parallel_tool_calls": Annotated[bool | None, Option(help="Whether a reply may have several calls. It may.")],
 }
 
 

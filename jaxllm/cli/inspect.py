@@ -70,11 +70,10 @@ def _prompt_ids(source: Any, prompt: str | None, *, token_ids: bool) -> list[int
         return []
     from jaxllm.cli.prompts import read_prompts
     from jaxllm.inference.intake import NO_MEDIA, Intake
-    from jaxllm.inference.jobs.prompts import encode_prompts, parse_prompts
+    from jaxllm.inference.records import encode_record
 
-    records = read_prompts(prompt, None)
-    given = parse_prompts(records, chat=False, token_ids=token_ids)
-    return encode_prompts(records, given, Intake.of(source.origin), NO_MEDIA)[0].ids
+    (record,) = read_prompts(prompt, None).values()
+    return encode_record(record, Intake.of(source.origin), NO_MEDIA, token_ids=token_ids).shown.ids
 
 
 def _lines(report: Json) -> Iterator[str]:

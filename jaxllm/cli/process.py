@@ -2,11 +2,7 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from jaxllm.inference.intake import Intake
-    from jaxllm.inference.request import Request
+from typing import Any
 
 
 def stay_on_cpu() -> None:
@@ -31,19 +27,3 @@ def note(text: str) -> None:
 
     if hosts.is_first():
         print(text, file=sys.stderr)
-
-
-def note_if_cut(request: "Request", whose: str = "The reply") -> None:
-    """Says so if the context ended a reply that was allowed more tokens."""
-    if request.finish_reason == "length" and request.limit < request.options.max_new_tokens:
-        length = len(request.prompt) + request.limit
-        note(f"{whose} was cut, because the context of {length} tokens is full. --max-length sets its size.")
-
-
-def open_model(model: str, loading: dict[str, Any]) -> tuple[Any, "Intake"]:
-    """A source for `load`, and what checks its prompts. So a refusal comes before the weights load."""
-    from jaxllm.checkpoints.opening import open_source
-    from jaxllm.inference.intake import Intake
-
-    source = open_source(model, *map(loading.get, ("revision", "window", "base")))
-    return source, Intake.of(source.origin, loading.get("max_length"), loading.get("image_tokens"))

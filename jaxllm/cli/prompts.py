@@ -1,16 +1,14 @@
-"""Taking prompts and pictures from the arguments, a file or standard input."""
+"""Taking prompts and options from the arguments, a file or standard input."""
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import JaxLLMError
-from jaxllm.files import decode_text
-from jaxllm.inference.jobs.prompts import Record, read_prompt_file
-
-if TYPE_CHECKING:
-    from jaxllm.inference.intake import Intake
-    from jaxllm.media.parts import Media
+from jaxllm.files import decode_text, read_text
+from jaxllm.inference.jobs.prompts import read_prompt_file
+from jaxllm.inference.records import Record
 
 
 def read_prompts(prompt: str | None, file: Path | None) -> dict[str, Record]:
@@ -28,8 +26,20 @@ def read_prompts(prompt: str | None, file: Path | None) -> dict[str, Record]:
     return {"": {"prompt": prompt}}
 
 
-def read_media(intake: "Intake", images: list[Path] | None, videos: list[Path] | None) -> "Media":
-    from jaxllm.media.parts import listed_media
+def json_or_file(value: str, flag: str) -> Any:
+    """A flag takes JSON, or the path of a file that holds it."""
+    is_inline = value.lstrip().startswith(("{", "["))
+    try:
+        return parse_json(value if is_inline else read_text(Path(value)))
+    except ValueError as error:
+        raise JaxLLMError(f"{flag if is_inline else value} is not valid JSON: {error}.") from None
 
-    media = listed_media(images, videos)
-    return intake.need_sight().read(media) if images or videos else media
+
+def read_sampling(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags as Python's options."""
+    options = dict(flags)
+    for name in options.keys() & {"json_schema", "logit_bias", "tools"}:
+        options[name] = json_or_file(options[name], "--" + name.replace("_", "-"))
+    if "stop_token_ids" in options:
+        options["stop_token_ids"] = ",".join(options["stop_token_ids"]).replace(",", " ").split()
+    return options

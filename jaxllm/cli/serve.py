@@ -9,7 +9,7 @@ from typer import Option
 
 import jaxllm
 from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, PREFIXES, SEEING, Model, with_flags
-from jaxllm.cli.process import join_hosts, open_model
+from jaxllm.cli.process import join_hosts
 from jaxllm.errors import JaxLLMError, optional_import, positive_int
 
 
@@ -38,6 +38,7 @@ def serve(
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         optional_import(module, "serve")
     from jaxllm.devices import hosts
+    from jaxllm.inference.intake import open_model
     from jaxllm.server import app, running
     from jaxllm.text.tokenizer import NO_TOKENIZER
 

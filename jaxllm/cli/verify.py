@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from jaxllm.cli.flags import HOSTS, LOADING, AsJson, Model, with_flags
-from jaxllm.cli.process import join_hosts, note, open_model
+from jaxllm.cli.process import join_hosts, note
 from jaxllm.errors import JaxLLMError, optional_import
 from jaxllm.progress import progress_bar
 
@@ -33,6 +33,7 @@ def verify(
     from jaxllm.analysis.witnesses import Expected, Witness
     from jaxllm.devices import hosts
     from jaxllm.inference.compile_cache import enable_compile_cache
+    from jaxllm.inference.intake import open_model
 
     join_hosts(joining)
     enable_compile_cache()

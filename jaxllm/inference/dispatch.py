@@ -1,5 +1,6 @@
 """Turning a planned step into work on the devices: for the model, its draft and its vision tower."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -8,7 +9,7 @@ from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.inference.drafting import look_up
 from jaxllm.inference.intake import Intake
 from jaxllm.inference.placement import Placement
-from jaxllm.inference.runner import Library, Program, Results, Runner
+from jaxllm.inference.runner import OFFSETS_AT_ONCE, Library, Program, Results, Runner
 from jaxllm.inference.scheduler import Step
 from jaxllm.inference.seeing import Eyes
 from jaxllm.inference.step_shapes import Shape, StepShapes
@@ -32,6 +33,7 @@ class Dispatcher:
         # A draft never rests at a stop id, which may be a wrong guess.
         unstopped = replace(vocabulary, stop=frozenset())
         self._drafters = [Runner(draft, self.rows, max_length, unstopped, library) for draft in drafts]
+        self._decodes: list[Program] = []  # that have been compiled
 
     @property
     def local_rings(self) -> list[tuple[int, int]]:
@@ -47,7 +49,7 @@ class Dispatcher:
         shared += [Program("copy")] if self.reuses else []
         shared += [Program("swap")] if shapes.bounds and self.rows > self.groups else []
         most_rows = shapes.decode_rows_for(min(at_once, shapes.decode_rows[-1]))
-        decodes = [
+        decodes = self._decodes = [
             Program("decode", self.groups * rows, shapes.stride, extent=shapes.decode_extent(bound))
             for rows in shapes.decode_rows
             for bound in shapes.bounds or [0]
@@ -62,6 +64,15 @@ class Dispatcher:
         scores = [Program("score", program.rows, program.width) for program in prefills if scoring]
         self._runner.compile(own + shared + scores)
 
+    def compile_steering(self) -> None:
+        """Compiles the forks, and the steps in which the host has a say, for the shapes of `compile_text`."""
+        programs = [Program("fork"), *(program._replace(kind="feed", width=1) for program in self._decodes)]
+        for rows in {program.rows for program in self._decodes}:
+            programs += [Program("offset", rows, OFFSETS_AT_ONCE), Program("choose", rows), Program("rank", rows)]
+        self._runner.compile(programs)
+        for drafter in self._drafters:
+            drafter.compile([Program("fork")])
+
     def compile_pictures(self, budgets: set[int], *, scoring: bool) -> None:
         shape = (self.groups, self.shapes.picture_width)
         self._eyes.compile(budgets, *shape)
@@ -69,13 +80,20 @@ class Dispatcher:
         for drafter in self._drafters:  # which sees only text
             drafter.compile([Program("prefill", *shape)])
 
-    def dispatch(self, step: Step) -> Results:
+    def dispatch(self, step: Step, catch_up: Callable[[], None]) -> Results:
+        """In a steered step, `catch_up` is called to read all earlier results, once the device has new work."""
         for runner in (self._runner, *self._drafters):
             for copy in step.copies:
                 runner.copy(copy)
         if step.prefill:
             return self._prefill(step)
         extent = self.shapes.decode_extent(max(entry.start + entry.length for entry in step.entries))
+        if step.steered:
+            for drafter in self._drafters:  # only to keep its cache whole, for a later request to go on from
+                drafter.decode(step._replace(width=self.shapes.stride), extent)
+            hidden = self._runner.feed(step, extent)
+            catch_up()
+            return self._runner.choose(step, hidden)
         if not self.speculates:
             return self._runner.decode(step, extent)
         if any(guesses := self._guesses(step, extent)) or self._drafters:

@@ -10,16 +10,18 @@ from dataclasses import dataclass
 import jax
 
 from jaxllm.devices.sharding import on_mesh
+from jaxllm.inference.beams import Candidate
 from jaxllm.inference.dispatch import Dispatcher
 from jaxllm.inference.intake import Intake
 from jaxllm.inference.placement import Placement
 from jaxllm.inference.prefixes import Rows
 from jaxllm.inference.request import Completion, Request, Scored
 from jaxllm.inference.runner import Library, Results
-from jaxllm.inference.sampling import Sampled
+from jaxllm.inference.sampling import Candidates, Sampled
 from jaxllm.inference.scheduler import Scheduler, Step
 from jaxllm.inference.seeing import Eyes
 from jaxllm.inference.steps import NO_TOKEN
+from jaxllm.text.reply_parser import Delta
 
 
 @dataclass
@@ -44,10 +46,12 @@ class Engine:
         self.spare_rows = placement.spare_rows
         self._dispatcher = own = Dispatcher(placement, intake, eyes, guesses, library)
         rows = Rows(own.rows, own.groups, own.local_rings, reuse=own.reuses)
-        self._scheduler = Scheduler(rows, own.shapes)
+        self._scheduler = Scheduler(rows, own.shapes, speculates=own.speculates)
         self._in_flight: deque[tuple[Step, Results]] = deque()
         self._lock = threading.RLock()
         self._compiled = False
+        self._steering_is_wanted = False
+        self._steering_is_compiled = False
         self._clock = 0.0
 
     @property
@@ -61,6 +65,7 @@ class Engine:
                 with self._compiling():
                     self._dispatcher.compile_pictures(budgets, scoring=False)
             for request in requests:
+                self._steering_is_wanted |= bool(request.steering or request.others)
                 self._scheduler.add(request)
 
     @contextmanager
@@ -78,7 +83,12 @@ class Engine:
             self.step()
         return request.completion()
 
-    def pieces(self, request: Request) -> Iterator[str]:
+    def result(self, request: Request) -> Completion | list[Completion]:
+        """A list, if the request has an `n`."""
+        completions = [self.wait(choice) for choice in request.choices]
+        return completions if request.options.n else completions[0]
+
+    def deltas(self, request: Request) -> Iterator[Delta]:
         while True:
             done = request.done  # read first: another thread's step may add the last piece at any time
             while request.unread:
@@ -92,39 +102,48 @@ class Engine:
         """Compiles each shape that generating text needs, so that no request waits for the compiler.
 
         `longest_prompt` and `at_once` leave out the shapes that only longer or more prompts need.
-        A server also compiles those for scores and pictures, which others do when they first need them.
+        A server also compiles those for scores, pictures and steering, which others do when they first need them.
         """
         with self._lock:
-            if self._compiled:
-                return
-            with self._compiling():
-                longest = longest_prompt or self.intake.max_length
-                self._dispatcher.compile_text(longest, at_once or self._dispatcher.rows, scoring=serving)
-                if serving and self._dispatcher.budgets:
-                    self._dispatcher.compile_pictures(self._dispatcher.budgets, scoring=True)
-            self._compiled = True
+            if not self._compiled:
+                with self._compiling():
+                    longest = longest_prompt or self.intake.max_length
+                    self._dispatcher.compile_text(longest, at_once or self._dispatcher.rows, scoring=serving)
+                    if serving and self._dispatcher.budgets:
+                        self._dispatcher.compile_pictures(self._dispatcher.budgets, scoring=True)
+                self._compiled = True
+            if (serving or self._steering_is_wanted) and not self._steering_is_compiled:
+                with self._compiling():
+                    self._dispatcher.compile_steering()
+                self._steering_is_compiled = True
 
     def step(self, *, decode: bool = True) -> None:
         """Queues the next steps, then reads the earlier ones, so that the device is busy while the host works.
 
-        With a draft, each step is read at once, since the next guesses depend on it. Without `decode`, only
-        prompts advance, which lets a benchmark time the two phases apart.
+        With a draft or with beams, each step is read at once, since what the next one feeds depends on it. Without
+        `decode`, only prompts advance, which lets a benchmark time the two phases apart.
         """
         with self._lock, on_mesh(self._mesh):
             self.compile()
             try:
-                earlier = len(self._in_flight)
-                if not earlier:
+                if not self._in_flight:
                     self._clock = time.perf_counter()
+                queued = 0
                 for step in self._scheduler.plan(decode=decode):
-                    self._in_flight.append((step, self._dispatcher.dispatch(step)))
-                    if self._dispatcher.speculates:
-                        self._collect()
-                for _ in range(earlier):
-                    self._collect()
+                    results = self._dispatcher.dispatch(step, self._catch_up)
+                    self._in_flight.append((step, results))
+                    queued += 1
+                    if self._dispatcher.speculates or results.candidates:
+                        self._catch_up()
+                self._catch_up(leave=queued)
             except BaseException as error:  # Ctrl-C too: the host and the device may now disagree
                 self._abandon(error)
                 raise
+
+    def _catch_up(self, leave: int = 0) -> None:
+        """Reads the results of all steps but the latest `leave`."""
+        while len(self._in_flight) > leave:
+            self._collect()
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -135,16 +154,23 @@ class Engine:
 
     def _collect(self) -> None:
         (step, results), totals, count = self._in_flight[0], self.statistics, 0
-        sampled, scores = jax.device_get(jax.block_until_ready(results)[:2])
+        sampled, scores, candidates = jax.device_get(jax.block_until_ready(results)[:3])
         for row, (_, request, start, length, _) in enumerate(step.entries):
             if not request or request.done:
+                continue
+            if request.search and not step.prefill:
+                request.search.offer(request, _candidates(candidates, row, request))
+                self._scheduler.follow(request.search)
+                count += 1
                 continue
             before = len(request.ids)
             if scores and request.scored:
                 request.accept_scores(_listed(scores, row, request)[: min(length, len(request.prompt) - start - 1)])
-            for token in _listed(sampled, row, request) if sampled else ():
-                if token.id != NO_TOKEN:
-                    request.accept(token)
+            # A steered request samples its first token again, in a decode step.
+            if sampled and not (step.prefill and request.steering):
+                for token in _listed(sampled, row, request):
+                    if token.id != NO_TOKEN:
+                        request.accept(token)
             count += length if step.prefill else len(request.ids) - before
             if self._dispatcher.speculates and not step.prefill:
                 request.fed = len(request.ids) - 1  # which rolls the wrong guesses back
@@ -174,3 +200,10 @@ def _listed(sampled: Sampled, row: int, request: Request) -> list[Scored]:
     )
     others = (dict(zip(*top, strict=True)) for top in tops)
     return list(map(Scored, sampled.tokens[row].tolist(), sampled.logprobs[row].tolist(), others))
+
+
+def _candidates(ranked: Candidates, row: int, request: Request) -> list[Candidate]:
+    wanted, best = request.options.logprobs or 0, ranked.best
+    top = dict(zip(best.top_tokens[row, :wanted].tolist(), best.top_logprobs[row, :wanted].tolist(), strict=True))
+    columns = (ranked.scores[row].tolist(), ranked.tokens[row].tolist(), ranked.logprobs[row].tolist())
+    return [Candidate(score, Scored(id_, logprob, top)) for score, id_, logprob in zip(*columns, strict=True)]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,11 +15,10 @@ from jaxllm.devices.memory import memory_fault
 from jaxllm.devices.ring_shape import RING_AXES
 from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_array
 from jaxllm.kernels.ring import Extent, Ring, Span
-from jaxllm.model.cache import Cache, allocate, cache_shapes
+from jaxllm.model.cache import Cache, allocate, cache_shapes, check_fit, check_unconsumed, with_contents
 from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.model.handover import is_deleted
+from jaxllm.model.token_ids import check_vocabulary, integers_anywhere, row_mask
 
 
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
@@ -47,9 +45,9 @@ def prefill(
     It consumes `cache`. A row of length 0 is left as it is, and gets zeros. A row that would pass
     `max_length` is left as it is too, and gets NaN.
     """
-    tokens = _as_array(tokens, "tokens", ("batch", "time"))
+    tokens = integers_anywhere(tokens, "tokens", ("batch", "time"))
     batch, time = tokens.shape
-    lengths = _as_array(np.full(batch, time) if lengths is None else lengths, "lengths", ("batch",))
+    lengths = integers_anywhere(np.full(batch, time) if lengths is None else lengths, "lengths", ("batch",))
     _check_rows(cache, tokens=batch, lengths=len(lengths))
     if isinstance(lengths, np.ndarray):
         if lengths.min() < 0 or lengths.max() > time:
@@ -66,16 +64,20 @@ def prefill(
     return _call(_prefill, model, cache, padded, lengths, time, chunk_size=chunk_size)
 
 
-def decode(model: Decoder, cache: Cache, tokens: Int[Any, " batch"]) -> tuple[Float[Array, "batch vocab"], Cache]:
+def decode(
+    model: Decoder, cache: Cache, tokens: Int[Any, " batch"], *, active: Bool[Any, " batch"] | None = None
+) -> tuple[Float[Array, "batch vocab"], Cache]:
     """Appends one token to each row, and gives the float32 logits after it. It consumes `cache`.
 
-    A full row is left as it is, and gets NaN.
+    A row that is not `active` is left as it is, whatever its token, and gets zeros. A full row is left as it is too,
+    and gets NaN.
     """
-    tokens = _as_array(tokens, "tokens", ("batch",))
+    tokens = integers_anywhere(tokens, "tokens", ("batch",))
     _check_rows(cache, tokens=len(tokens))
-    if isinstance(tokens, np.ndarray):
-        check_vocabulary(tokens, model.spec.vocab_size)
-    return _call(_decode, model, cache, tokens)
+    mask = [] if active is None else [row_mask(active, "active", len(tokens))]
+    if all(isinstance(x, np.ndarray) for x in (tokens, *mask)):
+        check_vocabulary(tokens[*mask], model.spec.vocab_size)
+    return _call(_decode, model, cache, tokens, *mask)
 
 
 def run_chunk(
@@ -116,8 +118,9 @@ def _prefill(
     return _append(model, cache, tokens, lengths, (lengths >= 0) & (lengths <= width), chunk_size)
 
 
-def _decode(model: Decoder, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
-    return _append(model, cache, tokens[:, None], jnp.ones_like(tokens), jnp.bool(True), 1)
+def _decode(model: Decoder, cache: Cache, tokens: Array, active: Array | None = None) -> tuple[Array, Cache]:
+    lengths = jnp.ones_like(tokens) if active is None else active
+    return _append(model, cache, tokens[:, None], lengths, jnp.bool(True), 1)
 
 
 def _append(
@@ -128,8 +131,9 @@ def _append(
     accepted: Bool[Array, "#batch"],
     chunk_size: int,
 ) -> tuple[Float[Array, "batch vocab"], Cache]:
+    check_fit(cache, model)  # here, so that it costs nothing once the call is compiled
     batch, time = tokens.shape
-    mesh, tokens, lengths = model.backend.mesh, tokens.astype(jnp.int32), lengths.astype(jnp.int32)
+    tokens, lengths = tokens.astype(jnp.int32), lengths.astype(jnp.int32)
     # Values on a device cannot be refused without stalling it, so a bad row is skipped and marked instead.
     unknown = ((tokens < 0) | (tokens >= model.spec.vocab_size)) & (jnp.arange(time) < lengths[:, None])
     accepted &= ~unknown.any(axis=1) & (cache.lengths + lengths <= cache.max_length)
@@ -150,19 +154,13 @@ def _append(
     else:
         last, rings = lax.fori_loop(0, -(-lengths.max() // chunk_size), step, start)
     logits = jnp.where(accepted[:, None], model.logits(last, fast=True)[:, 0], jnp.nan)
-    return logits, replace(cache, rings=rings, lengths=constrain(cache.lengths + lengths, mesh))
-
-
-def _as_array(values: Any, name: str, axes: tuple[str, ...]) -> Any:
-    if not isinstance(values, jax.Array):
-        return integer_array(values, name, axes)
-    check_layout(values, name, axes)
-    return values
+    return logits, with_contents(cache, rings, cache.lengths + lengths)
 
 
 def _check_rows(cache: Cache, **counts: int) -> None:
-    if is_deleted(cache.lengths):
-        raise JaxLLMError("This cache was consumed by an earlier call. Use the cache that the call returned.")
+    if not isinstance(cache, Cache):
+        raise JaxLLMError(f"cache must come from init_cache, and not be a {type(cache).__name__}.")
+    check_unconsumed(cache)
     for name, count in counts.items():
         if count != len(cache.lengths):
             raise JaxLLMError(f"{name} has {count} rows, and the cache has {len(cache.lengths)}.")

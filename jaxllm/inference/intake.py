@@ -4,21 +4,34 @@ import random
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from jaxllm.checkpoints.opening import open_source
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
-from jaxllm.errors import JaxLLMError, blaming
-from jaxllm.inference.options import GenerationDefaults, SamplingOptions, generation_defaults
+from jaxllm.errors import JaxLLMError, blaming, positive_int
+from jaxllm.inference.constraints import Constraints
+from jaxllm.inference.options import MAX_BEAMS, GenerationDefaults, SamplingOptions, generation_defaults
+from jaxllm.inference.records import MEDIA_KEYS
+from jaxllm.inference.replies import Encoded, requests_for
 from jaxllm.inference.request import Request
-from jaxllm.inference.token_ids import checked_prompt
 from jaxllm.media.layout import Shown, Sight
 from jaxllm.media.parts import Media, listed_media, split_messages
+from jaxllm.model.token_ids import checked_prompt
 from jaxllm.spec import ModelSpec
-from jaxllm.text.streaming import TextStream
+from jaxllm.text.chat_prompts import encode_for_reply
+from jaxllm.text.reply_form import ReplyForm
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer
 
 NO_MEDIA = listed_media(None, None)
+
+
+class ChatPrompt(NamedTuple):
+    """A chat whose pictures are not laid out yet."""
+
+    ids: list[int]
+    media: Media
+    form: ReplyForm
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,8 @@ class Intake:
     max_length: int
     sight: Sight | None
     why_blind: str  # if it has no sight
+    constraints: Constraints | None  # if it has a tokenizer
+    slots: int = MAX_BEAMS  # that the engine has, once that is known
 
     @classmethod
     def of(cls, origin: Origin, max_length: int | None = None, image_tokens: int | None = None) -> "Intake":
@@ -40,7 +55,8 @@ class Intake:
         elif image_tokens is not None:
             raise JaxLLMError(f"image_tokens was given, but {description.why_blind}.")
         length = description.spec.checked_length(max_length)
-        return cls(description.spec, tokenizer, defaults, length, sight, description.why_blind)
+        constraints = Constraints(tokenizer) if tokenizer else None
+        return cls(description.spec, tokenizer, defaults, length, sight, description.why_blind, constraints)
 
     def prepare(
         self, prompts: Sequence[Any], options: Sequence[Mapping[str, Any]], *, scored: bool = False
@@ -49,28 +65,20 @@ class Intake:
         # Requests without a seed must still draw alike on every host.
         seeds, requests = random.Random(hosts.gather(secrets.randbits(64))[0]), []
         with hosts.together():
-            rest = ({name: x for name, x in own.items() if name not in ("images", "videos")} for own in options)
-            settings = list(map(self.defaults.options.updated, rest))
-            for number, (prompt, given, own) in enumerate(zip(prompts, options, settings, strict=True), 1):
-                seeded = own if own.seed is not None else own.model_copy(update={"seed": seeds.getrandbits(64)})
+            for number, (prompt, given) in enumerate(zip(prompts, options, strict=True), 1):
                 with blaming(f"Prompt {number}" if len(prompts) > 1 else None):
-                    media = listed_media(given.get("images"), given.get("videos"))
-                    shown = self.plain(prompt, media, replies=not scored, scored=scored)
-                    requests.append(self.request(shown, seeded, scored=scored))
+                    own = self.defaults.options.updated({k: x for k, x in given.items() if k not in MEDIA_KEYS})
+                    seeded = own if own.seed is not None else own.model_copy(update={"seed": seeds.getrandbits(64)})
+                    if not isinstance(prompt, Encoded):
+                        media = listed_media(*map(given.get, MEDIA_KEYS))
+                        prompt = Encoded(self.plain(prompt, media, replies=not scored, scored=scored))
+                    requests.append(self.request(prompt, seeded, scored=scored))
         hosts.check_alike("the prompts or their options", [(r.prompt, r.pictures, r.options) for r in requests])
         return requests
 
-    def request(self, shown: Shown, options: SamplingOptions, *, scored: bool) -> Request:
-        if options.stop and not self.tokenizer:
-            raise JaxLLMError(f"Stop strings need a tokenizer, and this model {NO_TOKENIZER}.")
-        return Request(
-            shown,
-            options,
-            limit=min(options.max_new_tokens, self.max_length - len(shown.ids)),
-            stop_ids=frozenset() if options.ignore_eos else self.defaults.stop_ids,
-            text=TextStream(self.tokenizer, shown.ids, options.stop) if self.tokenizer else None,
-            scored=scored,
-        )
+    def request(self, prompt: Encoded, options: SamplingOptions, *, scored: bool = False) -> Request:
+        """The prompt's first request, which holds any others."""
+        return requests_for(self, prompt, options, scored=scored)
 
     def plain(self, prompt: Any, media: Media = NO_MEDIA, *, replies: bool = True, scored: bool = False) -> Shown:
         """Checks a prompt of text or ids. Pictures open a text that has no placeholder for them.
@@ -93,14 +101,22 @@ class Intake:
             return shown
         return self.plain(sight.lay_out(shown.ids, media, self._encode, self.max_length), replies=replies)
 
-    def chat_ids(
-        self, messages: Any, media: Media = NO_MEDIA, *, data_only: bool = False, **for_template: Any
-    ) -> tuple[list[int], Media]:
-        """Gives what `plain` takes. `for_template` holds the options of `encode_chat`."""
+    def chat_ids(self, messages: Any, media: Media = NO_MEDIA, *, data_only: bool = False, **fields: Any) -> ChatPrompt:
+        """`fields` are the other arguments of `encode_for_reply`."""
         messages, media = split_messages(messages, media, data_only=data_only)
         if any(media.values()):
             self.need_sight()
-        return self.need_tokenizer().encode_chat(messages, pictures=True, **for_template), media
+        ids, form = encode_for_reply(self.need_tokenizer(), messages, **fields)
+        return ChatPrompt(ids, media, form)
+
+    def chat(self, messages: Any, media: Media = NO_MEDIA, **fields: Any) -> Encoded:
+        ids, media, form = self.chat_ids(messages, media, **fields)
+        return Encoded(self.plain(ids, media), form)
+
+    def read_media(self, images: Any, videos: Any) -> Media:
+        """Decodes pictures once, for several prompts to use."""
+        media = listed_media(images, videos)
+        return self.need_sight().read(media) if any(media.values()) else media
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -114,3 +130,11 @@ class Intake:
 
     def _encode(self, text: str) -> list[int]:
         return self.need_tokenizer().encode(text, add_special_tokens=False)
+
+
+def open_model(model: Any, loading: Mapping[str, Any]) -> tuple[Any, Intake]:
+    """A source for `load`, and what checks its prompts. So a refusal comes before the weights load."""
+    source = open_source(model, *map(loading.get, ("revision", "window", "base")))
+    intake = Intake.of(source.origin, loading.get("max_length"), loading.get("image_tokens"))
+    slots = loading.get("max_batch_size")
+    return source, intake if slots is None else replace(intake, slots=positive_int("max_batch_size", slots))

@@ -8,7 +8,7 @@ wanted again, it is therefore copied.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -28,7 +28,9 @@ class Copy(NamedTuple):
     source: int
     target: int
     length: int
-    both_ways: bool = False  # the two rows change places
+    # In a swap the two rows change places. A fork brings the sampler's state too, and may cross between groups.
+    kind: Literal["copy", "swap", "fork"] = "copy"
+    start: int = 0  # the target has the positions before this already
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Row:
 
 
 class Rows:
-    """Rows lie in equal groups, one for each share of the devices that splits the batch. Nothing moves between them.
+    """Rows lie in equal groups, one for each share of the devices that splits the batch. No prefix moves between them.
 
     What `assign` must know of every row is kept in arrays, so that it never loops over thousands of them.
     """
@@ -83,12 +85,25 @@ class Rows:
             written = self._rows[source].written
             if self._idle_since[source] != _NEVER:
                 self._idle_since[source] = next(self._clock)
-            copy = None if self._continues(source, length) else self._fork(source, length)
+            copy = None if self._continues(source, length) else self._copy_prefix(source, length)
             target = source if copy is None else copy
         marks = {request.boundary(len(wanted) - _TAIL), *([longest] if longest > length + _TAIL else [])}
         request.fed = request.cached_tokens = length
         self._put(target, Row(request, written=written, marks=sorted(x for x in marks if x >= _WORTH_A_COPY)))
         return target
+
+    def reserve(self, request: Request, group: range) -> int:
+        """A row for a request whose prompt will be forked from another row."""
+        target = self._longest_idle(group)
+        self._put(target, Row(request))
+        return target
+
+    def fork(self, source: int, target: int, start: int = 0) -> None:
+        """Gives the target what the source holds from position `start` on."""
+        written = self._rows[source].written
+        self._copies.append(Copy(source, target, written, "fork", start))
+        self._rows[target].written = max(self._rows[target].written, written)
+        self._floors[target] = self._floor(self._rows[target].written)
 
     def is_worth_waiting(self, request: Request, prompts: list[Request]) -> bool:
         """Whether one of these prompts is about to leave a prefix that the request could go on from."""
@@ -104,7 +119,7 @@ class Rows:
                 length = mark - fed
                 break
             row.marks.pop(0)
-            if self._floor(row.written) <= mark and (kept := self._fork(at, len(row.ids))) is not None:
+            if self._floor(row.written) <= mark and (kept := self._copy_prefix(at, len(row.ids))) is not None:
                 self._put(kept, Row(snapshot=row.ids, written=row.written))
         row.written = max(row.written, fed + length)
         self._fed[at], self._floors[at] = fed + length, self._floor(row.written)
@@ -112,7 +127,7 @@ class Rows:
 
     def swap(self, first: int, second: int) -> None:
         rows = self._rows
-        self._copies.append(Copy(first, second, max(rows[first].written, rows[second].written), both_ways=True))
+        self._copies.append(Copy(first, second, max(rows[first].written, rows[second].written), "swap"))
         rows[first], rows[second] = rows[second], rows[first]
         for column in (self._fed, self._floors, self._tails, self._idle_since):
             column[first], column[second] = column[second], column[first]
@@ -191,7 +206,7 @@ class Rows:
         """Or a running row, if the group has no other."""
         return group.start + int(self._idle_since[group.start : group.stop].argmin())
 
-    def _fork(self, source: int, length: int) -> int | None:
+    def _copy_prefix(self, source: int, length: int) -> int | None:
         """Copies a prefix to the row that has been idle for longest, if there is one."""
         target = self._longest_idle(self.group_of(source))
         if target == source or self._idle_since[target] == _NEVER:

@@ -2,30 +2,41 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.inference.options import SamplingOptions
+from jaxllm.inference.steering import Steering
 from jaxllm.media.images import Picture
 from jaxllm.media.layout import Shown
+from jaxllm.text.reply_parser import Delta, ReplyParser, ToolCall, joined
 from jaxllm.text.streaming import TextStream
 
-FinishReason = Literal["stop", "length"]
+if TYPE_CHECKING:
+    from jaxllm.inference.beams import BeamSearch
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+NOT_FINITE = "The model's logits are not finite. Its weights may hold NaN or infinity."
 
 
 @dataclass(frozen=True)
 class Completion:
-    """`token_ids` are the new tokens, with the one that stopped them. `text` leaves out stop ids and strings."""
+    """`token_ids` are all the new tokens, with the one that stopped them.
+
+    `text` leaves out stop ids and strings. In a chat it also leaves out the thought and the tool calls.
+    """
 
     text: str  # empty if the checkpoint has no tokenizer
     token_ids: list[int]
     finish_reason: FinishReason
     logprobs: list[float] | None = None  # of each of token_ids, if asked for
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest ids at each step
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,18 +64,25 @@ class Request:
         text: TextStream | None,
         *,
         scored: bool = False,
+        parser: ReplyParser | None = None,
+        steering: Steering | None = None,
     ) -> None:
         """`limit` is the most tokens to generate, which a nearly full context makes fewer than was asked."""
         self.prompt, self.pictures = prompt, pictures = shown.ids, shown.pictures
         self.options, self.limit, self.stop_ids, self.scored = options, limit, stop_ids, scored
+        self.steering = steering
+        self.others: list[Request] = []  # of a prompt's first request: those for its further replies or beams
+        self.search: BeamSearch | None = None
+        self.beam_token: int | None = None  # the next that the search has this request feed
         self.fed = 0  # tokens sent to the device, which runs ahead of what has come back
         self.cached_tokens = 0  # of those, the ones that it held already
         self.prompt_scores: list[Scored] = []  # if it is scored: of each token but the first
         self.reply: list[Scored] = []
-        self.unread: deque[str] = deque()  # pieces of text, for a stream to take
+        self.unread: deque[Delta] = deque()  # for a stream to take
         self.finish_reason: FinishReason | None = None if limit or (scored and len(prompt) > 1) else "length"
         self.error: JaxLLMError | None = None
-        self._stream, self._pieces = text, list[str]()
+        self._stream, self._parser, self._deltas = text, parser, list[Delta]()
+        self._is_prefilled = False
         self._ids = np.empty(len(prompt) + limit, np.int64)
         self._ids[: len(prompt)] = prompt
         for start, picture in pictures:
@@ -73,6 +91,16 @@ class Request:
     @property
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def choices(self) -> list["Request"]:
+        """The requests whose replies were asked for: this one, and as many of the others as `n` says."""
+        return [self, *self.others][: self.options.n or 1]
+
+    @property
+    def needs_steering(self) -> bool:
+        """Whether the host has a say in the next token to be sampled."""
+        return bool(self.steering and (self.steering.is_lasting or self.sampled < self.options.min_new_tokens))
 
     @property
     def ids(self) -> Int[np.ndarray, " time"]:
@@ -87,7 +115,7 @@ class Request:
 
     @property
     def unfed(self) -> int:
-        return max(len(self.prompt) - self.fed, 0)
+        return 0 if self._is_prefilled else max(len(self.prompt) - self.fed, 0)
 
     @property
     def sampled(self) -> int:
@@ -97,6 +125,14 @@ class Request:
     @property
     def wants_more(self) -> bool:
         return not self.done and (self.unfed > 0 or self.sampled < self.limit)
+
+    def decode_from_last_token(self) -> None:
+        """Its row holds the prompt. A decode step feeds the last token again, and samples the reply's first."""
+        self.fed, self._is_prefilled = len(self.prompt) - 1, True
+
+    def known_tokens(self, start: int, length: int) -> Int[np.ndarray, " known"]:
+        """Those of a step's tokens that the host has seen."""
+        return self.ids[start:][:length] if self.beam_token is None else np.array([self.beam_token])
 
     def boundary(self, position: int) -> int:
         """The last place up to `position` at which the prompt can be cut. A picture's tokens must run together."""
@@ -114,18 +150,22 @@ class Request:
     def accept(self, token: Scored) -> None:
         if self.done or not self._is_finite(token):
             return
+        if self.steering:
+            try:
+                self.steering.advance(token.id)
+            except JaxLLMError as error:
+                self.fail(str(error))
+                return
         self._ids[len(self.ids)] = token.id
         self.reply.append(token)
-        stopped = token.id in self.stop_ids
+        stopped = token.id in self.stop_ids or bool(self.steering and self.steering.is_complete)
         last = stopped or len(self.reply) == self.limit
         if self._stream:
-            piece = "" if stopped else self._stream.push(token.id)
-            if piece := piece + (self._stream.finish() if last else ""):
-                self._pieces.append(piece)
-                self.unread.append(piece)
-            stopped |= self._stream.stopped
-        if stopped or last:
-            self.finish_reason = "stop" if stopped else "length"
+            stopped |= self._add_text(self._stream, token.id, last=last)
+        if stopped:
+            self._end("tool_calls" if self._parser and self._parser.call_count else "stop")
+        elif last:
+            self._end("length")
 
     def fail(self, reason: str) -> None:
         """A request that is already done stays as it is."""
@@ -133,21 +173,46 @@ class Request:
             self.error = JaxLLMError(reason)
 
     def cancel(self) -> None:
-        self.fail("The request was cancelled.")
+        for request in (self, *self.others):
+            request.fail("The request was cancelled.")
 
     def completion(self) -> Completion:
         if self.error:
             raise self.error
         assert self.finish_reason
-        logprobs, tops = [token.logprob for token in self.reply], [token.top for token in self.reply]
-        scores = (None, None) if self.options.logprobs is None else (logprobs, tops)
-        return Completion("".join(self._pieces), [token.id for token in self.reply], self.finish_reason, *scores)
+        whole, is_scored = joined(self._deltas), self.options.logprobs is not None
+        return Completion(
+            text=whole.text,
+            token_ids=[token.id for token in self.reply],
+            finish_reason=self.finish_reason,
+            logprobs=[token.logprob for token in self.reply] if is_scored else None,
+            top_logprobs=[token.top for token in self.reply] if is_scored else None,
+            tool_calls=whole.tool_calls,
+            reasoning=whole.reasoning or None,
+        )
 
     def scores(self) -> Scores:
         own = self.prompt_scores
         return Scores(self.prompt, [x.logprob for x in own], [x.logprob >= max(x.top.values()) for x in own])
 
+    def _add_text(self, stream: TextStream, token: int, *, last: bool) -> bool:
+        """Tells whether the text itself ends the reply."""
+        if len(self.reply) == self.options.min_new_tokens + 1:
+            stream.stop_at(self.options.stop)
+        piece = "" if token in self.stop_ids else stream.push(token)
+        piece += stream.finish() if last else ""
+        delta = self._parser.push(piece, last=last or stream.stopped) if self._parser else Delta(piece)
+        if delta:
+            self._deltas.append(delta)
+            self.unread.append(delta)
+        return stream.stopped or bool(self._parser and self._parser.is_done)
+
+    def _end(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        if self.steering:
+            self.steering.release()
+
     def _is_finite(self, token: Scored) -> bool:
         if math.isnan(token.logprob):
-            self.fail("The model's logits are not finite. Its weights may hold NaN or infinity.")
+            self.fail(NOT_FINITE)
         return not math.isnan(token.logprob)

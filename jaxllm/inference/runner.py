@@ -14,7 +14,7 @@ from jaxllm.devices.sharding import sharding_for
 from jaxllm.inference import steps
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.prefixes import Copy
-from jaxllm.inference.sampling import RowOptions, Sampled
+from jaxllm.inference.sampling import Candidates, RowOptions, Sampled
 from jaxllm.inference.scheduler import Entry, Step
 from jaxllm.inference.steps import NO_TOKEN, Slots, Vocabulary
 from jaxllm.kernels.ring import Extent, Span
@@ -23,10 +23,14 @@ from jaxllm.model.decoder import Decoder, Pictures
 
 _IDLE = SamplingOptions()
 _UNKNOWN = Extent()
+OFFSETS_AT_ONCE = 256  # for each row
+
+Kind = Literal["prefill", "first_token", "score", "decode", "verify", "copy", "swap"]
+SteeringKind = Literal["fork", "feed", "offset", "choose", "rank"]
 
 
 class Program(NamedTuple):
-    kind: Literal["prefill", "first_token", "score", "decode", "verify", "copy", "swap"]
+    kind: Kind | SteeringKind
     rows: int = 1
     width: int = 1
     pictures: bool = False
@@ -38,7 +42,8 @@ class Results(NamedTuple):
 
     sampled: Any = None
     scores: Any = None  # of the tokens that follow those of a prefill
-    chunk: Array | None = None  # something to wait for, if there is neither
+    candidates: Any = None  # for beams
+    chunk: Array | None = None  # something to wait for, if there is none of those
     guesses: int = 0  # that were checked
 
 
@@ -57,10 +62,11 @@ class Runner:
         self._weights, self._structure = jax.tree.flatten(model)
         self._shapes = Slots(
             cache_shapes(model, rows, max_length).rings,
-            self._empty((rows, model.spec.vocab_size), jnp.bool, "vocab"),
+            self._by_id(rows, jnp.bool),
             self._empty((rows,), jnp.int32),
         )
         self._state: Slots | None = None
+        self._no_offsets: dict[int, Array] = {}  # zeros, by the rows of a step
         shapes = tuple((weight.shape, weight.dtype, weight.sharding) for weight in self._weights)
         signature = (self._structure, shapes, rows, max_length, vocabulary)
         self._programs = {} if library is None else library.setdefault(signature, {})
@@ -79,6 +85,8 @@ class Runner:
             futures = {program: pool.submit(self.trace(program).lower().compile, options) for program in new}
         self._programs |= {program: future.result() for program, future in futures.items()}
         self._state = self._state or allocate(self._shapes)
+        for rows in {program.rows for program in self._programs if program.kind == "offset"} - {*self._no_offsets}:
+            self._no_offsets[rows] = allocate(self._by_id(rows, jnp.float32))
 
     def prefill(self, step: Step, extent: Extent, pictures: Pictures | None = None, *, scoring: bool) -> Results:
         """Gives the first token of each prompt that ends here and, with `scoring`, the scores that were asked for."""
@@ -95,7 +103,7 @@ class Runner:
                     row[entry.request.prompt] = True
             ending = [entry if entry.samples else Entry(entry.slot) for entry in entries]
             sampled = self._run("first_token", ending, last, in_prompt)
-        return Results(sampled, scores, last)
+        return Results(sampled, scores, chunk=last)
 
     def decode(self, step: Step, extent: Extent) -> Results:
         return Results(self._run("decode", step.entries, _tokens(step.entries, step.width), extent=extent))
@@ -108,9 +116,27 @@ class Runner:
         entries = [entry._replace(length=min(entry.length, 1 + len(own))) for entry, own in pairs]
         return Results(self._run("verify", entries, tokens, extent=extent), guesses=sum(map(len, guesses)))
 
+    def feed(self, step: Step, extent: Extent) -> Array:
+        """Begins a steered step, and gives what `choose` needs to end it."""
+        return self._run("feed", step.entries, _tokens(step.entries, 1), extent=extent)
+
+    def choose(self, step: Step, hidden: Array) -> Results:
+        """The requests must have been given every token before this step's."""
+        entries, size = step.entries, self._model.spec.vocab_size
+        requests = {row: entry.request for row, entry in enumerate(entries) if entry.request and not entry.request.done}
+        steerings = {row: request.steering for row, request in requests.items() if request.steering}
+        mask = np.full((len(entries), -(-size // 8)), 255, np.uint8)
+        for row, steering in steerings.items():
+            steering.restrict(mask[row])
+        inputs = (hidden, mask, self._offsets(entries, {row: own.offsets for row, own in steerings.items()}))
+        searching = {bool(request.search) for request in requests.values()}
+        sampled = self._run("choose", entries, *inputs) if False in searching else None
+        candidates = self._run("rank", entries, *inputs) if True in searching else None
+        return Results(sampled, candidates=candidates, chunk=hidden)
+
     def copy(self, copy: Copy) -> None:
-        kind = "swap" if copy.both_ways else "copy"
-        self._run(kind, [Entry(copy.target, length=copy.length)], np.full((1, 1), copy.source, np.int32))
+        entry = Entry(copy.target, start=copy.start, length=copy.length - copy.start)
+        self._run(copy.kind, [entry], np.full((1, 1), copy.source, np.int32))
 
     def trace(self, program: Program) -> Traced:
         (kind, rows, width, pictures, extent), model = program, self._model
@@ -122,15 +148,37 @@ class Runner:
         run.__name__ = kind  # which a profile shows
         tokens, last = self._empty((rows, width), jnp.int32), self._empty((rows, 1, model.spec.dim), model.dtype)
         hidden = self._empty((rows, width, model.spec.dim), model.dtype, "batch", "time", None)
-        in_prompt = self._empty((rows, model.spec.vocab_size), jnp.bool, "vocab")
-        inputs = {"first_token": (last, in_prompt), "score": (hidden, tokens)}.get(kind, (tokens,))
+        mask, offsets = self._empty((rows, -(-model.spec.vocab_size // 8)), jnp.uint8), self._by_id(rows, jnp.float32)
+        inputs = {
+            "first_token": (last, self._by_id(rows, jnp.bool)),
+            "score": (hidden, tokens),
+            "offset": (tokens, self._empty(tokens.shape, jnp.float32), offsets),
+            "choose": (last, mask, offsets),
+            "rank": (last, mask, offsets),
+        }.get(kind, (tokens,))
         if pictures:
             inputs = (tokens, Pictures(self._empty(hidden.shape, model.dtype), tokens))
         options = jax.tree.map(lambda x: self._empty(x.shape, x.dtype), RowOptions.of([_IDLE] * rows))
-        result = (last, hidden) if kind == "prefill" else self._empty((), jnp.int32)  # which every host can read
+        readable = self._empty((), jnp.int32)  # by every host
+        result = {"prefill": (last, hidden), "feed": last, "offset": offsets}.get(kind, readable)
         outputs = jax.tree.map(lambda x: x.sharding, (result, self._shapes))
         jitted = jax.jit(run, donate_argnums=1, out_shardings=outputs)
         return jitted.trace(self._weights, self._shapes, self._empty((3, rows), jnp.int32), options, *inputs)
+
+    def _offsets(self, entries: list[Entry], by_row: dict[int, dict[int, float]]) -> Array:
+        """What to add to each row's logits, as an array on the devices."""
+        parts = -(-max(map(len, by_row.values()), default=0) // OFFSETS_AT_ONCE)
+        ids = np.full((len(entries), parts * OFFSETS_AT_ONCE), self._model.spec.vocab_size, np.int32)
+        values = np.zeros(ids.shape, np.float32)
+        for row, own in by_row.items():
+            ids[row, : len(own)], values[row, : len(own)] = [*own], [*own.values()]
+        if len(entries) not in self._no_offsets:
+            self.compile([Program("offset", len(entries), OFFSETS_AT_ONCE)])
+        offsets = self._no_offsets[len(entries)]
+        for start in range(0, ids.shape[1], OFFSETS_AT_ONCE):
+            part = np.s_[:, start : start + OFFSETS_AT_ONCE]
+            offsets = self._run("offset", entries, ids[part], values[part], offsets)
+        return offsets
 
     def _run(self, kind: Any, entries: list[Entry], *inputs: Any, extent: Extent = _UNKNOWN) -> Any:
         rows, width = inputs[0].shape[:2]
@@ -139,10 +187,15 @@ class Runner:
             self.compile([program])
         places = np.array([(entry.slot, entry.start, entry.length) for entry in entries], np.int32).T
         options = RowOptions.of([entry.request.options if entry.request else _IDLE for entry in entries])
+        # A stop id that ends a prompt must not rest the row that feeds it.
+        options.ignore_eos[[bool(x.request and x.start < len(x.request.prompt)) for x in entries]] = True
         # The state is donated. If a call fails it stays unset, and the next step starts from a fresh one.
         state, self._state = self._state or allocate(self._shapes), None
         result, self._state = self._programs[program](self._weights, state, places, options, *inputs)
-        return jax.copy_to_host_async(result) if isinstance(result, Sampled) else result
+        return jax.copy_to_host_async(result) if isinstance(result, Sampled | Candidates) else result
+
+    def _by_id(self, rows: int, dtype: Any) -> Any:
+        return self._empty((rows, self._model.spec.vocab_size), dtype, "vocab")
 
     def _empty(self, shape: tuple[int, ...], dtype: Any, *axes: str | None) -> Any:
         return placeholder(shape, dtype, sharding_for(self._model.backend.mesh, shape, axes))
@@ -153,6 +206,6 @@ def _tokens(entries: list[Entry], width: int, ahead: int = 0) -> np.ndarray:
     tokens = np.full((len(entries), width), NO_TOKEN, np.int32)
     for row, entry in zip(tokens, entries, strict=True):
         if entry.request:
-            known = entry.request.ids[entry.start + ahead :][: entry.length]
+            known = entry.request.known_tokens(entry.start + ahead, entry.length)
             row[: len(known)] = np.maximum(known, 0)  # any id will do under a picture
     return tokens

@@ -1,6 +1,6 @@
 """Choosing tokens on the device. Options are arrays with an entry a row, so changing them compiles nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllm.devices.mesh_rules import mesh_axes
-from jaxllm.inference.options import MAX_LOGPROBS, SamplingOptions
+from jaxllm.inference.options import BEAM_CANDIDATES, MAX_LOGPROBS, SamplingOptions
 
 
 class RowOptions(NamedTuple):
@@ -58,8 +58,26 @@ class Sampled(NamedTuple):
         return cls(jnp.full(shape, token, jnp.int32), jnp.zeros(shape, jnp.float32), top, top.astype(jnp.int32))
 
 
+class Filters(NamedTuple):
+    """The part of `RowOptions` that shapes a distribution."""
+
+    temperature: Float[Array, "batch 1"]
+    top_k: Int[Array, "batch 1"]
+    top_p: Float[Array, "batch 1"]
+    min_p: Float[Array, "batch 1"]
+
+
+class Candidates(NamedTuple):
+    """The best continuations of each row, for a beam search."""
+
+    tokens: Int[Array, "batch count"]
+    scores: Float[Array, "batch count"]  # the log-probabilities, as the options change them
+    logprobs: Float[Array, "batch count"]
+    best: Sampled  # the first of them, for the alternatives in its place
+
+
 @jax.named_scope("sample")
-def sample(
+def sample_rows(
     logits: Float[Array, "batch vocab"],
     allowed: Bool[Array, " vocab"],
     seen: Bool[Array, "batch vocab"],
@@ -67,23 +85,64 @@ def sample(
     options: RowOptions,
     mesh: Mesh,
     *,
+    offsets: Float[Array, "batch vocab"] | None = None,
     fixed_loops: bool = False,
 ) -> Sampled:
     """A row's randomness depends on its seed and position alone, not on its slot or its neighbours.
 
     The vocabulary stays split over the devices: they exchange only sums, maxima and their own best few.
     """
-    penalty, greedy = options.repetition_penalty, options.temperature == 0
-    scores = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    scores = jnp.where(allowed, scores, -jnp.inf)
+    scores = _adjusted(logits, allowed, seen, options, offsets)
     bits = 4 if fixed_loops or mesh_axes(mesh.shape, "vocab", logits.shape[1]) else 1
 
-    def drawn() -> Int[Array, " batch"]:
-        noise = jax.vmap(partial(_noise, logits.shape[1]))(options.seed, positions)
-        return _best(jnp.where(greedy, scores, filtered(scores, options, bits, fixed_loops) + noise))
+    def noise() -> Float[Array, "batch vocab"]:
+        return jax.vmap(partial(_noise, logits.shape[1]))(options.seed, positions)
 
-    tokens = lax.cond(greedy.all(), lambda: _best(scores), drawn)
-    return scored(logits, tokens, options.alternatives.any(), mesh)
+    return scored(logits, draw(scores, options, noise, bits, fixed_loops), options.alternatives.any(), mesh)
+
+
+def draw(
+    scores: Float[Array, "batch vocab"],
+    options: RowOptions | Filters,
+    noise: Callable[[], Float[Array, "batch vocab"]],
+    bits: int,
+    fixed_loops: bool,
+) -> Int[Array, " batch"]:
+    """`noise` makes Gumbel noise, which a batch that is all greedy does without."""
+    greedy = options.temperature == 0
+
+    def drawn() -> Int[Array, " batch"]:
+        return _best(jnp.where(greedy, scores, filtered(scores, options, bits, fixed_loops) + noise()))
+
+    return lax.cond(greedy.all(), lambda: _best(scores), drawn)
+
+
+def candidates(
+    logits: Float[Array, "batch vocab"],
+    allowed: Bool[Array, " vocab"],
+    seen: Bool[Array, "batch vocab"],
+    options: RowOptions,
+    mesh: Mesh,
+    offsets: Float[Array, "batch vocab"],
+) -> Candidates:
+    """As in transformers, a beam's penalties apply to its log-probabilities, which are not normalised again."""
+    logprobs = jax.nn.log_softmax(logits)
+    scores = _adjusted(logprobs, allowed, seen, options, offsets)
+    scores, tokens = _top(scores, min(BEAM_CANDIDATES, logits.shape[1]), mesh)
+    best = scored(logits, tokens[:, 0], options.alternatives.any(), mesh)
+    return Candidates(tokens, scores, jnp.take_along_axis(logprobs, tokens, axis=1), best)
+
+
+def _adjusted(
+    scores: Float[Array, "batch vocab"],
+    allowed: Bool[Array, " vocab"],
+    seen: Bool[Array, "batch vocab"],
+    options: RowOptions,
+    offsets: Float[Array, "batch vocab"] | None,
+) -> Float[Array, "batch vocab"]:
+    penalty = options.repetition_penalty
+    scores = jnp.where(seen, jnp.where(scores > 0, scores / penalty, scores * penalty), scores)
+    return jnp.where(allowed, scores if offsets is None else scores + offsets, -jnp.inf)
 
 
 def scored(
@@ -130,7 +189,7 @@ def _top(
 
 
 def filtered(
-    scores: Float[Array, "batch vocab"], options: RowOptions, bits: int = 1, fixed_loops: bool = False
+    scores: Float[Array, "batch vocab"], options: RowOptions | Filters, bits: int = 1, fixed_loops: bool = False
 ) -> Float[Array, "batch vocab"]:
     """Applies temperature, top-k, top-p and min-p, in transformers' order. Tokens that tie stay together."""
     gaps = jnp.abs(scores.max(axis=-1, keepdims=True) - scores) / jnp.maximum(options.temperature, 1e-30)

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
+from jaxllm.inference.beams import BeamSearch
 from jaxllm.inference.prefixes import Copy, Rows
 from jaxllm.inference.request import Request
 from jaxllm.inference.step_shapes import Shape, StepShapes
@@ -25,32 +26,41 @@ class Step(NamedTuple):
     width: int  # tokens a row
     prefill: bool
     copies: list[Copy]  # to make first
+    steered: bool = False  # one token of decode, in which the host has a say
 
 
 class Scheduler:
-    """A step has equally many entries from each group of rows, in the rows' order. So no row changes device."""
+    """A step has equally many entries from each group of rows, in the rows' order. So no row changes device.
 
-    def __init__(self, rows: Rows, shapes: StepShapes) -> None:
-        self._rows, self._shapes = rows, shapes
-        self._waiting: deque[Request] = deque()
+    The requests for one prompt start together, as a family. The first prefills it, and its row is forked to the rest.
+    """
+
+    def __init__(self, rows: Rows, shapes: StepShapes, *, speculates: bool = False) -> None:
+        self._rows, self._shapes, self._speculates = rows, shapes, speculates
+        self._slots = len(rows.groups) * shapes.decode_rows[-1]
+        self._waiting: deque[list[Request]] = deque()  # families
         self.running: dict[int, Request] = {}  # by row, the oldest first
         self._prompts: list[int] = []  # the rows among them whose prompts are being fed, in the same order
+        self._followers: dict[Request, list[Request]] = {}  # the rest of each such prompt's family
         self._loads = dict.fromkeys(rows.groups, 0)  # how many of them each group has
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        requests = [request, *request.others]
+        size = self._slots if request.limit else 1  # a prompt that is only scored is never forked
+        self._waiting.extend(requests[start : start + size] for start in range(0, len(requests), size))
 
     def drop_all(self) -> list[Request]:
-        dropped = [*self.running.values(), *self._waiting]
+        dropped = [*self.running.values(), *chain.from_iterable(self._waiting)]
         self.running.clear()
         self._prompts.clear()
+        self._followers.clear()
         self._loads = dict.fromkeys(self._loads, 0)
         self._waiting.clear()
         self._rows.clear()
         return dropped
 
     def plan(self, *, decode: bool) -> Iterator[Step]:
-        """At most one step of prefill and then one of decode, so that prompts freeze no stream."""
+        """At most one step of prefill and then one token or stride of decode, so that prompts freeze no stream."""
         # Prefill alone looks at the rows that decode only when it needs one of them.
         is_full = self._shapes.decode_rows[-1] in self._loads.values()
         self._release_finished(list(self.running) if decode or is_full else self._prompts)
@@ -59,12 +69,22 @@ class Scheduler:
         if prompts_wait:
             yield self._prefill()
         if decode and self._decoding():
-            yield self._decode(prompts_wait=prompts_wait)
+            yield from self._decode(prompts_wait=prompts_wait)
+
+    def follow(self, search: BeamSearch) -> None:
+        """Queues the copies that the search's last step calls for."""
+        if moves := search.take_moves():
+            slots = self._slot_of_each()
+            for parent, child in moves:
+                self._rows.fork(slots[parent], slots[child], start=len(parent.prompt))
+
+    def _slot_of_each(self) -> dict[Request, int]:
+        return {request: slot for slot, request in self.running.items()}
 
     def _release_finished(self, slots: list[int]) -> None:
         for slot in slots:
             if not self.running[slot].wants_more:
-                del self.running[slot]
+                self._followers.pop(self.running.pop(slot), None)
                 self._loads[self._rows.group_of(slot)] -= 1
                 self._rows.release(slot)
         self._prompts = [slot for slot in self._prompts if slot in self.running and self.running[slot].unfed]
@@ -73,16 +93,25 @@ class Scheduler:
         """A request gets its row only when its prefill can begin, so that it finds the prefixes of those before it."""
         prompts = {group: [self.running[x] for x in own] for group, own in self._by_group(self._prompts).items()}
         while self._waiting:
-            free = [group for group, own in prompts.items() if self._has_room(group, own, self._waiting[0])]
-            if not free:
+            request, *followers = self._waiting[0]
+            if not request.wants_more:
+                self._waiting.popleft()
+                continue
+            free = [group for group, own in prompts.items() if self._has_room(group, own, request)]
+            if not free or len(self.running) + len(followers) >= self._slots:
                 return
-            if (request := self._waiting.popleft()).wants_more:
-                slot = self._rows.assign(request, sorted(free, key=self._loads.__getitem__))
-                group = self._rows.group_of(slot)
-                self.running[slot] = request
-                self._loads[group] += 1
-                self._prompts.append(slot)
-                prompts[group].append(request)
+            self._waiting.popleft()
+            slot = self._rows.assign(request, sorted(free, key=self._loads.__getitem__))
+            self._start(slot, request)
+            self._prompts.append(slot)
+            prompts[self._rows.group_of(slot)].append(request)
+            self._followers[request] = followers
+            for follower in followers:
+                self._start(self._rows.reserve(follower, min(self._loads, key=self._loads.__getitem__)), follower)
+
+    def _start(self, slot: int, request: Request) -> None:
+        self.running[slot] = request
+        self._loads[self._rows.group_of(slot)] += 1
 
     def _has_room(self, group: range, prompts: list[Request], request: Request) -> bool:
         """Whether the request can start in a group that is feeding these prompts."""
@@ -106,19 +135,41 @@ class Scheduler:
         chosen = {slot: self.running[slot] for queue in queues for slot in queue[: shape.rows]}
         if any(request.pictures_in(request.fed, shape.width) for request in chosen.values()):
             shape = Shape(1, self._shapes.picture_width)
-        return self._step({slot: request.unfed for slot, request in chosen.items()}, shape, prefill=True)
+        step = self._step({slot: request.unfed for slot, request in chosen.items()}, shape, prefill=True)
+        for slot, request in chosen.items():
+            if request.limit and not request.unfed:
+                self._end_prefill(slot, request)
+        return step
+
+    def _end_prefill(self, slot: int, request: Request) -> None:
+        """The token that prefill samples serves only the first request of a family, and only if it is not steered."""
+        if request.steering:
+            request.decode_from_last_token()
+        if followers := [follower for follower in self._followers.pop(request) if not follower.done]:
+            slots = self._slot_of_each()
+            for follower in followers:
+                self._rows.fork(slot, slots[follower])
+                follower.prompt_scores = request.prompt_scores
+                follower.decode_from_last_token()
 
     def _decoding(self) -> list[int]:
         return [slot for slot, request in self.running.items() if request.wants_more and not request.unfed]
 
-    def _decode(self, *, prompts_wait: bool) -> Step:
+    def _decode(self, *, prompts_wait: bool) -> Iterator[Step]:
         slots = self._decoding()
         rows = self._shapes.decode_rows_for(max(map(len, self._by_group(slots).values())))
         if self._shapes.bounds:
             slots = self._move_to_front(slots, rows)
-        # While prompts wait, a whole stride after each chunk would delay their first tokens.
-        lengths = {x: 1 if prompts_wait else self.running[x].limit - self.running[x].sampled for x in slots}
-        return self._step(lengths, Shape(rows, self._shapes.stride), prefill=False)
+        # The other rows share the step of those that are steered, unless they would lose their speculation by it.
+        steered = [slot for slot in slots if self.running[slot].needs_steering]
+        if steered:
+            lengths = dict.fromkeys(steered if self._speculates else slots, 1)
+            slots = [slot for slot in slots if slot not in lengths]
+            yield self._step(lengths, Shape(rows, 1), prefill=False)._replace(steered=True)
+        if slots:
+            # While prompts wait, a whole stride after each chunk would delay their first tokens.
+            lengths = {x: 1 if prompts_wait else self.running[x].limit - self.running[x].sampled for x in slots}
+            yield self._step(lengths, Shape(rows, self._shapes.stride), prefill=False)
 
     def _move_to_front(self, slots: list[int], rows: int) -> list[int]:
         """Brings each of these into the first `rows` of its group, and gives where they then are."""

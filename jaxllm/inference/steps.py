@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.devices.sharding import constrain
 from jaxllm.inference.functional import last_position, run_chunk
-from jaxllm.inference.sampling import RowOptions, Sampled, sample, scored
+from jaxllm.inference.sampling import Candidates, RowOptions, Sampled, candidates, sample_rows, scored
 from jaxllm.kernels.ring import Ring, Span, copy_row
 from jaxllm.model.decoder import Decoder, Pictures
 
@@ -81,6 +81,15 @@ def copy(
 ) -> tuple[None, Slots]:
     rings = copy_row(state.rings, model.backend, source[0, 0], span.rows[0], span.lengths[0])
     return None, state._replace(rings=rings)
+
+
+def fork(
+    model: Decoder, _: Vocabulary, state: Slots, span: Span, __: RowOptions, source: Int[Array, "1 1"]
+) -> tuple[None, Slots]:
+    """Lets a row go on as another would, on whichever devices. It already has the positions before the span's."""
+    parent, child, start = source[0, 0], span.rows[0], span.starts[0]
+    rings = copy_row(state.rings, model.backend, parent, child, start + span.lengths[0], start=start, anywhere=True)
+    return None, state._replace(rings=rings, seen=state.seen.at[child].set(state.seen[parent]))
 
 
 def swap(
@@ -165,6 +174,68 @@ def verify(
     return _keep(_see(state._replace(rings=rings), span, tokens, kept), span, sampled, kept)
 
 
+def feed(
+    model: Decoder, _: Vocabulary, state: Slots, span: Span, __: RowOptions, tokens: Int[Array, "rows 1"]
+) -> tuple[Float[Array, "rows 1 dim"], Slots]:
+    """The first half of a steered step. While it runs, the host works out what `choose` or `rank` is to be given."""
+    fed = jnp.where(tokens == NO_TOKEN, state.last_tokens[span.rows, None], tokens)
+    hidden, rings = run_chunk(model, state.rings, fed, span)
+    return hidden, _see(state._replace(rings=rings), span, fed, span.lengths[:, None] > 0)
+
+
+def offset(
+    _: Decoder,
+    __: Vocabulary,
+    state: Slots,
+    ___: Span,
+    ____: RowOptions,
+    ids: Int[Array, "rows count"],
+    values: Float[Array, "rows count"],
+    offsets: Float[Array, "rows vocab"],
+) -> tuple[Float[Array, "rows vocab"], Slots]:
+    """Sets a few of the offsets, so that the host never sends them all. Padding aims past the vocabulary."""
+    return offsets.at[jnp.arange(len(ids))[:, None], ids].set(values, mode="drop"), state
+
+
+def choose(
+    model: Decoder,
+    vocabulary: Vocabulary,
+    state: Slots,
+    span: Span,
+    options: RowOptions,
+    hidden: Float[Array, "rows 1 dim"],
+    mask: UInt8[Array, "rows bytes"],
+    offsets: Float[Array, "rows vocab"],
+) -> tuple[Sampled, Slots]:
+    seen = state.seen[span.rows, None]
+    sampled = _sample(model, vocabulary, hidden, seen, span.starts + 1, options, _masked(offsets, mask))
+    return _keep(state, span, sampled, span.lengths[:, None] > 0)
+
+
+def rank(
+    model: Decoder,
+    vocabulary: Vocabulary,
+    state: Slots,
+    span: Span,
+    options: RowOptions,
+    hidden: Float[Array, "rows 1 dim"],
+    mask: UInt8[Array, "rows bytes"],
+    offsets: Float[Array, "rows vocab"],
+) -> tuple[Candidates, Slots]:
+    logits = model.logits(hidden, fast=True)[:, 0]
+    allowed, seen = _allowed(vocabulary, logits.shape[1]), state.seen[span.rows]
+    return candidates(logits, allowed, seen, options, model.backend.mesh, _masked(offsets, mask)), state
+
+
+def _masked(offsets: Float[Array, "rows vocab"], mask: UInt8[Array, "rows bytes"]) -> Float[Array, "rows vocab"]:
+    return jnp.where(jnp.unpackbits(mask, axis=1, count=offsets.shape[1], bitorder="little"), offsets, -jnp.inf)
+
+
+def _allowed(vocabulary: Vocabulary, size: int) -> Bool[Array, " vocab"]:
+    ids = jnp.arange(size)
+    return (ids < vocabulary.size) & ~_among(ids, vocabulary.suppressed)
+
+
 def _sample(
     model: Decoder,
     vocabulary: Vocabulary,
@@ -172,15 +243,17 @@ def _sample(
     seen: Bool[Array, "rows time vocab"],
     first_positions: Int[Array, " rows"],
     options: RowOptions,
+    offsets: Float[Array, "rows vocab"] | None = None,
 ) -> Sampled:
-    (rows, time, size), ids = seen.shape, jnp.arange(seen.shape[2])
-    sampled = sample(
+    rows, time, size = seen.shape
+    sampled = sample_rows(
         model.logits(hidden, fast=True).reshape(-1, size),
-        (ids < vocabulary.size) & ~_among(ids, vocabulary.suppressed),
+        _allowed(vocabulary, size),
         seen.reshape(-1, size),
         (first_positions[:, None] + jnp.arange(time)).ravel(),
         jax.tree.map(lambda x: jnp.repeat(x, time, axis=0), options),
         model.backend.mesh,
+        offsets=offsets,
         fixed_loops=model.backend.fixed_loops,
     )
     return jax.tree.map(lambda x: x.reshape(rows, time, *x.shape[1:]), sampled)

@@ -144,41 +144,52 @@ def copy_row(
     target: Int[Array, ""],
     length: Int[Array, ""],
     *,
+    start: Int[Array, ""] | int = 0,
     both_ways: bool = False,
+    anywhere: bool = False,
 ) -> list[Ring]:
-    """Gives `target` at least the first `length` positions of a row on the same devices."""
+    """Gives `target` at least the positions of `source` from `start` up to `length`.
+
+    The two rows must lie on the same devices, unless `anywhere` pays for an exchange between them.
+    """
     mesh = backend.mesh
     holders = mesh_axes(mesh.shape, "batch", rings[0].keys.shape[1])
+    exchanges = anywhere and bool(holders)
 
-    def on_device(x: Array, source: Array, target: Array, length: Array) -> Array:
+    def on_device(x: Array, source: Array, target: Array, start: Array, length: Array) -> Array:
         rows, capacity, zero = x.shape[1], x.shape[3], jnp.int32(0)
         size = capacity if backend.fixed_loops or capacity <= _COPIED_AT_ONCE else math.gcd(capacity, _COPIED_AT_ONCE)
         first = lax.axis_index(holders) * rows if holders else 0
-        here = (target >= first) & (target < first + rows)
+        has_source, has_target = ((row >= first) & (row < first + rows) for row in (source, target))
         # A device that holds neither row has nothing to do. Without a loop, it copies its first row onto itself.
-        source, target = (jnp.where(here, row - first, 0) for row in (source, target))
+        source = jnp.where(has_source, source - first, 0)
+        target = jnp.where(has_target, target - first, 0)
         moves = [(source, target), (target, source)] if both_ways else [(source, target)]
 
         def copy_tile(tile: Array, x: Array) -> Array:
             def corner(row: Array) -> tuple[Array, ...]:
-                return (zero, row, zero, tile * size, zero)[: x.ndim]
+                return (zero, row, zero, tile * size % capacity, zero)[: x.ndim]
 
             shape = (x.shape[0], 1, x.shape[2], size, *x.shape[4:])
+            parts = [lax.dynamic_slice(x, corner(row), shape) for row, _ in moves]
+            if exchanges:
+                sent = lax.psum(jnp.where(has_source, parts[0], 0), holders)
+                parts = [jnp.where(has_target, sent, lax.dynamic_slice(x, corner(target), shape))]
             # Without the barrier, reading and writing become one operation, for which XLA copies all of x.
-            parts = lax.optimization_barrier([lax.dynamic_slice(x, corner(row), shape) for row, _ in moves])
-            for part, (_, row) in zip(parts, moves, strict=True):
+            for part, (_, row) in zip(lax.optimization_barrier(parts), moves, strict=True):
                 x = lax.dynamic_update_slice(x, part, corner(row))
             return x
 
         if backend.fixed_loops:
             return copy_tile(zero, x)
-        return lax.fori_loop(zero, here * -(-jnp.minimum(length, capacity) // size), copy_tile, x)
+        tiles = jnp.minimum(-(-length // size) - start // size, capacity // size)
+        return lax.fori_loop(start // size, start // size + (exchanges | has_target) * tiles, copy_tile, x)
 
     def in_array(x: Array) -> Array:
         split = sharding_for(mesh, x.shape, RING_AXES[: x.ndim]).spec
-        specs = (split, *[PartitionSpec()] * 3)
+        specs = (split, *[PartitionSpec()] * 4)
         return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(
-            x, source, target, length
+            x, source, target, jnp.int32(start), length
         )
 
     return jax.tree.map(in_array, rings)

@@ -101,7 +101,7 @@ class Service:
         queue, loop, unfinished, first = (
             asyncio.Queue[list[Progress]](),
             asyncio.get_running_loop(),
-            sum(len(order.seeds) for order in own),
+            sum(order.options["n"] for order in own),
             True,
         )
         cancel = worker.submit(own, lambda news: loop.is_closed() or loop.call_soon_threadsafe(queue.put_nowait, news))

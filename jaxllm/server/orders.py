@@ -2,19 +2,24 @@
 
 import base64
 import secrets
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxllm.errors import JaxLLMError, blaming
-from jaxllm.inference.intake import NO_MEDIA, Intake
-from jaxllm.inference.options import SamplingOptions
+from jaxllm.inference.intake import NO_MEDIA, ChatPrompt, Intake
+from jaxllm.inference.options import OPTION_NAMES, SamplingOptions
+from jaxllm.inference.replies import PLAIN_TEXT, Encoded, check_options
 from jaxllm.inference.request import Request
 from jaxllm.media.images import Picture
 from jaxllm.media.layout import Shown
-from jaxllm.media.parts import Media, picture_kind
-from jaxllm.server.protocol import MAX_CHOICES, ApiError, Body, ChatBody, CompletionBody
+from jaxllm.media.parts import picture_kind
+from jaxllm.server.protocol import MAX_CHOICES, MAX_CONSTRAINT_LENGTH, ApiError, Body, ChatBody, CompletionBody
+from jaxllm.text.chat_prompts import tool_form
+from jaxllm.text.reply_form import ReplyForm
 
 # A text with more characters than this for each token of the context is refused unread: tokenizing it would take long.
 CHARACTERS_A_TOKEN = 32
@@ -27,15 +32,16 @@ class Order(NamedTuple):
     ids: list[int]
     pictures: list[tuple[int, tuple[int, ...], str, int, int]]  # start, shape, pixels in base64, budget, tokens
     options: dict[str, Any]
-    seeds: list[int]  # of each choice
+    form: dict[str, Any]
     scored: bool
 
-    def requests(self, intake: Intake) -> list[Request]:
+    def request(self, intake: Intake) -> Request:
         def picture(shape: tuple[int, ...], pixels: str, budget: int, tokens: int) -> Picture:
             return Picture(np.frombuffer(base64.b64decode(pixels), np.uint8).reshape(shape), budget, tokens)
 
         shown = Shown(self.ids, tuple((start, picture(*rest)) for start, *rest in self.pictures))  # type: ignore[arg-type]
-        return [intake.request(shown, SamplingOptions(**self.options, seed=x), scored=self.scored) for x in self.seeds]
+        prompt = Encoded(shown, ReplyForm(**self.form))
+        return intake.request(prompt, SamplingOptions(**self.options), scored=self.scored)
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,8 @@ def choice_count(body: Body) -> int:
 def read(body: CompletionBody | ChatBody, intake: Intake) -> Asked:
     if body.stream_options and not body.stream:
         raise ApiError(400, "stream_options needs stream to be true.", param="stream_options")
-    try:
+    with _refusing("messages" if isinstance(body, ChatBody) else "prompt"):
         return _chat(body, intake) if isinstance(body, ChatBody) else _completion(body, intake)
-    except JaxLLMError as error:
-        raise ApiError(400, str(error)[:1000], param="messages" if isinstance(body, ChatBody) else "prompt") from None
 
 
 def _completion(body: CompletionBody, intake: Intake) -> Asked:
@@ -74,7 +78,16 @@ def _completion(body: CompletionBody, intake: Intake) -> Asked:
                 ids = prompt
             else:
                 raise JaxLLMError("A prompt must be a string or a list of token ids.")
-            orders.append(_order(body, intake, (ids, NO_MEDIA), body.max_tokens, _COMPLETION_TOKENS, body.logprobs))
+            orders.append(
+                _order(
+                    body,
+                    intake,
+                    ChatPrompt(ids, NO_MEDIA, PLAIN_TEXT),
+                    body.max_tokens,
+                    _COMPLETION_TOKENS,
+                    body.logprobs,
+                )
+            )
     return Asked(body, orders, [prompt if isinstance(prompt, str) else None for prompt in prompts])
 
 
@@ -85,42 +98,55 @@ def _chat(body: ChatBody, intake: Intake) -> Asked:
     if len(limits) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one of them.", param="max_tokens")
     messages = [message.model_dump(exclude_defaults=True) for message in body.messages]
-    _check_characters(
-        _characters([*map(_without_pictures, messages), body.documents, body.chat_template_kwargs]), intake
+    fields = body.model_dump(
+        include={"tools", "tool_choice", "parallel_tool_calls", "documents", "chat_template_kwargs"}
     )
-    given = intake.chat_ids(
-        messages, data_only=True, documents=body.documents, chat_template_kwargs=body.chat_template_kwargs
-    )
+    _check_characters(_characters([*map(_without_pictures, messages), *fields.values()]), intake)
+    with _refusing("tools" if body.tools else "tool_choice"):
+        tool_form(intake.need_tokenizer(), body.tools or None, body.tool_choice, body.parallel_tool_calls)
+    given = intake.chat_ids(messages, data_only=True, **fields)
     logprobs = body.top_logprobs or 0 if body.logprobs else None
     return Asked(body, [_order(body, intake, given, next(iter(limits), None), intake.max_length, logprobs)], [None])
 
 
 def _order(
-    body: Body, intake: Intake, prompt: tuple[list[int], Media], limit: int | None, default: int, logprobs: int | None
+    body: Body, intake: Intake, prompt: ChatPrompt, limit: int | None, default: int, logprobs: int | None
 ) -> Order:
-    _check_tokens(len(prompt[0]), limit, intake)
+    _check_tokens(len(prompt.ids), limit, intake)
     scored = isinstance(body, CompletionBody) and body.echo and logprobs is not None
-    shown = intake.plain(*prompt, replies=False, scored=scored)
+    shown = intake.plain(prompt.ids, prompt.media, replies=False, scored=scored)
     _check_tokens(len(shown.ids), limit, intake)
-    options = SamplingOptions(
-        max_new_tokens=default if limit is None else limit,
-        temperature=body.temperature if body.top_p else 0,
-        top_k=max(body.top_k, 0),
-        top_p=body.top_p or 1,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty,
-        stop=(*body.stop, *intake.defaults.options.stop),
-        ignore_eos=body.ignore_eos,
-        logprobs=logprobs,
-    )
+    with _refusing(None):
+        own = {"max_new_tokens": default if limit is None else limit, "logprobs": logprobs}
+        options = SamplingOptions().updated(_options(body, intake) | own)
+        check_options(intake, prompt.form, options)
     pictures = [
         (at, x.pixels.shape, base64.b64encode(x.pixels.tobytes()).decode(), x.budget, x.tokens)
         for at, x in shown.pictures
     ]
-    seed = secrets.randbits(64) if body.seed is None else body.seed
-    # Far apart, so that one request's second choice is not the first choice of the next seed.
-    seeds = [(seed + (choice << 48)) % 2**64 for choice in range(body.n)]
-    return Order(shown.ids, pictures, options.model_dump(exclude={"seed"}), seeds, scored)
+    return Order(shown.ids, pictures, options.model_dump(), asdict(prompt.form), scored)
+
+
+def _options(body: Body, intake: Intake) -> dict[str, Any]:
+    for name in ("response_format", "json_schema", "regex"):
+        if _characters(getattr(body, name)) > MAX_CONSTRAINT_LENGTH:
+            raise ApiError(400, f"{name} is over the limit of {MAX_CONSTRAINT_LENGTH} characters.", param=name)
+    is_greedy = not body.top_p or (body.num_beams > 1 and "temperature" not in body.model_fields_set)
+    return body.model_dump(include=set(OPTION_NAMES)) | {
+        "temperature": 0 if is_greedy else body.temperature,
+        "top_k": max(body.top_k, 0),
+        "top_p": body.top_p or 1,
+        "stop": (*body.stop, *intake.defaults.options.stop),
+        "seed": secrets.randbits(64) if body.seed is None else body.seed % 2**64,
+    }
+
+
+@contextmanager
+def _refusing(param: str | None) -> Iterator[None]:
+    try:
+        yield
+    except JaxLLMError as error:
+        raise ApiError(400, str(error)[:1000], param=param) from None
 
 
 def _check_tokens(count: int, limit: int | None, intake: Intake) -> None:

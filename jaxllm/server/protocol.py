@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt
 
 from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import describe_fault
@@ -12,22 +12,24 @@ from jaxllm.inference.options import MAX_LOGPROBS
 MAX_N = 16
 MAX_CHOICES = 128  # prompts times n
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_TOOLS = 128
+MAX_IDS = 1024  # in logit_bias, and in stop_token_ids
+MAX_CONSTRAINT_LENGTH = 2**16  # characters of a schema or a regex
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 # Fields that change the answer and are not supported, with the values at which they change nothing.
 _OFF: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
     "best_of": (1,),
     "suffix": ("",),
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "store": (False,),
+}
+_OFF_WITHOUT_A_CHAT: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
 }
 _NO_BEARING = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 
@@ -72,11 +74,21 @@ class Body(_Strict):
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: int | None = Field(default=None, ge=0)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=MAX_IDS)
+    response_format: dict[str, Any] | None = None
     # Beyond OpenAI's own.
     top_k: int = Field(default=0, ge=-1, lt=2**31)
     min_p: float = Field(default=0.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=1e-6, le=1e6)
     ignore_eos: bool = False
+    stop_token_ids: list[NonNegativeInt] = Field(default=[], max_length=MAX_IDS)
+    min_new_tokens: NonNegativeInt = 0
+    num_beams: int = Field(default=1, ge=1, le=MAX_N)
+    length_penalty: float = 1.0
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
 
 
 class CompletionBody(Body):
@@ -97,11 +109,15 @@ class Message(_Strict):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
+    parsed: Any = Field(default=None, exclude=True)  # the official client's own reading of the content
     annotations: list[Any] = Field(default=[], max_length=0)  # clients send it back, empty, with an answer
 
 
 class ChatBody(Body):
     messages: list[Message] = Field(min_length=1)
+    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
     documents: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     max_completion_tokens: int | None = Field(default=None, ge=0)
@@ -119,7 +135,7 @@ def parse(kind: type[Kind], data: bytes) -> Kind:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(values, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    for key, off in _OFF.items():
+    for key, off in (_OFF if kind is ChatBody else _OFF | _OFF_WITHOUT_A_CHAT).items():
         if (
             (value := values.pop(key, None)) is not None
             and value not in off

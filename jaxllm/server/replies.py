@@ -1,16 +1,22 @@
 """Replies in OpenAI's shapes, whole or as a stream's chunks."""
 
 import codecs
+import json
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from jaxllm.inference.intake import Intake
+from jaxllm.inference.options import SamplingOptions
+from jaxllm.inference.replies import stop_ids_for
 from jaxllm.inference.request import Scored
 from jaxllm.server.orders import Asked
 from jaxllm.server.protocol import ChatBody, CompletionBody
 from jaxllm.server.worker import Progress
+from jaxllm.text.reply_form import ReplyForm
+from jaxllm.text.reply_parser import joined
 
 Json = dict[str, Any]
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -20,7 +26,8 @@ class Reply:
     def __init__(self, asked: Asked, intake: Intake, model: str) -> None:
         assert intake.tokenizer
         self._asked, self._tokenizer, self._chat = asked, intake.tokenizer, isinstance(asked.body, ChatBody)
-        self._stop_ids = frozenset() if asked.body.ignore_eos else intake.defaults.stop_ids
+        first = asked.orders[0]
+        self._stop_ids = stop_ids_for(intake, ReplyForm(**first.form), SamplingOptions(**first.options))
         kind = "chat.completion" + ".chunk" * asked.body.stream if self._chat else "text_completion"
         prefix = "chatcmpl" if self._chat else "cmpl"
         self._head = {
@@ -31,8 +38,9 @@ class Reply:
         }
         self._counted = bool(asked.body.stream_options and asked.body.stream_options.include_usage)
         self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
-        self._orders = [order for order in asked.orders for _ in order.seeds]  # of each choice
+        self._orders = [order for order in asked.orders for _ in range(asked.body.n)]  # of each choice
         self._cached: dict[int, int] = {}
+        self._calls = Counter[int]()  # that each choice has made
         self._generated = 0
 
     @property
@@ -67,12 +75,25 @@ class Reply:
         self._generated += len(progress.tokens)
         choice = {"index": index, "finish_reason": progress.finish_reason}
         if self._chat:
-            message = ({"role": "assistant"} if first else {}) | {"content": progress.text}
+            message = ({"role": "assistant"} if first else {}) | self._message(progress)
             logprobs = self._chat_logprobs(progress.tokens) if scored else None
             return choice | {"delta" if body.stream else "message": message, "logprobs": logprobs}
         echo = first and isinstance(body, CompletionBody) and body.echo
         logprobs = self._text_logprobs(progress, first=first, echo=echo) if scored else None
-        return choice | {"text": (self._prompt_text(index) if echo else "") + progress.text, "logprobs": logprobs}
+        return choice | {"text": (self._prompt_text(index) if echo else "") + progress.delta.text, "logprobs": logprobs}
+
+    def _message(self, progress: Progress) -> Json:
+        delta, calls = progress.delta, []
+        for call in delta.tool_calls:
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            place = {"index": self._calls[progress.choice]} if self._asked.body.stream else {}
+            calls.append(place | call | {"function": call["function"] | {"arguments": arguments}})
+            self._calls[progress.choice] += 1
+        # A reply of calls alone has no content, and a stream cannot know that beforehand.
+        may_lack_text = calls or (self._asked.body.stream and self._orders[progress.choice].form["tools"])
+        content = None if may_lack_text and not delta.text else delta.text
+        optional = {"reasoning_content": delta.reasoning, "tool_calls": calls}
+        return {"content": content} | {key: value for key, value in optional.items() if value}
 
     def _prompt_text(self, index: int) -> str:
         known = (id_ for id_ in self._orders[index].ids if id_ < self._tokenizer.vocab_size)
@@ -132,5 +153,5 @@ class _Offsets:
 
 
 def _joined(news: list[Progress]) -> Progress:
-    text, tokens = "".join(part.text for part in news), [token for part in news for token in part.tokens]
-    return news[-1]._replace(text=text, tokens=tokens, prompt_scores=news[0].prompt_scores)
+    delta, tokens = joined(part.delta for part in news), [token for part in news for token in part.tokens]
+    return news[-1]._replace(delta=delta, tokens=tokens, prompt_scores=news[0].prompt_scores)

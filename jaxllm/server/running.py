@@ -6,6 +6,8 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import uvicorn
 
@@ -39,6 +41,8 @@ def serve(load: Callable[[], LanguageModel], host: str, port: int, settings: Set
 
     if listener:
         threading.Thread(target=answer, daemon=True).start()
+    # Process 0 accepts a constraint for all the hosts.
+    hosts.check_alike("its version of llguidance", find_spec("llguidance") and version("llguidance"))
     lm = load()
     lm._engine.compile(serving=True)
     worker = server.worker = Worker(lm._engine)

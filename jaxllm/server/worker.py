@@ -11,13 +11,14 @@ from jaxllm.devices import hosts
 from jaxllm.inference.engine import Engine
 from jaxllm.inference.request import FinishReason, Request, Scored
 from jaxllm.server.orders import Order
+from jaxllm.text.reply_parser import Delta, joined
 
 
 class Progress(NamedTuple):
     """What is new in one choice."""
 
     choice: int
-    text: str
+    delta: Delta
     tokens: list[Scored]
     prompt_scores: list[Scored]  # all of them, in a choice's first report
     cached_tokens: int
@@ -94,8 +95,9 @@ class Worker:
                     del self._jobs[number]
 
     def _start(self, number: int, orders: list[Order], listener: Listener | None) -> None:
-        requests = [request for order in orders for request in Order(*order).requests(self.engine.intake)]
-        self._jobs[number] = _Job(dict(enumerate(requests)), listener)
+        requests = [Order(*order).request(self.engine.intake) for order in orders]
+        choices = (choice for request in requests for choice in request.choices)
+        self._jobs[number] = _Job(dict(enumerate(choices)), listener)
         self.engine.add(requests)
 
     def _step(self) -> None:
@@ -111,12 +113,12 @@ def _report(job: _Job) -> None:
     news = []
     for choice, request in list(job.requests.items()):
         if request.done or len(request.reply) > job.reported.get(choice, 0):
-            text, tokens = "".join(request.unread), request.reply[job.reported.get(choice, 0) :]
+            delta, tokens = joined(request.unread), request.reply[job.reported.get(choice, 0) :]
             scores, error = (
                 [] if choice in job.reported else request.prompt_scores,
                 str(request.error) if request.error else None,
             )
-            news.append(Progress(choice, text, tokens, scores, request.cached_tokens, request.finish_reason, error))
+            news.append(Progress(choice, delta, tokens, scores, request.cached_tokens, request.finish_reason, error))
             request.unread.clear()
             job.reported[choice] = len(request.reply)
         if request.done:

@@ -1,6 +1,7 @@
 """A chat template: giving it a chat in the form that it expects, and telling what it leaves out."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -9,6 +10,9 @@ from typing import Any, NamedTuple
 from jaxllm.errors import JaxLLMError
 from jaxllm.text.chats import ANSWER_ROLES, THOUGHT_KEYS, Chat, Message, is_json_result
 from jaxllm.text.guard import Guard, any_of, secret_word
+from jaxllm.text.reply_form import ReplyForm
+from jaxllm.text.reply_formats import FORMATS
+from jaxllm.text.reply_parser import ReplyParser
 from jaxllm.text.template_process import render
 
 # A template drops a thought by cutting at its markers, as in `content.split('</think>')`.
@@ -110,6 +114,36 @@ class ChatTemplate:
         turns = [_QUESTION, _ANSWER, _QUESTION]
         with_system = self._render_if_possible([{"role": "system", "content": "c"}, *turns], {})
         return with_system or self._render_if_possible(turns, {}) or ""
+
+    @cached_property
+    def call_format(self) -> str | None:
+        """The key in FORMATS of the one that reads a trial call back as this template writes it."""
+        function = {"name": "trial_tool", "arguments": _OBJECT}
+        schema = {"type": "object", "properties": {"trial_key": {"type": "string", "description": "d"}}}
+        tools = [{"type": "function", "function": {"name": "tool", "description": "d", "parameters": schema}}]
+        call = {"id": _CALL_ID, "type": "function", "function": function}
+        answer = self._respelled({"role": "assistant", "content": "", "tool_calls": [call]})
+        prompt = self._render_if_possible([_QUESTION], {"tools": tools}, prompt=True) or ""
+        text = self._render_if_possible([_QUESTION, answer], {"tools": tools}) or ""
+        if "trial_tool" not in text:  # some templates ask for a format, and expect earlier calls in the content
+            asked = (name for name, own in FORMATS.items() if own.closing and own.closing in prompt)
+            return next(asked, None)
+        for name, own in FORMATS.items():
+            start = text.rfind(own.opening) if own.closing else len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
+            reply = ReplyParser(ReplyForm(call_format=name, tools={"trial_tool": None}), 0).push(
+                text[start:], last=True
+            )
+            if [call["function"] for call in reply.tool_calls] == [function]:
+                return name
+        return None
+
+    @cached_property
+    def thought_format(self) -> str | None:
+        """The key in FORMATS of the one whose markers of a thought, or else of a call, the template has."""
+        thinking = {name: own for name, own in FORMATS.items() if own.thought}
+        markers = [(name, marker) for name, own in thinking.items() for marker in own.thought or ()]
+        markers += [(name, own.closing) for name, own in thinking.items()]
+        return next((name for name, marker in markers if marker in self.source), None)
 
     @cached_property
     def _thought_markers(self) -> list[str]:

@@ -11,6 +11,7 @@ from jaxllm.errors import JaxLLMError, blaming, brief
 Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
 
+NOT_A_CHAT = 'messages must be a list like [{"role": "user", "content": "Hello"}], and not empty.'
 ANSWER_ROLES = ("assistant", "model")
 RESULT_ROLES = ("tool", "ipython")
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -49,7 +50,7 @@ def read_chat(
 ) -> Chat:
     """With `pictures`, a bare part such as {"type": "image"} may stand for one."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise JaxLLMError('messages must be a list like [{"role": "user", "content": "Hello"}], and not empty.')
+        raise JaxLLMError(NOT_A_CHAT)
     messages, tools, documents, kwargs = _as_data([list(messages), tools, documents, chat_template_kwargs])
     padded = any(map(_is_padded, messages))
     read = []

@@ -36,6 +36,10 @@ class TextStream:
         self._unfinished = None
         return self._release(text)
 
+    def stop_at(self, stop: Sequence[str]) -> None:
+        """Sets the stop strings for the text from here on."""
+        self._stop, self._unfinished = stop, None
+
     def finish(self) -> str:
         """What was held back."""
         if self.stopped:

@@ -17,7 +17,7 @@ from jaxllm.files import read_json, scratch_folder
 from jaxllm.text import first_release
 from jaxllm.text.added_tokens import is_marker, read_added_tokens, token_texts
 from jaxllm.text.chat_template import ChatTemplate
-from jaxllm.text.chats import Messages, read_chat
+from jaxllm.text.chats import Chat, Messages, read_chat
 from jaxllm.text.codec import Codec, JsonCodec
 from jaxllm.text.guard import Guard, any_of
 from jaxllm.text.jsonl_codec import JsonlCodec
@@ -110,7 +110,9 @@ class Tokenizer:
 
         The options are `tools`, `documents` and `chat_template_kwargs`. What the template drops gets a warning.
         """
-        chat = read_chat(messages, **options)
+        return self.encode_read_chat(read_chat(messages, **options), add_generation_prompt)
+
+    def encode_read_chat(self, chat: Chat, add_generation_prompt: bool = True) -> list[int]:
         template = self.template(has_tools=chat.variables["tools"] is not None)
         chat = template.prepared(chat)
         text = template.render(*chat, prompt=add_generation_prompt)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.inference.token_ids import check_layout, check_vocabulary, integer_array
+from jaxllm.model.token_ids import check_layout, check_vocabulary, integer_array
 from jaxllm.spec import ModelSpec
 
 Given = Mapping[str, Any] | Int[Any, "batch time"]

@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
+import jaxllm
 from checkpoints_convert.locks import take_lock
 from tests.support.checkpoints import edit_json, edit_tensors, read_tensors
-from tests.support.models import load
+from tests.support.models import load, refused
 
 FLAGS = ["--mesh", "tp=1", "--max-length", "64", "--max-batch-size", "1", "--max-new-tokens", "6"]
 RECORDS = [
@@ -83,7 +84,7 @@ def test_another_file_is_left_alone(generate, tmp_path, text):
     ],
 )
 def test_a_bad_line_is_named_before_the_weights_load(generate, tmp_path, monkeypatch, record, message):
-    monkeypatch.setattr("jaxllm.api.load", None)
+    monkeypatch.setattr("jaxllm.batch.load", None)
     code = generate([*RECORDS, record])[0]
     assert "in.jsonl, line 4" in code
     assert message in code
@@ -111,8 +112,14 @@ def test_results_of_format_1_go_on_and_newer_ones_are_refused(run, request, tmp_
     kept, added = output.read_text().splitlines(True)
     assert (kept, json.loads(added)["token_ids"]) == (lines[0], json.loads(lines[1])["token_ids"])
     assert '"token_ids": true' in added
-    output.write_text(kept + added.replace('"format_version": 2', '"format_version": 3'))
-    assert "line 2, has format version 3" in run(*command)[0]
+    output.write_text(kept + added.replace('"format_version": 3', '"format_version": 4'))
+    assert "line 2, has format version 4" in run(*command)[0]
+    # That release copied `n` to the result, and gave one reply.
+    old = json.loads(kept) | {"n": 2}
+    output.write_text(json.dumps(old) + "\n")
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": old["prompt"], "n": 2}))
+    err = run(*command, "--prompt-file", "in.jsonl")[2]
+    assert "holds 1 of 1" in err and "ignored their prompts' n" in err
 
 
 @pytest.mark.parametrize("named", [True, False])
@@ -132,3 +139,26 @@ def test_the_standard_output_may_be_a_log(generate, tmp_path, monkeypatch):
         patch.setattr(sys, "stdout", log)
         assert generate(RECORDS, "--output", "/dev/stdout")[0] == 0
     assert [line[:7] for line in (tmp_path / "job.log").read_text().splitlines()] == ["started", *['{"setti'] * 3]
+
+
+def test_a_script_goes_on_with_a_job_of_the_command_line(generate, folder, tmp_path):
+    records = [{"prompt": "abc", "n": 2, "seed": 0, "choices": ["mine"]}, {"prompt": "ab", "reasoning": "mine"}]
+    assert generate(records[:1], "--stop-token-ids", "7,8")[0] == 0
+    options = {"mesh": "tp=1", "max_length": 64, "max_batch_size": 1, "max_new_tokens": 6, "stop_token_ids": (7, 8)}
+    for _ in range(2):
+        output = jaxllm.generate_file(folder, records, tmp_path / "out.jsonl", **options)
+    first, second = map(json.loads, output.read_text().splitlines())
+    assert (first["choices"], second["reasoning"], "tool_calls" in second) == (["mine"], "mine", False)
+    assert first["text"] == first["reply_choices"][0]["text"] != first["reply_choices"][1]["text"]
+
+
+def test_a_loaded_models_results_are_kept_only_for_its_weights(plamo, tmp_path):
+    lm, output = load(plamo, max_length=64, max_batch_size=1), tmp_path / "out.jsonl"
+    for prompts in (["a"], ["a", [1, 2]]):
+        jaxllm.generate_file(lm, prompts, output, max_new_tokens=2)
+    assert json.loads(output.read_text().splitlines()[1])["text"] == lm.generate([1, 2], max_new_tokens=2).text
+    with refused("mesh is an option of load"):
+        jaxllm.generate_file(lm, ["a"], output, mesh="tp=1")
+    lm.model.embedding.set_value(lm.model.embedding.get_value() * 2)
+    with refused('was made with {"weights"'):
+        jaxllm.generate_file(lm, ["a", [1, 2]], output, max_new_tokens=2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import socket
 import subprocess
@@ -61,12 +62,17 @@ def test_they_generate_what_one_device_does(plamo, expected, tmp_path, mesh, con
     source = jaxllm.convert(plamo, tmp_path / "orbax") if converted else plamo
     # The last prompt has no seed, and the hosts must still draw alike.
     records = [*({"prompt": prompt} for prompt in PROMPTS), {"prompt": "a", "temperature": 1}]
+    records += [{"prompt": "a", "regex": "[xyz]{5}", "n": 2}, {"prompt": "a", "num_beams": 3}]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
     command = [*GENERATE, source, "--mesh", mesh, "--max-new-tokens", 8, "--json", "--prompt-file"]
     first, second = run([*command, tmp_path / "in.jsonl"], [*command, "only-host-0-reads-it.jsonl"], swapped=swapped)
     assert (first[2], second[0], second[2]) == (0, "", 0), first[1] + second[1]
     replies = [completion["token_ids"] for completion in json.loads(first[0])["completions"]]
     assert replies[:3] == [completion.token_ids for completion in expected]
+    constrained, searched = json.loads(first[0])["completions"][4:]
+    assert all(re.fullmatch("[xyz]{5}", choice["text"]) for choice in constrained["choices"])
+    alone = load(plamo, max_length=32, max_batch_size=3).generate("a", num_beams=3, max_new_tokens=8, ignore_eos=True)
+    assert searched["token_ids"] == alone.token_ids
 
 
 @pytest.mark.exhaustive

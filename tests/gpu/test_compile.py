@@ -127,6 +127,15 @@ def test_the_engine_samples_in_the_same_graph_and_reads_only_its_bound(preset, h
     assert not re.search(rf"f32\[[\d,]*\b{CAPACITY}\]", program.compiled.as_text())  # which would be scores
 
 
+@pytest.mark.parametrize("kind", ["feed", "choose"])
+def test_each_half_of_a_steered_step_is_one_graph(kind):
+    model = placed(shallow("plamo3-31b"))
+    program = engine(model, Program(kind, 4, extent=Extent(1024, in_order=True)))
+    assert_one_graph(program)
+    assert not copied_weights(program, model)
+    assert program.copied_bytes < LITTLE
+
+
 @pytest.mark.parametrize(
     ("preset", "shape", "fused"),
     [

@@ -6,7 +6,8 @@ import pytest
 
 from jaxllm.checkpoints.opening import open_source
 from jaxllm.inference.intake import NO_MEDIA, Intake
-from jaxllm.inference.jobs.prompts import encode_prompts, parse_prompts, read_prompt_file
+from jaxllm.inference.jobs.prompts import read_prompt_file
+from jaxllm.inference.records import encode_record
 from jaxllm.server import orders, protocol
 from tests.support.chats import TEMPLATES, call, result, user
 from tests.support.jobs import write_jsonl
@@ -31,7 +32,7 @@ def test_prompt_files_and_the_server_give_the_same_ids(intake, tmp_path):
         {"conversations": [{"from": "human", "value": "a"}, *CHAT[1:]], "system": "S", **THINKING},
     ]
     records = read_prompt_file(write_jsonl(tmp_path / "prompts.jsonl", *lines))
-    shown = encode_prompts(records, parse_prompts(records, chat=False, token_ids=False), intake, NO_MEDIA)
+    shown = [encode_record(record, intake, NO_MEDIA).shown for record in records.values()]
     body = json.dumps({"messages": [SYSTEM | {"role": "developer"}, *CHAT], "chat_template_kwargs": THINKING})
     (order,) = orders.read(protocol.parse(protocol.ChatBody, body.encode()), intake).orders
     assert [x.ids for x in (*shown, order)] == [expected] * 4

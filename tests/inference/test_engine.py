@@ -77,7 +77,7 @@ def test_the_next_step_is_queued_before_a_result_is_read(lm, monkeypatch):
     engine, order = lm._engine, []
     engine.step()  # drains what earlier tests left in flight
     dispatch, collect = engine._dispatcher.dispatch, engine._collect
-    monkeypatch.setattr(engine._dispatcher, "dispatch", lambda step: order.append(1) or dispatch(step))
+    monkeypatch.setattr(engine._dispatcher, "dispatch", lambda *step: order.append(1) or dispatch(*step))
     monkeypatch.setattr(engine, "_collect", lambda *result: order.append(-1) or collect(*result))
     lm.generate("a", max_new_tokens=2 + 3 * STRIDE, ignore_eos=True)
     assert order.count(1) == 2 + 3

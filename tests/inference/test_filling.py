@@ -1,6 +1,5 @@
 """Several prompts in a prefill step, and decode steps no larger than they must be, with an accelerator's settings."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import jax
@@ -8,22 +7,16 @@ import numpy as np
 import pytest
 
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.inference import placement
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.prefixes import Rows
 from jaxllm.inference.request import Request
 from jaxllm.inference.scheduler import Scheduler
 from jaxllm.inference.step_shapes import StepShapes
-from jaxllm.kernels import choose
 from jaxllm.media.layout import Shown
 from tests.support import checkpoints
-from tests.support.gpu import gpu_settings
+from tests.support.chips import SETTINGS, load_as
 from tests.support.models import assert_close, load
 
-SETTINGS = {
-    "tpu": lambda mesh: replace(choose.tpu_backend(mesh), attention=(), compiler_options=()),
-    "gpu": gpu_settings,
-}
 each_chip = pytest.mark.parametrize("chip", SETTINGS)
 
 
@@ -43,12 +36,6 @@ def planned(chip, prompts, limits, slots=64, reuse=False):
 
 def prompts_of(lengths):
     return [checkpoints.random_ids(1, length, seed=seed)[0].tolist() for seed, length in enumerate(lengths)]
-
-
-def load_as(chip, source, monkeypatch, **options):
-    with monkeypatch.context() as patch:
-        patch.setattr(placement, "preferred_backend", SETTINGS[chip])
-        return load(source, **options)
 
 
 @each_chip

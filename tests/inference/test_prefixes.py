@@ -39,10 +39,10 @@ def test_every_query_finds_its_own_prefix_in_a_simulated_ring(seed, filling):
             prompt = text[: len(text) - rng.choice([0, 3, 50])] + rng.choices(range(1, 99), k=rng.choice([1, 9, 90]))
             scheduler.add(Request(Shown(prompt), SamplingOptions(), rng.randrange(70), frozenset({0}), None))
         for step in scheduler.plan(decode=True):
-            for source, target, length, both_ways in step.copies:
+            for source, target, length, kind, _ in step.copies:
                 assert source * groups // count == target * groups // count
                 before = {row: rings[row].copy() for row in (source, target)}
-                for giver, taker in [(source, target), *[(target, source)] * both_ways]:
+                for giver, taker in [(source, target), *[(target, source)] * (kind == "swap")]:
                     rings[taker] |= {at: held for at, held in before[giver].items() if at < length}
             if filling and not step.prefill:
                 assert max(entry.slot % (count // groups) for entry in step.entries) < len(step.entries) // groups
@@ -174,7 +174,7 @@ def test_a_prefix_is_found_behind_many_nearer_rows_that_have_overwritten_it():
     for number in range(399):
         request, row = assigned([*opening, 100 + number, *[7] * 99])
         assert request.cached_tokens == 30
-        assert rows.take_copies() == [(kept, row, 30, False)]
+        assert rows.take_copies() == [(kept, row, 30, "copy", 0)]
         while request.unfed:
             request.fed += rows.advance(row, request.fed, request.unfed)
 

@@ -6,7 +6,7 @@ import pytest
 
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.inference.options import SamplingOptions, generation_defaults
-from jaxllm.inference.sampling import RowOptions, filtered, sample
+from jaxllm.inference.sampling import RowOptions, filtered, sample_rows
 from tests.support.models import refused
 
 
@@ -28,7 +28,7 @@ def draw(logits, rows, seen=False, allowed=True):
         np.broadcast_to(allowed, shape[1:]),
         np.broadcast_to(seen, shape),
     )
-    program = jax.jit(partial(sample, mesh=build_mesh({}, jax.devices())))
+    program = jax.jit(partial(sample_rows, mesh=build_mesh({}, jax.devices())))
     return np.asarray(program(*arrays, np.zeros(len(rows), np.int32), RowOptions.of(rows)).tokens)
 
 

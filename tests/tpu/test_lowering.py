@@ -51,6 +51,10 @@ PROGRAMS = {
     "engine first token": lambda model: trace_engine(model, "first_token"),
     "engine score": lambda model: trace_engine(model, "score", 2, 1024),
     "engine copy": lambda model: trace_engine(model, "copy"),
+    "engine feed": lambda model: trace_engine(model, "feed", 8),
+    "engine fork": lambda model: trace_engine(model, "fork"),
+    "engine choose": lambda model: trace_engine(model, "choose", 8),
+    "engine rank": lambda model: trace_engine(model, "rank", 8),
 }
 # The kernels in one trip of the scan. In a prefill, a local layer attends over its ring and over the chunk apart.
 KERNELS = {

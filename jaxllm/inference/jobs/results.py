@@ -1,85 +1,47 @@
 """A JSONL file of results in the order of the prompts, which a later run can continue."""
 
 import errno
-import hashlib
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import asdict
 from io import FileIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from checkpoints_convert.locks import take_lock
 from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import JaxLLMError
-from jaxllm.inference.jobs.prompts import RESULT_KEYS, Record
+from jaxllm.inference.jobs.prompts import RESULT_KEYS
+from jaxllm.inference.jobs.settings import Settings
+from jaxllm.inference.records import RECORD_KEYS, Record
+from jaxllm.inference.request import Completion
 
-if TYPE_CHECKING:
-    from jaxllm.checkpoints.source import Source
-
-FORMAT_VERSION = 2  # of a line's settings. Those of version 1 do not state it.
 _OPENING = b'{"settings": '
-_DECIDING_OPTIONS = ("dtype", "window", "quantize", "kv_dtype", "image_tokens")
+# A result has these only if they hold something. If its record has such a key of its own, they get a prefix.
+_OPTIONAL_KEYS = ("reasoning", "tool_calls", "choices")
+_PREFIX = "reply_"
+# The first release copied any other key to the result, whatever it asked for.
+_FIRST_KEYS = {"prompt", "messages", "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
+_FIRST_KEYS |= {"seed", "stop", "ignore_eos", "logprobs"}
 
 
-@dataclass(frozen=True)
-class Settings:
-    """All that decides a result besides its prompt. One file holds only results of the same settings."""
+def result_of(record: Record, reply: Completion | list[Completion]) -> dict[str, Any]:
+    """The record with its reply. Of several, the first is there too, so that every result has a `text`."""
 
-    model: str
-    source: "Source"
-    max_length: int
-    chat: bool
-    token_ids: bool
-    loading: dict[str, Any]
-    sampling: dict[str, Any]
+    def fields(completion: Completion) -> dict[str, Any]:
+        return {key: value for key, value in asdict(completion).items() if value or key not in _OPTIONAL_KEYS}
 
-    @cached_property
-    def recorded(self) -> dict[str, Any]:
-        from checkpoints_convert.contents import checksum
-        from jaxllm.checkpoints.side_files import READ_FOR_GENERATING, READ_FOR_TEXT, side_files
-
-        def digest(*parts: Any) -> str:
-            return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
-
-        source, description = self.source, self.source.description
-        texts = map(checksum, side_files(source.files, READ_FOR_TEXT))
-        return self._given() | {
-            "format_version": FORMAT_VERSION,
-            "weights": source.short_fingerprint(),
-            "token_ids": self.token_ids,
-            "max_length": self.max_length,
-            "config": digest(description.portable_config, description.spec.window),
-            "generation_config": digest(*map(source.origin.side_json, READ_FOR_GENERATING)),
-            "tokenizer": digest(*texts),
-        }
-
-    def fault_in(self, stored: dict[str, Any]) -> str | None:
-        """Why a line with those settings does not belong with this run's."""
-        version = stored.get("format_version", 1)
-        if version not in (1, FORMAT_VERSION):
-            return f"has format version {version}, and this jaxllm reads up to {FORMAT_VERSION} (upgrade it)"
-        if version == 1 and self.source.stored:
-            return "was made by a release that ignored this model's lm_head.weight"
-        own = self.recorded if version > 1 else self._given() | {"weights": self.source.short_fingerprint(whole=False)}
-        if keys := sorted(key for key in {*stored, *own} if stored.get(key) != own.get(key)):
-            theirs, ours = (json.dumps({key: each.get(key) for key in keys}) for each in (stored, own))
-            return f"was made with {theirs}, and this run has {ours}"
-        return None
-
-    def _given(self) -> dict[str, Any]:
-        deciding = {name: self.loading[name] for name in _DECIDING_OPTIONS if name in self.loading}
-        return {"model": self.model, "chat": self.chat} | deciding | self.sampling
+    own = fields(reply[0]) | {"choices": list(map(fields, reply))} if isinstance(reply, list) else fields(reply)
+    return record | {_PREFIX * (key in _OPTIONAL_KEYS and key in record) + key: value for key, value in own.items()}
 
 
 @contextmanager
 def open_results(path: Path, records: dict[str, Record], settings: Settings) -> Iterator["ResultFile"]:
     """A pipe, a terminal or another device is only written to."""
-    from checkpoints_convert.locks import take_lock
-
     is_stdout = str(path) == "/dev/stdout"
     with ExitStack() as stack:
         try:
@@ -137,8 +99,10 @@ class ResultFile:
             raise JaxLLMError(f"Cannot write {self._path}: {error.strerror}. Run again to go on.") from None
 
     def _check(self, line: bytes, record: Record | None) -> None:
+        added = {*RESULT_KEYS, "logprobs", *(_PREFIX * (key in (record or ())) + key for key in _OPTIONAL_KEYS)}
+
         def inputs(entry: Record) -> str:
-            return json.dumps({k: v for k, v in entry.items() if k not in (*RESULT_KEYS, "logprobs")}, sort_keys=True)
+            return json.dumps({key: value for key, value in entry.items() if key not in added}, sort_keys=True)
 
         try:
             result = parse_json(line)
@@ -151,3 +115,6 @@ class ResultFile:
                 fault = f"does not answer prompt {self.done + 1}"
         if fault:
             raise JaxLLMError(f"{self._path}, line {self.done + 1}, {fault}. To start anew, choose another --output.")
+        if "format_version" not in settings and (ignored := RECORD_KEYS.intersection(record or ()) - _FIRST_KEYS):
+            keys = ", ".join(sorted(ignored))
+            warnings.warn(f"{self._path} keeps results of a release that ignored their prompts' {keys}.", stacklevel=1)

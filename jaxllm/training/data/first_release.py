@@ -14,7 +14,7 @@ from checkpoints_convert.paths import as_path
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.files import read_records
-from jaxllm.inference.token_ids import check_vocabulary
+from jaxllm.model.token_ids import check_vocabulary
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.training.data.corpus import Tokens
 from jaxllm.training.data.examples import Example, Reading

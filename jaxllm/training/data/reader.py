@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.inference.token_ids import check_vocabulary
+from jaxllm.model.token_ids import check_vocabulary
 from jaxllm.text.chats import chat_arguments, read_chat, read_template_kwargs
 from jaxllm.text.cuts import Block, continued, in_blocks
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.inference.token_ids import integer_array
+from jaxllm.model.token_ids import integer_array
 from jaxllm.text.chats import from_json_text
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.training.data.examples import Example, Reading

@@ -1,0 +1,184 @@
+"""Batch jobs: many prompts in, and a file of results that a later run can continue."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxllm.api import load
+from jaxllm.checkpoints.opening import Location
+from jaxllm.devices import hosts
+from jaxllm.errors import JaxLLMError, blaming
+from jaxllm.inference.engine import Engine
+from jaxllm.inference.intake import open_model
+from jaxllm.inference.jobs.prompts import listed_records, read_prompt_file
+from jaxllm.inference.jobs.results import ResultFile, open_results, result_of
+from jaxllm.inference.jobs.settings import Settings, checksum_of_weights
+from jaxllm.inference.options import DEFAULT_SLOTS, SamplingOptions
+from jaxllm.inference.records import (
+    CHAT_FIELDS,
+    MEDIA_KEYS,
+    Record,
+    encode_record,
+    own_options,
+    read_prompt,
+    with_common_fields,
+)
+from jaxllm.inference.replies import Encoded, check_options
+from jaxllm.inference.request import Request
+from jaxllm.language_model import LanguageModel
+from jaxllm.media.parts import Media
+from jaxllm.progress import progress_bar
+from jaxllm.text.tokenizer import NO_TOKENIZER
+
+_QUEUED = 4096  # replies at a time, which bounds the memory that finished ones hold
+_LOADING = frozenset(inspect.signature(load).parameters) - {"source"}
+
+
+def generate_file(
+    model: Location | LanguageModel,
+    prompts: str | os.PathLike[str] | Iterable[Any],
+    output: str | os.PathLike[str],
+    *,
+    chat: bool = False,
+    progress: bool = False,
+    **options: Any,
+) -> Path:
+    """Writes a line of JSON for each prompt to `output`, and gives that path. A later call goes on where this ends.
+
+    `prompts` is a prompt file, or a list of texts, ids or records. The options are those of `generate`, and also those
+    of `load` if the model is not loaded yet. With `chat`, a text is a user's message. Every host must make the call.
+    """
+    hosts.init_hosts()
+    if isinstance(prompts, Mapping):
+        raise JaxLLMError("prompts must be a file or a list, and not one record.")
+    is_file = isinstance(prompts, str | os.PathLike)
+    given: Any = prompts
+    records = hosts.from_first(lambda: read_prompt_file(Path(given)) if is_file else listed_records(given))
+    with Job(model, records, Path(output), options, chat=chat) as job:
+        if job.done < job.total:
+            for _ in job.results(job.start(), progress=progress):
+                pass
+    return Path(output)
+
+
+class Task(NamedTuple):
+    record: Record
+    prompt: Encoded
+    options: dict[str, Any]  # as they were given
+    checked: SamplingOptions
+
+
+class Job:
+    """Refuses whatever it can before the weights load. Entering it opens the output, and sets `done`."""
+
+    def __init__(
+        self,
+        model: Location | LanguageModel,
+        records: dict[str, Record],
+        output: Path | None,
+        options: Mapping[str, Any],
+        *,
+        chat: bool = False,
+        token_ids: bool = False,
+    ) -> None:
+        self.total, self.done = len(records), 0
+        self._records, self._output, self._chat, self._token_ids = records, output, chat, token_ids
+        self._sampling = {name: value for name, value in options.items() if value is not None}
+        self._loading, self._for_chats, pictures = map(self._split_off, (_LOADING, CHAT_FIELDS, MEDIA_KEYS))
+        self._file: ResultFile | None = None
+        self._closing = ExitStack()
+        SamplingOptions().merged(self._sampling)
+        with hosts.together():
+            for where, record in records.items() if token_ids else ():
+                with blaming(where):
+                    read_prompt(record, chat=chat, token_ids=True)
+            self._model: Any  # a LanguageModel, or the source of one
+            if not isinstance(model, LanguageModel):
+                self._name = str(model)
+                self._model, self._intake = open_model(model, self._loading)
+            elif self._loading:
+                raise JaxLLMError(f"{min(self._loading)} is an option of load, and this model is loaded already.")
+            else:
+                self._name, self._model, self._intake = "in memory", model, model._intake
+            media = self._intake.read_media(*map(pictures.get, MEDIA_KEYS))
+            self._tasks = [self._task(where, record, media) for where, record in records.items()]
+
+    def __enter__(self) -> "Job":
+        settings = self._settings() if self._output else None
+        with hosts.together():
+            if self._output and settings and hosts.is_first():
+                self._file = self._closing.enter_context(open_results(self._output, self._records, settings))
+        self.done = hosts.gather(self._file.done if self._file else 0)[0]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.close()
+
+    def start(self) -> Engine:
+        """Loads the model, if that is still to do, with no more slots or programs than the prompts need."""
+        if isinstance(self._model, LanguageModel):
+            return self._model._engine
+        tasks = self._tasks[self.done :]
+        rows, beams = sum(task.checked.rows for task in tasks), max(task.checked.num_beams for task in tasks)
+        slots = rows if rows < DEFAULT_SLOTS else beams if beams > DEFAULT_SLOTS else None
+        engine = load(self._model, **{"max_batch_size": slots, **self._loading})._engine
+        engine.compile(max(len(task.prompt.shown.ids) for task in tasks), rows)
+        return engine
+
+    def results(
+        self, engine: Engine, *, progress: bool, watch: Callable[[Record, Request], None] | None = None
+    ) -> Iterator[tuple[dict[str, Any], Request]]:
+        """Gives each result in turn, once it is written. `watch` may follow a request while it runs."""
+        shown = progress and hosts.is_first()
+        with progress_bar("Generating", self.total, "prompts", shown=shown, done=self.done) as advance:
+            for record, request in self._started(engine):
+                if watch:
+                    watch(record, request)
+                result = result_of(record, engine.result(request))
+                if self._file:
+                    self._file.append(result)
+                yield result, request
+                advance(1)
+
+    def _started(self, engine: Engine) -> Iterator[tuple[Record, Request]]:
+        at_once = _QUEUED // max(task.checked.rows for task in self._tasks)
+        for start in range(self.done, self.total, at_once):
+            records, prompts, options, _ = zip(*self._tasks[start : start + at_once], strict=True)
+            requests = engine.intake.prepare(prompts, options)
+            with engine.running(requests):
+                yield from zip(records, requests, strict=True)
+
+    def _split_off(self, names: Collection[str]) -> dict[str, Any]:
+        return {name: self._sampling.pop(name) for name in list(self._sampling) if name in names}
+
+    def _task(self, where: str, record: Record, media: Media) -> Task:
+        """The record gains all else that makes its prompt, so that a result is not kept once any of that changes."""
+        intake = self._intake
+        with blaming(where):
+            record |= with_common_fields(record, self._for_chats)
+            if isinstance(record.get("prompt"), str) and not (intake.tokenizer or self._token_ids):
+                raise JaxLLMError(f"The model {NO_TOKENIZER}. Give ids, with --token-ids on the command line.")
+            prompt = encode_record(record, intake, media, chat=self._chat, token_ids=self._token_ids)
+            if prompt.shown.pictures:
+                record["picture_digests"] = [f"{picture.digest:x}" for _, picture in prompt.shown.pictures]
+            options = self._sampling | own_options(record)
+            checked = intake.defaults.options.updated(options)
+            check_options(intake, prompt.form, checked)
+            return Task(record, prompt, options, checked)
+
+    def _settings(self) -> Settings:
+        given = {"json_schema" if name == "response_format" else name for name in self._sampling}
+        sampling = SamplingOptions().merged(self._sampling).model_dump(mode="json", include=given)
+        own = (self._intake.max_length, self._chat, self._token_ids)
+        if not isinstance(self._model, LanguageModel):
+            return Settings(self._name, self._model.origin, *own, self._loading, sampling)
+        model, sight = self._model.model, self._intake.sight
+        loading = {
+            "dtype": model.dtype,
+            "kv_dtype": "int8" if model.storage.int8_cache else None,
+            "image_tokens": sight and sight.image_tokens,
+        }
+        return Settings(self._name, self._model._origin, *own, loading, sampling, checksum_of_weights(model))

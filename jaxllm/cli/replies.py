@@ -1,0 +1,41 @@
+"""Printing a reply as it comes."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from jaxllm.cli.process import note
+
+if TYPE_CHECKING:
+    from jaxllm.inference.request import Request
+    from jaxllm.text.reply_parser import Delta
+
+
+def note_if_cut(request: "Request", whose: str = "The reply") -> None:
+    """Says so if the context ended a reply that was allowed more tokens."""
+    if request.finish_reason == "length" and request.limit < request.options.max_new_tokens:
+        length = len(request.prompt) + request.limit
+        note(f"{whose} was cut, because the context of {length} tokens is full. --max-length sets its size.")
+
+
+def print_reply(deltas: Iterable["Delta"], texts: list[str]) -> None:
+    """Prints a thought to standard error, and each call as a line of JSON. `texts` gains the text, up to any Ctrl-C."""
+    from jaxllm.devices import hosts
+
+    in_thought = in_line = False
+    try:
+        for delta in deltas:
+            in_thought |= bool(delta.reasoning)
+            ends_thought = in_thought and bool(delta.text or delta.tool_calls)
+            if hosts.is_first():
+                print(delta.reasoning, end="\n" * ends_thought, file=sys.stderr, flush=True)
+            in_thought &= not ends_thought
+            texts.append(delta.text)
+            print(delta.text, end="", flush=True)
+            in_line |= bool(delta.text)
+            for call in delta.tool_calls:
+                print("\n" * in_line + json.dumps(call["function"], ensure_ascii=False), end="", flush=True)
+                in_line = True
+    finally:
+        print(flush=True)

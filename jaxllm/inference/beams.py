@@ -1,0 +1,120 @@
+"""Beam search, with the results of transformers' default settings. Each beam runs in the row of one request."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.inference.request import NOT_FINITE, Request, Scored
+from jaxllm.inference.steering import Steering
+
+
+class Candidate(NamedTuple):
+    score: float
+    token: Scored
+
+
+class Beam(NamedTuple):
+    score: float  # the sum over its tokens
+    reply: list[Scored]
+    steering: Steering
+    lane: int  # whose row holds all its tokens but the last
+
+
+class BeamSearch:
+    """The requests are its lanes. They take their replies, the best first, only when the search ends."""
+
+    def __init__(self, lanes: Sequence[Request], token_bytes: Callable[[int], bytes] | None) -> None:
+        assert lanes[0].steering
+        self._lanes, self._token_bytes = lanes, token_bytes
+        self._options, self._start = lanes[0].options, lanes[0].steering
+        self._running = {0: Beam(0.0, [], self._start, 0)}  # by lane
+        self._finished: list[Beam] = []
+        self._offers: dict[Request, list[Candidate]] = {}
+        self._moves: list[tuple[Request, Request]] = []
+
+    def take_moves(self) -> list[tuple[Request, Request]]:
+        """Each lane whose row must be copied before the next step, and the lane that is to get it."""
+        moves, self._moves = self._moves, []
+        return moves
+
+    def offer(self, lane: Request, candidates: list[Candidate]) -> None:
+        """Takes a lane's best next tokens. With those of the last lane, the search makes a step."""
+        self._offers[lane] = candidates
+        if len(self._offers) == len(self._lanes):
+            try:
+                self._step()
+            except JaxLLMError as error:
+                for each in self._lanes:
+                    each.fail(str(error))
+            self._offers = {}
+
+    def _step(self) -> None:
+        width, going_on = len(self._lanes), list[Beam]()
+        for rank, (score, lane, token) in enumerate(self._ranked()):
+            if len(going_on) == width:
+                break
+            parent = self._running[lane]
+            beam = Beam(score, [*parent.reply, token], parent.steering.fork(), lane)
+            beam.steering.advance(token.id)
+            if not self._ends(beam):
+                going_on.append(beam)
+            elif rank < width:  # a lower one is only a reserve for the beams that go on
+                self._finished.append(beam)
+            elif len(beam.reply) == self._lanes[0].limit:
+                break
+        self._finished = sorted(self._finished, key=self._final_score, reverse=True)[:width]
+        is_full = len(self._finished) == width
+        if going_on and not (is_full and self._final_score(going_on[0]) <= self._final_score(self._finished[-1])):
+            self._place(going_on)
+        else:
+            self._finish()
+
+    def _ranked(self) -> list[tuple[float, int, Scored]]:
+        ranked = []
+        for lane, beam in self._running.items():
+            for score, token in self._offers[self._lanes[lane]]:
+                if math.isnan(token.logprob):
+                    raise JaxLLMError(NOT_FINITE)
+                if score > -math.inf:
+                    ranked.append((beam.score + score, lane, token))
+        return sorted(ranked, key=lambda entry: -entry[0])
+
+    def _ends(self, beam: Beam) -> bool:
+        first = self._lanes[0]
+        if beam.reply[-1].id in first.stop_ids or len(beam.reply) == first.limit or beam.steering.is_complete:
+            return True
+        if not (self._options.stop and self._token_bytes):
+            return False
+        stops = [stop.encode(errors="replace") for stop in self._options.stop]
+        recent = beam.reply[self._options.min_new_tokens :][-max(map(len, stops)) :]
+        text = b"".join(self._token_bytes(token.id) for token in recent)
+        return any(stop in text for stop in stops)
+
+    def _final_score(self, beam: Beam) -> float:
+        return beam.score / len(beam.reply) ** self._options.length_penalty
+
+    def _place(self, beams: list[Beam]) -> None:
+        """A beam stays in its parent's lane if it can. So no row is both copied from and copied to."""
+        self._running = {}
+        for beam in beams:
+            self._running.setdefault(beam.lane, beam)
+        free = (lane for lane in range(len(self._lanes)) if lane not in self._running)
+        for beam in beams:
+            if self._running[beam.lane] is not beam:
+                lane = next(free)
+                self._running[lane] = beam
+                self._moves.append((self._lanes[beam.lane], self._lanes[lane]))
+        for lane, beam in self._running.items():
+            self._lanes[lane].steering = beam.steering
+            self._lanes[lane].beam_token = beam.reply[-1].id
+
+    def _finish(self) -> None:
+        """If a constraint allows fewer replies than there are lanes, the last one is repeated."""
+        if not self._finished:
+            raise JaxLLMError("No beam can go on: every token is forbidden.")
+        for rank, lane in enumerate(self._lanes):
+            lane.fed = len(lane.prompt)  # the rest of its row holds some other beam, so it must not be reused
+            lane.steering = self._start.fork()
+            for token in self._finished[min(rank, len(self._finished) - 1)].reply:
+                lane.accept(token)

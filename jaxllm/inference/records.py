@@ -1,0 +1,151 @@
+"""A record is a prompt with its own options: a line of a prompt file, or a dict that `generate` is given."""
+
+import difflib
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from functools import lru_cache
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from jaxllm.errors import JaxLLMError
+from jaxllm.inference.options import OPTION_NAMES, UNSUPPORTED
+from jaxllm.text.chats import CHAT_KEYS, SHAREGPT_KEYS, chat_arguments, read_template_kwargs
+
+if TYPE_CHECKING:
+    from jaxllm.inference.intake import Intake
+    from jaxllm.inference.replies import Encoded
+    from jaxllm.media.parts import Media
+
+# "prompt" or "messages", any options of its own, and notes, which a batch job copies to its result.
+Record = dict[str, Any]
+MEDIA_KEYS = ("images", "videos")
+_CHOICE_KEYS = ("tool_choice", "parallel_tool_calls")
+CHAT_FIELDS = (*CHAT_KEYS, *_CHOICE_KEYS)
+RECORD_KEYS = frozenset({"prompt", "messages", *SHAREGPT_KEYS, *CHAT_FIELDS, *MEDIA_KEYS, *OPTION_NAMES})
+
+# Other engines' names for what jaxllm does.
+_OTHER_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "num_return_sequences": "n",
+    "use_beam_search": "num_beams",
+    "do_sample": "temperature",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "eos_token_id": "stop_token_ids",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "regex",
+    "structured_outputs": "json_schema",
+    "function_call": "tool_choice",
+}
+# Their options that it lacks, with the values that switch them off. A dataset may well mean "constraints" as a note.
+_LACKING = {name: off for name, off in UNSUPPORTED.items() if name not in (*OPTION_NAMES, *_OTHER_NAMES, "constraints")}
+_LACKING |= {"best_of": 1, "guided_grammar": None, "allowed_token_ids": [], "bad_words": [], "suppress_tokens": []}
+
+
+def as_record(prompt: Any) -> Record:
+    """Ids in an array become a list."""
+    record = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+    if hasattr(record.get("prompt"), "tolist"):
+        record["prompt"] = record["prompt"].tolist()
+    return record
+
+
+def check_record(record: Mapping[str, Any]) -> None:
+    """Refuses a record without one prompt, and a key that would change the answer and is not followed."""
+    prompt, messages = record.get("prompt"), _messages(record)
+    usable = messages is None and (isinstance(prompt, str) or _is_ids(prompt) or _is_chat(prompt))
+    if not (usable or (prompt is None and isinstance(messages, list | tuple))) or not len(messages or prompt or ()):
+        found = ", ".join(json.dumps(str(key)) for key in record) or "no key"
+        raise JaxLLMError(f'expected one of "prompt" (text or ids) and "messages", not empty. It has {found}.')
+    for key, value in record.items():
+        if key in _OTHER_NAMES and value is not None:
+            raise JaxLLMError(f'"{key}" is called "{_OTHER_NAMES[key]}" here.')
+        if key in _LACKING and value not in (None, _LACKING[key]):
+            raise JaxLLMError(f'"{key}" would change the answer, and is not supported. Remove it.')
+
+
+@lru_cache(1024)
+def option_like(note: str) -> str | None:
+    """The option of which a note's key may be a misspelling."""
+    return next(iter(difflib.get_close_matches(note.lower(), sorted(RECORD_KEYS), n=1, cutoff=0.85)), None)
+
+
+def check_notes(record: Mapping[str, Any]) -> None:
+    """Serves a call that has no result file to copy notes to."""
+    for key in record.keys() - RECORD_KEYS:
+        if meant := option_like(str(key)):
+            raise JaxLLMError(f'"{key}" is not an option. Did you mean "{meant}"?')
+        warnings.warn(f'A record\'s "{key}" is not an option, so it has no effect.', stacklevel=1)
+
+
+def own_options(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name in OPTION_NAMES and value is not None}
+
+
+def with_common_fields(record: Mapping[str, Any], common: Mapping[str, Any]) -> Record:
+    """`common` holds some of CHAT_FIELDS for every record. A record's own win, and template kwargs are merged."""
+    merged = dict(record) | {key: value for key, value in common.items() if record.get(key) is None}
+    if kwargs := read_template_kwargs(common.get("chat_template_kwargs")):
+        merged["chat_template_kwargs"] = kwargs | read_template_kwargs(record.get("chat_template_kwargs"))
+    return merged
+
+
+def encode_record(
+    record: Mapping[str, Any], intake: "Intake", media: "Media", *, chat: bool = False, token_ids: bool = False
+) -> "Encoded":
+    """`media` serve a record that has none of its own. `chat` and `token_ids` say how to read a prompt of text."""
+    from jaxllm.inference.replies import Encoded
+    from jaxllm.media.parts import listed_media
+
+    own = listed_media(*map(record.get, MEDIA_KEYS))
+    media = {kind: own[kind] or sources for kind, sources in media.items()}
+    prompt = read_prompt(record, chat=chat, token_ids=token_ids)
+    if isinstance(prompt, str) or (record.get("prompt") and _is_ids(prompt)):
+        if tools := [
+            key
+            for key in ("tools", "functions", "tool_choice")
+            if record.get(key) not in (None, "", [], "none", "auto")
+        ]:
+            raise JaxLLMError(f'"{tools[0]}" needs a chat. Give "messages" in place of a plain prompt.')
+        if idle := [key for key in CHAT_KEYS if record.get(key)]:
+            warnings.warn(f'"{idle[0]}" has no effect unless the prompt is a chat.', stacklevel=1)
+        return Encoded(intake.plain(prompt, media))
+    messages, arguments = chat_arguments(prompt, record)
+    return intake.chat(messages, media, **arguments, **{key: record.get(key) for key in _CHOICE_KEYS})
+
+
+def read_prompt(record: Mapping[str, Any], *, chat: bool, token_ids: bool) -> Any:
+    """Text, ids or messages."""
+    prompt = _messages(record) if record.get("prompt") is None else record["prompt"]
+    if not isinstance(prompt, str):
+        return prompt
+    if not token_ids:
+        return [{"role": "user", "content": prompt}] if chat else prompt
+    try:
+        return [int(word) for word in re.findall(r"[^\s,\[\]]+", prompt)]
+    except ValueError:
+        raise JaxLLMError(f"With --token-ids a prompt is integers, like '1,42,7', not {prompt!r}.") from None
+
+
+def _is_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and all(_is_integer(item) for item in prompt)
+
+
+def _is_integer(item: Any) -> bool:
+    return isinstance(item, Integral) and not isinstance(item, bool)
+
+
+def _messages(record: Mapping[str, Any]) -> Any:
+    """Beside a prompt, ShareGPT's keys are notes."""
+    keys = ("messages",) if record.get("prompt") else ("messages", *SHAREGPT_KEYS)
+    return next((record[key] for key in keys if record.get(key) is not None), None)
+
+
+def _is_chat(prompt: Any) -> bool:
+    """TRL's files keep a chat under "prompt"."""
+    return isinstance(prompt, list) and all(isinstance(item, dict) for item in prompt)

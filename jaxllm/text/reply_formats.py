@@ -1,0 +1,97 @@
+"""How each family of chat templates has a model write its thoughts and its tool calls."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from checkpoints_convert.parsing import parse_json
+
+NAME = "NAME"  # stands for the tool's name in a format's `head`
+
+
+class ReplyFormat(NamedTuple):
+    """A call is `opening`, `head`, the arguments, `tail` and `closing`."""
+
+    thought: tuple[str, str] | None  # the markers around one
+    opening: str
+    head: str
+    tail: str
+    closing: str  # if there is none, a call is the whole reply, and its opening may be left out
+    separator: str = ""  # between two calls
+    quote: str = ""  # around strings, where the arguments are not JSON
+    ends: tuple[str, ...] = ()  # tokens with which the model hands over to the tools
+
+
+FORMATS = {
+    "Gemma 4": ReplyFormat(
+        thought=("<|channel>thought", "<channel|>"),
+        opening="<|tool_call>",
+        head="call:NAME",
+        tail="",
+        closing="<tool_call|>",
+        quote='<|"|>',
+        ends=("<|tool_response>",),
+    ),
+    "Hermes": ReplyFormat(
+        thought=("<think>", "</think>"),
+        opening="<tool_call>",
+        head='\n{"name": "NAME", "arguments": ',
+        tail="}\n",
+        closing="</tool_call>",
+        separator="\n",
+    ),
+    "Llama 3.1": ReplyFormat(
+        thought=None,
+        opening="<|python_tag|>",
+        head='{"name": "NAME", "parameters": ',
+        tail="}",
+        closing="",
+        ends=("<|eom_id|>",),
+    ),
+}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+def read_call(text: str, format_: ReplyFormat) -> Call | None:
+    """The call that is written between a format's markers, unless it is malformed."""
+    try:
+        name, arguments = _read_quoted(text.strip(), format_) if format_.quote else _read_json(text)
+    except ValueError:
+        return None
+    return Call(name, arguments) if name and isinstance(name, str) and isinstance(arguments, dict) else None
+
+
+def _read_json(text: str) -> tuple[Any, Any]:
+    """Models mix up the two names for the arguments, and sometimes put them in a string."""
+    call = parse_json(text)
+    if not isinstance(call, dict) or len(call.keys() - {"name", "type", "id"}) > 1:
+        return None, None
+    arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
+    return call.get("name"), parse_json(arguments) if isinstance(arguments, str) else arguments
+
+
+def _read_quoted(text: str, format_: ReplyFormat) -> tuple[Any, Any]:
+    """Reads `call:name{city:<|"|>Tokyo<|"|>}`. Any value in it may also be JSON."""
+    prefix, quote = format_.head.removesuffix(NAME), re.escape(format_.quote)
+    name, brace, rest = text.partition("{")
+    if not name.startswith(prefix):
+        return None, None
+    parts = (
+        rf"{quote}(?P<string>.*?){quote}",
+        r'"(?:[^"\\]|\\.)*"',  # a JSON string, which stays as it is
+        r'(?<=[{,])(?P<key>[^][{},:"<]*[^][{},:"<\s])\s*(?=:)',
+        r"(?P<null>None)",  # as the template prints it
+    )
+
+    def as_json(match: re.Match[str]) -> str:
+        if match.lastgroup == "string":
+            return json.dumps(match["string"])
+        if match.lastgroup == "key":
+            return json.dumps(match["key"].strip())
+        return "null" if match.lastgroup == "null" else match[0]
+
+    return name.removeprefix(prefix).strip(), parse_json(re.sub("|".join(parts), as_json, brace + rest, flags=re.S))

@@ -1,0 +1,112 @@
+"""Random walks through grammars, without a model."""
+
+import json
+import random
+import sys
+
+import jsonschema
+import numpy as np
+import pytest
+
+import jaxllm
+from jaxllm.inference.constraints import Constraints
+from jaxllm.inference.options import SamplingOptions
+from jaxllm.text.reply_form import ReplyForm
+from jaxllm.text.reply_formats import FORMATS
+from jaxllm.text.reply_parser import ReplyParser
+from tests.support.models import refused
+from tests.support.steering import PLACE, SCHEMAS, write_calling_plamo
+from tests.support.tokenizers import KINDS, TAG, write_kind
+
+ARGUMENTS = {
+    "type": "object",
+    "properties": {
+        "note": {"type": "string", "description": "Any text."},
+        "a b": {"anyOf": [{"type": "null"}, {"enum": ["", "é"]}]},
+        "at": {"type": "array", "items": PLACE},
+        "zip": {"type": "string", "pattern": "^[0-9]{3}$"},
+    },
+    "required": ["at"],
+    "additionalProperties": False,
+}
+
+
+def walk(tokenizer, constraint, rng):
+    """It favours the tokens that close things, so that it ends."""
+    closing = {id_ for id_ in range(tokenizer.vocab_size) if tokenizer.token_bytes(id_) in (b'"', b"]", b"}")}
+    closing |= tokenizer.marker_ids
+    ids = []
+    while not constraint.is_complete and not (constraint.may_end and rng.random() < 0.3):
+        allowed = np.flatnonzero(np.unpackbits(constraint.mask, bitorder="little")).tolist()
+        ids.append(rng.choice((rng.random() < 0.3 and sorted(closing.intersection(allowed))) or allowed))
+        constraint.advance(ids[-1])
+    return ids
+
+
+def start(tokenizer, **options):
+    return Constraints(tokenizer).start(ReplyForm(), SamplingOptions().updated(options))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return jaxllm.load_tokenizer(write_calling_plamo(tmp_path_factory.mktemp("calling"), "Hermes"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_walk_fits_its_schema_and_has_no_special_token(tmp_path, kind):
+    tokenizer, rng = jaxllm.load_tokenizer(write_kind(tmp_path, kind)), random.Random(0)
+    for schema in (*SCHEMAS, {"const": f"ab {TAG}\uee00 野家"}, {"type": "object", "required": ["a"]}):
+        first = start(tokenizer, json_schema=schema)
+        for _ in range(20):
+            ids = walk(tokenizer, first.fork(), rng)
+            jsonschema.validate(json.loads(b"".join(map(tokenizer.token_bytes, ids)).decode()), schema)
+            assert tokenizer.special_ids.isdisjoint(ids)
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+@pytest.mark.parametrize("must_call", [True, False])
+def test_every_call_that_a_grammar_allows_is_parsed_and_fits(tokenizer, format_, must_call):
+    tools = {"find": ARGUMENTS, "find_all": SCHEMAS[1], "now": {"type": "object", "additionalProperties": False}}
+    thinks = format_ if FORMATS[format_].thought else None
+    form = ReplyForm(thinks, format_, asks_for_thought=True, tools=tools, must_call=must_call)
+    first, rng, called = Constraints(tokenizer).start(form, SamplingOptions()), random.Random(0), set()
+    opening = [] if must_call else tokenizer.encode(FORMATS[format_].opening, add_special_tokens=False)
+    for id_ in opening:  # a walk would seldom choose to call
+        first.advance(id_)
+    for _ in range(40):
+        text = tokenizer.decode(opening + walk(tokenizer, first.fork(), rng))
+        reply = ReplyParser(form, 0).push(text, last=True)
+        assert reply.tool_calls and not (must_call and reply.text), text
+        for call in reply.tool_calls:
+            jsonschema.validate(call["function"]["arguments"], tools[call["function"]["name"]])
+            called.add(call["function"]["name"])
+    assert called == set(tools)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"json_schema": {"properties": {"a": {"uniqueItems": True}}}}, "uniqueItems"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
+        ({"json_schema": {"oneOf": [{"type": "string"}, {"maxLength": 3}]}}, "oneOf"),
+        ({"json_schema": {"type": "string", "format": "isbn"}}, "format: isbn"),
+        ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, '"pattern".*look-around'),
+        ({"json_schema": {"$ref": "#/$defs/missing"}}, r'"\$ref"'),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"json_schema": {"anyOf": [{"$ref": "#"}]}}, "cannot be met"),
+        ({"json_schema": {"const": {1}}}, "not JSON"),
+        ({"regex": r"(a)\1"}, "backreferences"),
+        ({"regex": "()"}, "allows no text"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_enforced_is_refused_in_one_line(tokenizer, options, cause):
+    with refused(cause) as refusal:
+        start(tokenizer, **options)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_missing_extra_is_named(tokenizer, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with refused(r'^This needs llguidance.*"\.\[constraints\]"'):
+        start(tokenizer, json_schema={})

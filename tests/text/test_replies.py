@@ -1,0 +1,112 @@
+"""Thoughts and tool calls, out of a reply that is cut into pieces anywhere."""
+
+import random
+from itertools import pairwise
+
+import pytest
+
+from jaxllm import load_tokenizer
+from jaxllm.text.chat_prompts import encode_for_reply
+from jaxllm.text.reply_form import ReplyForm
+from jaxllm.text.reply_formats import FORMATS
+from jaxllm.text.reply_parser import ReplyParser, joined
+from tests.support import chats
+from tests.support.models import refused
+from tests.support.steering import TEMPLATES, TOOLS
+
+Q = '<|"|>'
+F = '{"name": "f", "arguments": {"a": "</tool_call>"}}'
+BROKEN = '<tool_call>{"name": "f", "arguments": {</tool_call>'
+CALL = ("f", {"a": "</tool_call>"})
+# The format, the reply, and then its thought, its text and its calls.
+CASES = [
+    ("Hermes", " a < b <tool \n", "", " a < b <tool \n", []),
+    ("Hermes", "\n<think>\nx\n\ny\n</think>\n\nz <think>", "x\n\ny", "z <think>", []),
+    ("Hermes", "<think>cut short </thi", "cut short </thi", "", []),
+    (
+        "Hermes",
+        f"<think></think>So.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{F}</tool_call>\n",
+        "",
+        "So.",
+        [CALL] * 2,
+    ),
+    ("Hermes", f"a <tool_call>{F}</tool_call> b", "", "a b", [CALL]),
+    ("Hermes", f"a {BROKEN} b\n<tool_call>{F}", "", f"a {BROKEN} b", [CALL]),
+    ("Hermes", '<tool_call>{"name": "g", "arguments": "{\\"a\\": 1}"}</tool_call>', "", "", [("g", {"a": 1})]),
+    (
+        "Hermes",
+        '<tool_call>{"name": "f", "args": {}}</tool_call>',
+        "",
+        '<tool_call>{"name": "f", "args": {}}</tool_call>',
+        [],
+    ),
+    ("Gemma 4", "<|channel>thought\nx\n<channel|>y", "x", "y", []),
+    (
+        "Gemma 4",
+        f'<|tool_call>call:f{{a b:{Q}"x",y:None\n\\{Q},c:[1.5,None,{{{Q}d{Q}:true}}], e : "}},g:"}}<tool_call|>',
+        "",
+        "",
+        [("f", {"a b": '"x",y:None\n\\', "c": [1.5, None, {"d": True}], "e": "},g:"})],
+    ),
+    ("Gemma 4", "<|tool_call>call:f{}<tool_call|><|tool_call>call:g{", "", "<|tool_call>call:g{", [("f", {})]),
+    ("Llama 3.1", ' {"name": "f", "parameters": {"a": 1}}\n', "", "", [("f", {"a": 1})]),
+    ("Llama 3.1", 'So.<|python_tag|>{"type": "function", "name": "g", "parameters": {}}', "", "So.", [("g", {})]),
+    ("Llama 3.1", '{"name": "Bob", "parameters": {}}', "", '{"name": "Bob", "parameters": {}}', []),
+    ("Llama 3.1", "<|python_tag|>print(1)", "", "<|python_tag|>print(1)", []),
+    ("Llama 3.1", "{{ a", "", "{{ a", []),
+]
+
+
+@pytest.mark.parametrize(("format_", "reply", "thought", "text", "calls"), CASES)
+def test_a_reply_is_split_alike_however_it_is_cut(format_, reply, thought, text, calls):
+    form, rng = ReplyForm(format_ if FORMATS[format_].thought else None, format_, tools={"f": None}), random.Random(0)
+    for count in (0, 1, 2, 5, 9, len(reply)):
+        cuts = [0, *sorted(rng.sample(range(len(reply)), min(count, len(reply)))), len(reply)]
+        parser = ReplyParser(form, 0)
+        pieces = [parser.push(reply[start:end]) for start, end in pairwise(cuts)]
+        whole = joined([*pieces, parser.push("", last=True)])
+        assert (whole.reasoning, whole.text) == (thought, text)
+        assert [tuple(call["function"].values()) for call in whole.tool_calls] == calls
+        assert len({call["id"] for call in whole.tool_calls}) == len(calls)
+
+
+def test_text_and_calls_come_as_soon_as_they_are_certain():
+    parser = ReplyParser(ReplyForm("Hermes", "Hermes", starts_in_thought=True, tools={"f": None}, one_call=True), 0)
+    assert parser.push("a b </").reasoning == "a b"
+    assert parser.push("think>c <").text == "c"
+    assert parser.push(f"tool_call>{F}</tool_call>").tool_calls and parser.is_done
+
+
+def form_of(tmp_path, template, **fields):
+    tokenizer = load_tokenizer(chats.write_chat_tokenizer(tmp_path, template))
+    ids, form = encode_for_reply(tokenizer, [chats.user("a")], **fields)
+    return tokenizer.decode(ids), form
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+def test_the_template_decides_the_format(tmp_path, format_):
+    _, form = form_of(tmp_path, TEMPLATES[format_], tools=TOOLS)
+    assert (form.call_format, form.thought) == (format_, FORMATS[format_].thought)
+
+
+def test_a_prompt_can_open_a_thought_and_none_hides_the_tools(tmp_path):
+    fields = {"tools": TOOLS, "tool_choice": "none", "chat_template_kwargs": {"opening": "<think>\n"}}
+    text, form = form_of(tmp_path, TEMPLATES["Hermes"], **fields)
+    assert (form.starts_in_thought, form.calls, "weather" in text) == (True, None, False)
+
+
+@pytest.mark.parametrize(
+    ("template", "fields", "cause"),
+    [
+        ("stable", {}, "no known format"),
+        (TEMPLATES["Hermes"].replace("c.function | tojson", "c.function.name"), {}, "no known format"),
+        (TEMPLATES["Hermes"], {"tool_choice": "wether"}, "one of the tools"),
+        (TEMPLATES["Hermes"], {"tool_choice": "required", "tools": None}, "there are no tools"),
+        (TEMPLATES["Hermes"], {"tools": TOOLS * 2}, "Two tools are named"),
+        (TEMPLATES["Hermes"], {"tools": [{"type": "web_search"}]}, r"tools\[0\] must be like"),
+    ],
+    ids=range(6),
+)
+def test_tools_that_cannot_work_are_refused(tmp_path, template, fields, cause):
+    with refused(cause):
+        form_of(tmp_path, template, **{"tools": TOOLS, **fields})
