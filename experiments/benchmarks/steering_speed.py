@@ -41,7 +41,7 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def rate(options: dict[str, Any], seed: int) -> float:
-    """Tokens a second by the wall clock, so that it counts the host's work. A one-token call is taken off for prefill."""
+    """Tokens a second by the wall clock, which counts the host's work. A call for one token is taken off."""
     seconds, tokens = [], []
     for limit in (1, args.new_tokens):
         start = time.perf_counter()

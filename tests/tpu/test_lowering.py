@@ -61,6 +61,7 @@ KERNELS = {
     ("plamo3", "decode"): {"decode_attention": 8},
     ("plamo3", "prefill"): {"prefill_attention": 2 * 7 + 1},
     ("plamo3", "engine decode"): {"decode_attention": 8},
+    ("plamo3", "engine feed"): {"decode_attention": 8},
     ("plamo3", "engine prefill"): {"prefill_attention": 2 * 7 + 1},
     ("plamo3", "engine shared prefill"): {"prefill_attention": 2 * 7 + 1},
     ("plamo3 with slack", "engine verify"): {"prefill_attention": 8},
@@ -72,7 +73,9 @@ KERNELS = {
     ("experts", "engine pictures"): {"prefill_attention": 2 * 5 + 1, MEGABLOX: 3 * 6},
     ("narrow heads", "decode"): {"decode_attention": 1},
 }
-WITHOUT_BLOCKS = [("plamo3 with slack", f"engine {name}") for name in ("first token", "score", "copy")]
+WITHOUT_BLOCKS = [
+    ("plamo3 with slack", f"engine {name}") for name in ("first token", "score", "copy", "fork", "choose", "rank")
+]
 MOVES = {"dynamic_slice", "slice", "reshape", "transpose", "convert"}
 
 
