@@ -46,7 +46,7 @@ class BeamSearch:
                 self._step()
             except JaxLLMError as error:
                 for each in self._lanes:
-                    each.fail(str(error))
+                    each.fail(error)
             self._offers = {}
 
     def _step(self) -> None:
@@ -81,8 +81,7 @@ class BeamSearch:
         return sorted(ranked, key=lambda entry: -entry[0])
 
     def _ends(self, beam: Beam) -> bool:
-        first = self._lanes[0]
-        if beam.reply[-1].id in first.stop_ids or len(beam.reply) == first.limit or beam.steering.is_complete:
+        if beam.steering.has_stopped or beam.steering.is_complete or len(beam.reply) == self._lanes[0].limit:
             return True
         if not (self._options.stop and self._token_bytes):
             return False

@@ -1,6 +1,7 @@
 """Which tokens a grammar allows next. llguidance does the work, on the host."""
 
 import copy
+import json
 import re
 from functools import cached_property, lru_cache
 from types import ModuleType
@@ -11,13 +12,20 @@ from jaxtyping import UInt8
 
 from jaxllm.errors import JaxLLMError, blaming, optional_import
 from jaxllm.inference.options import SamplingOptions
-from jaxllm.text.grammars import EXTRA, json_rule, objects_in, reply_grammar
+from jaxllm.text.grammar_rules import json_rule
+from jaxllm.text.grammars import EXTRA, reply_grammar
 from jaxllm.text.reply_form import ReplyForm
+from jaxllm.text.schemas import check_schema, subschemas
 from jaxllm.text.tokenizer import Tokenizer
 
 _KEPT_GRAMMARS = 64
-# llguidance names most keywords that it cannot enforce. These are how it begins to speak of the others.
-_KEYWORDS = {"regex parse error": "pattern", "lookarounds": "pattern", "Resource": "$ref", "Pointer": "$ref"}
+# llguidance names most keywords that it cannot enforce. These words of its messages point to the others.
+_KEYWORDS = [("regex parse", "pattern"), ("lookarounds", "pattern"), ("Resource", "$ref"), ("Pointer", "$ref")]
+_KEYWORDS += [("regex", bound) for bound in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")]
+
+
+class DeadEnd(JaxLLMError):
+    """A reply cannot go on under its constraint. That is the request's fault, and not the engine's."""
 
 
 class Constraint:
@@ -38,6 +46,8 @@ class Constraint:
         return copy.copy(self)
 
     def advance(self, token: int) -> None:
+        if not self.mask[token // 8] >> token % 8 & 1:
+            raise DeadEnd("The constraint cannot be met: the checkpoint suppresses every token that it allows.")
         if self._is_shared:
             self._matcher, self._is_shared = self._matcher.deep_copy(), False
         self._matcher.consume_token(token)
@@ -46,7 +56,7 @@ class Constraint:
     def _next_mask(self) -> UInt8[np.ndarray, " bytes"]:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
         if self._matcher.is_error():
-            raise JaxLLMError(f"The constraint cannot be met: {_reason(self._matcher.get_error())}.")
+            raise DeadEnd(f"The constraint cannot be met: {_reason(self._matcher.get_error())}.")
         mask[self._vocab_size // 8] &= 2 ** (self._vocab_size % 8) - 1  # drops llguidance's own end token
         return mask
 
@@ -57,7 +67,7 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
-        self._check_rule = lru_cache(_KEPT_GRAMMARS)(_check_rule)
+        self._check_schema = lru_cache(_KEPT_GRAMMARS)(_check_schema)
 
     def start(self, form: ReplyForm, options: SamplingOptions) -> Constraint:
         _llguidance()  # first, so that its absence is not blamed on a schema
@@ -65,8 +75,7 @@ class Constraints:
         for whose, schema in (schemas | {"The JSON schema": options.json_schema}).items():
             if schema is not None:
                 with blaming(f"{whose} cannot be enforced"):
-                    _check_counts(schema)
-                    self._check_rule(json_rule(schema))
+                    self._check_schema(json.dumps(schema))
         return self._compiled(reply_grammar(form, options.json_schema, options.regex, self._tokenizer)).fork()
 
     def _compile(self, grammar: str) -> Constraint:
@@ -112,25 +121,24 @@ def _llguidance() -> ModuleType:
     return optional_import("llguidance", EXTRA)
 
 
-def _check_rule(rule: str) -> None:
-    _, faults = _llguidance().LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+def _check_schema(text: str) -> None:
+    schema = json.loads(text)
+    check_schema(schema)
+    _, faults = _llguidance().LLMatcher.validate_grammar_with_warnings(f"start: {json_rule(schema)}")
     if faults:
+        used = {keyword for part in subschemas(schema) for keyword in part}
         reason = _reason(faults[0])
-        keyword = next((keyword for start, keyword in _KEYWORDS.items() if start in reason), None)
+        keywords = (keyword for words, keyword in _KEYWORDS if words in reason and keyword in used)
+        keyword = next(keywords, None)
         raise JaxLLMError(f'in "{keyword}", {reason}.' if keyword else f"{reason}.")
 
 
-def _check_counts(schema: Any) -> None:
-    """llguidance lets a key that the schema does not list come twice, and counts it twice."""
-    for part in objects_in(schema):
-        least = part.get("minProperties")
-        has_free_keys = part.get("additionalProperties") is not False or "patternProperties" in part
-        if isinstance(least, int) and least > 1 and has_free_keys:
-            raise JaxLLMError('"minProperties" above 1 needs "additionalProperties": false. Or use "required".')
-
-
 def _reason(message: str) -> str:
-    """One line, without the place in a grammar that the user never wrote."""
-    message = re.split(r"\n *\d+ \| |\n<state>|\. Enable '", message)[0]
-    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\^+(?=\n)", "", message)
+    """One line, without the place in a grammar that the user never wrote, or advice on settings that they lack."""
+    if "fuel" in message or "TooComplex" in message:
+        return "it is too complex"
+    message = re.split(r"\n *\d+ \| |\s*<non-verbose/>|\. Enable '", message)[0]
+    if "regex parse error" in message:  # which quotes the whole regex first
+        message = "regex parse error: " + message.rpartition("\nerror: ")[2]
+    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
     return " ".join(message.replace("NoExtensionBias", "no text can go on from here").split())[:500]

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, Validati
 from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import JaxLLMError, brief, validated
 from jaxllm.limits import MAX_VOCABULARY
+from jaxllm.text.schemas import MAX_PATTERN_LENGTH
 
 MAX_LOGPROBS = 20
 MAX_REPLIES = 2**10  # to one prompt
@@ -96,7 +97,7 @@ class SamplingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     num_beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
     length_penalty: float = Field(default=1.0, ge=-10, le=10)
     json_schema: Annotated[dict[str, Any] | None, BeforeValidator(_as_schema)] = None
-    regex: str | None = Field(default=None, min_length=1)
+    regex: str | None = Field(default=None, min_length=1, max_length=MAX_PATTERN_LENGTH)
 
     @property
     def rows(self) -> int:

@@ -33,6 +33,7 @@ def requests_for(intake: "Intake", prompt: Encoded, options: SamplingOptions, *,
     shown, tokenizer = prompt.shown, intake.tokenizer
     limit = min(options.max_new_tokens, intake.max_length - len(shown.ids))
     form, stop_ids, constraint = check_options(intake, prompt.form, options)
+    options = options.model_copy(update={"stop": _stop_strings(intake, form, options)})
     is_steered = constraint or options.min_new_tokens or steers_throughout(options)
 
     def request(choice: int) -> Request:
@@ -67,7 +68,7 @@ def check_options(
     # Given the choice, a model that was not asked to think could put off a constrained answer for ever.
     if (options.is_constrained or form.must_call) and not (form.starts_in_thought or form.asks_for_thought):
         form = replace(form, thought_format=None)
-    if not (options.is_constrained or any(form.tools.values())):
+    if not (options.is_constrained or form.enforces_tools):
         return form, stop_ids, None
     if intake.constraints is None:
         raise JaxLLMError(f"A schema or a regex needs a tokenizer, and this model {NO_TOKENIZER}.")
@@ -80,6 +81,13 @@ def stop_ids_for(intake: "Intake", form: ReplyForm, options: SamplingOptions) ->
     # A checkpoint's configs do not always list the token with which a model waits for its tools.
     ends = map(intake.need_tokenizer().codec.whole_tokens.get, form.calls.ends) if form.calls else ()
     return intake.defaults.stop_ids.union(options.stop_token_ids, (id_ for id_ in ends if id_ is not None))
+
+
+def _stop_strings(intake: "Intake", form: ReplyForm, options: SamplingOptions) -> tuple[str, ...]:
+    """JSON ends where it is whole, and a cut would leave it broken. A regex is cut only by the user's own."""
+    if options.json_schema is not None or form.must_call:
+        return ()
+    return tuple(x for x in options.stop if options.regex is None or x not in intake.defaults.options.stop)
 
 
 def _check_limits(intake: "Intake", options: SamplingOptions, stop_ids: frozenset[int]) -> None:

@@ -154,23 +154,24 @@ class Request:
             try:
                 self.steering.advance(token.id)
             except JaxLLMError as error:
-                self.fail(str(error))
+                self.fail(error)
                 return
         self._ids[len(self.ids)] = token.id
         self.reply.append(token)
-        stopped = token.id in self.stop_ids or bool(self.steering and self.steering.is_complete)
+        is_stop_id = self.steering.has_stopped if self.steering else token.id in self.stop_ids
+        stopped = is_stop_id or bool(self.steering and self.steering.is_complete)
         last = stopped or len(self.reply) == self.limit
         if self._stream:
-            stopped |= self._add_text(self._stream, token.id, last=last)
+            stopped |= self._add_text(self._stream, None if is_stop_id else token.id, last=last)
         if stopped:
             self._end("tool_calls" if self._parser and self._parser.call_count else "stop")
         elif last:
             self._end("length")
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str | JaxLLMError) -> None:
         """A request that is already done stays as it is."""
         if not self.done:
-            self.error = JaxLLMError(reason)
+            self.error = JaxLLMError(reason) if isinstance(reason, str) else reason
 
     def cancel(self) -> None:
         for request in (self, *self.others):
@@ -195,11 +196,11 @@ class Request:
         own = self.prompt_scores
         return Scores(self.prompt, [x.logprob for x in own], [x.logprob >= max(x.top.values()) for x in own])
 
-    def _add_text(self, stream: TextStream, token: int, *, last: bool) -> bool:
+    def _add_text(self, stream: TextStream, token: int | None, *, last: bool) -> bool:
         """Tells whether the text itself ends the reply."""
         if len(self.reply) == self.options.min_new_tokens + 1:
             stream.stop_at(self.options.stop)
-        piece = "" if token in self.stop_ids else stream.push(token)
+        piece = "" if token is None else stream.push(token)
         piece += stream.finish() if last else ""
         delta = self._parser.push(piece, last=last or stream.stopped) if self._parser else Delta(piece)
         if delta:

@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 from jaxtyping import UInt8
 
-from jaxllm.errors import JaxLLMError
 from jaxllm.inference.constraints import Constraint
 from jaxllm.inference.options import SamplingOptions
 
@@ -21,6 +20,7 @@ class Steering:
         self._options, self._stop_ids, self._constraint = options, stop_ids, constraint
         self._counts = Counter[int]()
         self._length = 0
+        self.has_stopped = False  # at a stop id
         self.offsets = dict(options.logit_bias)  # by id
 
     @property
@@ -41,21 +41,24 @@ class Steering:
             self._counts[token] += 1
             penalty = options.presence_penalty + options.frequency_penalty * self._counts[token]
             self.offsets[token] = options.logit_bias.get(token, 0) - penalty
-        if self._constraint and token not in self._stop_ids:
+        self.has_stopped = token in self._stop_ids and self._is_whole
+        if self._constraint and not self.has_stopped:
             self._constraint.advance(token)
-        elif self._constraint and not self._constraint.may_end:
-            raise JaxLLMError(f"The constraint cannot be met without token {token}, which is a stop id.")
 
     def restrict(self, mask: UInt8[np.ndarray, " bytes"]) -> None:
         """Clears the bit of each id that may not come next. The lowest bit of a byte is its first id."""
-        may_stop = self._length >= self._options.min_new_tokens
         if self._constraint:
             own = self._constraint.mask[: len(mask)]
             mask[: len(own)], mask[len(own) :] = own, 0
-            may_stop &= self._constraint.may_end
-        for id_ in self._stop_ids:
+        may_stop = self._length >= self._options.min_new_tokens
+        for id_ in self._stop_ids if self._is_whole else ():
             if id_ // 8 < len(mask):
                 mask[id_ // 8] = int(mask[id_ // 8]) & ~(1 << id_ % 8) | may_stop << id_ % 8
+
+    @property
+    def _is_whole(self) -> bool:
+        """Until then, a stop id is a token like any other, which the constraint may or may not allow."""
+        return not self._constraint or self._constraint.may_end
 
     def release(self) -> None:
         """Frees the grammar's tables, since a finished request may be kept for long."""

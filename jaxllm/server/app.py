@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
+from jaxllm.inference.constraints import DeadEnd
 from jaxllm.server import orders, protocol
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.protocol import ApiError, ChatBody, CompletionBody
@@ -109,7 +110,7 @@ class Service:
             while unfinished:
                 news = await queue.get()
                 if error := next((progress.error for progress in news if progress.error), None):
-                    raise ApiError(500, error)
+                    raise ApiError(400 if isinstance(error, DeadEnd) else 500, str(error))
                 if first:
                     self._metrics.first_token.observe(time.monotonic() - arrived)
                 unfinished, first = unfinished - sum(bool(progress.finish_reason) for progress in news), False

@@ -128,7 +128,7 @@ def _order(
 
 
 def _options(body: Body, intake: Intake) -> dict[str, Any]:
-    for name in ("response_format", "json_schema", "regex"):
+    for name in ("response_format", "json_schema"):
         if _characters(getattr(body, name)) > MAX_CONSTRAINT_LENGTH:
             raise ApiError(400, f"{name} is over the limit of {MAX_CONSTRAINT_LENGTH} characters.", param=name)
     is_greedy = not body.top_p or (body.num_beams > 1 and "temperature" not in body.model_fields_set)

@@ -14,7 +14,7 @@ MAX_CHOICES = 128  # prompts times n
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_TOOLS = 128
 MAX_IDS = 1024  # in logit_bias, and in stop_token_ids
-MAX_CONSTRAINT_LENGTH = 2**16  # characters of a schema or a regex
+MAX_CONSTRAINT_LENGTH = 2**16  # characters of a schema
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 # Fields that change the answer and are not supported, with the values at which they change nothing.

@@ -16,7 +16,7 @@ from jaxllm.server.orders import Asked
 from jaxllm.server.protocol import ChatBody, CompletionBody
 from jaxllm.server.worker import Progress
 from jaxllm.text.reply_form import ReplyForm
-from jaxllm.text.reply_parser import joined
+from jaxllm.text.reply_parser import Delta, joined
 
 Json = dict[str, Any]
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -61,8 +61,11 @@ class Reply:
             by_choice[progress.choice].append(progress)
         return self._head | {"choices": [self._choice(_joined(own)) for own in by_choice], "usage": self.usage}
 
-    def chunk(self, progress: Progress) -> Json:
-        return self._head | {"choices": [self._choice(progress)]} | ({"usage": None} if self._counted else {})
+    def chunks(self, progress: Progress) -> list[Json]:
+        """A chat's choice opens with only its role, since the official client counts a first chunk's scores twice."""
+        opens = self._chat and progress.choice not in self._offsets
+        parts = [progress._replace(delta=Delta(), tokens=[], finish_reason=None)] * opens + [progress]
+        return [self._head | {"choices": [self._choice(x)]} | ({"usage": None} if self._counted else {}) for x in parts]
 
     def last_chunks(self) -> list[Json]:
         return [self._head | {"choices": [], "usage": self.usage}] if self._counted else []

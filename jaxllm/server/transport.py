@@ -59,7 +59,7 @@ async def send_stream(reply: Reply, news: AsyncIterator[list[Progress]], send: S
     await send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
     try:
         async for some in news:
-            await events([reply.chunk(progress) for progress in some])
+            await events([chunk for progress in some for chunk in reply.chunks(progress)])
         last, status = reply.last_chunks(), 200
     except ApiError as error:
         last, status = [error.body], error.status

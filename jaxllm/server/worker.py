@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxllm.devices import hosts
+from jaxllm.errors import JaxLLMError
 from jaxllm.inference.engine import Engine
 from jaxllm.inference.request import FinishReason, Request, Scored
 from jaxllm.server.orders import Order
@@ -23,7 +24,7 @@ class Progress(NamedTuple):
     prompt_scores: list[Scored]  # all of them, in a choice's first report
     cached_tokens: int
     finish_reason: FinishReason | None
-    error: str | None
+    error: JaxLLMError | None
 
 
 Listener = Callable[[list[Progress]], object]
@@ -114,10 +115,7 @@ def _report(job: _Job) -> None:
     for choice, request in list(job.requests.items()):
         if request.done or len(request.reply) > job.reported.get(choice, 0):
             delta, tokens = joined(request.unread), request.reply[job.reported.get(choice, 0) :]
-            scores, error = (
-                [] if choice in job.reported else request.prompt_scores,
-                str(request.error) if request.error else None,
-            )
+            scores, error = [] if choice in job.reported else request.prompt_scores, request.error
             news.append(Progress(choice, delta, tokens, scores, request.cached_tokens, request.finish_reason, error))
             request.unread.clear()
             job.reported[choice] = len(request.reply)

@@ -30,6 +30,10 @@ class ReplyForm:
         return FORMATS[self.thought_format].thought if self.thought_format else None
 
     @property
+    def enforces_tools(self) -> bool:
+        return any(self.tools.values())
+
+    @property
     def calls(self) -> ReplyFormat | None:
         return FORMATS[self.call_format] if self.call_format else None
 
@@ -68,6 +72,10 @@ def _functions(tools: Any) -> dict[str, Mapping[str, Any]]:
             raise JaxLLMError(f"tools[{number}] must be like {example}, with a plain name, not {brief(tool)}.")
         if name in functions:
             raise JaxLLMError(f"Two tools are named {brief(name)}.")
+        if not isinstance(function.get("parameters"), dict | None) or not isinstance(
+            function.get("strict"), bool | None
+        ):
+            raise JaxLLMError(f"The parameters of the tool {name} must be a JSON schema, and its strict true or false.")
         functions[name] = function
     return functions
 
@@ -81,7 +89,7 @@ def _function_of(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
     schema = function.get("parameters") or _NO_ARGUMENTS
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+    if schema.get("type", "object") != "object":
         raise JaxLLMError(f"The parameters of {function['name']} must be an object's schema, not {brief(schema)}.")
     # JSON Schema allows keys that are not listed, but the caller of a function does not expect them.
     return {"type": "object", **({"additionalProperties": False} if lists_its_keys(schema) else {}), **schema}

@@ -2,9 +2,10 @@
 
 import json
 import re
+import sys
 from typing import Any, NamedTuple
 
-from checkpoints_convert.parsing import parse_json
+from checkpoints_convert.parsing import within_limits
 
 NAME = "NAME"  # stands for the tool's name in a format's `head`
 
@@ -60,18 +61,27 @@ def read_call(text: str, format_: ReplyFormat) -> Call | None:
     """The call that is written between a format's markers, unless it is malformed."""
     try:
         name, arguments = _read_quoted(text.strip(), format_) if format_.quote else _read_json(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return Call(name, arguments) if name and isinstance(name, str) and isinstance(arguments, dict) else None
 
 
+def _parsed(text: str) -> Any:
+    """The result can be written as JSON again. So NaN is malformed, and 1e999 becomes the largest float."""
+
+    def finite(number: str) -> float:
+        return max(min(float(number), sys.float_info.max), -sys.float_info.max)
+
+    return within_limits(json.loads(text, parse_float=finite, parse_constant=int))
+
+
 def _read_json(text: str) -> tuple[Any, Any]:
     """Models mix up the two names for the arguments, and sometimes put them in a string."""
-    call = parse_json(text)
+    call = _parsed(text)
     if not isinstance(call, dict) or len(call.keys() - {"name", "type", "id"}) > 1:
         return None, None
     arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
-    return call.get("name"), parse_json(arguments) if isinstance(arguments, str) else arguments
+    return call.get("name"), _parsed(arguments) if isinstance(arguments, str) else arguments
 
 
 def _read_quoted(text: str, format_: ReplyFormat) -> tuple[Any, Any]:
@@ -94,4 +104,4 @@ def _read_quoted(text: str, format_: ReplyFormat) -> tuple[Any, Any]:
             return json.dumps(match["key"].strip())
         return "null" if match.lastgroup == "null" else match[0]
 
-    return name.removeprefix(prefix).strip(), parse_json(re.sub("|".join(parts), as_json, brace + rest, flags=re.S))
+    return name.removeprefix(prefix).strip(), _parsed(re.sub("|".join(parts), as_json, brace + rest, flags=re.S))

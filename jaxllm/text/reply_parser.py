@@ -122,7 +122,7 @@ class ReplyParser:
             begun = max(length for length in range(len(marker)) if unread.endswith(marker[:length]))
             text = unread[: len(unread) - begun].rstrip()
         else:
-            text = unread if unread.strip() or not self.call_count else ""
+            text = unread.rstrip() if self.call_count else unread
         self._unread = unread[len(text) :]
         self._trims &= not text
         return text, is_found

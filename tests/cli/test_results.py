@@ -118,8 +118,8 @@ def test_results_of_format_1_go_on_and_newer_ones_are_refused(run, request, tmp_
     old = json.loads(kept) | {"n": 2}
     output.write_text(json.dumps(old) + "\n")
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": old["prompt"], "n": 2}))
-    err = run(*command, "--prompt-file", "in.jsonl")[2]
-    assert "holds 1 of 1" in err and "ignored their prompts' n" in err
+    with pytest.warns(UserWarning, match="ignored their prompts' n"):
+        assert "holds 1 of 1" in run(*command, "--prompt-file", "in.jsonl")[2]
 
 
 @pytest.mark.parametrize("named", [True, False])

@@ -24,11 +24,15 @@ ARGUMENTS = {
         "note": {"type": "string", "description": "Any text."},
         "a b": {"anyOf": [{"type": "null"}, {"enum": ["", "é"]}]},
         "at": {"type": "array", "items": PLACE},
+        "short": {"type": ["string", "null"], "minLength": 2, "maxLength": 3, "example": "ab"},
+        "kind": {"const": "x\x7f"},
+        "any": {},
         "zip": {"type": "string", "pattern": "^[0-9]{3}$"},
     },
     "required": ["at"],
     "additionalProperties": False,
 }
+CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(2500)} | {"2500": {}}
 
 
 def walk(tokenizer, constraint, rng):
@@ -87,7 +91,11 @@ def test_every_call_that_a_grammar_allows_is_parsed_and_fits(tokenizer, format_,
     ("options", "cause"),
     [
         ({"json_schema": {"properties": {"a": {"uniqueItems": True}}}}, "uniqueItems"),
-        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "x-guidance"),
+        ({"json_schema": {"properties": {"enum": {"enum": [2**53 + 1]}}}}, '"enum" has 9007199254740993'),
+        ({"json_schema": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "2501 targets"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"regex": "a" * 600 + "("}, "unclosed group"),
         ({"json_schema": {"oneOf": [{"type": "string"}, {"maxLength": 3}]}}, "oneOf"),
         ({"json_schema": {"type": "string", "format": "isbn"}}, "format: isbn"),
         ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, '"pattern".*look-around'),
@@ -98,12 +106,22 @@ def test_every_call_that_a_grammar_allows_is_parsed_and_fits(tokenizer, format_,
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"regex": "()"}, "allows no text"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_enforced_is_refused_in_one_line(tokenizer, options, cause):
     with refused(cause) as refusal:
         start(tokenizer, **options)
     assert "\n" not in str(refusal.value)
+
+
+def test_gemma_may_write_ordinary_arguments_in_its_own_syntax(tokenizer):
+    schema = {"$defs": {"all": ARGUMENTS}, "type": "object", "properties": {"in": {"$ref": "#/$defs/all"}}}
+    first = Constraints(tokenizer).start(ReplyForm(None, "Gemma 4", tools={"f": schema, "g": None}), SamplingOptions())
+    for call in ("f{in:{any:[1,{a:''}],at:[{floor:1,県:'東京都'}],kind:'x\x7f',short:'ab'}}", "g{a:'b',c:true}"):
+        constraint, text = first.fork(), "<|tool_call>call:" + call.replace("'", '<|"|>') + "<tool_call|>"
+        for id_ in tokenizer.encode(text, add_special_tokens=False):
+            constraint.advance(id_)
+        assert constraint.may_end
 
 
 def test_a_missing_extra_is_named(tokenizer, monkeypatch):

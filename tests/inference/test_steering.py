@@ -127,6 +127,11 @@ def test_a_regex_ends_at_a_stop_id_only_where_it_may(lm):
     assert (len(exact.text), exact.finish_reason) == (3, "stop")
 
 
+def test_no_stop_cuts_json_short(lm):
+    stops = {"stop": ".", "stop_token_ids": lm.tokenizer.encode("x", add_special_tokens=False)}
+    assert lm.generate("a", json_schema={"const": "x. y"}, **stops).text == '"x. y"'
+
+
 def test_a_mixed_batch_equals_each_alone_and_compiles_nothing_more(lm, caplog):
     alone = [lm.generate(record) for record in MIXED]
     with jax.log_compiles():

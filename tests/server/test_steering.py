@@ -104,13 +104,14 @@ def test_every_route_gives_the_same_replies(client, source, run, tmp_path):
     ("fields", "cause"),
     [
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, '"not'),
+        ({"extra_body": {"regex": "(a{1000}){1000}"}}, "cannot be met: it is too complex"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"logit_bias": {"9999": 1}}, "logit_bias has the id"),
         ({"frequency_penalty": 3}, "frequency_penalty"),
-        ({"extra_body": {"regex": "a" * 70_000}}, "over the limit"),
+        ({"extra_body": {"regex": "a" * 70_000}}, "at most 8192"),
         ({"extra_body": {"num_beams": 3}}, "max_batch_size"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_refusals(client, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):

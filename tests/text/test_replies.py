@@ -1,6 +1,7 @@
 """Thoughts and tool calls, out of a reply that is cut into pieces anywhere."""
 
 import random
+import sys
 from itertools import pairwise
 
 import pytest
@@ -30,7 +31,7 @@ CASES = [
         "So.",
         [CALL] * 2,
     ),
-    ("Hermes", f"a <tool_call>{F}</tool_call> b", "", "a b", [CALL]),
+    ("Hermes", f"a <tool_call>{F}</tool_call> b\n", "", "a b", [CALL]),
     ("Hermes", f"a {BROKEN} b\n<tool_call>{F}", "", f"a {BROKEN} b", [CALL]),
     ("Hermes", '<tool_call>{"name": "g", "arguments": "{\\"a\\": 1}"}</tool_call>', "", "", [("g", {"a": 1})]),
     (
@@ -53,6 +54,8 @@ CASES = [
     ("Llama 3.1", 'So.<|python_tag|>{"type": "function", "name": "g", "parameters": {}}', "", "So.", [("g", {})]),
     ("Llama 3.1", '{"name": "Bob", "parameters": {}}', "", '{"name": "Bob", "parameters": {}}', []),
     ("Llama 3.1", "<|python_tag|>print(1)", "", "<|python_tag|>print(1)", []),
+    ("Llama 3.1", '{"name": "f", "parameters": {"a": NaN}}', "", '{"name": "f", "parameters": {"a": NaN}}', []),
+    ("Llama 3.1", '{"name": "f", "parameters": {"a": 1e999}}', "", "", [("f", {"a": sys.float_info.max})]),
     ("Llama 3.1", "{{ a", "", "{{ a", []),
 ]
 

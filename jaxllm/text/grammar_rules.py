@@ -1,0 +1,55 @@
+"""The pieces of a grammar in llguidance's dialect of Lark."""
+
+import json
+from typing import Any
+
+from jaxllm.text.tokenizer import Tokenizer
+
+# With free whitespace, a weak model can write nothing else until its tokens run out.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def json_rule(schema: Any) -> str:
+    if isinstance(schema, dict) and schema.get("x-guidance") != {"whitespace_flexible": True}:
+        schema = schema | {"x-guidance": _ONE_LINE}
+    return f"%json {json.dumps(schema)}"
+
+
+class Rules:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.lines: list[str] = []
+        self._tokenizer = tokenizer
+
+    def add(self, body: str, *, name: str = "rule", attributes: str = "") -> str:
+        """Gives the new rule's name. One in capitals is a single token of the grammar."""
+        name += f"_{len(self.lines)}"
+        self.lines.append(f"{name}{attributes}: {body}")
+        return name
+
+    def declare(self) -> str:
+        """The name for a rule that may refer to itself. `define` gives it its body."""
+        self.lines.append("")
+        return f"rule_{len(self.lines) - 1}"
+
+    def define(self, name: str, body: str) -> None:
+        self.lines.append(f"{name}: {body}")
+
+    def marker(self, text: str) -> str:
+        """Text in which a special token stands for that token."""
+        parts = self._tokenizer.guard.parts(text)
+        return " ".join(f"<[{part}]>" if isinstance(part, int) else literal(part) for part in parts)
+
+    def text_without(self, marker: str, length: str = "*") -> str:
+        """Plain tokens could spell the marker too, and the reply's parser could not tell."""
+        spelled = "".join(f"\\x{{{ord(character):x}}}" for character in marker)
+        return self.add(f"/(?s:.{length})/ & ~/(?s:.*{spelled}.*)/", name="TEXT")
+
+    def text_through(self, marker: str, length: str = "*") -> str:
+        """`length` is a regex's count for the characters before the marker."""
+        if marker in self._tokenizer.codec.special_tokens:
+            return f"{self.text_without(marker, length)} {self.marker(marker)}"
+        return self.add(f"{self.text_without(marker, length)} {literal(marker)}", attributes="[lazy]")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
