@@ -51,7 +51,7 @@ def generate(model: jaxllm.Decoder, cache: jaxllm.Cache, logits: jax.Array) -> t
         replies = replies.at[:, count].set(jnp.where(active, chosen, -1))
         return count + 1, active, replies, *jaxllm.decode(model, cache, chosen, active=active)
 
-    start = (0, jnp.ones(len(prompts), bool), jnp.full((len(prompts), args.new_tokens), -1), logits, cache)
+    start = (0, jnp.ones(len(prompts), bool), jnp.full((len(prompts), max_length), -1), logits, cache)
     _, _, replies, _, cache = jax.lax.while_loop(lambda x: (x[0] < args.new_tokens) & x[1].any(), step, start)
     return replies, cache
 

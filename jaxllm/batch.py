@@ -1,6 +1,7 @@
 """Batch jobs: many prompts in, and a file of results that a later run can continue."""
 
 import inspect
+import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -10,13 +11,13 @@ from typing import Any, NamedTuple
 from jaxllm.api import load
 from jaxllm.checkpoints.opening import Location
 from jaxllm.devices import hosts
-from jaxllm.errors import JaxLLMError, blaming
+from jaxllm.errors import JaxLLMError, blaming, brief
 from jaxllm.inference.engine import Engine
 from jaxllm.inference.intake import open_model
-from jaxllm.inference.jobs.prompts import listed_records, read_prompt_file
+from jaxllm.inference.jobs.prompts import as_json, listed_records, read_prompt_file
 from jaxllm.inference.jobs.results import ResultFile, open_results, result_of
 from jaxllm.inference.jobs.settings import Settings, checksum_of_weights
-from jaxllm.inference.options import DEFAULT_SLOTS, SamplingOptions
+from jaxllm.inference.options import DEFAULT_SLOTS, SamplingOptions, on_top_of
 from jaxllm.inference.records import (
     CHAT_FIELDS,
     MEDIA_KEYS,
@@ -52,8 +53,10 @@ def generate_file(
     of `load` if the model is not loaded yet. With `chat`, a text is a user's message. Every host must make the call.
     """
     hosts.init_hosts()
-    if isinstance(prompts, Mapping):
-        raise JaxLLMError("prompts must be a file or a list, and not one record.")
+    if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable | os.PathLike):
+        raise JaxLLMError(f"prompts must be a file or a list, not {brief(prompts)}.")
+    if not isinstance(output, str | os.PathLike):
+        raise JaxLLMError(f"output must be the path of a file, not {brief(output)}.")
     is_file = isinstance(prompts, str | os.PathLike)
     given: Any = prompts
     records = hosts.from_first(lambda: read_prompt_file(Path(given)) if is_file else listed_records(given))
@@ -88,6 +91,7 @@ class Job:
         self._records, self._output, self._chat, self._token_ids = records, output, chat, token_ids
         self._sampling = {name: value for name, value in options.items() if value is not None}
         self._loading, self._for_chats, pictures = map(self._split_off, (_LOADING, CHAT_FIELDS, MEDIA_KEYS))
+        self._for_chats = json.loads(as_json(self._for_chats))
         self._file: ResultFile | None = None
         self._closing = ExitStack()
         SamplingOptions().merged(self._sampling)
@@ -123,6 +127,7 @@ class Job:
             return self._model._engine
         tasks = self._tasks[self.done :]
         rows, beams = sum(task.checked.rows for task in tasks), max(task.checked.num_beams for task in tasks)
+        # Few replies need few slots, and a wide search needs many. Otherwise `load` chooses what fits.
         slots = rows if rows < DEFAULT_SLOTS else beams if beams > DEFAULT_SLOTS else None
         engine = load(self._model, **{"max_batch_size": slots, **self._loading})._engine
         engine.compile(max(len(task.prompt.shown.ids) for task in tasks), rows)
@@ -134,10 +139,11 @@ class Job:
         """Gives each result in turn, once it is written. `watch` may follow a request while it runs."""
         shown = progress and hosts.is_first()
         with progress_bar("Generating", self.total, "prompts", shown=shown, done=self.done) as advance:
-            for record, request in self._started(engine):
-                if watch:
-                    watch(record, request)
-                result = result_of(record, engine.result(request))
+            for where, (record, request) in zip([*self._records][self.done :], self._started(engine), strict=True):
+                with blaming(where):
+                    if watch:
+                        watch(record, request)
+                    result = result_of(record, engine.result(request))
                 if self._file:
                     self._file.append(result)
                 yield result, request
@@ -164,7 +170,7 @@ class Job:
             prompt = encode_record(record, intake, media, chat=self._chat, token_ids=self._token_ids)
             if prompt.shown.pictures:
                 record["picture_digests"] = [f"{picture.digest:x}" for _, picture in prompt.shown.pictures]
-            options = self._sampling | own_options(record)
+            options = on_top_of(self._sampling, own_options(record))
             checked = intake.defaults.options.updated(options)
             check_options(intake, prompt.form, checked)
             return Task(record, prompt, options, checked)

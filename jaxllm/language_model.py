@@ -18,6 +18,7 @@ from jaxllm.devices.sharding import on_mesh, sharding_for, to_ambient_mesh
 from jaxllm.errors import JaxLLMError, blaming, brief
 from jaxllm.inference.engine import Engine
 from jaxllm.inference.engines import CurrentEngine, EngineFactory
+from jaxllm.inference.options import on_top_of
 from jaxllm.inference.records import (
     CHAT_FIELDS,
     MEDIA_KEYS,
@@ -167,8 +168,11 @@ class LanguageModel:
         given: Any = prompts
         requests = self._prepare([given] if single else list(given), options, single=single)
         engine = self._engine
+        results = []
         with engine.running(requests):
-            results = [engine.result(request) for request in requests]
+            for number, request in enumerate(requests, 1):
+                with blaming(None if single else f"Prompt {number}"):
+                    results.append(engine.result(request))
         return results[0] if single else results
 
     def stream(self, prompt: Prompt | Record, **options: Any) -> Iterator[str]:
@@ -220,7 +224,7 @@ class LanguageModel:
                     check_record(record)
                     check_notes(record)
                     prompts[at] = encode_record(record, self._intake, listed_media(images[at], videos[at]))
-                    own[at] |= own_options(record)
+                    own[at] = on_top_of(own[at], own_options(record))
         return self._intake.prepare(prompts, own)
 
     def _run(

@@ -1,11 +1,13 @@
 """Taking prompts and options from the arguments, a file or standard input."""
 
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from checkpoints_convert.parsing import parse_json
-from jaxllm.errors import JaxLLMError
+from jaxllm.errors import JaxLLMError, brief
 from jaxllm.files import decode_text, read_text
 from jaxllm.inference.jobs.prompts import read_prompt_file
 from jaxllm.inference.records import Record
@@ -29,6 +31,8 @@ def read_prompts(prompt: str | None, file: Path | None) -> dict[str, Record]:
 def json_or_file(value: str, flag: str) -> Any:
     """A flag takes JSON, or the path of a file that holds it."""
     is_inline = value.lstrip().startswith(("{", "["))
+    if not (is_inline or os.path.exists(value)):  # noqa: PTH110  (it takes a name of any length)
+        raise JaxLLMError(f"{flag} takes JSON or a file of it, and {brief(value)} is neither.")
     try:
         return parse_json(value if is_inline else read_text(Path(value)))
     except ValueError as error:
@@ -41,5 +45,5 @@ def read_sampling(flags: dict[str, Any]) -> dict[str, Any]:
     for name in options.keys() & {"json_schema", "logit_bias", "tools"}:
         options[name] = json_or_file(options[name], "--" + name.replace("_", "-"))
     if "stop_token_ids" in options:
-        options["stop_token_ids"] = ",".join(options["stop_token_ids"]).replace(",", " ").split()
+        options["stop_token_ids"] = re.findall(r"[^\s,\[\]]+", ",".join(options["stop_token_ids"]))
     return options

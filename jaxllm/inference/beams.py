@@ -1,12 +1,13 @@
 """Beam search, with the results of transformers' default settings. Each beam runs in the row of one request."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.inference.request import NOT_FINITE, Request, Scored
 from jaxllm.inference.steering import Steering
+from jaxllm.text.streaming import TextStream
 
 
 class Candidate(NamedTuple):
@@ -18,17 +19,18 @@ class Beam(NamedTuple):
     score: float  # the sum over its tokens
     reply: list[Scored]
     steering: Steering
+    text: TextStream | None  # if there are stop strings to look for
     lane: int  # whose row holds all its tokens but the last
 
 
 class BeamSearch:
     """The requests are its lanes. They take their replies, the best first, only when the search ends."""
 
-    def __init__(self, lanes: Sequence[Request], token_bytes: Callable[[int], bytes] | None) -> None:
+    def __init__(self, lanes: Sequence[Request], text: TextStream | None) -> None:
         assert lanes[0].steering
-        self._lanes, self._token_bytes = lanes, token_bytes
+        self._lanes = lanes
         self._options, self._start = lanes[0].options, lanes[0].steering
-        self._running = {0: Beam(0.0, [], self._start, 0)}  # by lane
+        self._running = {0: Beam(0.0, [], self._start, text, 0)}  # by lane
         self._finished: list[Beam] = []
         self._offers: dict[Request, list[Candidate]] = {}
         self._moves: list[tuple[Request, Request]] = []
@@ -54,9 +56,7 @@ class BeamSearch:
         for rank, (score, lane, token) in enumerate(self._ranked()):
             if len(going_on) == width:
                 break
-            parent = self._running[lane]
-            beam = Beam(score, [*parent.reply, token], parent.steering.fork(), lane)
-            beam.steering.advance(token.id)
+            beam = self._continued(lane, token, score)
             if not self._ends(beam):
                 going_on.append(beam)
             elif rank < width:  # a lower one is only a reserve for the beams that go on
@@ -80,15 +80,19 @@ class BeamSearch:
                     ranked.append((beam.score + score, lane, token))
         return sorted(ranked, key=lambda entry: -entry[0])
 
+    def _continued(self, lane: int, token: Scored, score: float) -> Beam:
+        parent = self._running[lane]
+        steering, text = parent.steering.fork(), parent.text and parent.text.fork()
+        steering.advance(token.id)
+        if text:
+            if len(parent.reply) == self._options.min_new_tokens:
+                text.stop_at(self._options.stop)
+            text.push(token.id)
+        return Beam(score, [*parent.reply, token], steering, text, lane)
+
     def _ends(self, beam: Beam) -> bool:
-        if beam.steering.has_stopped or beam.steering.is_complete or len(beam.reply) == self._lanes[0].limit:
-            return True
-        if not (self._options.stop and self._token_bytes):
-            return False
-        stops = [stop.encode(errors="replace") for stop in self._options.stop]
-        recent = beam.reply[self._options.min_new_tokens :][-max(map(len, stops)) :]
-        text = b"".join(self._token_bytes(token.id) for token in recent)
-        return any(stop in text for stop in stops)
+        has_stopped = beam.steering.has_stopped or beam.steering.is_complete or bool(beam.text and beam.text.stopped)
+        return has_stopped or len(beam.reply) == self._lanes[0].limit
 
     def _final_score(self, beam: Beam) -> float:
         return beam.score / len(beam.reply) ** self._options.length_penalty
@@ -117,3 +121,4 @@ class BeamSearch:
             lane.steering = self._start.fork()
             for token in self._finished[min(rank, len(self._finished) - 1)].reply:
                 lane.accept(token)
+            assert lane.done

@@ -16,9 +16,10 @@ from jaxllm.devices.ring_shape import RING_AXES
 from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.kernels.ring import Extent, Ring, Span
+from jaxllm.model.arguments import integers_anywhere, row_mask
 from jaxllm.model.cache import Cache, allocate, cache_shapes, check_fit, check_unconsumed, with_contents
 from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.model.token_ids import check_vocabulary, integers_anywhere, row_mask
+from jaxllm.model.token_ids import check_vocabulary
 
 
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
@@ -48,7 +49,7 @@ def prefill(
     tokens = integers_anywhere(tokens, "tokens", ("batch", "time"))
     batch, time = tokens.shape
     lengths = integers_anywhere(np.full(batch, time) if lengths is None else lengths, "lengths", ("batch",))
-    _check_rows(cache, tokens=batch, lengths=len(lengths))
+    _check_arguments(model, cache, tokens=batch, lengths=len(lengths))
     if isinstance(lengths, np.ndarray):
         if lengths.min() < 0 or lengths.max() > time:
             raise JaxLLMError(f"lengths must be from 0 to {time}, the width of tokens, not {lengths.tolist()}.")
@@ -73,7 +74,7 @@ def decode(
     and gets NaN.
     """
     tokens = integers_anywhere(tokens, "tokens", ("batch",))
-    _check_rows(cache, tokens=len(tokens))
+    _check_arguments(model, cache, tokens=len(tokens))
     mask = [] if active is None else [row_mask(active, "active", len(tokens))]
     if all(isinstance(x, np.ndarray) for x in (tokens, *mask)):
         check_vocabulary(tokens[*mask], model.spec.vocab_size)
@@ -157,7 +158,9 @@ def _append(
     return logits, with_contents(cache, rings, cache.lengths + lengths)
 
 
-def _check_rows(cache: Cache, **counts: int) -> None:
+def _check_arguments(model: Decoder, cache: Cache, **counts: int) -> None:
+    if not isinstance(model, Decoder):
+        raise JaxLLMError(f"model must be a Decoder, such as lm.model, and not a {type(model).__name__}.")
     if not isinstance(cache, Cache):
         raise JaxLLMError(f"cache must come from init_cache, and not be a {type(cache).__name__}.")
     check_unconsumed(cache)

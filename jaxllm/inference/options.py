@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, ValidationError
@@ -52,7 +53,7 @@ _SMALLEST_TOP_P = 1e-9  # which keeps only the likeliest token, as a top_p of 0 
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | Integral) else value
 
 
 StopStrings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
@@ -74,6 +75,7 @@ def _as_schema(value: Any) -> Any:
 
 
 _Offset = Annotated[float, Field(ge=-1e6, le=1e6)]
+_CONSTRAINTS = ("json_schema", "response_format", "regex")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -147,6 +149,14 @@ class SamplingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
 
 OPTION_NAMES = (*SamplingOptions.model_fields, "response_format")
+
+
+def on_top_of(common: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A prompt's own options over those for all. They also displace the common ones that they would contradict."""
+    displaced = {*_CONSTRAINTS} if own.keys() & _CONSTRAINTS else set[str]()
+    if "num_beams" in own:
+        displaced |= {"length_penalty"} if own["num_beams"] == 1 else {*_SAMPLING}
+    return {name: value for name, value in common.items() if name not in displaced} | dict(own)
 
 
 def schema_of(response_format: Any) -> Any:

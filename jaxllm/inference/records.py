@@ -29,6 +29,9 @@ RECORD_KEYS = frozenset({"prompt", "messages", *SHAREGPT_KEYS, *CHAT_FIELDS, *ME
 _OTHER_NAMES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
+    "max_output_tokens": "max_new_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "beam_width": "num_beams",
     "min_tokens": "min_new_tokens",
     "num_return_sequences": "n",
     "use_beam_search": "num_beams",
@@ -45,13 +48,19 @@ _OTHER_NAMES = {
 # Their options that it lacks, with the values that switch them off. A dataset may well mean "constraints" as a note.
 _LACKING = {name: off for name, off in UNSUPPORTED.items() if name not in (*OPTION_NAMES, *_OTHER_NAMES, "constraints")}
 _LACKING |= {"best_of": 1, "guided_grammar": None, "allowed_token_ids": [], "bad_words": [], "suppress_tokens": []}
+_LACKING |= {"add_generation_prompt": True, "echo": False, "early_stopping": False, "diversity_penalty": 0}
+_LACKING |= {"include_stop_str_in_output": False, "truncate_prompt_tokens": None, "prompt_logprobs": None}
+# Keys that may be meant either as an option or as a note.
+_DOUBTFUL = {"schema", "grammar", "max_length", "suffix", "sampling_params", "generation_kwargs", "skip_special_tokens"}
 
 
 def as_record(prompt: Any) -> Record:
-    """Ids in an array become a list."""
+    """Ids in an array or a range become a list."""
     record = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
     if hasattr(record.get("prompt"), "tolist"):
         record["prompt"] = record["prompt"].tolist()
+    elif isinstance(record.get("prompt"), range):
+        record["prompt"] = list(record["prompt"])
     return record
 
 
@@ -65,20 +74,28 @@ def check_record(record: Mapping[str, Any]) -> None:
     for key, value in record.items():
         if key in _OTHER_NAMES and value is not None:
             raise JaxLLMError(f'"{key}" is called "{_OTHER_NAMES[key]}" here.')
-        if key in _LACKING and value not in (None, _LACKING[key]):
+        if key in _LACKING and value is not None and not _equals(value, _LACKING[key]):
             raise JaxLLMError(f'"{key}" would change the answer, and is not supported. Remove it.')
 
 
 @lru_cache(1024)
-def option_like(note: str) -> str | None:
+def _option_like(note: str) -> str | None:
     """The option of which a note's key may be a misspelling."""
     return next(iter(difflib.get_close_matches(note.lower(), sorted(RECORD_KEYS), n=1, cutoff=0.85)), None)
+
+
+def warn_of_note(key: str) -> None:
+    """Serves a batch job, which copies a note to its result. It warns only if the note may be meant as an option."""
+    if meant := _option_like(key):
+        warnings.warn(f'"{key}" is only copied to the result. Did you mean "{meant}"?', stacklevel=1)
+    elif key in _DOUBTFUL:
+        warnings.warn(f'"{key}" is not an option, and is only copied to the result.', stacklevel=1)
 
 
 def check_notes(record: Mapping[str, Any]) -> None:
     """Serves a call that has no result file to copy notes to."""
     for key in record.keys() - RECORD_KEYS:
-        if meant := option_like(str(key)):
+        if meant := _option_like(str(key)):
             raise JaxLLMError(f'"{key}" is not an option. Did you mean "{meant}"?')
         warnings.warn(f'A record\'s "{key}" is not an option, so it has no effect.', stacklevel=1)
 
@@ -130,6 +147,10 @@ def read_prompt(record: Mapping[str, Any], *, chat: bool, token_ids: bool) -> An
         return [int(word) for word in re.findall(r"[^\s,\[\]]+", prompt)]
     except ValueError:
         raise JaxLLMError(f"With --token-ids a prompt is integers, like '1,42,7', not {prompt!r}.") from None
+
+
+def _equals(value: Any, other: Any) -> bool:
+    return (value.tolist() if hasattr(value, "tolist") else value) == other
 
 
 def _is_ids(prompt: Any) -> bool:

@@ -53,7 +53,7 @@ def requests_for(intake: "Intake", prompt: Encoded, options: SamplingOptions, *,
     requests = list(map(request, range(options.rows)))
     requests[0].others = requests[1:]
     if options.num_beams > 1:
-        search = BeamSearch(requests, tokenizer.token_bytes if tokenizer else None)
+        search = BeamSearch(requests, TextStream(tokenizer, shown.ids, ()) if tokenizer and options.stop else None)
         for lane in requests:
             lane.search = search
     return requests[0]

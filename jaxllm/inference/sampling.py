@@ -220,7 +220,7 @@ def _nearest(
         below = jnp.where(ranks[:, None] < raised[..., None], weights[:, None], 0).sum(axis=-1)
         return jnp.where(below < target, raised, threshold).max(axis=-1, keepdims=True)
 
-    start = jnp.zeros(target.shape, jnp.uint32)
+    start = jnp.zeros_like(ranks.max(axis=-1, keepdims=True))  # so sharded as they are, on a mesh with explicit axes
     if fixed_loops:
         threshold = lax.fori_loop(0, 32 // bits, settle_digit, start, unroll=True)
     else:

@@ -84,7 +84,8 @@ class Scheduler:
     def _release_finished(self, slots: list[int]) -> None:
         for slot in slots:
             if not self.running[slot].wants_more:
-                self._followers.pop(self.running.pop(slot), None)
+                for follower in self._followers.pop(self.running.pop(slot), ()):
+                    follower.fail("The prefill of the prompt was given up.")
                 self._loads[self._rows.group_of(slot)] -= 1
                 self._rows.release(slot)
         self._prompts = [slot for slot in self._prompts if slot in self.running and self.running[slot].unfed]

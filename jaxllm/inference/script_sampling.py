@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxllm.errors import JaxLLMError, brief, validated
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.sampling import Filters, draw
+from jaxllm.model.arguments import array_anywhere
 
 
 def sample(
@@ -24,9 +25,10 @@ def sample(
 ) -> Int[Array, "*batch"]:
     """Draws an id for each row. An option is one value or an array with one a row, and a temperature of 0 is greedy.
 
-    Ids that are not `allowed` are never drawn. A row that holds NaN, or that allows no id, gets -1.
+    Ids that are not `allowed` are never drawn. A row gets -1 if it holds NaN or allows no id, or if an option that is
+    on a device is out of range.
     """
-    logits = logits if isinstance(logits, jax.Array) else np.asarray(logits)
+    logits = array_anywhere(logits, "logits")
     if not (logits.ndim and logits.size and jnp.issubdtype(logits.dtype, jnp.floating)):
         raise JaxLLMError(f"logits must be floats of shape [batch, vocab], not {logits.dtype}{list(logits.shape)}.")
     if not _is_one_key(key):
@@ -34,8 +36,8 @@ def sample(
     given = Filters(temperature, top_k, top_p, min_p)._asdict()
     filters = Filters(*(_checked(name, value, logits.shape[:-1]) for name, value in given.items()))
     if allowed is not None:
-        allowed = allowed if isinstance(allowed, jax.Array) else np.asarray(allowed)
-        if allowed.dtype != bool or allowed.shape not in (logits.shape, logits.shape[-1:]):
+        allowed = array_anywhere(allowed, "allowed")
+        if allowed.dtype != bool or allowed.shape not in (logits.shape, logits.shape[-1:], (1, logits.shape[-1])):
             raise JaxLLMError(f"allowed must be booleans of shape {list(logits.shape)}, or one row of them.")
     return _sample(logits, key, filters, allowed)
 
@@ -51,6 +53,7 @@ def _sample(logits: Array, key: Array, filters: Filters, allowed: Array | None) 
     bits = 4 if on_gpu or jax.device_count() > 1 else 1
     tokens = draw(scores, by_row, lambda: jax.random.gumbel(key, scores.shape, jnp.float32), bits, on_gpu)
     is_sound = ~jnp.isnan(scores).any(axis=1) & jnp.isfinite(scores.max(axis=1))
+    is_sound &= ((by_row.temperature >= 0) & (by_row.top_p > 0) & (by_row.min_p <= 1))[:, 0]
     return jnp.where(is_sound, tokens, -1).reshape(batch)
 
 
@@ -64,8 +67,9 @@ def _is_one_key(key: Any) -> bool:
 
 def _checked(name: str, value: Any, batch: tuple[int, ...]) -> Any:
     """Values that are still on the host are held to the engine's limits."""
+    value = array_anywhere(value, name)
     if not isinstance(value, jax.Array):
-        for each in set(np.ravel(value).tolist()):
+        for each in value.ravel().tolist():
             validated(SamplingOptions, {name: each}, "sample")
         value = np.asarray(value, np.int32 if name == "top_k" else np.float32)
     if value.shape not in ((), batch):

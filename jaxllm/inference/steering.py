@@ -52,8 +52,9 @@ class Steering:
             mask[: len(own)], mask[len(own) :] = own, 0
         may_stop = self._length >= self._options.min_new_tokens
         for id_ in self._stop_ids if self._is_whole else ():
-            if id_ // 8 < len(mask):
-                mask[id_ // 8] = int(mask[id_ // 8]) & ~(1 << id_ % 8) | may_stop << id_ % 8
+            byte, bit = id_ // 8, np.uint8(1 << id_ % 8)
+            if byte < len(mask):
+                mask[byte] = mask[byte] | bit if may_stop else mask[byte] & ~bit
 
     @property
     def _is_whole(self) -> bool:

@@ -16,9 +16,9 @@ from jaxllm.devices.sharding import constrain, on_mesh, sharding_for, to_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.ring import Ring
+from jaxllm.model.arguments import integers_anywhere, row_mask
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.handover import is_deleted
-from jaxllm.model.token_ids import integers_anywhere, row_mask
 
 Tree = TypeVar("Tree")
 
@@ -45,9 +45,8 @@ class Cache:
         """Empties the rows where `mask` is true. It consumes this cache."""
         check_unconsumed(self)
         mask = row_mask(mask, "mask", len(self.lengths))
-        # Attention goes by position, so the old keys need no clearing.
         with on_mesh(self.mesh):
-            return replace(self, lengths=_zeroed(self.lengths, to_mesh(mask, self.mesh), self.mesh))
+            return _reset(self, to_mesh(mask, self.mesh))
 
     def insert(self, row: int | Int[Any, ""], other: "Cache") -> "Cache":
         """Puts the rows of `other` in place of those from `row` on. It consumes this cache, and not `other`."""
@@ -60,8 +59,8 @@ class Cache:
         if other.mesh != self.mesh or not _holds(self, other):
             raise JaxLLMError("The other cache was made for another model, dtype or mesh than this one.")
         row = integers_anywhere(row, "row", ())
-        if isinstance(row, np.ndarray):
-            self._check_range(row + np.arange(len(other.lengths)))
+        first = row if isinstance(row, np.ndarray) else 0  # on a device, only the count of rows can be checked
+        self._check_range(first + np.arange(len(other.lengths)))
         with on_mesh(self.mesh):
             return _insert(self, to_mesh(row, self.mesh), other)
 
@@ -79,20 +78,22 @@ def _take(cache: Cache, rows: Int[Array, " new_batch"]) -> Cache:
     return with_contents(cache, rings, jnp.where(exists, cache.lengths[rows], cache.max_length + 1))
 
 
-@partial(jax.jit, static_argnums=2)
-def _zeroed(lengths: Int[Array, " batch"], mask: Bool[Array, " batch"], mesh: Mesh) -> Int[Array, " batch"]:
-    return constrain(jnp.where(mask, 0, lengths), mesh)
+@partial(jax.jit, donate_argnums=0)
+def _reset(cache: Cache, mask: Bool[Array, " batch"]) -> Cache:
+    """Attention goes by position, so the old keys need no clearing."""
+    return with_contents(cache, cache.rings, jnp.where(mask, 0, cache.lengths))
 
 
 @partial(jax.jit, donate_argnums=0)
 def _insert(cache: Cache, first: Int[Array, ""], other: Cache) -> Cache:
-    rows = first + jnp.arange(len(other.lengths))
-    within: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+    count, total = len(other.lengths), len(cache.lengths)
+    fits = (first >= 0) & (first + count <= total)
+    rows = jnp.where(fits, first, total) + jnp.arange(count)  # past the end, all are dropped
 
     def put(own: Array, new: Array) -> Array:
-        return own.at[:, rows, :, : new.shape[3]].set(new, **within)
+        return own.at[:, rows, :, : new.shape[3]].set(new, mode="drop")
 
-    lengths = cache.lengths.at[rows].set(other.lengths, **within)
+    lengths = cache.lengths.at[rows].set(other.lengths, mode="drop")
     return with_contents(cache, jax.tree.map(put, cache.rings, other.rings), lengths)
 
 

@@ -1,47 +1,25 @@
-"""Checks on the host for token ids and other indices, which JAX would otherwise clamp or wrap without a word."""
+"""Checks on the host for token ids, which JAX would otherwise clamp or wrap without a word."""
 
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.spec import ModelSpec
 
 
 def integer_array(values: Any, name: str, axes: tuple[str, ...]) -> Int[np.ndarray, "..."]:
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise JaxLLMError(f"The rows of {name} differ in length. Pad them on the right.") from None
+    array = host_array(values, name)
     check_layout(array, name, axes)
     return array
 
 
-def integers_anywhere(values: Any, name: str, axes: tuple[str, ...]) -> Int[Any, "..."]:
-    """An array that is on a device stays there, and only its layout is checked."""
-    values = _stacked_if_traced(values)
-    if not isinstance(values, jax.Array):
-        return integer_array(values, name, axes)
-    check_layout(values, name, axes)
-    return values
-
-
-def row_mask(values: Any, name: str, rows: int) -> Bool[Any, " rows"]:
-    """Integers are refused, since they could be meant as row numbers."""
-    values = _stacked_if_traced(values)
-    mask = values if isinstance(values, jax.Array) else np.asarray(values)
-    if mask.dtype != bool or mask.shape != (rows,):
-        raise JaxLLMError(
-            f"{name} must be a boolean for each of the {rows} rows, not {mask.dtype} of shape {list(mask.shape)}."
-        )
-    return mask
-
-
-def _stacked_if_traced(values: Any) -> Any:
-    is_traced = isinstance(values, list | tuple) and any(isinstance(x, jax.core.Tracer) for x in values)
-    return jax.numpy.asarray(values) if is_traced else values
+def host_array(values: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise JaxLLMError(f"The rows of {name} differ in length. Pad them on the right.") from None
 
 
 def check_layout(array: Any, name: str, axes: tuple[str, ...]) -> None:

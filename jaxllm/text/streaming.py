@@ -1,6 +1,7 @@
 """Turns tokens into text as they come, never splitting a character or showing part of a stop string."""
 
 import codecs
+import copy
 from collections.abc import Sequence
 
 from jaxllm.text.tokenizer import Tokenizer
@@ -35,6 +36,11 @@ class TextStream:
         self._context, self._pending = self._pending, []
         self._unfinished = None
         return self._release(text)
+
+    def fork(self) -> "TextStream":
+        fork = copy.copy(self)
+        fork._pending, fork._unfinished = self._pending.copy(), None
+        return fork
 
     def stop_at(self, stop: Sequence[str]) -> None:
         """Sets the stop strings for the text from here on."""

@@ -120,6 +120,8 @@ def test_results_of_format_1_go_on_and_newer_ones_are_refused(run, request, tmp_
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": old["prompt"], "n": 2}))
     with pytest.warns(UserWarning, match="ignored their prompts' n"):
         assert "holds 1 of 1" in run(*command, "--prompt-file", "in.jsonl")[2]
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": old["prompt"], "row": 2}))  # it was only a note
+    assert "holds 1 of 1" in run(*command, "--prompt-file", "in.jsonl")[2]
 
 
 @pytest.mark.parametrize("named", [True, False])

@@ -56,7 +56,8 @@ def test_a_row_that_does_not_exist_is_refused_or_marked(model):
         jaxllm.decode(model, cache, [1, 2], active=[True])
     logits, _ = jaxllm.decode(model, cache.take(jnp.array([1, 2])), [1, 2])
     assert np.isnan(logits).all(axis=1).tolist() == [False, True]
-    cache.insert(0, one)
+    assert cache.take([0, 1]).insert(jnp.int32(-1), cache.take(jnp.array([9, 9]))).lengths.tolist() == [0, 0]
+    cache.reset([True, False])
     with refused("consumed"):
         cache.take([0])
 
@@ -92,3 +93,10 @@ def test_sample_takes_traced_options_for_each_row_and_marks_bad_rows():
             jaxllm.sample(logits, jax.random.key(0), **bad)
     with refused("key must be one key"):
         jaxllm.sample(logits, 0)
+
+
+def test_sample_keeps_to_a_users_mesh_with_explicit_axes():
+    logits, key = np.random.default_rng(0).normal(size=(4, 16)), jax.random.key(0)
+    expected = jaxllm.sample(logits, key, top_p=0.9).tolist()
+    with jax.set_mesh(jax.make_mesh((4, 2), ("x", "y"))):
+        assert jaxllm.sample(jax.device_put(logits, jax.P("x", "y")), key, top_p=0.9).tolist() == expected

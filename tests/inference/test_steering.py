@@ -11,6 +11,7 @@ from tests.support import checkpoints
 from tests.support.chips import load_as
 from tests.support.models import assert_close, load, refused
 from tests.support.steering import SCHEMAS, count_valid
+from tests.support.tokenizers import write_kind
 
 SIZE = {"max_batch_size": 4, "max_length": 400}
 PROMPT = checkpoints.random_ids(1, 11)[0].tolist()
@@ -125,6 +126,21 @@ def test_a_regex_ends_at_a_stop_id_only_where_it_may(lm):
     assert re.fullmatch(r"\d{3}-\d", reply.text) and reply.token_ids[-1] == lm.stop_ids[0]
     exact = lm.generate("a", regex="[xy]{3}", max_new_tokens=3, ignore_eos=True)
     assert (len(exact.text), exact.finish_reason) == (3, "stop")
+
+
+def test_a_records_constraint_and_beams_displace_the_common_options(lm):
+    records = [{"regex": "x"}, {"response_format": {"type": "text"}}, {"num_beams": 2}]
+    replies = lm.generate([{"prompt": "a", **own} for own in records], json_schema={"const": 7}, **SAMPLED)
+    assert [reply.text for reply in replies] == ["x", lm.generate("a", **SAMPLED).text, "7"]
+
+
+@pytest.mark.slow
+def test_beams_see_a_stop_string_as_the_text_has_it(tmp_path):
+    """This tokenizer turns a whole run of bytes into U+FFFD if one is invalid, and then the stop is not in the text."""
+    lm = load(write_kind(checkpoints.write_llama(tmp_path, vocab_size=325), "byte_fallback"), max_batch_size=2)
+    options = {"logit_bias": {0xFF: 90, 0x17: 80}, "frequency_penalty": 20, "max_new_tokens": 4, "stop": "\x17"}
+    reply = lm.generate("a", num_beams=2, length_penalty=-1, **options | {"min_new_tokens": 1})
+    assert (len(reply.token_ids), "\x17" in reply.text) == (4, False)
 
 
 def test_no_stop_cuts_json_short(lm):

@@ -32,7 +32,7 @@ def placed(config, mesh, dtype=jnp.bfloat16, storage=PLAIN):
 
 
 def cache_of(model):
-    return cache_shapes(model, ROWS, MAX_LENGTH)
+    return cache_shapes(model, ROWS, min(MAX_LENGTH, model.spec.context_length))
 
 
 def _whole(model, shape, dtype=jnp.int32):

@@ -1,14 +1,13 @@
 """Reading a file of prompts, and checking them before the weights load."""
 
 import json
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from jaxllm.errors import JaxLLMError, blaming, brief
 from jaxllm.files import JSONL_SUFFIXES, parse_json_object, read_lines
-from jaxllm.inference.records import RECORD_KEYS, Record, as_record, check_record, option_like
+from jaxllm.inference.records import RECORD_KEYS, Record, as_record, check_record, warn_of_note
 
 RESULT_KEYS = ("text", "token_ids", "finish_reason", "top_logprobs", "settings")
 
@@ -26,14 +25,24 @@ def listed_records(prompts: Iterable[Any]) -> dict[str, Record]:
     records = {}
     for number, prompt in enumerate(prompts, 1):
         where = f"Prompt {number}"
-        try:
-            line = json.dumps(as_record(prompt), default=lambda array: array.tolist())
-        except (AttributeError, TypeError, ValueError, RecursionError):
-            raise JaxLLMError(f"{where} must be JSON, to be copied to its result, not {brief(prompt)}.") from None
+        with blaming(where):
+            line = as_json(as_record(prompt))
         records[where] = _from_json(line, where)
     if not records:
         raise JaxLLMError("There is no prompt.")
     return records
+
+
+def as_json(value: Any) -> str:
+    """An array becomes a list, and a pydantic class its schema."""
+
+    def converted(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else item.model_json_schema()
+
+    try:
+        return json.dumps(value, default=converted)
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        raise JaxLLMError(f"{brief(value)} must be JSON, to be copied to a result.") from None
 
 
 def _from_json(line: str, where: str) -> Record:
@@ -43,6 +52,6 @@ def _from_json(line: str, where: str) -> Record:
         for key in record:
             if key in RESULT_KEYS:
                 raise JaxLLMError(f'"{key}" is a key of the result. Rename it.')
-            if key not in RECORD_KEYS and (meant := option_like(key)):
-                warnings.warn(f'"{key}" is only copied to the result. Did you mean "{meant}"?', stacklevel=1)
+            if key not in RECORD_KEYS:
+                warn_of_note(key)
         return record

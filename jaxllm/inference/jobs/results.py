@@ -62,6 +62,20 @@ def open_results(path: Path, records: dict[str, Record], settings: Settings) -> 
         yield results
 
 
+def _answers(result: Record, record: Record, *, is_first: bool) -> bool:
+    """Since the first release, a record may have had to lose or rename a note that is now an option."""
+    keys = result.keys() | record.keys()
+    if is_first:
+        keys = (keys & _FIRST_KEYS) | (result.keys() & record.keys())
+    keys -= {*RESULT_KEYS, "logprobs", *(_PREFIX * (key in record) + key for key in _OPTIONAL_KEYS)}
+
+    def spelled(entry: Record, key: str) -> str:
+        # A reply follows the order of a schema's keys.
+        return json.dumps(entry.get(key), sort_keys=key not in ("json_schema", "response_format", "tools"))
+
+    return all(spelled(result, key) == spelled(record, key) for key in keys)
+
+
 def _opens_with_a_result(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(len(_OPENING)) == _OPENING
@@ -99,11 +113,6 @@ class ResultFile:
             raise JaxLLMError(f"Cannot write {self._path}: {error.strerror}. Run again to go on.") from None
 
     def _check(self, line: bytes, record: Record | None) -> None:
-        added = {*RESULT_KEYS, "logprobs", *(_PREFIX * (key in (record or ())) + key for key in _OPTIONAL_KEYS)}
-
-        def inputs(entry: Record) -> str:
-            return json.dumps({key: value for key, value in entry.items() if key not in added}, sort_keys=True)
-
         try:
             result = parse_json(line)
             settings = dict(result["settings"])
@@ -111,7 +120,9 @@ class ResultFile:
             fault: str | None = "is not a result of jaxllm's"
         else:
             fault = self._settings.fault_in(settings)
-            if not fault and (record is None or inputs(result) != inputs(record)):
+            if not fault and (
+                record is None or not _answers(result, record, is_first="format_version" not in settings)
+            ):
                 fault = f"does not answer prompt {self.done + 1}"
         if fault:
             raise JaxLLMError(f"{self._path}, line {self.done + 1}, {fault}. To start anew, choose another --output.")
