@@ -20,7 +20,7 @@ def pytest_configure(config):
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ["JAX_NUM_CPU_DEVICES"] = "8"
         # Tiny models spend their time in LLVM. XLA's own passes, which decide what is copied, still run.
-        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
         if version("jaxlib").startswith("0.10."):  # later ones lack the older emitters, which compile sooner
             os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
         gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects

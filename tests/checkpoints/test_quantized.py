@@ -23,6 +23,7 @@ def stored(plamo, tmp_path_factory):
     return jaxllm.convert(plamo, tmp_path_factory.mktemp("int8") / "model", quantize="int8")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mesh", ["tp=1", pytest.param("fsdp=2,tp=2", marks=pytest.mark.exhaustive)])
 def test_experts_equal_the_reference_on_the_widened_weights(tmp_path, mesh):
     source = checkpoints.write_gemma(tmp_path / "source", **checkpoints.EXPERTS)

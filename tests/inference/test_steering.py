@@ -114,6 +114,7 @@ def test_stop_ids_and_min_new_tokens(lm):
     assert lm.generate("a", regex="(xz){9}", stop="z", min_new_tokens=4).text == "xzxzx"
 
 
+@pytest.mark.exhaustive
 def test_two_hundred_sampled_replies_fit_their_schemas(lm):
     for schema in SCHEMAS:
         replies = lm.generate("ab", json_schema=schema, n=100, seed=0, max_new_tokens=120)

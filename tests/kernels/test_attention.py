@@ -45,13 +45,17 @@ def test_bfloat16_at_the_default_block_sizes(name):
     check(backend_for(name), seed=0, window=257, capacity=384, chunk=300, total=700, dtype=jnp.bfloat16)
 
 
-@pytest.mark.parametrize(("window", "capacity", "int8"), [(None, 16, False), (5, 8, False), (5, 8, True)])
+@pytest.mark.parametrize(
+    ("window", "capacity", "int8"),
+    [(None, 16, False), pytest.param(5, 8, False, marks=pytest.mark.exhaustive), (5, 8, True)],
+)
 def test_pallas_on_a_simulated_tpu(window, capacity, int8):
     backend = backend_for("pallas", query_block=4, key_block=4)
     with on_simulated_tpu():
         check(backend, seed=0, window=window, capacity=capacity, chunk=7, total=16, int8=int8)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("int8", [False, True])
 def test_pallas_takes_the_heads_in_several_steps_if_they_are_large(monkeypatch, int8):
     monkeypatch.setattr(attention_pallas, "_STEP_BYTES", 1)

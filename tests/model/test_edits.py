@@ -33,6 +33,7 @@ def cross_entropy(model):
     return optax.softmax_cross_entropy_with_integer_labels(model(IDS)[:, :-1], IDS[:, 1:]).mean()
 
 
+@pytest.mark.slow
 def test_a_replaced_mlp_is_what_runs_and_what_trains(plamo):
     lm = small(plamo)
     stock = lm.logits(IDS)
@@ -260,6 +261,7 @@ def test_sow_works_through_the_scan(plamo):
     assert_close(sown, np.concatenate([apart.model.blocks[layer].mlp.inputs.get_value()[0] for layer in (1, 3)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", pytest.param("muon", marks=pytest.mark.slow)])
 def test_nnx_optimizer_trains_in_place_as_our_step_does(name):
     config = GEMMA | {"num_hidden_layers": 2, "layer_types": GEMMA["layer_types"][:2]}
@@ -332,6 +334,7 @@ def test_tabulate():
     assert f"Total Parameters: {count:,}" in table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [PLAMO | {"num_hidden_layers": 5}, GEMMA | EXPERTS], ids=["with a tail", "experts"])
 def test_a_layer_alone_gives_what_it_gives_in_the_scan(config):
     lm = jaxllm.random_model(config, mesh="tp=1")

@@ -23,6 +23,7 @@ def source(tmp_path_factory):
     return checkpoints.write_checkpoint(tmp_path_factory.mktemp("gemma"), config, tensors, shards=2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mesh", ["tp=8", "fsdp=2,tp=2"])
 def test_cached_and_sharded_equals_the_reference_past_the_window(source, mesh):
     model = load(source, mesh=mesh).model

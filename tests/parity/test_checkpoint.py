@@ -66,6 +66,7 @@ def test_chunked_prefill_and_decode(lm, ids, expected):
         logits, cache = jaxllm.decode(lm.model, cache, ids[:, position])
 
 
+@pytest.mark.exhaustive
 def test_the_option_takes_a_path_outside_the_checkout(request, plamo):
     command = [sys.executable, "-m", "pytest", "-q", "--collect-only", "--checkpoint", plamo]
     listed = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, check=True).stdout

@@ -64,6 +64,7 @@ def test_a_long_chunk_is_split_by_position_between_the_products():
     assert max(map(math.prod, exchanged_shapes(compiled))) == 1024 * model.spec.dim
 
 
+@pytest.mark.slow
 def test_experts_stay_on_their_devices():
     model = on_cpus("gemma4-26b-a4b", tp=8)
     compiled = trace_decode(model).lower().compile()
@@ -79,6 +80,7 @@ def test_copying_a_row_exchanges_nothing():
     assert not COLLECTIVE.search(compiled.as_text())
 
 
+@pytest.mark.slow
 def test_training_splits_the_weights_and_both_moments_and_updates_them_in_place():
     model = on_cpus(fsdp=8)
     memory = trace_training_step(model, "plamo3-31b").lower().compile().memory_analysis()

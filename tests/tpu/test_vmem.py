@@ -30,6 +30,7 @@ def test_decode_and_prefill(preset, dtype, int8_cache):
     assert_fits(trace_engine(model, "prefill", 1, model.backend.prefill_chunks[-1], pictures))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("preset", ["plamo3-31b", "gemma4-26b-a4b"])
 def test_training(preset, dtype):
     assert_fits(trace_training_step(placed(preset, abstract_tpus(), dtype), preset))

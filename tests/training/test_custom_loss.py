@@ -74,6 +74,7 @@ def test_the_update_is_the_gradient_of_the_loss_on_whole_logits(lm, expected):
     assert_close(metrics["layer_activation_norms"], np.sqrt(np.square(lm.block_outputs(IDS)).mean(axis=(1, 2, 3))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [

@@ -42,6 +42,7 @@ def assert_same_reply(actual, expected):
     assert_close(actual.logprobs, expected.logprobs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "options"),
     [
@@ -166,6 +167,7 @@ def test_an_export_from_memory_carries_the_vision_tower(tmp_path):
         np.testing.assert_array_equal(actual[name].astype(np.float32), tensor.astype(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, training.Lora(2)], ids=["all weights", "adapters"])
 def test_a_run_of_an_edited_model_restores_and_is_not_exported(plamo, tmp_path, lora):
     def start(seed, **options):

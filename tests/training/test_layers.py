@@ -51,6 +51,7 @@ def test_per_layer_follows_adapters_and_checks_its_values(source):
             training.per_layer(state, values)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("unstacked", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_lora_on_chosen_layers_trains_saves_and_merges_only_those(source, tmp_path, unstacked):
     lm, lora = load(source, unstacked=unstacked), training.Lora(2, layers=[2, 4])

@@ -50,6 +50,7 @@ def test_the_loss_is_the_references_and_the_loaded_model_survives(plamo, lm, exp
     assert training.loss(expected[0].model, BATCH) != expected[1]["loss"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("mesh", "options"), [("tp=1", {"accumulation": 3}), ("dp=2,fsdp=2,tp=2", {"remat": True})])
 def test_accumulation_remat_and_eight_devices_give_the_same_update(plamo, lm, expected, mesh, options):
     state, metrics = stepped(load(plamo, mesh=mesh), **options)
@@ -73,6 +74,7 @@ def test_a_model_loaded_unstacked_trains_and_saves_like_a_stacked_one(tmp_path, 
     assert_close(training.loss(load(tmp_path / "run").model, BATCH), training.loss(apart.model, BATCH))
 
 
+@pytest.mark.exhaustive
 def test_packed_equals_unpacked(lm):
     lengths = np.array([[9], [3], [6]])
     apart = stepped(lm, {"input_ids": IDS[:3], "loss_mask": np.arange(12) < lengths})
