@@ -175,7 +175,8 @@ def _top(
     rows = mesh_axes(mesh.shape, "batch", len(logits)) or None
 
     def on_device(part: Array) -> tuple[Array, Array]:
-        values, ids = lax.top_k(part, min(count, part.shape[1]))
+        # If it can fold a later slice into top_k, XLA sorts the whole vocabulary instead.
+        values, ids = lax.optimization_barrier(lax.top_k(part, min(count, part.shape[1])))
         if not holders:
             return values, ids
         values, ids = lax.all_gather(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxllm.analysis.reference import run_reference
+from jaxllm.inference.runner import Program
 from tests.support import checkpoints
 from tests.support.chips import load_as
 from tests.support.models import assert_close, load, refused
@@ -69,6 +70,11 @@ def test_beams_past_the_window(plamo, lm):
     best = lm.generate(PROMPT, num_beams=3, max_new_tokens=6, logprobs=2, repetition_penalty=1.5)
     assert_close(best.logprobs, lm.score(PROMPT + best.token_ids).logprobs[-6:])
     assert [len(top) for top in best.top_logprobs] == [2] * 6
+
+
+def test_ranking_beams_sorts_no_vocabulary(lm):
+    program = lm._engine._dispatcher._runner.trace(Program("rank", 4)).lower().compile()
+    assert " sort(" not in program.as_text()
 
 
 @pytest.mark.slow
