@@ -30,7 +30,7 @@ from jaxllm.inference.records import (
     own_options,
     with_common_fields,
 )
-from jaxllm.inference.request import Request, Scores
+from jaxllm.inference.request import Completion, Request, Scores
 from jaxllm.media.parts import listed_media
 from jaxllm.model.attachments import attach_origin
 from jaxllm.model.changes import jit_keeping_changes
@@ -157,7 +157,19 @@ class LanguageModel:
                 engine.wait(request)
         return requests[0].scores() if single else [request.scores() for request in requests]
 
-    def generate(self, prompts: Prompt | Record | Iterable[Prompt | Record], **options: Any) -> Any:
+    @overload
+    def generate(self, prompts: Prompt | Record, *, n: None = None, **options: Any) -> Completion: ...
+
+    @overload
+    def generate(self, prompts: Prompt | Record, *, n: int, **options: Any) -> list[Completion]: ...
+
+    @overload
+    def generate(self, prompts: Sequence[Prompt], *, n: None = None, **options: Any) -> list[Completion]: ...
+
+    @overload
+    def generate(self, prompts: Iterable[Prompt | Record], **options: Any) -> list[Any]: ...
+
+    def generate(self, prompts: Any, **options: Any) -> Any:
         """One `Completion` for one prompt, and a list for a list. With `n`, each prompt gets a list of them.
 
         A prompt is text, ids, or a record such as {"prompt": "a", "temperature": 0} or {"messages": [...]}, whose own
@@ -165,8 +177,7 @@ class LanguageModel:
         each one's own. Every prompt is checked first.
         """
         single = _is_one_prompt(prompts)
-        given: Any = prompts
-        requests = self._prepare([given] if single else list(given), options, single=single)
+        requests = self._prepare([prompts] if single else list(prompts), options, single=single)
         engine = self._engine
         results = []
         with engine.running(requests):
@@ -186,6 +197,12 @@ class LanguageModel:
                 yield from (delta.text for delta in deltas if delta.text)
 
         return pieces()
+
+    @overload
+    def chat(self, messages: Messages, *, n: None = None, **options: Any) -> Completion: ...
+
+    @overload
+    def chat(self, messages: Messages, *, n: int, **options: Any) -> list[Completion]: ...
 
     def chat(self, messages: Messages, **options: Any) -> Any:
         """The assistant's next turn, with its `reasoning` and `tool_calls` taken out of its text.

@@ -123,12 +123,9 @@ def encode_record(
     media = {kind: own[kind] or sources for kind, sources in media.items()}
     prompt = read_prompt(record, chat=chat, token_ids=token_ids)
     if isinstance(prompt, str) or (record.get("prompt") and _is_ids(prompt)):
-        if tools := [
-            key
-            for key in ("tools", "functions", "tool_choice")
-            if record.get(key) not in (None, "", [], "none", "auto")
-        ]:
-            raise JaxLLMError(f'"{tools[0]}" needs a chat. Give "messages" in place of a plain prompt.')
+        for key in ("tools", "functions", "tool_choice"):
+            if record.get(key) not in (None, "", [], "none", "auto"):
+                raise JaxLLMError(f'"{key}" needs a chat. Give "messages" in place of a plain prompt.')
         if idle := [key for key in CHAT_KEYS if record.get(key)]:
             warnings.warn(f'"{idle[0]}" has no effect unless the prompt is a chat.', stacklevel=1)
         return Encoded(intake.plain(prompt, media))
