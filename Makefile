@@ -27,7 +27,8 @@ demo: $(VENV)/.has-test
 	$(VENV)/bin/jaxllm generate $(DEMO_CHECKPOINT) "What is the capital of France?" --chat
 
 # Tiny products gain nothing from threads, which would spin in the way of the other tests.
-test test-slow test-exhaustive test-asan test-floors test-gpu-compile: export OPENBLAS_NUM_THREADS = 1
+test test-slow test-parity test-exhaustive test-asan test-floors test-gpu-compile: export OPENBLAS_NUM_THREADS = 1
+test-parity test-exhaustive: export OMP_NUM_THREADS = 1
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal

@@ -135,7 +135,7 @@ def _check_schema(text: str) -> None:
 
 def _reason(message: str) -> str:
     """One line, without the place in a grammar that the user never wrote, or advice on settings that they lack."""
-    if "fuel" in message or "TooComplex" in message:
+    if any(words in message for words in ("fuel", "TooComplex", "too many expressions")):
         return "it is too complex"
     message = re.split(r"\n *\d+ \| |\s*<non-verbose/>|\. Enable '", message)[0]
     if "regex parse error" in message:  # which quotes the whole regex first

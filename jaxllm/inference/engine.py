@@ -203,7 +203,7 @@ def _listed(sampled: Sampled, row: int, request: Request) -> list[Scored]:
 
 
 def _candidates(ranked: Candidates, row: int, request: Request) -> list[Candidate]:
-    wanted, best = request.options.logprobs or 0, ranked.best
-    top = dict(zip(best.top_tokens[row, :wanted].tolist(), best.top_logprobs[row, :wanted].tolist(), strict=True))
+    wanted = request.options.logprobs or 0
+    top = dict(zip(ranked.top_tokens[row, :wanted].tolist(), ranked.top_logprobs[row, :wanted].tolist(), strict=True))
     columns = (ranked.scores[row].tolist(), ranked.tokens[row].tolist(), ranked.logprobs[row].tolist())
     return [Candidate(score, Scored(id_, logprob, top)) for score, id_, logprob in zip(*columns, strict=True)]

@@ -73,7 +73,8 @@ class Candidates(NamedTuple):
     tokens: Int[Array, "batch count"]
     scores: Float[Array, "batch count"]  # the log-probabilities, as the options change them
     logprobs: Float[Array, "batch count"]
-    best: Sampled  # the first of them, for the alternatives in its place
+    top_tokens: Int[Array, "batch top"]  # these two are as in `Sampled`
+    top_logprobs: Float[Array, "batch top"]
 
 
 @jax.named_scope("sample")
@@ -129,8 +130,9 @@ def candidates(
     logprobs = jax.nn.log_softmax(logits)
     scores = _adjusted(logprobs, allowed, seen, options, offsets)
     scores, tokens = _top(scores, min(BEAM_CANDIDATES, logits.shape[1]), mesh)
-    best = scored(logits, tokens[:, 0], options.alternatives.any(), mesh)
-    return Candidates(tokens, scores, jnp.take_along_axis(logprobs, tokens, axis=1), best)
+    # Any token will do here. With a slice of `tokens`, XLA would sort the whole vocabulary to find them.
+    own = scored(logits, jnp.zeros(len(logits), jnp.int32), options.alternatives.any(), mesh)
+    return Candidates(tokens, scores, jnp.take_along_axis(logprobs, tokens, axis=1), own.top_tokens, own.top_logprobs)
 
 
 def _adjusted(
@@ -175,8 +177,7 @@ def _top(
     rows = mesh_axes(mesh.shape, "batch", len(logits)) or None
 
     def on_device(part: Array) -> tuple[Array, Array]:
-        # If it can fold a later slice into top_k, XLA sorts the whole vocabulary instead.
-        values, ids = lax.optimization_barrier(lax.top_k(part, min(count, part.shape[1])))
+        values, ids = lax.top_k(part, min(count, part.shape[1]))
         if not holders:
             return values, ids
         values, ids = lax.all_gather(

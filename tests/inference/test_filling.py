@@ -88,7 +88,7 @@ def test_prompts_that_share_a_prefix_wait_for_it_and_then_share_steps(chip):
     assert len(steps) <= 5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_chip
 def test_each_reply_equals_running_alone(chip, plamo, monkeypatch):
     """The replies end at different times, so on a GPU the rows move, and the longer ones pass a bound."""

@@ -162,7 +162,7 @@ def test_a_mixed_batch_equals_each_alone_and_compiles_nothing_more(lm, caplog):
     assert "Compiling" not in caplog.text
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["lookup", "draft", "gpu"])
 def test_speculation_prefix_reuse_and_a_gpus_shapes_change_no_reply(plamo, lm, monkeypatch, kind):
     options = SIZE | {"prefix_cache_gib": 0.002}
