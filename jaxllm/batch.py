@@ -71,7 +71,8 @@ class Task(NamedTuple):
     record: Record
     prompt: Encoded
     options: dict[str, Any]  # as they were given
-    checked: SamplingOptions
+    rows: int  # of the cache
+    beams: int
 
 
 class Job:
@@ -94,7 +95,7 @@ class Job:
         self._for_chats = json.loads(as_json(self._for_chats))
         self._file: ResultFile | None = None
         self._closing = ExitStack()
-        SamplingOptions().merged(self._sampling)
+        self._common = SamplingOptions().merged(self._sampling)
         with hosts.together():
             for where, record in records.items() if token_ids else ():
                 with blaming(where):
@@ -126,7 +127,7 @@ class Job:
         if isinstance(self._model, LanguageModel):
             return self._model._engine
         tasks = self._tasks[self.done :]
-        rows, beams = sum(task.checked.rows for task in tasks), max(task.checked.num_beams for task in tasks)
+        rows, beams = sum(task.rows for task in tasks), max(task.beams for task in tasks)
         # Few replies need few slots, and a wide search needs many. Otherwise `load` chooses what fits.
         slots = rows if rows < DEFAULT_SLOTS else beams if beams > DEFAULT_SLOTS else None
         engine = load(self._model, **{"max_batch_size": slots, **self._loading})._engine
@@ -150,9 +151,9 @@ class Job:
                 advance(1)
 
     def _started(self, engine: Engine) -> Iterator[tuple[Record, Request]]:
-        at_once = _QUEUED // max(task.checked.rows for task in self._tasks)
+        at_once = _QUEUED // max(task.rows for task in self._tasks)
         for start in range(self.done, self.total, at_once):
-            records, prompts, options, _ = zip(*self._tasks[start : start + at_once], strict=True)
+            records, prompts, options, *_ = zip(*self._tasks[start : start + at_once], strict=True)
             requests = engine.intake.prepare(prompts, options)
             with engine.running(requests):
                 yield from zip(records, requests, strict=True)
@@ -173,11 +174,11 @@ class Job:
             options = on_top_of(self._sampling, own_options(record))
             checked = intake.defaults.options.updated(options)
             check_options(intake, prompt.form, checked)
-            return Task(record, prompt, options, checked)
+            return Task(record, prompt, options, checked.rows, checked.num_beams)
 
     def _settings(self) -> Settings:
         given = {"json_schema" if name == "response_format" else name for name in self._sampling}
-        sampling = SamplingOptions().merged(self._sampling).model_dump(mode="json", include=given)
+        sampling = self._common.model_dump(mode="json", include=given)
         own = (self._intake.max_length, self._chat, self._token_ids)
         if not isinstance(self._model, LanguageModel):
             return Settings(self._name, self._model.origin, *own, self._loading, sampling)

@@ -48,14 +48,14 @@ def chat(
     rows = SamplingOptions().merged(sampling).rows
     from jaxllm.devices import hosts
     from jaxllm.inference.intake import open_model
-    from jaxllm.inference.replies import Encoded
+    from jaxllm.inference.replies import Encoded, check_options
 
     join_hosts(joining)
     with hosts.together():
         source, intake = open_model(model, loading)
         parts = [{"type": kind, kind: x} for kind, read in intake.read_media(images, videos).items() for x in read]
         trial = intake.chat([*opening, _message("Hello", parts)], chat_template_kwargs=chat_template_kwargs)
-        intake.request(trial, intake.defaults.options.updated(sampling))
+        check_options(intake, trial.form, intake.defaults.options.updated(sampling))
     engine = jaxllm.load(source, **{"max_batch_size": rows, "prefix_cache_gib": 1, **loading})._engine
     engine.compile(at_once=rows)
 

@@ -1,7 +1,6 @@
 """Taking prompts and options from the arguments, a file or standard input."""
 
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import JaxLLMError, brief
 from jaxllm.files import decode_text, read_text
 from jaxllm.inference.jobs.prompts import read_prompt_file
-from jaxllm.inference.records import Record
+from jaxllm.inference.records import Record, split_ids
 
 
 def read_prompts(prompt: str | None, file: Path | None) -> dict[str, Record]:
@@ -45,5 +44,5 @@ def read_sampling(flags: dict[str, Any]) -> dict[str, Any]:
     for name in options.keys() & {"json_schema", "logit_bias", "tools"}:
         options[name] = json_or_file(options[name], "--" + name.replace("_", "-"))
     if "stop_token_ids" in options:
-        options["stop_token_ids"] = re.findall(r"[^\s,\[\]]+", ",".join(options["stop_token_ids"]))
+        options["stop_token_ids"] = split_ids(",".join(options["stop_token_ids"]))
     return options

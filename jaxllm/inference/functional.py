@@ -12,12 +12,19 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.memory import memory_fault
-from jaxllm.devices.ring_shape import RING_AXES
-from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
+from jaxllm.devices.sharding import on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.kernels.ring import Extent, Ring, Span
 from jaxllm.model.arguments import integers_anywhere, row_mask
-from jaxllm.model.cache import Cache, allocate, cache_shapes, check_fit, check_unconsumed, with_contents
+from jaxllm.model.cache import (
+    Cache,
+    allocate,
+    cache_shapes,
+    check_fit,
+    check_unconsumed,
+    constrain_rings,
+    with_contents,
+)
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.token_ids import check_vocabulary
 
@@ -87,7 +94,7 @@ def run_chunk(
     """One forward pass, up to the head."""
     real = jnp.arange(tokens.shape[1]) < span.lengths[:, None]
     hidden, rings, *_ = model.forward(jnp.where(real, tokens, 0), span, rings, pictures)
-    return hidden, jax.tree.map(lambda x: constrain(x, model.backend.mesh, *RING_AXES[: x.ndim]), rings)
+    return hidden, constrain_rings(rings, model.backend.mesh)
 
 
 def last_position(hidden: Float[Array, "batch time dim"], span: Span) -> Float[Array, "batch 1 dim"]:

@@ -141,9 +141,14 @@ def read_prompt(record: Mapping[str, Any], *, chat: bool, token_ids: bool) -> An
     if not token_ids:
         return [{"role": "user", "content": prompt}] if chat else prompt
     try:
-        return [int(word) for word in re.findall(r"[^\s,\[\]]+", prompt)]
+        return [int(word) for word in split_ids(prompt)]
     except ValueError:
         raise JaxLLMError(f"With --token-ids a prompt is integers, like '1,42,7', not {prompt!r}.") from None
+
+
+def split_ids(text: str) -> list[str]:
+    """The words of a list of ids that was typed like 1,42,7 or [1, 42, 7]."""
+    return re.findall(r"[^\s,\[\]]+", text)
 
 
 def _equals(value: Any, other: Any) -> bool:

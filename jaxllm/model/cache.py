@@ -111,8 +111,11 @@ def _holds(cache: Cache, other: Cache) -> bool:
 
 def with_contents(cache: Cache, rings: list[Ring], lengths: Int[Array, " batch"]) -> Cache:
     """The cache with new arrays, which are sharded as any cache of their shape is."""
-    rings = jax.tree.map(lambda x: constrain(x, cache.mesh, *RING_AXES[: x.ndim]), rings)
-    return replace(cache, rings=rings, lengths=constrain(lengths, cache.mesh))
+    return replace(cache, rings=constrain_rings(rings, cache.mesh), lengths=constrain(lengths, cache.mesh))
+
+
+def constrain_rings(rings: list[Ring], mesh: Mesh) -> list[Ring]:
+    return jax.tree.map(lambda x: constrain(x, mesh, *RING_AXES[: x.ndim]), rings)
 
 
 def check_unconsumed(cache: Cache) -> None:
