@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 MAX_LAYERS = 2**12
-MAX_STACKS = 2**9  # the layers of a period and of the tail, each of which is compiled on its own
+MAX_STACKS = 2**9  # the layers of all the segments' periods, each of which is compiled on its own
 MAX_WIDTH = 2**20
 MAX_HEADS = 2**14
 MAX_HEAD_DIM = 2**12

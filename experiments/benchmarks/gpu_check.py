@@ -75,10 +75,11 @@ def peer(spec: ModelSpec) -> Run:
     import transformers
 
     blocks = spec.layers
+    assert blocks[0].mlp
     config = transformers.Gemma3TextConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.dim,
-        intermediate_size=blocks[0].mlp_dim,
+        intermediate_size=blocks[0].mlp.width,
         num_hidden_layers=len(blocks),
         num_attention_heads=blocks[0].attention.heads,
         num_key_value_heads=blocks[0].attention.kv_heads,

@@ -16,7 +16,6 @@ from jaxllm.analysis.tensor_statistics import count_values, statistics
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec import BlockSpec, NormSpec
 
 Json = dict[str, Any]
 SMALL_GAIN = 0.05
@@ -61,7 +60,7 @@ class Inspection:
         norms: Json = defaultdict(list)
         lanes: dict[tuple[str, int], list[Any]] = defaultdict(list)
         for layer, block in enumerate(self._description.spec.layers):
-            for path, spec in _norm_specs(block).items():
+            for path, spec in block.norms.items():
                 if (weight := self._small(f"{path}.weight", layer)) is None:
                     continue
                 gain = spec.offset + weight
@@ -149,19 +148,6 @@ def residuals(source: Source, ids: list[int], advance: Callable[[int], object]) 
 def _blocks(weights: Weights, name: str, index: Index) -> Iterator[np.ndarray]:
     for _, own in blocks_of(index, _BLOCK_VALUES):
         yield np.ascontiguousarray(weights.read_tensor(name, own)).ravel()
-
-
-def _norm_specs(block: BlockSpec) -> dict[str, NormSpec]:
-    beside = ("post_dense_norm", "experts.pre_norm", "experts.post_norm", "experts.router_norm")
-    specs = {
-        **{
-            name: getattr(block, name)
-            for name in ("pre_attention_norm", "post_attention_norm", "pre_mlp_norm", "post_mlp_norm")
-        },
-        **dict.fromkeys(("attention.query_norm", "attention.key_norm"), block.attention.qk_norm),
-        **dict.fromkeys(beside, block.experts and block.experts.norm),
-    }
-    return {path: spec for path, spec in specs.items() if spec}
 
 
 def _by_pair(of: str, rows: list[tuple[int, np.ndarray]]) -> Json:

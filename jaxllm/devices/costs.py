@@ -87,8 +87,7 @@ def weight_bytes_read(spec: ModelSpec, work: Workload, tokens: int, sizes: Sizes
 
 def attention_flops(spec: ModelSpec, length: int) -> int:
     """The FLOPs of the scores and the weighted values, for the token at position `length - 1`."""
-    layers = ((stack.block.attention, len(stack.layers)) for stack in spec.stacks)
-    return sum(4 * layer.heads * layer.head_dim * layer.keys_seen(length) * count for layer, count in layers)
+    return sum(block.attention.flops(length) * len(layers) for block, layers in spec.stacks)
 
 
 def decode_flops(spec: ModelSpec, length: int) -> int:
@@ -108,8 +107,11 @@ def train_flops(spec: ModelSpec, length: int) -> int:
 
 def cache_bytes_read(spec: ModelSpec, work: Workload) -> int:
     """The keys and values that one row needs, all of which a decode step reads. No padding or copy is counted."""
-    layers = ((stack.block.attention, len(stack.layers)) for stack in spec.stacks)
-    return sum(x.kv_heads * work.head_bytes(x.head_dim) * x.keys_seen(work.length) * count for x, count in layers)
+    total = 0
+    for block, layers in spec.stacks:
+        heads, head_dim = block.attention.cache()
+        total += len(layers) * block.attention.keys_seen(work.length) * heads * work.head_bytes(head_dim)
+    return total
 
 
 def held_bytes(spec: ModelSpec | VisionSpec, sizes: Sizes, work: Workload) -> int:
@@ -159,8 +161,9 @@ def _forward_flops(spec: ModelSpec, length: int) -> float:
     """The mean over the tokens of a row."""
     flops = 2 * weights_read(spec)
     for block, layers in spec.stacks:
-        layer, most = block.attention, block.attention.keys_seen(length)
-        flops += 4 * layer.heads * layer.head_dim * len(layers) * most * (1 - (most - 1) / (2 * length))
+        most = block.attention.keys_seen(length)
+        share_of_last = 1 - (most - 1) / (2 * length)  # the first tokens see fewer keys than the last
+        flops += block.attention.flops(length) * len(layers) * share_of_last
     return flops
 
 
@@ -186,20 +189,17 @@ def _matrices(spec: ModelSpec) -> Iterator[tuple[Parameter, int, float]]:
     """Each matrix of a step, the layers that have one, and the share of it that one token uses."""
     yield spec.parameters.get("head", spec.parameters["embedding"]), 1, 1.0
     for block, layers in spec.stacks:
-        for parameter in block.parameters(spec.dim).values():
-            if block.experts and "experts" in parameter.axes:
-                yield parameter, len(layers), block.experts.active / block.experts.count
-            elif parameter.kind == "matrix":
-                yield parameter, len(layers), 1.0
+        for part in block.parts.values():
+            for parameter in part.parameters(spec.dim).values():
+                if parameter.kind == "matrix":
+                    yield parameter, len(layers), part.share_used(parameter)
 
 
 def _activation_bytes(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:
     """What each layer keeps for the backward pass, and the insides of one layer with their gradients."""
 
     def insides(block: BlockSpec) -> int:
-        routed = block.experts.active * (2 * spec.dim + 4 * block.experts.width) if block.experts else 0
-        split = 4 * (block.mlp_dim + 2 * block.attention.heads * block.attention.head_dim) // sizes["tp"]
-        return 12 * spec.dim + split + routed
+        return 12 * spec.dim + sum(part.activations(spec.dim, sizes["tp"]) for part in block.parts.values())
 
     kept = sum(len(layers) * (spec.dim if work.remat else insides(block) // 2) for block, layers in spec.stacks)
     largest = max(insides(block) for block, _ in spec.stacks)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec import AttentionSpec, ModelSpec
+from jaxllm.spec import ModelSpec
 from jaxllm.spec.parameter import Axes
 
 MESH_AXES = ("dp", "fsdp", "tp")
@@ -43,11 +43,6 @@ def shard_items(sizes: Sizes, shape: Sequence[int], axes: Axes) -> int:
     """How many of an array's values one device holds."""
     parts = (shard_count(sizes, axis, length) for axis, length in zip(axes[::-1], shape[::-1], strict=False))
     return math.prod(shape) // math.prod(parts)
-
-
-def stored_kv_heads(layer: AttentionSpec, sizes: Sizes) -> int:
-    """KV heads are repeated until every device has whole ones, so that attention needs no collective."""
-    return math.lcm(layer.kv_heads, sizes["tp"] if layer.heads % sizes["tp"] == 0 else 1)
 
 
 def valid_sizes(spec: ModelSpec, devices: int) -> list[Sizes]:
@@ -95,10 +90,9 @@ def _fault(spec: ModelSpec, sizes: Sizes, devices: int) -> str | None:
         return f"it needs {needed} devices and there are {devices}"
     tp, fsdp = sizes["tp"], sizes["fsdp"]
     for block, _ in spec.stacks:
-        if block.attention.heads % tp:
-            return f"tp={tp} does not divide the {block.attention.heads} query heads"
-        if block.mlp_dim % tp:
-            return f"tp={tp} does not divide the MLP width {block.mlp_dim}"
+        for part in block.parts.values():
+            if size := part.left_undivided(tp):
+                return f"tp={tp} does not divide {size}"
     if spec.dim % fsdp:
         return f"fsdp={fsdp} does not divide the model width {spec.dim}"
     return None

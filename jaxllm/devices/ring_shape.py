@@ -1,6 +1,6 @@
 """The shape of a ring, which is the KV cache of one stack of layers. It needs no JAX, so that `plan` can use it."""
 
-from jaxllm.devices.mesh_rules import Sizes, stored_kv_heads
+from jaxllm.devices.mesh_rules import Sizes
 from jaxllm.spec import Stack
 
 RING_AXES = (None, "batch", "heads", None, None)  # an int8 ring's scales have all but the last
@@ -9,10 +9,10 @@ TPU_LANES = 128
 
 def ring_shape(stack: Stack, sizes: Sizes, batch_size: int, max_length: int, lanes: int, slack: int) -> tuple[int, ...]:
     """A stack's keys have this shape, and so do its values. Heads are padded to a multiple of `lanes`."""
-    layer = stack.block.attention
-    heads = stored_kv_heads(layer, sizes)
-    capacity = ring_capacity(min(layer.keys_seen(max_length) + slack, max_length))
-    return len(stack.layers), batch_size, heads, capacity, layer.head_dim + -layer.head_dim % lanes
+    attention = stack.block.attention
+    heads, head_dim = attention.cache(sizes["tp"])
+    capacity = ring_capacity(min(attention.keys_seen(max_length) + slack, max_length))
+    return len(stack.layers), batch_size, heads, capacity, head_dim + -head_dim % lanes
 
 
 def ring_capacity(keys: int) -> int:

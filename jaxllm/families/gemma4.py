@@ -1,4 +1,4 @@
-"""Google's Gemma 4: the 31B dense model and of the 26B-A4B mixture of experts."""
+"""Google's Gemma 4: the 31B dense model and the 26B-A4B mixture of experts."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from jaxllm.families.description import DecoderConfig, Description, check_heads
 from jaxllm.families.gemma4_vision import describe_tower
 from jaxllm.families.rope import rope_spec
 from jaxllm.limits import Experts, HeadDim, Heads, Tokens, Width
-from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, ModelSpec, NormSpec, split_into_periods
+from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, MLPSpec, ModelSpec, NormSpec, period_and_tail
 
 # Other architectures that share the name.
 OTHER_TYPES = {
@@ -101,16 +101,13 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
             )
     kinds = _layer_kinds(config, where)
     layers = [_block(config, layer, kind, where) for layer, kind in enumerate(kinds)]
-    period, repeats, tail = split_into_periods(layers, kinds.index("full_attention") + 1)
     # In transformers the outer config decides, and the text's own only for a text-only model.
     tied = raw.get("tie_word_embeddings", True) if multimodal else config.tie_word_embeddings
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         dim=config.hidden_size,
         context_length=config.max_position_embeddings,
-        period=period,
-        repeats=repeats,
-        tail=tail,
+        segments=period_and_tail(layers, kinds.index("full_attention") + 1),
         final_norm=NormSpec(config.rms_norm_eps),
         head_rows=None if tied else config.vocab_size,
         embedding_scale=config.hidden_size**0.5,
@@ -165,7 +162,17 @@ def _block(config: _Config, layer: int, kind: _Kind, where: str) -> BlockSpec:
         two_way=not is_global and config.use_bidirectional_attention == "vision",
     )
     experts = _experts(config, norm, where) if config.enable_moe_block else None
-    return BlockSpec(attention, config.intermediate_size, norm, norm, norm, norm, "gelu_tanh", experts, scaled=True)
+    return BlockSpec(
+        attention,
+        MLPSpec(config.intermediate_size, "gelu_tanh"),
+        experts,
+        pre_attention_norm=norm,
+        post_attention_norm=norm,
+        pre_mlp_norm=norm,
+        post_mlp_norm=norm,
+        post_dense_norm=norm if experts else None,
+        scaled=True,
+    )
 
 
 def _experts(config: _Config, norm: NormSpec, where: str) -> ExpertsSpec:
@@ -174,4 +181,4 @@ def _experts(config: _Config, norm: NormSpec, where: str) -> ExpertsSpec:
         raise JaxLLMError(f"{where}: enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size.")
     if active > count:
         raise JaxLLMError(f"{where}: top_k_experts is {active}, which is more than num_experts, {count}.")
-    return ExpertsSpec(count, active, width, norm)
+    return ExpertsSpec(count, active, width, "gelu_tanh", norm, score_scale=config.hidden_size**-0.5, scaled=True)

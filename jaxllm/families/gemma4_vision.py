@@ -8,7 +8,7 @@ from jaxllm.errors import JaxLLMError, validated
 from jaxllm.families.description import Tower, check_heads
 from jaxllm.families.rope import rope_spec
 from jaxllm.limits import HeadDim, Heads, Layers, Width
-from jaxllm.spec import AttentionSpec, BlockSpec, Markers, ModelSpec, NormSpec, VisionSpec
+from jaxllm.spec import AttentionSpec, BlockSpec, Markers, MLPSpec, ModelSpec, NormSpec, VisionSpec
 
 _ROOT = "model.vision_tower"
 _TENSORS = {
@@ -72,8 +72,16 @@ def describe_tower(raw: dict[str, Any], text: ModelSpec, block_tensors: dict[str
         value_norm_epsilon=norm.epsilon,
         two_way=True,
     )
+    block = BlockSpec(
+        attention,
+        MLPSpec(config.intermediate_size, "gelu_tanh"),
+        pre_attention_norm=norm,
+        post_attention_norm=norm,
+        pre_mlp_norm=norm,
+        post_mlp_norm=norm,
+    )
     spec = VisionSpec(
-        block=BlockSpec(attention, config.intermediate_size, norm, norm, norm, norm, "gelu_tanh"),
+        block=block,
         layers=config.num_hidden_layers,
         dim=config.hidden_size,
         output_dim=text.dim,

@@ -9,7 +9,7 @@ from jaxllm.errors import JaxLLMError, validated
 from jaxllm.families.description import DecoderConfig, Description, check_heads
 from jaxllm.families.rope import rope_spec
 from jaxllm.limits import MAX_TOKENS, HeadDim, Heads, Tokens
-from jaxllm.spec import AttentionSpec, BlockSpec, ModelSpec, NormSpec
+from jaxllm.spec import AttentionSpec, BlockSpec, MLPSpec, ModelSpec, NormSpec, Segment
 
 _MODEL_TENSORS = {
     "embedding": "model.embed_tokens.weight",
@@ -62,12 +62,12 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
     rope = defaults | (config.rope_parameters or {}) | stated
     norm = NormSpec(config.rms_norm_eps)
     attention = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rope_spec(rope, head_dim, where))
+    block = BlockSpec(attention, MLPSpec(config.intermediate_size), pre_attention_norm=norm, pre_mlp_norm=norm)
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         dim=config.hidden_size,
         context_length=_context_length(config, rope, where),
-        period=(BlockSpec(attention, config.intermediate_size, pre_attention_norm=norm, pre_mlp_norm=norm),),
-        repeats=config.num_hidden_layers,
+        segments=(Segment((block,), config.num_hidden_layers),),
         final_norm=norm,
         head_rows=None if config.tie_word_embeddings else config.vocab_size,
     )

@@ -9,7 +9,7 @@ from jaxllm.errors import JaxLLMError, validated
 from jaxllm.families.description import DecoderConfig, Description, check_heads
 from jaxllm.families.rope import Factor, Theta, rope_spec
 from jaxllm.limits import HeadDim, Heads, Layers, Tokens
-from jaxllm.spec import AttentionSpec, BlockSpec, ModelSpec, NormSpec, RopeSpec, split_into_periods
+from jaxllm.spec import AttentionSpec, BlockSpec, MLPSpec, ModelSpec, NormSpec, RopeSpec, period_and_tail
 
 _MODEL_TENSORS = {
     "embedding": "model.embed_tokens.weight",
@@ -75,7 +75,7 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
     def block(rope: RopeSpec, window: int | None) -> BlockSpec:
         return BlockSpec(
             AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rope, window, qk_norm=norm),
-            config.intermediate_size,
+            MLPSpec(config.intermediate_size),
             pre_attention_norm=norm,
             post_attention_norm=NormSpec(config.rms_norm_eps, offset=1 / 5),
             pre_mlp_norm=norm,
@@ -85,14 +85,11 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
     window = _stated_window(config, where) + _sees_one_more_key(config, folder)
     local, full = block(_local_rope(config, where), window), block(_global_rope(config, where), None)
     layers = [full if is_global else local for is_global in config.is_global]
-    period, repeats, tail = split_into_periods(layers, config.sliding_window_pattern)
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         dim=config.hidden_size,
         context_length=config.max_position_embeddings,
-        period=period,
-        repeats=repeats,
-        tail=tail,
+        segments=period_and_tail(layers, config.sliding_window_pattern),
         final_norm=norm,
         head_rows=None if config.tie_word_embeddings else config.vocab_size + -config.vocab_size % _HEAD_PADDING,
         embedding_scale=config.hidden_size**0.5 if config.scale_embedding else 1.0,

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxllm.devices.mesh_rules import stored_kv_heads
 from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
@@ -101,7 +100,7 @@ def _takes_option(backend: Backend, name: str, value: Any) -> bool:
 def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike, *, int8: bool = False) -> float:
     """The largest difference from the portable path over a first chunk, a second one and a decode step."""
     chunk = backend.prefill_chunks[0]
-    kv_heads = stored_kv_heads(layer, backend.mesh.shape)
+    kv_heads = layer.cache(backend.mesh.shape["tp"]).heads
     window = chunk // 2 + 1 if layer.window else None
 
     def run(backend: Backend) -> Float[Array, "1 time heads dim"]:
@@ -129,7 +128,7 @@ def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike, *,
 
 def packed_error(backend: Backend, layer: AttentionSpec) -> float:
     """The largest difference from the portable path in the gradients, for a row of two documents."""
-    time, kv_heads = 200, stored_kv_heads(layer, backend.mesh.shape)
+    time, kv_heads = 200, layer.cache(backend.mesh.shape["tp"]).heads
     options: dict[str, Any] = {"window": 33 if layer.window else None, "scale": layer.head_dim**-0.5}
 
     def run(backend: Backend) -> Float[Array, "1 time all_heads dim"]:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxllm.devices.mesh_rules import stored_kv_heads
 from jaxllm.devices.sharding import constrain
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
@@ -42,7 +41,7 @@ class Attention(Part):
         v = heads[-1]
         if spec.value_norm_epsilon:
             v = unit_rms(v, spec.value_norm_epsilon).astype(v.dtype)
-        copies = stored_kv_heads(spec, backend.mesh.shape) // spec.kv_heads
+        copies = spec.cache(backend.mesh.shape["tp"]).heads // spec.kv_heads
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
         context.attended.append(ring is not None)
         span = context.span if spec.two_way else context.span._replace(ahead=None)

@@ -13,6 +13,8 @@ from jaxllm.model.norm import RMSNorm, optional_norm
 from jaxllm.model.part import Part
 from jaxllm.spec import BlockSpec
 
+Stream = Float[Array, "batch time dim"]
+
 
 class Block(Part):
     """Holds a stack of layers, along the first axis of each parameter. The scan calls it with one layer's slices."""
@@ -25,24 +27,37 @@ class Block(Part):
         self.attention = Attention(spec.attention)
         self.post_attention_norm = optional_norm(spec.post_attention_norm)
         self.pre_mlp_norm = RMSNorm(spec.pre_mlp_norm)
-        self.mlp = MLP(spec.activation)
+        if spec.mlp:
+            self.mlp = MLP(spec.mlp.activation)
         if spec.experts:
-            self.post_dense_norm = RMSNorm(spec.experts.norm)
-            self.experts = Experts(spec.experts, spec.activation)
+            self.experts = Experts(spec.experts)
+        if spec.mlp and spec.experts:
+            self.post_dense_norm = optional_norm(spec.post_dense_norm)
         self.post_mlp_norm = optional_norm(spec.post_mlp_norm)
 
-    def __call__(
-        self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context
-    ) -> tuple[Float[Array, "batch time dim"], Ring | None]:
+    def __call__(self, x: Stream, ring: Ring | None, context: Context) -> tuple[Stream, Ring | None]:
         mixed, ring = self.attention(context.whole(self.pre_attention_norm(x)), ring, context)
         x = x + self.post_attention_norm(context.split(mixed))
-        y = context.split(self.mlp(context.whole(self.pre_mlp_norm(x)), context.backend))
-        if hasattr(self, "experts"):
-            y = self.post_dense_norm(y) + context.split(self.experts(context.whole(x), context))
-        x = x + self.post_mlp_norm(y)
-        return self._scaled(x) if hasattr(self, "scale") else x, ring
+        x = x + self.post_mlp_norm(self._feed_forward(x, context))
+        return self._scaled(x), ring
 
-    def _scaled(self, x: Float[Array, "batch time dim"]) -> Float[Array, "batch time dim"]:
+    def _feed_forward(self, x: Stream, context: Context) -> Stream:
+        """The output of the dense MLP, of the experts, or of both added up."""
+        normed = context.whole(self.pre_mlp_norm(x))
+        if not hasattr(self, "mlp"):
+            return self._routed(x, normed, context)
+        dense = context.split(self.mlp(normed, context.backend))
+        if not hasattr(self, "experts"):
+            return dense
+        return self.post_dense_norm(dense) + self._routed(x, normed, context)
+
+    def _routed(self, x: Stream, normed: Stream, context: Context) -> Stream:
+        has_own_norms = self.spec.experts and self.spec.experts.own_norm
+        return context.split(self.experts(context.whole(x) if has_own_norms else normed, context))
+
+    def _scaled(self, x: Stream) -> Stream:
+        if not hasattr(self, "scale"):
+            return x
         scale = self.scale.get_value().astype(x.dtype)
         # Without a gradient, a constant also stays as it is under nnx.Optimizer, which trains every parameter.
         is_constant = self.scale.get_metadata().get("kind") == "constant"

@@ -1,4 +1,4 @@
-"""The whole model: embedding, a scan over the attention period, and the head."""
+"""The whole model: embedding, a scan for each segment of layers, and the head."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -27,8 +27,8 @@ from jaxllm.model.microbatches import forward_in_parts
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.parameters import declare, named_arrays, value_of, with_values
 from jaxllm.model.part import Part
-from jaxllm.model.period import Forward, run_layers
 from jaxllm.model.rope import Rotation
+from jaxllm.model.segments import Forward, run_layers
 from jaxllm.model.soundness import USE_OVERRIDES, check_sound, check_stateless_ends
 from jaxllm.spec import ModelSpec
 from jaxllm.spec.lora import Lora
@@ -211,4 +211,4 @@ def _run(
         x = jnp.where(pictures.ahead[..., None] < 0, x, pictures.embeddings)
     x = constrain(x, mesh, "batch", time_axis, None)
     keeps_state = not (rings or model.step_settings)
-    return run_layers(list(model.blocks), contexts, len(spec.period), x, rings, remat=remat, keeps_state=keeps_state)
+    return run_layers(list(model.blocks), contexts, spec.segments, x, rings, remat=remat, keeps_state=keeps_state)

@@ -5,42 +5,35 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.experts import ExpertWeights, mix_experts
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import Layer, linear
 from jaxllm.model.context import Context
 from jaxllm.model.mlp import gated
-from jaxllm.model.norm import RMSNorm
+from jaxllm.model.norm import optional_norm
 from jaxllm.model.part import Part
-from jaxllm.spec import Activation, ExpertsSpec
+from jaxllm.spec import ExpertsSpec
 
 
 class Experts(Part):
     router: nnx.Param
-    scales: nnx.Param
+    scales: nnx.Param  # only where the spec is scaled
     gate: nnx.Param
     up: nnx.Param
     down: nnx.Param
 
-    def __init__(self, spec: ExpertsSpec, activation: Activation) -> None:
+    def __init__(self, spec: ExpertsSpec) -> None:
+        self.activation = spec.activation  # before the spec, whose fields a part refuses as new attributes
         self.spec = spec
-        self.activation = activation
-        self.router_norm = RMSNorm(spec.norm)
-        self.pre_norm = RMSNorm(spec.norm)
-        self.post_norm = RMSNorm(spec.norm)
+        self.router_norm = optional_norm(spec.own_norm)
+        self.pre_norm = optional_norm(spec.own_norm)
+        self.post_norm = optional_norm(spec.own_norm)
 
     @jax.named_scope("experts")
     def __call__(self, x: Float[Array, "batch time dim"], context: Context) -> Float[Array, "batch time dim"]:
-        _, time, dim = x.shape
-        scores = linear(self.router_norm(x), self.router.get_value(), context.backend, jnp.float32)
-        best, chosen = jax.lax.top_k(scores, self.spec.active)
-        # A softmax over the best equals one over all, cut to the best and rescaled to sum 1.
-        shares = jax.nn.softmax(best * dim**-0.5)
-        shares *= self.scales.get_value().at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        # Padding and idle rows go to no expert, so they make none be read.
-        chosen = jnp.where((jnp.arange(time) < context.span.lengths[:, None])[..., None], chosen, -1)
+        chosen, shares = self._route(x, context)
         weights = ExpertWeights(self.gate.get_value(), self.up.get_value(), self.down.get_value())
         weights = jax.tree.map(
             lambda w: w.stack if isinstance(w, Layer) else w, weights, is_leaf=lambda w: isinstance(w, Layer)
@@ -50,3 +43,17 @@ class Experts(Part):
         combine = partial(gated, self.activation)
         mixed = mix_experts(self.pre_norm(x), chosen, shares, weights, context.layer, combine, context.backend)
         return self.post_norm(mixed)
+
+    def _route(
+        self, x: Float[Array, "batch time dim"], context: Context
+    ) -> tuple[Int[Array, "batch time active"], Float[Array, "batch time active"]]:
+        """Each token's experts, and the factor on each one's output."""
+        scores = linear(self.router_norm(x), self.router.get_value(), context.backend, jnp.float32)
+        best, chosen = jax.lax.top_k(scores, self.spec.active)
+        # A softmax over the best equals one over all, cut to the best and rescaled to sum 1.
+        shares = jax.nn.softmax(best * self.spec.score_scale)
+        if hasattr(self, "scales"):
+            shares *= self.scales.get_value().at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        # Padding and idle rows go to no expert, so they make none be read.
+        is_token = jnp.arange(x.shape[1]) < context.span.lengths[:, None]
+        return jnp.where(is_token[..., None], chosen, -1), shares

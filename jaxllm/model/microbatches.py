@@ -14,7 +14,7 @@ from jaxtyping import Array, Shaped
 from jaxllm.errors import JaxLLMError
 from jaxllm.model.changes import Changes, Watch, apply_changes, without_sown
 from jaxllm.model.parameters import Module, named_arrays
-from jaxllm.model.period import Forward
+from jaxllm.model.segments import Forward
 from jaxllm.spec import split_path
 
 

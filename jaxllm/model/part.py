@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels import matmul
 from jaxllm.kernels.backend import Backend
+from jaxllm.spec import BlockSpec
 
 
 class Part(nnx.Module):
@@ -36,8 +37,11 @@ class Part(nnx.Module):
         super().__setattr__(name, value)
 
     def _refuse_field_of_spec(self, name: str) -> None:
+        spec = vars(self).get("spec")
+        specs = [spec, *spec.parts.values()] if isinstance(spec, BlockSpec) else [spec]
+        is_field = any(name in getattr(each, "__dataclass_fields__", ()) for each in specs)
         is_parameter = name in type(self).__annotations__
-        if name in getattr(vars(self).get("spec"), "__dataclass_fields__", ()) and not is_parameter:
+        if is_field and not is_parameter:
             raise JaxLLMError(
                 f"{type(self).__name__} reads {name} from its spec, so that attribute would change nothing. "
                 "Use random_model's overrides, or a subclass."

@@ -1,7 +1,11 @@
 """A model described as data, without JAX. Families write a spec, and everything else only reads it."""
 
-from jaxllm.spec.models import DEFAULT_MAX_LENGTH, Markers, ModelSpec, Stack, VisionSpec, split_into_periods, split_path
-from jaxllm.spec.parts import Activation, AttentionSpec, BlockSpec, ExpertsSpec, NormSpec, RopeSpec
+from jaxllm.spec.attention import AttentionSpec, RopeSpec
+from jaxllm.spec.block import BlockSpec
+from jaxllm.spec.feed_forward import Activation, ExpertsSpec, MLPSpec
+from jaxllm.spec.models import DEFAULT_MAX_LENGTH, Markers, ModelSpec, VisionSpec, split_path
+from jaxllm.spec.part import NormSpec
+from jaxllm.spec.segments import Segment, Stack, period_and_tail
 
 __all__ = [
     "DEFAULT_MAX_LENGTH",
@@ -9,12 +13,14 @@ __all__ = [
     "AttentionSpec",
     "BlockSpec",
     "ExpertsSpec",
+    "MLPSpec",
     "Markers",
     "ModelSpec",
     "NormSpec",
     "RopeSpec",
+    "Segment",
     "Stack",
     "VisionSpec",
-    "split_into_periods",
+    "period_and_tail",
     "split_path",
 ]

@@ -7,17 +7,12 @@ from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.limits import MAX_TOKENS
+from jaxllm.spec.block import BlockSpec
 from jaxllm.spec.parameter import NEAR_ONE, Parameters, embedding, matrix, vector, within
-from jaxllm.spec.parts import BlockSpec, NormSpec, norms
+from jaxllm.spec.part import NormSpec
+from jaxllm.spec.segments import Segment, Stack, stacks_of
 
 DEFAULT_MAX_LENGTH = 4096
-
-
-class Stack(NamedTuple):
-    """The layers whose parameters share arrays, one layer for each entry of the leading axis."""
-
-    block: BlockSpec
-    layers: range
 
 
 @dataclass(frozen=True)
@@ -25,36 +20,28 @@ class ModelSpec:
     vocab_size: int
     dim: int
     context_length: int
-    period: tuple[BlockSpec, ...]
-    repeats: int
+    segments: tuple[Segment, ...]
     final_norm: NormSpec
-    tail: tuple[BlockSpec, ...] = ()  # layers after the last whole period
     head_rows: int | None = None  # None ties the head to the embedding; rows past vocab_size are padding
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become c * tanh(logits / c)
 
     @cached_property
     def stacks(self) -> tuple[Stack, ...]:
-        """One stack for each place in the period, then one of a single layer for each tail block."""
-        step = len(self.period)
-        end = step * self.repeats
-        return (
-            *(Stack(block, range(i, end, step)) for i, block in enumerate(self.period)),
-            *(Stack(block, range(i, i + 1)) for i, block in enumerate(self.tail, end)),
-        )
+        return stacks_of(self.segments)
 
     @cached_property
     def parameters(self) -> Parameters:
         declared = {"embedding": embedding((self.vocab_size, self.dim), ("vocab", "embed"))}
         declared |= _stacked_parameters(self.stacks, self.dim)
-        declared |= norms(self.dim, final_norm=self.final_norm)
+        declared |= within("final_norm", self.final_norm.parameters(self.dim))
         if self.head_rows:
             declared["head"] = embedding((self.head_rows, self.dim), ("vocab", "embed"))
         return declared
 
     @property
     def layers(self) -> tuple[BlockSpec, ...]:
-        return self.period * self.repeats + self.tail
+        return tuple(block for period, repeats in self.segments for block in period * repeats)
 
     @property
     def window(self) -> int | None:
@@ -68,11 +55,11 @@ class ModelSpec:
 
     def unstacked(self) -> "ModelSpec":
         """The same model as one long period, so that each layer has arrays of its own and nothing is scanned."""
-        return replace(self, period=self.layers, repeats=1, tail=())
+        return replace(self, segments=(Segment(self.layers, 1),))
 
     def stacked_like(self, other: "ModelSpec") -> "ModelSpec":
         """This spec, with its layers in the stacks of another that has the same layers."""
-        return replace(self, period=other.period, repeats=other.repeats, tail=other.tail)
+        return replace(self, segments=other.segments)
 
     def checked_length(self, max_length: int | None) -> int:
         """The `max_length` that was given, if the context allows it, or a modest default."""
@@ -95,7 +82,8 @@ class ModelSpec:
 
     def with_blocks(self, change: Callable[[BlockSpec], BlockSpec]) -> "ModelSpec":
         """The spec with `change` applied to every layer."""
-        return replace(self, period=tuple(map(change, self.period)), tail=tuple(map(change, self.tail)))
+        segments = (Segment(tuple(map(change, period)), repeats) for period, repeats in self.segments)
+        return replace(self, segments=tuple(segments))
 
 
 class Markers(NamedTuple):
@@ -151,14 +139,3 @@ def split_path(path: str) -> tuple[int | None, str]:
         return None, path
     _, place, name = path.split(".", 2)
     return int(place), name
-
-
-def split_into_periods(
-    layers: list[BlockSpec], length: int
-) -> tuple[tuple[BlockSpec, ...], int, tuple[BlockSpec, ...]]:
-    """The period of `length` layers, how often it repeats from the start, and the layers left over."""
-    period = layers[:length]
-    repeats = 1
-    while layers[repeats * length : (repeats + 1) * length] == period:
-        repeats += 1
-    return tuple(period), repeats, tuple(layers[repeats * length :])

@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import BaseModel, PositiveFloat
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec.models import ModelSpec
-from jaxllm.spec.parts import Activation, BlockSpec, NormSpec, RopeSpec
+from jaxllm.spec import Activation, BlockSpec, ModelSpec, NormSpec, RopeSpec
 
 
 class Switches(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
@@ -61,12 +60,19 @@ def _value_norm(spec: ModelSpec, on: bool) -> ModelSpec:
     return _with_attention(spec, lambda block: {"value_norm_epsilon": epsilon(block) if on else None})
 
 
+def _activation(spec: ModelSpec, name: Activation) -> ModelSpec:
+    def changed(part: Any) -> Any:
+        return replace(part, activation=name) if hasattr(part, "activation") else part
+
+    return spec.with_blocks(lambda block: block.with_parts(changed))
+
+
 def _without_offsets(spec: ModelSpec) -> ModelSpec:
     def plain(part: Any) -> Any:
         norms = {name: NormSpec(value.epsilon) for name, value in vars(part).items() if isinstance(value, NormSpec)}
         return replace(part, **norms)
 
-    return plain(spec.with_blocks(lambda block: plain(replace(block, attention=plain(block.attention)))))
+    return plain(spec.with_blocks(lambda block: plain(block.with_parts(plain))))
 
 
 def _without_windows(spec: ModelSpec) -> ModelSpec:
@@ -95,7 +101,7 @@ _CHANGES: dict[str, Callable[[ModelSpec, Any], ModelSpec]] = {
     "norm_offsets": _only_off("norm_offsets", _without_offsets),
     "local_attention": _only_off("local_attention", _without_windows),
     "rope": _only_off("rope", _without_rope),
-    "activation": lambda spec, name: spec.with_blocks(lambda block: replace(block, activation=name)),
+    "activation": _activation,
     "attention_scale": lambda spec, scale: _with_attention(spec, lambda _: {"scale": scale}),
     "embedding_scale": lambda spec, scale: replace(spec, embedding_scale=scale),
     "logit_cap": lambda spec, cap: replace(spec, logit_cap=cap),

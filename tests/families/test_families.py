@@ -80,7 +80,7 @@ def test_cache_sizes(name, mebibytes):
 
 
 def test_the_31b_yarn_ramp_is_not_rounded():
-    *local, full = (block.attention.rope for block in preset("plamo3-31b").spec.period)
+    *local, full = (block.attention.rope for block in preset("plamo3-31b").spec.segments[0].period)
     lanes = np.arange(64)
     ramp = (1 - np.array(full.frequencies) / 1e6 ** (-lanes / 64)) / (1 - 1 / 256)
     np.testing.assert_allclose(ramp, np.clip((lanes - 13.96) / (30.02 - 13.96), 0, 1), atol=5e-4)

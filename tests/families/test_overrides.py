@@ -51,9 +51,16 @@ def test_a_norm_can_be_added_to_a_family_without_one():
     assert "blocks.0.attention.key_norm.weight" in model(LLAMA, qk_norm=True).model.values()
 
 
+def test_a_switch_reaches_every_part_of_a_layer():
+    layer = overridden(open_config("gemma4-26b-a4b"), {"activation": "silu"}, None).spec.layers[0]
+    assert (layer.mlp.activation, layer.experts.activation) == ("silu", "silu")
+    layer = overridden(open_config("plamo3-2b"), {"norm_offsets": False}, None).spec.layers[0]
+    assert [norm.offset for norm in layer.norms.values()] == [0] * 6
+
+
 def test_keys_of_the_config_can_be_overridden_and_exported(tmp_path):
     lm = model(intermediate_size=16, window_size=3, sliding_window_pattern=2)
-    assert (lm.model.spec.layers[0].mlp_dim, lm.model.spec.window) == (16, 3)
+    assert (lm.model.spec.layers[0].mlp.width, lm.model.spec.window) == (16, 3)
     assert open_config(jaxllm.export(lm, tmp_path / "out")).spec == lm.model.spec
     nested = open_config({"model_type": "gemma4", "text_config": GEMMA})
     assert overridden(nested, {"hidden_size": 16}, None).spec.dim == 16

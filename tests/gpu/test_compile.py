@@ -19,6 +19,7 @@ from jaxllm.inference.runner import Program, Runner
 from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.ring import Extent
 from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.spec import Segment
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.checkpoints import PLAMO
@@ -34,11 +35,11 @@ CAPACITY = 10240  # of the engine's cache; no other axis has this size
 INT8 = Storage(int8_weights=True)
 
 
-def shallow(preset, layers=2):
+def shallow(preset, layers=2, repeats=1):
     """The preset at its full width, with local layers and then a global one."""
     description = open_config(preset)
-    period = description.spec.period[-layers:]
-    return replace(description, spec=replace(description.spec, period=period, repeats=1, tail=()))
+    period = description.spec.segments[0].period[-layers:]
+    return replace(description, spec=replace(description.spec, segments=(Segment(period, repeats),)))
 
 
 def placed(description, hardware="h100", storage=PLAIN, unstacked=None):
@@ -107,8 +108,7 @@ def test_decode_at_reduced_depth(preset, hardware, storage, rows):
 
 def test_a_scan_copies_weights_and_the_portable_path_waits():
     """Which shows that the checks above can fail."""
-    description = shallow("plamo3-31b", 1)
-    model = placed(replace(description, spec=replace(description.spec, repeats=2)), unstacked=False)
+    model = placed(shallow("plamo3-31b", 1, repeats=2), unstacked=False)
     model.backend = replace(model.backend, attention=())
     program = decode(model, 1)
     assert copied_weights(program, model)

@@ -167,7 +167,9 @@ def test_some_edits_are_refused_as_they_are_made(plamo):
         type("Own", (jaxllm.Decoder,), {"__call__": lambda self, ids: ids})
     with refused("overrides __call__"):
         type("Mixed", (SquaredMLP, jaxllm.Decoder), {})
-    for part, name in ((model, "logit_cap"), (model.blocks[0].attention, "window"), (model.final_norm, "epsilon")):
+    block = model.blocks[0]
+    fields = {"logit_cap": model, "window": block.attention, "activation": block, "epsilon": model.final_norm}
+    for name, part in fields.items():
         with refused(f"reads {name} from its spec"):
             setattr(part, name, 2)
     with refused("no subclass"):

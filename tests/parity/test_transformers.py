@@ -172,7 +172,7 @@ def test_dpo_loss_and_gradients_match_autograd(tmp_path, torch, peer):
 
 def test_rope_far_into_the_context_matches_to_bfloat16_rounding(torch, transformers):
     config = json.loads(config_path("llama3.1-8b").read_text())
-    rope = describe(config, "preset").spec.period[0].attention.rope
+    rope = describe(config, "preset").spec.layers[0].attention.rope
     theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(transformers.LlamaConfig(**config))
     positions = [[257, 4095, 131071]]
     rotation = Rotation.at(jnp.array(positions), rope)

@@ -100,7 +100,7 @@ def test_gemma4_sees():
     config = json.loads(config_path("gemma4-31b").read_text())
     config["text_config"] |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     model = placed(config, "v6e-8")
-    assert model.spec.period[0].attention.two_way
+    assert model.spec.layers[0].attention.two_way
     assert kernels(engine_program(model, "prefill", 1, 1024, True)) == ["prefill_attention"] * 3
     tower = VisionTower(open_config(config).tower.spec, model.backend, model.dtype)
     shapes = (((2520, 768), jnp.uint8), ((2520, 2), jnp.int32), ((), jnp.int32))

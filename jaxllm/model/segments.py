@@ -1,4 +1,4 @@
-"""Running the layers: a scan over the period, and then the tail."""
+"""Running the layers: a scan for each segment, over the repeats of its period."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from jaxllm.model.context import Context
 from jaxllm.model.parameters import in_place_leaves
 from jaxllm.model.scan import scan_stacks
 from jaxllm.model.soundness import check_cache_use
+from jaxllm.spec import Segment
 
 _KEEP_MATMULS = policies.save_from_both_policies(
     policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
@@ -38,14 +39,14 @@ class Forward(NamedTuple):
 def run_layers(
     blocks: Sequence[Block],
     contexts: Sequence[Context],
-    period: int,
+    segments: Sequence[Segment],
     x: Float[Array, "batch time dim"],
     rings: Sequence[Ring],
     *,
     remat: bool,
     keeps_state: bool,
 ) -> Forward:
-    """Each stack has a block, a context and perhaps a ring. The first `period` stacks take turns.
+    """Each stack has a block, a context and perhaps a ring. The stacks of a segment take turns.
 
     Without rings, a block gets the values that its layers have sown, stacked as its parameters are. It gets any other
     change that they make to themselves only with `keeps_state`, without which such a change is refused.
@@ -78,9 +79,9 @@ def run_layers(
 
     written: Rings = []
     outputs, mean_squares = [], []
-    for places in (range(period), range(period, len(blocks))):
-        if not places:
-            continue
+    for segment in segments:
+        first = len(written)
+        places = range(first, first + len(segment.period))
         stacks = [blocks[place] for place in places]
         held: Rings = [rings[place] if rings else None for place in places]
         whole = _unsliced_leaves(stacks, backend) if rings else ()

@@ -1,0 +1,75 @@
+"""A layer's attention, described as data."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxllm.spec.parameter import Parameters, matrix
+from jaxllm.spec.part import Norms, NormSpec, PartSpec, norm_parameters
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Lane j pairs with lane j + d/2 and turns by `frequencies[j]` radians a position."""
+
+    frequencies: tuple[float, ...] = field(repr=False, hash=False)
+    amplitude: float = 1.0  # multiplies cos and sin
+
+
+class CacheSpec(NamedTuple):
+    """The KV cache of a layer holds a key and a value of this shape for each token."""
+
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class AttentionSpec(PartSpec):
+    """Grouped-query attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: RopeSpec
+    window: int | None = None  # keys that a query sees, its own included; None is global
+    qk_norm: NormSpec | None = None
+    value_norm_epsilon: float | None = None  # of an RMSNorm without a gain
+    values_from_keys: bool = False  # no V projection: V is the K projection, before its norm and RoPE
+    two_way: bool = False  # whether the tokens of one image see each other
+
+    @property
+    def norms(self) -> Norms:
+        return {"query_norm": self.qk_norm, "key_norm": self.qk_norm}
+
+    def parameters(self, dim: int) -> Parameters:
+        # There are three matrices, because a fused one cannot be split by head without moving data between devices.
+        query_rows = self.heads * self.head_dim
+        key_rows = self.kv_heads * self.head_dim
+        declared = {
+            "query": matrix((query_rows, dim), ("heads", "embed")),
+            "key": matrix((key_rows, dim), ("heads", "embed")),
+        }
+        if not self.values_from_keys:
+            declared["value"] = matrix((key_rows, dim), ("heads", "embed"))
+        declared["output"] = matrix((dim, query_rows), ("embed", "heads"))
+        return declared | norm_parameters(self.head_dim, self.norms)
+
+    def activations(self, dim: int, tp: int) -> int:
+        return 8 * self.heads * self.head_dim // tp
+
+    def left_undivided(self, tp: int) -> str | None:
+        return f"the {self.heads} query heads" if self.heads % tp else None
+
+    def cache(self, tp: int = 1) -> CacheSpec:
+        """KV heads are repeated until each of `tp` devices has whole ones, so that attention needs no collective."""
+        holders = tp if self.heads % tp == 0 else 1
+        return CacheSpec(math.lcm(self.kv_heads, holders), self.head_dim)
+
+    def keys_seen(self, length: int) -> int:
+        """The number of keys that the last of `length` tokens attends to."""
+        return min(self.window or length, length)
+
+    def flops(self, length: int) -> int:
+        """The FLOPs of the scores and the weighted values, for the last of `length` tokens."""
+        return 4 * self.heads * self.head_dim * self.keys_seen(length)
