@@ -9,7 +9,7 @@ from jaxtyping import Float, Int, UInt8
 from safetensors.numpy import save_file
 
 from jaxllm.analysis.reference import open_reference
-from jaxllm.analysis.reference.decoders import Plamo3
+from jaxllm.analysis.reference.plamo3 import Plamo3
 from jaxllm.errors import optional_import
 
 

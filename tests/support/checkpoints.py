@@ -84,6 +84,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 PLAMO_VARIANTS = {
     "yarn, the real period": {"sliding_window_pattern": 8, "num_hidden_layers": 16},
     "4k window": {"rope_scaling_factor": None, "initial_context_length": None},
@@ -94,7 +95,8 @@ LLAMA_VARIANTS = {
     "llama 1": {"num_key_value_heads": None},
     "llama 3.2": {"rope_theta": 500000.0, "rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 8},
     "new spelling": {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500000.0}},
-    "yarn": {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
+    "yarn": {"rope_scaling": YARN},
+    "yarn, tuned": {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5, "mscale": 2, "mscale_all_dim": 1}},
     "linear": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
 }
 

@@ -11,8 +11,11 @@ def rope_frequencies(theta: float, size: int) -> Float[np.ndarray, " half"]:
     return float(theta) ** (-2 * np.arange(size // 2) / size)
 
 
-def yarn(theta: float, size: int, factor: float, length: int, *, rounded: bool) -> Float[np.ndarray, " half"]:
-    low, high = (size / 2 * np.log(length / (2 * np.pi * turns)) / np.log(theta) for turns in (32, 1))
+def yarn(
+    theta: float, size: int, factor: float, length: int, turns: tuple[float, float] = (32, 1), *, rounded: bool
+) -> Float[np.ndarray, " half"]:
+    """A pair that turns more than `turns[0]` times in `length` positions is kept, and one below `turns[1]` slowed."""
+    low, high = (size / 2 * np.log(length / (2 * np.pi * times)) / np.log(theta) for times in turns)
     if rounded:
         low, high = np.floor(low), np.ceil(high)
     ramp = np.interp(np.arange(size // 2), [max(low, 0), min(high, size - 1)], [0, 1])
