@@ -12,6 +12,11 @@ def index_shape(index: Index) -> Shape:
     return tuple(part.stop - part.start for part in index)
 
 
+def relative_to(index: Index, block: Index) -> Index:
+    """Where `index` lies within a block of the same array."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(index, block, strict=True))
+
+
 def tiles(shape: Shape, block: Shape) -> Iterator[Index]:
     """The blocks that cover an array, in row-major order."""
     return itertools.product(

@@ -1,10 +1,15 @@
 """Descriptions of a checkpoint's tensors and of a tree's leaves, without their values."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from checkpoints_convert.blocks import Shape
+from checkpoints_convert.views import WHOLE, View
+
+Entry = tuple[int, ...]  # a place along the stacked axes of a leaf, such as a layer and an expert
 
 
 class TensorInfo(NamedTuple):
@@ -18,15 +23,26 @@ class TensorInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Leaf:
-    """An array of the tree. A stacked leaf takes one tensor for each entry of its first axis."""
+    """An array of the tree. Each entry of its stacked axes is the same view of another tensor."""
 
     path: str  # keys joined by dots
     shape: Shape
-    tensors: tuple[str, ...]
-    stacked: bool = False
-    first_row: int = 0  # where it starts in a fused tensor; rows are the last axis but one
+    tensors: tuple[str, ...] = field(hash=False)  # one for each entry, in row-major order; there may be thousands
+    stacked: int = 0  # how many of its first axes choose a tensor
+    view: View = WHOLE
     sharded_axis: int | None = None  # the axis that devices most often split
 
     @property
     def part_shape(self) -> Shape:
+        """The shape of what one tensor gives it."""
         return self.shape[self.stacked :]
+
+    def entries(self) -> Iterator[tuple[Entry, str]]:
+        """Each entry, with the name of its tensor."""
+        return zip(itertools.product(*map(range, self.shape[: self.stacked])), self.tensors, strict=False)
+
+    def tensor_at(self, entry: Entry) -> str:
+        place = 0
+        for number, size in zip(entry, self.shape[: self.stacked], strict=True):
+            place = place * size + number
+        return self.tensors[place]

@@ -1,15 +1,15 @@
 """How the tensors of a safetensors checkpoint become the leaves of a tree, and back."""
 
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 from functools import cached_property
 
 import ml_dtypes
 import numpy as np
 
-from checkpoints_convert.blocks import Index, Shape, index_shape
+from checkpoints_convert.blocks import Index, Shape, index_shape, relative_to
 from checkpoints_convert.errors import CheckpointError, some_of
-from checkpoints_convert.leaves import Leaf, TensorInfo
+from checkpoints_convert.leaves import Entry, Leaf, TensorInfo
 
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -49,55 +49,54 @@ class Weights:
 
     def only(self, names: Set[str]) -> "Weights":
         """Some of the carried tensors, as a checkpoint of their own."""
-        return _View(self, [], {name: info for name, info in self.tensors.items() if name in names})
+        return _Derived(self, [], {name: info for name, info in self.tensors.items() if name in names})
 
     def mapped_as(self, leaves: list[Leaf], where: object, renamed: Mapping[str, str]) -> "Weights":
         """The same tensors feeding other leaves, some under new names."""
         tensors = {renamed.get(name, name): info for name, info in self.tensors.items()}
-        return _View(self, leaves, tensors, where, {new: old for old, new in renamed.items()})
+        return _Derived(self, leaves, tensors, where, {new: old for old, new in renamed.items()})
 
     def recast(self, dtype: str) -> "Weights":
-        return _View(self, self._mapped, {name: info._replace(dtype=dtype) for name, info in self.tensors.items()})
+        return _Derived(self, self._mapped, {name: info._replace(dtype=dtype) for name, info in self.tensors.items()})
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         result = np.empty(index_shape(index), dtype)
-        names, layers = (leaf.tensors[index[0]], result) if leaf.stacked else (leaf.tensors, result[None])
-        for layer, name in enumerate(names):
-            layers[layer] = self.read_tensor(name, _shift_rows(index[leaf.stacked :], leaf.first_row))
+        stacked, covering = index[: leaf.stacked], leaf.view.covering(index[leaf.stacked :])
+        for place in np.ndindex(index_shape(stacked)):
+            entry = tuple(part.start + offset for part, offset in zip(stacked, place, strict=True))
+            result[place] = leaf.view.picked(self.read_tensor(leaf.tensor_at(entry), covering))
         return result
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
-        pieces = list(self._pieces(name, index))
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-2)
-
-    def _pieces(self, name: str, index: Index) -> Iterator[np.ndarray]:
         dtype = DTYPES[self.tensors[name].dtype]
-        for leaf, layer in self._places[name]:
-            part = _shift_rows(index, -leaf.first_row)
-            if len(part) >= 2:
-                rows = slice(max(part[-2].start, 0), min(part[-2].stop, leaf.shape[-2]))
-                if rows.start >= rows.stop:
-                    continue
-                part = (*part[:-2], rows, part[-1])
-            leading = (slice(layer, layer + 1),) if leaf.stacked else ()
-            yield self.read_leaf(leaf, leading + part, dtype).reshape(index_shape(part))
+        result = np.empty(index_shape(index), dtype)
+        for leaf, entry in self._places[name]:
+            if (part := leaf.view.within(index, leaf.part_shape)) is None:
+                continue
+            values = self.read_entry(leaf, entry, part, dtype)
+            if values.size == result.size and not leaf.view.transposed:  # which spares a copy
+                return values
+            covering = result[relative_to(leaf.view.covering(part), index)]
+            leaf.view.picked(covering)[...] = values
+        return result
+
+    def read_entry(self, leaf: Leaf, entry: Entry, index: Index, dtype: np.dtype) -> np.ndarray:
+        """A block of what one tensor gives a leaf."""
+        leading = tuple(slice(number, number + 1) for number in entry)
+        return self.read_leaf(leaf, leading + index, dtype).reshape(index_shape(index))
 
     @cached_property
-    def _places(self) -> dict[str, list[tuple[Leaf, int]]]:
-        places: dict[str, list[tuple[Leaf, int]]] = {name: [] for name in self.tensors}
-        for leaf in sorted(self.leaves, key=lambda leaf: leaf.first_row):
-            for layer, name in enumerate(leaf.tensors):
-                places[name].append((leaf, layer))
-        return places
+    def _places(self) -> dict[str, list[tuple[Leaf, Entry]]]:
+        return places_of(self.leaves)
 
 
-class _View(Weights):
+class _Derived(Weights):
     def __init__(
         self,
         base: Weights,
         leaves: list[Leaf],
         tensors: dict[str, TensorInfo],
-        where: object = "a view",
+        where: object = "The checkpoint",
         names_in_base: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(leaves, ".*", tensors, where)
@@ -117,15 +116,19 @@ class _View(Weights):
         return values
 
 
-def _shift_rows(index: Index, rows: int) -> Index:
-    return (*index[:-2], slice(index[-2].start + rows, index[-2].stop + rows), index[-1]) if rows else index
+def places_of(leaves: list[Leaf]) -> dict[str, list[tuple[Leaf, Entry]]]:
+    """The leaves that each tensor feeds, and its entry in each."""
+    places: dict[str, list[tuple[Leaf, Entry]]] = {}
+    for leaf in leaves:
+        for entry, name in leaf.entries():
+            places.setdefault(name, []).append((leaf, entry))
+    return places
 
 
 def tensor_shapes(leaves: list[Leaf]) -> dict[str, Shape]:
     shapes = {}
-    for leaf in sorted(leaves, key=lambda leaf: leaf.first_row):  # so that a fused tensor's last part decides
-        whole = _shift_rows(tuple(slice(0, size) for size in leaf.part_shape), leaf.first_row)
-        shapes.update(dict.fromkeys(leaf.tensors, tuple(part.stop for part in whole)))
+    for leaf in sorted(leaves, key=lambda leaf: leaf.view.start):  # so that a fused tensor's last part decides
+        shapes.update(dict.fromkeys(leaf.tensors, leaf.view.least_shape(leaf.part_shape)))
     return shapes
 
 

@@ -100,7 +100,7 @@ def write_orbax(weights: Weights, folder: Path, advance: Callable[[int], object]
 
 
 def chunk_shape(leaf: Leaf, itemsize: int) -> Shape:
-    """One layer or less, cut first along the sharded axis and then along the longest."""
+    """At most what one tensor gives, cut first along the sharded axis and then along the longest."""
     chunk = [1] * leaf.stacked + [max(size, 1) for size in leaf.part_shape]
     if (axis := leaf.sharded_axis) is not None:
         smallest = leaf.shape[axis] // math.gcd(leaf.shape[axis], _SHARDS)

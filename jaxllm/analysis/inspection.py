@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from checkpoints_convert.blocks import Index, blocks_of
+from checkpoints_convert.blocks import Index, blocks_of, leading_block, tiles
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.mapping import DTYPES, Weights, tensor_shapes
+from checkpoints_convert.leaves import Entry, Leaf
+from checkpoints_convert.mapping import DTYPES, Weights, places_of, tensor_shapes
 from jaxllm.analysis.tensor_statistics import count_values, statistics
-from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.mapping import PREFIX, leaves_by_path, tensor_mapping
 from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError
+from jaxllm.spec import split_path
 
 Json = dict[str, Any]
 SMALL_GAIN = 0.05
@@ -30,25 +32,19 @@ class Inspection:
             self.weights = source.open_weights(with_tower=True)
         except JaxLLMError as error:
             self.fault, self.weights = str(error), source.open_weights(strict=False)
-        self._leaves = tensor_mapping(source.description)
+        self._leaves = leaves_by_path(source.description)
         tower = source.description.tower
-        self._shapes = tensor_shapes(self._leaves + (tensor_mapping(tower) if tower else []))
+        self._shapes = tensor_shapes([*self._leaves.values(), *(tensor_mapping(tower) if tower else ())])
 
     def tensors(self, advance: Callable[[int], object]) -> list[Json]:
         """A row for each tensor, with a row for each part of a fused one under "parts"."""
-        roles: dict[str, list[tuple[str, int | None, slice]]] = defaultdict(list)
-        for leaf in self._leaves:
-            _, *path = leaf.path.split(".")
-            layers = self._description.spec.stacks[int(path[1])].layers if leaf.stacked else [None]
-            rows = slice(leaf.first_row, leaf.first_row + leaf.shape[-min(len(leaf.shape), 2)])
-            for name, layer in zip(leaf.tensors, layers, strict=True):
-                roles[name].append((".".join(path[2 * leaf.stacked :]), layer, rows))
-        found = []
+        places, found = places_of(list(self._leaves.values())), []
         for name in sorted({*self.weights.tensors, *self._shapes}, key=_natural):
-            role, layer, _ = roles[name][0] if roles[name] else (None, None, None)
-            row: Json = {"name": name, "layer": layer, "role": role if len(roles[name]) == 1 else None}
+            parts = places.get(name, [])
+            layer = self._layer(*parts[0]) if parts else None
+            row: Json = {"name": name, "layer": layer, "role": _role(parts[0][0]) if len(parts) == 1 else None}
             try:
-                row |= self._tensor(name, [(role, rows) for role, _, rows in roles[name]])
+                row |= self._tensor(name, parts)
             except _DAMAGE as error:
                 row["error"] = str(error)
             found.append(row)
@@ -96,19 +92,22 @@ class Inspection:
             advance(1)
         return found
 
-    def _tensor(self, name: str, parts: list[tuple[str, slice]]) -> Json:
+    def _layer(self, leaf: Leaf, entry: Entry) -> int | None:
+        place, _ = split_path(leaf.path.removeprefix(PREFIX))
+        return None if place is None else self._description.spec.stacks[place].layers[entry[0]]
+
+    def _tensor(self, name: str, parts: list[tuple[Leaf, Entry]]) -> Json:
         whole, info = self._whole(name), self.weights.tensors[name]
         if (wanted := self._shapes.get(name, info.shape)) != info.shape:
             raise CheckpointError(f"its shape is {list(info.shape)}, and config.json says {list(wanted)}")
-        indices = [(*whole[:-2], rows, whole[-1]) for _, rows in parts] if len(parts) > 1 else [whole]
-        readers = [partial(_blocks, self.weights, name, index) for index in indices]
-        counts, dtype = list(map(count_values, readers)), DTYPES[info.dtype]
+        dtype, read_whole = DTYPES[info.dtype], partial(_blocks, self.weights, name, whole)
         row = {"dtype": info.dtype, "shape": info.shape}
-        row |= statistics(np.sum(counts, axis=0), dtype, partial(_blocks, self.weights, name, whole))
-        if len(parts) > 1:
-            each = zip(parts, counts, readers, strict=True)
-            return row | {"parts": [{"role": role, **statistics(own, dtype, read)} for (role, _), own, read in each]}
-        return row
+        if len(parts) < 2:
+            return row | statistics(count_values(read_whole), dtype, read_whole)
+        readers = {_role(leaf): partial(_part_blocks, self.weights, leaf, entry, dtype) for leaf, entry in parts}
+        counts = {role: count_values(read) for role, read in readers.items()}
+        row |= statistics(np.sum(list(counts.values()), axis=0), dtype, read_whole)
+        return row | {"parts": [{"role": role, **statistics(counts[role], dtype, readers[role])} for role in readers]}
 
     def _whole(self, name: str) -> Index:
         if (info := self.weights.tensors.get(name)) is None:
@@ -119,7 +118,8 @@ class Inspection:
 
     def _small(self, path: str, layer: int) -> np.ndarray | None:
         """Nothing if it is damaged, which its own row says."""
-        name = self._description.block_tensors[path].format(layer)
+        place, entry = self._description.spec.place_of(layer)
+        name = self._leaves[f"blocks.{place}.{path}"].tensors[entry]
         try:
             value = self.weights.read_tensor(name, self._whole(name)).astype(np.float64)
         except _DAMAGE:
@@ -148,6 +148,16 @@ def residuals(source: Source, ids: list[int], advance: Callable[[int], object]) 
 def _blocks(weights: Weights, name: str, index: Index) -> Iterator[np.ndarray]:
     for _, own in blocks_of(index, _BLOCK_VALUES):
         yield np.ascontiguousarray(weights.read_tensor(name, own)).ravel()
+
+
+def _part_blocks(weights: Weights, leaf: Leaf, entry: Entry, dtype: np.dtype) -> Iterator[np.ndarray]:
+    for index in tiles(leaf.part_shape, leading_block(leaf.part_shape, _BLOCK_VALUES)):
+        yield weights.read_entry(leaf, entry, index, dtype).ravel()
+
+
+def _role(leaf: Leaf) -> str:
+    """The parameter's path within its layer, or within the model if it is in none."""
+    return split_path(leaf.path.removeprefix(PREFIX))[1]
 
 
 def _by_pair(of: str, rows: list[tuple[int, np.ndarray]]) -> Json:

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from checkpoints_convert.leaves import Leaf
-from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
+from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source
 from jaxllm.devices.sharding import build_mesh, sharding_for
@@ -34,7 +34,7 @@ class Layerwise:
     def __init__(self, source: Source) -> None:
         self.spec, self.weights = source.description.spec, source.open_weights()
         self.plain = portable_backend(build_mesh({}, jax.local_devices()[:1]))
-        self._leaves = {leaf.path.removeprefix(PREFIX): leaf for leaf in tensor_mapping(source.description)}
+        self._leaves = leaves_by_path(source.description)
 
     def embed(self, ids: Int[np.ndarray, "batch time"]) -> Hidden:
         table = np.concatenate([self._read(self._leaves["embedding"], id_, id_ + 1) for id_ in ids.ravel().tolist()])
@@ -60,8 +60,10 @@ class Layerwise:
 
     def tensor_names(self, layer: int | None) -> list[str]:
         """The tensors of a layer, or of the model's two ends with the embedding first."""
-        ends = (leaf.tensors[0] for leaf in self._leaves.values() if not leaf.stacked)
-        return list(dict.fromkeys(ends if layer is None else (leaf.tensors[at] for _, leaf, at in self._within(layer))))
+        if layer is None:
+            return [leaf.tensors[0] for leaf in self._leaves.values() if not leaf.stacked]
+        names = (name for _, leaf, at in self._within(layer) for entry, name in leaf.entries() if entry[0] == at)
+        return list(dict.fromkeys(names))
 
     def block(self, layer: int, values: Values, backend: Backend | None = None, dtype: DTypeLike = _WIDE) -> Decoder:
         return self._decoder(self._one_layer(layer), values, backend or self.plain, dtype)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
-from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
+from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.quantized import Narrowed, stored_leaves
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.model.decoder import Decoder
@@ -28,8 +28,8 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
     The model's layers may be stacked otherwise than the checkpoint's.
     """
     description, parameters = replace(description, spec=model.spec), named_parameters(model)
-    leaves = [leaf for leaf in tensor_mapping(description) if only in (None, leaf.path.removeprefix(PREFIX))]
-    paths = [leaf.path.removeprefix(PREFIX) for leaf in leaves]
+    wanted = {path: leaf for path, leaf in leaves_by_path(description).items() if only in (None, path)}
+    paths, leaves = list(wanted), list(wanted.values())
     empties, structure = jax.tree.flatten([parameters[path].get_value() for path in paths])
     if model.storage.int8_weights:
         weights, leaves = Narrowed(weights, description), stored_leaves(description)

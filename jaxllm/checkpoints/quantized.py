@@ -9,7 +9,7 @@ import numpy as np
 from checkpoints_convert.blocks import Index, blocks_of, index_shape
 from checkpoints_convert.leaves import Leaf, TensorInfo
 from checkpoints_convert.mapping import Weights
-from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
+from jaxllm.checkpoints.mapping import leaves_by_path, tensor_mapping
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
 
@@ -19,14 +19,13 @@ _BLOCK_VALUES = 2**20  # widened at a time
 
 def _parts(description: Description) -> dict[Leaf, tuple[Leaf, Leaf]]:
     """The values and the scales of each leaf that is quantized."""
-    return {
-        leaf: (
-            replace(leaf, path=leaf.path + ".values"),
-            Leaf(leaf.path + ".scales", leaf.shape[:-1], (), leaf.stacked),
-        )
-        for leaf in tensor_mapping(description)
-        if description.spec.parameters[leaf.path.removeprefix(PREFIX)].quantizes
-    }
+    parts = {}
+    for path, leaf in leaves_by_path(description).items():
+        if description.spec.parameters[path].quantizes:
+            stacked = min(leaf.stacked, 1)  # a chunk for each expert's scales would be tiny
+            scales = Leaf(leaf.path + ".scales", leaf.shape[:-1], (), stacked)
+            parts[leaf] = (replace(leaf, path=leaf.path + ".values"), scales)
+    return parts
 
 
 def stored_leaves(description: Description) -> list[Leaf]:
@@ -86,8 +85,9 @@ class Narrowed(Weights):
         for within, block in self._blocks(leaf, index):
             largest[within[:-1]] = np.abs(block).max(axis=-1)
         if not np.isfinite(largest).all():
-            layer = np.argwhere(~np.isfinite(largest))[0][0] + rows[0][0] if leaf.stacked else 0
-            raise JaxLLMError(f"Tensor {leaf.tensors[layer]} holds NaN or infinity, so it cannot be quantized.")
+            place = np.argwhere(~np.isfinite(largest))[0] + [start for start, _ in rows]
+            name = leaf.tensor_at(tuple(place[: leaf.stacked]))
+            raise JaxLLMError(f"Tensor {name} holds NaN or infinity, so it cannot be quantized.")
         return largest / 127
 
     def _blocks(self, leaf: Leaf, index: Index) -> Iterator[tuple[Index, np.ndarray]]:

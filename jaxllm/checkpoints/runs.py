@@ -7,14 +7,14 @@ from etils.epath import Path
 
 from checkpoints_convert.zarr_io import open_array, read_part
 from jaxllm.checkpoints.changes import Change, Changes, Factors, TokenRows
-from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
+from jaxllm.checkpoints.mapping import PREFIX, leaves_by_path
 from jaxllm.families.description import Description
 from jaxllm.spec.lora import LORA_A, LORA_B, TOKEN_ROWS, Lora
 
 
 def read_adapters(step: Path, lora: Lora, description: Description) -> Changes:
     declared = lora.parameters(description.spec)
-    leaves = {leaf.path.removeprefix(PREFIX): leaf for leaf in tensor_mapping(description)}
+    leaves = leaves_by_path(description)
 
     def read(path: str) -> np.ndarray:
         place = step / (PREFIX + path)
@@ -23,7 +23,7 @@ def read_adapters(step: Path, lora: Lora, description: Description) -> Changes:
     parts = defaultdict(list)
     for path, adapted in lora.adapted(description.spec).items():
         for entry, a, b in zip(adapted.entries, read(path + LORA_A), read(path + LORA_B), strict=True):
-            parts[leaves[path].tensors[entry]].append(Factors(a, b, lora.scale, leaves[path].first_row))
+            parts[leaves[path].tensors[entry]].append(Factors(a, b, lora.scale, leaves[path].view.start))
     changes = {name: Change(factors=tuple(sorted(own, key=lambda x: x.first_row))) for name, own in parts.items()}
     for path, name in description.model_tensors.items():
         if path + TOKEN_ROWS in declared:

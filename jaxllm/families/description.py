@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from jaxllm.errors import JaxLLMError
+from jaxllm.families.tensors import Table
 from jaxllm.limits import MAX_HEAD_DIM, Heads, Layers, VocabularySize, Width
 from jaxllm.spec import ModelSpec, VisionSpec
 
@@ -16,18 +17,15 @@ class Tower:
 
     spec: VisionSpec
     model_tensors: dict[str, str]
-    block_tensors: dict[str, str]
+    layer_tensors: list[Table]
 
 
 @dataclass(frozen=True)
 class Description:
     spec: ModelSpec
-    # Parameter path to source tensor. Parameters that name one tensor are its rows, in this order.
-    model_tensors: dict[str, str]
-    block_tensors: dict[str, str]  # "{}" stands for the layer
-    carried: (
-        str  # a regular expression for tensors that the text model does not use, but that travel with the checkpoint
-    )
+    model_tensors: dict[str, str]  # the tensor of each parameter outside the layers, by the parameter's path
+    layer_tensors: list[Table]  # a table for each layer, which may also name parameters that the layer lacks
+    carried: str  # a regular expression for tensors that the text model does not use, but that travel along
     portable_config: dict[str, Any]  # the config as exported: the same, plus spellings that others need
     tower: Tower | None = None
     why_blind: str = "this model takes only text"  # if it has none

@@ -10,6 +10,7 @@ from jaxllm.errors import JaxLLMError, validated
 from jaxllm.families.description import DecoderConfig, Description, check_heads
 from jaxllm.families.gemma4_vision import describe_tower
 from jaxllm.families.rope import rope_spec
+from jaxllm.families.tensors import under
 from jaxllm.limits import Experts, HeadDim, Heads, Tokens, Width
 from jaxllm.spec import AttentionSpec, BlockSpec, ExpertsSpec, MLPSpec, ModelSpec, NormSpec, period_and_tail
 
@@ -20,7 +21,7 @@ OTHER_TYPES = {
     "gemma4_assistant": "a Gemma 4 draft model",
 }
 
-_BLOCK_TENSORS = {
+_LAYER_TENSORS = {
     "pre_attention_norm.weight": "input_layernorm.weight",
     "attention.query": "self_attn.q_proj.weight",
     "attention.key": "self_attn.k_proj.weight",
@@ -119,11 +120,11 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
         "final_norm.weight": f"{root}.norm.weight",
         "head": "lm_head.weight",
     }
-    blocks = {path: f"{root}.layers.{{}}.{name}" for path, name in _BLOCK_TENSORS.items()}
-    described = Description(spec, model, blocks, _CARRIED, raw)
+    tables = [under(root + ".layers.{layer}", _LAYER_TENSORS)] * config.num_hidden_layers
+    described = Description(spec, model, tables, _CARRIED, raw)
     try:
         return (
-            replace(described, tower=describe_tower(raw, spec, _BLOCK_TENSORS))
+            replace(described, tower=describe_tower(raw, spec, _LAYER_TENSORS))
             if raw.get("vision_config")
             else described
         )

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.families.description import Tower, check_heads
 from jaxllm.families.rope import rope_spec
+from jaxllm.families.tensors import under
 from jaxllm.limits import HeadDim, Heads, Layers, Width
 from jaxllm.spec import AttentionSpec, BlockSpec, Markers, MLPSpec, ModelSpec, NormSpec, VisionSpec
 
@@ -52,8 +53,8 @@ class _Markers(BaseModel):
     video_token_id: NonNegativeInt = 258_884
 
 
-def describe_tower(raw: dict[str, Any], text: ModelSpec, block_tensors: dict[str, str]) -> Tower:
-    """Its blocks are those of the text model, and `block_tensors` nearly names them."""
+def describe_tower(raw: dict[str, Any], text: ModelSpec, layer_tensors: dict[str, str]) -> Tower:
+    """Its blocks are those of the text model, and `layer_tensors` nearly names them."""
     config = validated(_Config, raw["vision_config"], "vision_config")
     markers = Markers(*validated(_Markers, raw, "config.json").model_dump().values())
     if max(markers) >= text.vocab_size:
@@ -91,5 +92,5 @@ def describe_tower(raw: dict[str, Any], text: ModelSpec, block_tensors: dict[str
         standardized=config.standardize,
         markers=markers,
     )
-    names = {path: name.replace("_proj.", "_proj.linear.") for path, name in block_tensors.items()}
-    return Tower(spec, _TENSORS, {path: f"{_ROOT}.encoder.layers.{{}}.{name}" for path, name in names.items()})
+    names = {path: name.replace("_proj.", "_proj.linear.") for path, name in layer_tensors.items()}
+    return Tower(spec, _TENSORS, [under(_ROOT + ".encoder.layers.{layer}", names)] * spec.layers)

@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.families.description import DecoderConfig, Description, check_heads
 from jaxllm.families.rope import rope_spec
+from jaxllm.families.tensors import under
 from jaxllm.limits import MAX_TOKENS, HeadDim, Heads, Tokens
 from jaxllm.spec import AttentionSpec, BlockSpec, MLPSpec, ModelSpec, NormSpec, Segment
 
@@ -16,16 +17,16 @@ _MODEL_TENSORS = {
     "final_norm.weight": "model.norm.weight",
     "head": "lm_head.weight",
 }
-_BLOCK_TENSORS = {
-    "pre_attention_norm.weight": "input_layernorm",
-    "attention.query": "self_attn.q_proj",
-    "attention.key": "self_attn.k_proj",
-    "attention.value": "self_attn.v_proj",
-    "attention.output": "self_attn.o_proj",
-    "pre_mlp_norm.weight": "post_attention_layernorm",
-    "mlp.gate": "mlp.gate_proj",
-    "mlp.up": "mlp.up_proj",
-    "mlp.down": "mlp.down_proj",
+_LAYER_TENSORS = {
+    "pre_attention_norm.weight": "input_layernorm.weight",
+    "attention.query": "self_attn.q_proj.weight",
+    "attention.key": "self_attn.k_proj.weight",
+    "attention.value": "self_attn.v_proj.weight",
+    "attention.output": "self_attn.o_proj.weight",
+    "pre_mlp_norm.weight": "post_attention_layernorm.weight",
+    "mlp.gate": "mlp.gate_proj.weight",
+    "mlp.up": "mlp.up_proj.weight",
+    "mlp.down": "mlp.down_proj.weight",
 }
 # Old files hold RoPE buffers, and some tied models a second copy of the embedding.
 _CARRIED = r"model\.(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq|lm_head\.weight"
@@ -71,8 +72,8 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
         final_norm=norm,
         head_rows=None if config.tie_word_embeddings else config.vocab_size,
     )
-    blocks = {path: f"model.layers.{{}}.{name}.weight" for path, name in _BLOCK_TENSORS.items()}
-    return Description(spec, _MODEL_TENSORS, blocks, _CARRIED, raw | _older_spelling(config, rope))
+    tables = [under("model.layers.{layer}", _LAYER_TENSORS)] * config.num_hidden_layers
+    return Description(spec, _MODEL_TENSORS, tables, _CARRIED, raw | _older_spelling(config, rope))
 
 
 def _context_length(config: _Config, rope: dict[str, Any], where: str) -> int:

@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.families.description import DecoderConfig, Description, check_heads
 from jaxllm.families.rope import Factor, Theta, rope_spec
+from jaxllm.families.tensors import under
 from jaxllm.limits import HeadDim, Heads, Layers, Tokens
 from jaxllm.spec import AttentionSpec, BlockSpec, MLPSpec, ModelSpec, NormSpec, RopeSpec, period_and_tail
 
@@ -16,20 +17,20 @@ _MODEL_TENSORS = {
     "final_norm.weight": "model.norm.weight",
     "head": "lm_head.weight",
 }
-_BLOCK_TENSORS = {
-    "pre_attention_norm.weight": "pre_mixer_norm",
-    "attention.query": "mixer.qkv_proj",
-    "attention.key": "mixer.qkv_proj",
-    "attention.value": "mixer.qkv_proj",
-    "attention.query_norm.weight": "mixer.q_norm",
-    "attention.key_norm.weight": "mixer.k_norm",
-    "attention.output": "mixer.o_proj",
-    "post_attention_norm.weight": "post_mixer_norm",
-    "pre_mlp_norm.weight": "pre_mlp_norm",
-    "mlp.gate": "mlp.gate_up_proj",
-    "mlp.up": "mlp.gate_up_proj",
-    "mlp.down": "mlp.down_proj",
-    "post_mlp_norm.weight": "post_mlp_norm",
+_LAYER_TENSORS = {
+    "pre_attention_norm.weight": "pre_mixer_norm.weight",
+    "attention.query": "mixer.qkv_proj.weight",
+    "attention.key": "mixer.qkv_proj.weight",
+    "attention.value": "mixer.qkv_proj.weight",
+    "attention.query_norm.weight": "mixer.q_norm.weight",
+    "attention.key_norm.weight": "mixer.k_norm.weight",
+    "attention.output": "mixer.o_proj.weight",
+    "post_attention_norm.weight": "post_mixer_norm.weight",
+    "pre_mlp_norm.weight": "pre_mlp_norm.weight",
+    "mlp.gate": "mlp.gate_up_proj.weight",
+    "mlp.up": "mlp.gate_up_proj.weight",
+    "mlp.down": "mlp.down_proj.weight",
+    "post_mlp_norm.weight": "post_mlp_norm.weight",
 }
 _HEAD_PADDING = 16
 
@@ -94,8 +95,8 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
         head_rows=None if config.tie_word_embeddings else config.vocab_size + -config.vocab_size % _HEAD_PADDING,
         embedding_scale=config.hidden_size**0.5 if config.scale_embedding else 1.0,
     )
-    blocks = {path: f"model.layers.layers.{{}}.{name}.weight" for path, name in _BLOCK_TENSORS.items()}
-    return Description(spec, _MODEL_TENSORS, blocks, r"lm_head\.weight", raw, prefers_stored_head=False)
+    tables = [under("model.layers.layers.{layer}", _LAYER_TENSORS)] * config.num_hidden_layers
+    return Description(spec, _MODEL_TENSORS, tables, r"lm_head\.weight", raw, prefers_stored_head=False)
 
 
 def _stated_window(config: _Config, where: str) -> int:

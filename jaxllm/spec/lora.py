@@ -59,7 +59,7 @@ class Lora:
         names, adapted = [], {}
         for path, parameter in (spec.parameters if declared is None else declared).items():
             place, name = split_path(path)
-            if place is None or parameter.kind != "matrix" or parameter.indexed:
+            if place is None or not parameter.adaptable:
                 continue
             if entries := self.entries(spec.stacks[place].layers):
                 names.append(name)

@@ -35,6 +35,11 @@ class Parameter(NamedTuple):
     indexed: bool = False  # whether its kernel takes the whole stack, and reads only what it needs of one layer
 
     @property
+    def adaptable(self) -> bool:
+        """Whether LoRA can adapt it, if it is in a layer."""
+        return self.kind == "matrix" and not self.indexed
+
+    @property
     def scales(self) -> "Parameter":
         """The scales that go with its int8 form. There is one for each output."""
         return Parameter(self.shape[:-1], self.axes[:-1], "constant", ONES)

@@ -12,7 +12,7 @@ from checkpoints_convert.blocks import leading_block, tiles
 from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import Leaf
 from jaxllm.checkpoints.changes import Factors, table_names
-from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
+from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.source import Source
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.errors import JaxLLMError
@@ -94,8 +94,7 @@ def with_start_values(state: TrainState, frozen: Source, factors: dict[tuple[str
 def _adaptable(description: Description) -> Iterator[tuple[str, int, Leaf, str]]:
     """Each matrix that LoRA can adapt: its name, its layer, its leaf and the name of its source tensor."""
     paths = Lora(targets=("*",)).adapted(description.spec)
-    for leaf in tensor_mapping(description):
-        path = leaf.path.removeprefix(PREFIX)
+    for path, leaf in leaves_by_path(description).items():
         place, matrix = split_path(path)
         if path in paths and place is not None:
             for layer, name in zip(description.spec.stacks[place].layers, leaf.tensors, strict=True):
@@ -106,8 +105,8 @@ def _within(factors: Factors, leaf: Leaf) -> Factors | None:
     """The share of one part of a fused matrix, without the ranks that are zero for it."""
     rows = leaf.shape[-2]
     if len(factors.b) == rows:
-        return factors if factors.first_row == leaf.first_row else None
-    start = leaf.first_row - factors.first_row
+        return factors if factors.first_row == leaf.view.start else None
+    start = leaf.view.start - factors.first_row
     if not 0 <= start <= len(factors.b) - rows:
         return None
     b = factors.b[start : start + rows]

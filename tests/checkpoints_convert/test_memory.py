@@ -55,6 +55,6 @@ def test_peak_memory_follows_neither_the_layers_nor_the_largest_tensor(tmp_path)
     ("shape", "axis"), [((8, 25600, 5120), 1), ((8, 5120, 25600), 2), ((8, 1024, 5120), 1), ((8, 5120, 8192), 2)]
 )
 def test_chunks_divide_the_31bs_shards(shape, axis):
-    chunk = chunk_shape(Leaf("leaf", shape, (), stacked=True, sharded_axis=axis), 2)
+    chunk = chunk_shape(Leaf("leaf", shape, (), stacked=1, sharded_axis=axis), 2)
     assert shape[axis] // 16 % chunk[axis] == 0
     assert 2 * math.prod(chunk) <= MAX_CHUNK_BYTES
