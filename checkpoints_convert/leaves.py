@@ -38,7 +38,7 @@ class Leaf:
         return self.shape[self.stacked :]
 
     def entries(self) -> Iterator[tuple[Entry, str]]:
-        """Each entry, with the name of its tensor."""
+        """Each entry, with the name of its tensor. A leaf that is made of no tensor, as int8's scales are, has none."""
         return zip(itertools.product(*map(range, self.shape[: self.stacked])), self.tensors, strict=False)
 
     def tensor_at(self, entry: Entry) -> str:

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from jaxllm.model.decoder import Decoder
     from jaxllm.model.layer import Layer
     from jaxllm.model.mlp import MLP
+    from jaxllm.model.module import linear
     from jaxllm.model.norm import RMSNorm
-    from jaxllm.model.part import linear
     from jaxllm.text.reply_parser import Delta
     from jaxllm.text.tokenizer import Tokenizer
 
@@ -78,8 +78,8 @@ _EXPORTS = {
     "model.decoder": ("Decoder",),
     "model.layer": ("Layer",),
     "model.mlp": ("MLP",),
+    "model.module": ("linear",),
     "model.norm": ("RMSNorm",),
-    "model.part": ("linear",),
     "text.reply_parser": ("Delta",),
     "text.tokenizer": ("Tokenizer",),
 }

@@ -1,6 +1,7 @@
 """The one tensor mapping that serves loading, converting and exporting."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.views import View
@@ -40,12 +41,17 @@ def _leaves_of_stack(table: Table, parameters: Parameters, layers: range) -> Ite
         parameter = parameters[path]
         by_expert = "{expert}" in tensor.name
         assert not by_expert or parameter.axes[0] == "experts", f"{path} has no axis of experts"
-        experts = range(parameter.shape[1] if by_expert else 1)
-        names = tuple(tensor.name.format(layer=layer, expert=expert) for layer in layers for expert in experts)
+        names = _names(tensor.name, layers, experts=parameter.shape[1] if by_expert else 1)
         sharers = {other: parameters[other] for other in table if table[other].name == tensor.name}
         assert all(table[other] == tensor for other in sharers), f"{tensor.name} is described in two ways"
         view = _view(path, tensor, sharers)
         yield Leaf(PREFIX + path, parameter.shape, names, 2 if by_expert else 1, view, _sharded_axis(parameter))
+
+
+@lru_cache(maxsize=4096)
+def _names(pattern: str, layers: range, experts: int) -> tuple[str, ...]:
+    """Readers compare leaves for each block. That is quick if equal leaves share this tuple, of up to thousands."""
+    return tuple(pattern.format(layer=layer, expert=expert) for layer in layers for expert in range(experts))
 
 
 def _view(path: str, tensor: Tensor, sharers: Parameters) -> View:

@@ -24,7 +24,7 @@ class Tower:
 class Description:
     spec: ModelSpec
     model_tensors: dict[str, str]  # the tensor of each parameter outside the layers, by the parameter's path
-    layer_tensors: list[Table]  # a table for each layer, which may also name parameters that the layer lacks
+    layer_tensors: list[Table]  # one for each layer; it may name more than the layer has, so that layers can share it
     carried: str  # a regular expression for tensors that the text model does not use, but that travel along
     portable_config: dict[str, Any]  # the config as exported: the same, plus spellings that others need
     tower: Tower | None = None

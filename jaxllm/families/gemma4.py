@@ -182,4 +182,4 @@ def _experts(config: _Config, norm: NormSpec, where: str) -> ExpertsSpec:
         raise JaxLLMError(f"{where}: enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size.")
     if active > count:
         raise JaxLLMError(f"{where}: top_k_experts is {active}, which is more than num_experts, {count}.")
-    return ExpertsSpec(count, active, width, "gelu_tanh", norm, score_scale=config.hidden_size**-0.5, scaled=True)
+    return ExpertsSpec(count, active, width, "gelu_tanh", norm, score_scale=config.hidden_size**-0.5, has_scales=True)

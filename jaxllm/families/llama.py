@@ -10,7 +10,7 @@ from jaxllm.families.description import DecoderConfig, Description, check_heads
 from jaxllm.families.rope import rope_spec
 from jaxllm.families.tensors import under
 from jaxllm.limits import MAX_TOKENS, HeadDim, Heads, Tokens
-from jaxllm.spec import AttentionSpec, BlockSpec, MLPSpec, ModelSpec, NormSpec, Segment
+from jaxllm.spec import AttentionSpec, BlockSpec, MLPSpec, ModelSpec, NormSpec, segments_of
 
 _MODEL_TENSORS = {
     "embedding": "model.embed_tokens.weight",
@@ -68,7 +68,7 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
         vocab_size=config.vocab_size,
         dim=config.hidden_size,
         context_length=_context_length(config, rope, where),
-        segments=(Segment((block,), config.num_hidden_layers),),
+        segments=segments_of([block] * config.num_hidden_layers),
         final_norm=norm,
         head_rows=None if config.tie_word_embeddings else config.vocab_size,
     )

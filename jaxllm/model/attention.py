@@ -11,12 +11,12 @@ from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import linear, linears
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.context import Context
+from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import optional_norm, unit_rms
-from jaxllm.model.part import Part
 from jaxllm.spec import AttentionSpec
 
 
-class Attention(Part):
+class Attention(BaseModule):
     query: nnx.Param
     key: nnx.Param
     value: nnx.Param  # absent where the values come from the keys' matmul

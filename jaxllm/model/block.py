@@ -9,14 +9,14 @@ from jaxllm.model.attention import Attention
 from jaxllm.model.context import Context
 from jaxllm.model.experts import Experts
 from jaxllm.model.mlp import MLP
+from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import RMSNorm, optional_norm
-from jaxllm.model.part import Part
 from jaxllm.spec import BlockSpec
 
 Stream = Float[Array, "batch time dim"]
 
 
-class Block(Part):
+class Block(BaseModule):
     """Holds a stack of layers, along the first axis of each parameter. The scan calls it with one layer's slices."""
 
     scale: nnx.Param  # only where the spec has one
@@ -31,7 +31,6 @@ class Block(Part):
             self.mlp = MLP(spec.mlp.activation)
         if spec.experts:
             self.experts = Experts(spec.experts)
-        if spec.mlp and spec.experts:
             self.post_dense_norm = optional_norm(spec.post_dense_norm)
         self.post_mlp_norm = optional_norm(spec.post_mlp_norm)
 
@@ -44,12 +43,14 @@ class Block(Part):
     def _feed_forward(self, x: Stream, context: Context) -> Stream:
         """The output of the dense MLP, of the experts, or of both added up."""
         normed = context.whole(self.pre_mlp_norm(x))
+        if not hasattr(self, "experts"):
+            return self._dense(normed, context)
         if not hasattr(self, "mlp"):
             return self._routed(x, normed, context)
-        dense = context.split(self.mlp(normed, context.backend))
-        if not hasattr(self, "experts"):
-            return dense
-        return self.post_dense_norm(dense) + self._routed(x, normed, context)
+        return self.post_dense_norm(self._dense(normed, context)) + self._routed(x, normed, context)
+
+    def _dense(self, normed: Stream, context: Context) -> Stream:
+        return context.split(self.mlp(normed, context.backend))
 
     def _routed(self, x: Stream, normed: Stream, context: Context) -> Stream:
         has_own_norms = self.spec.experts and self.spec.experts.own_norm

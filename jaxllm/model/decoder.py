@@ -24,9 +24,9 @@ from jaxllm.model.block import Block
 from jaxllm.model.context import Context, document_starts, whole_rows
 from jaxllm.model.layer import Layer
 from jaxllm.model.microbatches import forward_in_parts
+from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.parameters import declare, named_arrays, value_of, with_values
-from jaxllm.model.part import Part
 from jaxllm.model.rope import Rotation
 from jaxllm.model.segments import Forward, run_layers
 from jaxllm.model.soundness import USE_OVERRIDES, check_sound, check_stateless_ends
@@ -44,7 +44,7 @@ class Pictures(NamedTuple):
     ahead: Int[Any, "batch time"]  # how many tokens of its picture follow each, or -1 for text
 
 
-class Decoder(Part):
+class Decoder(BaseModule):
     """`blocks[i]` holds every layer of `spec.stacks[i]`, along the first axis of each of its parameters."""
 
     embedding: nnx.Param

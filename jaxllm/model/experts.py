@@ -12,20 +12,20 @@ from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import Layer, linear
 from jaxllm.model.context import Context
 from jaxllm.model.mlp import gated
+from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import optional_norm
-from jaxllm.model.part import Part
 from jaxllm.spec import ExpertsSpec
 
 
-class Experts(Part):
+class Experts(BaseModule):
     router: nnx.Param
-    scales: nnx.Param  # only where the spec is scaled
+    scales: nnx.Param  # only where the spec has them
     gate: nnx.Param
     up: nnx.Param
     down: nnx.Param
 
     def __init__(self, spec: ExpertsSpec) -> None:
-        self.activation = spec.activation  # before the spec, whose fields a part refuses as new attributes
+        self.activation = spec.activation  # before the spec, whose fields a module refuses as new attributes
         self.spec = spec
         self.router_norm = optional_norm(spec.own_norm)
         self.pre_norm = optional_norm(spec.own_norm)
@@ -52,7 +52,7 @@ class Experts(Part):
         best, chosen = jax.lax.top_k(scores, self.spec.active)
         # A softmax over the best equals one over all, cut to the best and rescaled to sum 1.
         shares = jax.nn.softmax(best * self.spec.score_scale)
-        if hasattr(self, "scales"):
+        if self.spec.has_scales:
             shares *= self.scales.get_value().at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
         # Padding and idle rows go to no expert, so they make none be read.
         is_token = jnp.arange(x.shape[1]) < context.span.lengths[:, None]

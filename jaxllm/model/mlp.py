@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxllm.devices.sharding import constrain
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import linear, linears
-from jaxllm.model.part import Part
+from jaxllm.model.module import BaseModule
 from jaxllm.spec import Activation
 
 _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -26,7 +26,7 @@ def gated(activation: Activation, gate: Float[Array, "*shape"], up: Float[Array,
     return (function(gate.astype(jnp.float32)) * up).astype(up.dtype)
 
 
-class MLP(Part):
+class MLP(BaseModule):
     gate: nnx.Param
     up: nnx.Param
     down: nnx.Param

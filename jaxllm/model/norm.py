@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32
 
-from jaxllm.model.part import Part
+from jaxllm.model.module import BaseModule
 from jaxllm.spec import NormSpec
 
 
@@ -14,7 +14,7 @@ def unit_rms(x: Float[Array, "*batch dim"], epsilon: float) -> Float32[Array, "*
     return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
 
 
-class RMSNorm(Part):
+class RMSNorm(BaseModule):
     weight: nnx.Param
 
     def __init__(self, spec: NormSpec) -> None:
@@ -26,7 +26,7 @@ class RMSNorm(Part):
         return (unit_rms(x, self.spec.epsilon) * gain).astype(x.dtype)
 
 
-class Identity(Part):
+class Identity(BaseModule):
     def __call__(self, x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
         return x
 

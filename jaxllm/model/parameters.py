@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import LowRank
-from jaxllm.model.part import is_stock
+from jaxllm.model.module import is_stock
 from jaxllm.spec import split_path
 from jaxllm.spec.parameter import ZEROS, Parameter, Parameters, Uniform
 

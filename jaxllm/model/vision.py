@@ -14,9 +14,9 @@ from jaxllm.kernels.matmul import in_place, linear
 from jaxllm.kernels.ring import Span
 from jaxllm.model.block import Block
 from jaxllm.model.context import Context
+from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import unit_rms
 from jaxllm.model.parameters import declare, in_place_leaves
-from jaxllm.model.part import Part
 from jaxllm.model.rope import Rotation
 from jaxllm.model.scan import scan_stacks
 from jaxllm.spec import VisionSpec
@@ -32,7 +32,7 @@ class GridRotation(NamedTuple):
         return jnp.concatenate([self.by_column(first), self.by_row(second)], axis=-1)
 
 
-class VisionTower(Part):
+class VisionTower(BaseModule):
     patches: nnx.Param
     positions: nnx.Param
     centre: nnx.Param  # this and the gain exist only where the spec is standardized

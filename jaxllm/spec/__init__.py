@@ -5,7 +5,7 @@ from jaxllm.spec.block import BlockSpec
 from jaxllm.spec.feed_forward import Activation, ExpertsSpec, MLPSpec
 from jaxllm.spec.models import DEFAULT_MAX_LENGTH, Markers, ModelSpec, VisionSpec, split_path
 from jaxllm.spec.part import NormSpec
-from jaxllm.spec.segments import Segment, Stack, period_and_tail
+from jaxllm.spec.segments import Segment, Stack, period_and_tail, segments_of
 
 __all__ = [
     "DEFAULT_MAX_LENGTH",
@@ -22,5 +22,6 @@ __all__ = [
     "Stack",
     "VisionSpec",
     "period_and_tail",
+    "segments_of",
     "split_path",
 ]

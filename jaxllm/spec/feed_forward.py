@@ -41,7 +41,7 @@ class ExpertsSpec(PartSpec):
     # With this, the router's input, the experts' input and their sum each get a norm, and pre_mlp_norm does not apply.
     own_norm: NormSpec | None = None
     score_scale: float = 1.0
-    scaled: bool = False  # whether each expert has a gain
+    has_scales: bool = False  # whether a learned factor multiplies each expert's output
 
     @property
     def norms(self) -> Norms:
@@ -55,7 +55,7 @@ class ExpertsSpec(PartSpec):
             "up": matrix((self.count, self.width, dim), ("experts", None, "embed"), indexed=True),
             "down": matrix((self.count, dim, self.width), ("experts", "embed", None), indexed=True),
         }
-        if self.scaled:
+        if self.has_scales:
             declared["scales"] = vector(self.count, "gain", NEAR_ONE)
         return declared | norm_parameters(dim, self.norms)
 

@@ -1,4 +1,4 @@
-"""What every part of a layer says of itself. A part is the attention, the dense MLP or the experts."""
+"""The base of a layer's parts, which are its attention, its dense MLP and its experts, and the norms that they use."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

@@ -31,12 +31,43 @@ def stacks_of(segments: Sequence[Segment]) -> tuple[Stack, ...]:
     return tuple(stacks)
 
 
+def segments_of(layers: Sequence[BlockSpec]) -> tuple[Segment, ...]:
+    """Groups any layers. From the first on, it takes the period whose repeats spare the compiler the most layers."""
+    letters: dict[BlockSpec, str] = {}
+    pattern = "".join(letters.setdefault(block, chr(len(letters))) for block in layers)  # text is quick to compare
+    segments: list[Segment] = []
+    start = 0
+    while start < len(layers):
+        length, repeats = _best_period(pattern[start:])
+        period = tuple(layers[start : start + length])
+        if repeats == 1 and segments and segments[-1].repeats == 1:  # layers that do not repeat share a segment
+            period = segments.pop().period + period
+        segments.append(Segment(period, repeats))
+        start += length * repeats
+    return tuple(segments)
+
+
 def period_and_tail(layers: Sequence[BlockSpec], length: int) -> tuple[Segment, ...]:
-    """A segment for as long as the first `length` layers repeat, and one for any layers that are left over."""
-    period = layers[:length]
-    repeats = 1
-    while layers[repeats * length : (repeats + 1) * length] == period:
-        repeats += 1
-    repeating = Segment(tuple(period), repeats)
+    """A segment for as long as the first `length` layers repeat, and one for any layers that are left over.
+
+    It serves the families whose checkpoints are stored so. A new one uses `segments_of`.
+    """
+    repeats = _repeats(layers, length)
+    repeating = Segment(tuple(layers[:length]), repeats)
     tail = tuple(layers[repeats * length :])
     return (repeating, Segment(tail, 1)) if tail else (repeating,)
+
+
+def _best_period(pattern: str) -> tuple[int, int]:
+    """The length and the repeats of the best period at the start of `pattern`. Of equal ones, the shortest wins."""
+    repeats = {length: _repeats(pattern, length) for length in range(1, len(pattern) // 2 + 2)}
+    best = max(repeats, key=lambda length: length * (repeats[length] - 1))
+    return best, repeats[best]
+
+
+def _repeats(layers: Sequence[object], length: int) -> int:
+    """How many times in a row the first `length` layers occur."""
+    repeats = 1
+    while layers[repeats * length : (repeats + 1) * length] == layers[:length]:
+        repeats += 1
+    return repeats

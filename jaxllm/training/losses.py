@@ -14,7 +14,7 @@ from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.model.changes import jit_keeping_changes, without_sown
 from jaxllm.model.decoder import Decoder
-from jaxllm.model.part import is_stock
+from jaxllm.model.module import is_stock
 from jaxllm.model.stacking import shapes_of
 from jaxllm.spec import split_path
 from jaxllm.training.batch import Batch, Given, checked_batch

@@ -3,15 +3,18 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxllm
 from jaxllm import training
 from jaxllm.analysis.layerwise import Layerwise
 from jaxllm.analysis.reference import run_reference
-from jaxllm.checkpoints.opening import open_source
+from jaxllm.checkpoints.mapping import leaves_by_path
+from jaxllm.checkpoints.opening import open_config, open_source
 from jaxllm.devices import costs
 from tests.support import made_up
 from tests.support.checkpoints import bits, random_ids, read_tensors, write_checkpoint
@@ -19,6 +22,11 @@ from tests.support.full_size import abstract_tpus, placed, trace_decode
 from tests.support.models import assert_close, cached_logits, load, refused
 
 IDS = random_ids(2, 12)
+
+
+class Ones(nnx.Module):
+    def __call__(self, x, backend):
+        return jnp.ones_like(x)
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +91,19 @@ def test_the_cost_model_counts_every_tensor_and_only_the_chosen_experts(source):
     total = sum(tensor.size for tensor in tensors.values())
     in_experts = sum(tensor.size for name, tensor in tensors.items() if ".experts." in name)
     assert (costs.parameter_count(spec), costs.active_parameter_count(spec)) == (total, total - in_experts // 2)
+
+
+def test_equal_leaves_share_their_names_so_that_comparing_them_does_not_follow_the_experts():
+    first, second = (leaves_by_path(open_config(made_up.CONFIG))["blocks.1.experts.up"] for _ in range(2))
+    assert first.tensors is second.tensors
+
+
+@pytest.mark.exhaustive
+def test_an_mlp_can_be_added_to_a_layer_that_has_only_experts(source):
+    model = load(source).model
+    model.blocks[1].mlp = Ones()
+    x = run_reference(source, IDS).block_outputs
+    assert_close(model.layer(2)(x[1].astype(np.float32)), x[2] + 1)
 
 
 def test_the_layers_after_the_dense_ones_are_scanned_too():

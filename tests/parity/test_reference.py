@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm import families
+from jaxllm.analysis import reference
 from jaxllm.analysis.reference import run_reference
 from jaxllm.families import plamo3
 from tests.support.checkpoints import (
@@ -40,6 +42,10 @@ def test_logits_match_read_directly_and_after_conversion(tmp_path, case):
 def test_block_outputs_come_in_layer_order_with_a_leftover_layer(tmp_path):
     source = write_plamo(tmp_path, num_hidden_layers=5)
     assert_close(load(source).block_outputs(IDS), run_reference(source, IDS).block_outputs)
+
+
+def test_every_family_has_a_reference():
+    assert reference._FAMILIES.keys() == families._FAMILIES.keys()
 
 
 def test_window_override(plamo):

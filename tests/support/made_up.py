@@ -16,7 +16,7 @@ from jaxllm.analysis import reference
 from jaxllm.analysis.reference.equations import silu, softmax
 from jaxllm.families import llama
 from jaxllm.families.tensors import Tensor, under
-from jaxllm.spec import ExpertsSpec, Segment
+from jaxllm.spec import ExpertsSpec, segments_of
 from tests.support import checkpoints
 
 CONFIG = checkpoints.LLAMA | {
@@ -58,8 +58,8 @@ def describe(config, folder, where):
     described = llama.describe(config, folder, where)
     dense = described.spec.layers[0]
     both = replace(dense, experts=ExpertsSpec(config["experts"], config["active"], config["expert_width"]))
-    pairs = (config["num_hidden_layers"] - config["dense_layers"]) // 2
-    segments = (Segment((dense,), config["dense_layers"]), Segment((replace(both, mlp=None), both), pairs))
+    blocks = {"dense": dense, "routed": replace(both, mlp=None), "both": both}
+    segments = segments_of([blocks[kind_of(layer, config)] for layer in range(config["num_hidden_layers"])])
     tables = [
         table | under("model.layers.{layer}", TENSORS[kind_of(layer, config)])
         for layer, table in enumerate(described.layer_tensors)

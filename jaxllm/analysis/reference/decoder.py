@@ -37,7 +37,7 @@ class Reference(Tensors, ABC):
 
     @abstractmethod
     def feed_forward(self, layer: int, x: Hidden) -> Hidden:
-        """What the layer's MLP or experts add, likewise."""
+        """What the layer's MLP or experts add to the residual stream `x`, with the norms before and after them."""
 
     def head(self, x: Hidden) -> Logits:
         name = f"{self.root}.embed_tokens" if self.tied else "lm_head"

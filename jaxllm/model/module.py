@@ -14,8 +14,8 @@ from jaxllm.kernels.backend import Backend
 from jaxllm.spec import BlockSpec
 
 
-class Part(nnx.Module):
-    """A part names its parameters in annotations. The model gives it those that the spec declares."""
+class BaseModule(nnx.Module):
+    """A module names its parameters in annotations. The model gives it those that the spec declares."""
 
     @classmethod
     def replacing(cls, old: nnx.Module) -> Self:
