@@ -29,15 +29,14 @@ def tiles(shape: Shape, block: Shape) -> Iterator[Index]:
 
 def blocks_of(index: Index, max_items: int) -> Iterator[tuple[Index, Index]]:
     """Contiguous blocks that cover `index`: the place of each within it, and within the whole array."""
-    shape = index_shape(index)
-    for within in tiles(shape, leading_block(shape, max_items)):
+    for within in contiguous_tiles(index_shape(index), max_items):
         yield within, tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(index, within, strict=True))
 
 
-def leading_block(shape: Shape, max_items: int) -> Shape:
-    """`shape` with its leading axes halved until it is small enough, so that a block is contiguous."""
+def contiguous_tiles(shape: Shape, max_items: int) -> Iterator[Index]:
+    """Blocks of at most `max_items` that cover an array. Its leading axes are halved first, so each is contiguous."""
     block = [max(size, 1) for size in shape]
     for axis in range(len(block)):
         while block[axis] > 1 and math.prod(block) > max_items:
             block[axis] = -(-block[axis] // 2)
-    return tuple(block)
+    return tiles(shape, tuple(block))

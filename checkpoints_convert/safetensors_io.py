@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from etils.epath import Path
 
-from checkpoints_convert.blocks import Index, index_shape, leading_block, tiles
+from checkpoints_convert.blocks import Index, contiguous_tiles, index_shape
 from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.leaves import Leaf, TensorInfo
 from checkpoints_convert.mapping import DTYPES, Weights
@@ -197,6 +197,6 @@ def write_single_file(
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, info in tensors.items():
-            for index in tiles(info.shape, leading_block(info.shape, BLOCK_BYTES // DTYPES[info.dtype].itemsize)):
+            for index in contiguous_tiles(info.shape, BLOCK_BYTES // DTYPES[info.dtype].itemsize):
                 block = np.ascontiguousarray(weights.read_tensor(name, index))
                 advance(file.write(block.reshape(-1).view(np.uint8).data))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoints_convert.blocks import Index, blocks_of, leading_block, tiles
+from checkpoints_convert.blocks import Index, blocks_of, contiguous_tiles
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.leaves import Entry, Leaf
 from checkpoints_convert.mapping import DTYPES, Weights, places_of, tensor_shapes
@@ -151,7 +151,7 @@ def _blocks(weights: Weights, name: str, index: Index) -> Iterator[np.ndarray]:
 
 
 def _part_blocks(weights: Weights, leaf: Leaf, entry: Entry, dtype: np.dtype) -> Iterator[np.ndarray]:
-    for index in tiles(leaf.part_shape, leading_block(leaf.part_shape, _BLOCK_VALUES)):
+    for index in contiguous_tiles(leaf.part_shape, _BLOCK_VALUES):
         yield weights.read_entry(leaf, entry, index, dtype).ravel()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from checkpoints_convert.blocks import leading_block, tiles
+from checkpoints_convert.blocks import contiguous_tiles
 from checkpoints_convert.mapping import Weights
 from checkpoints_convert.paths import in_bucket
 from jaxllm.analysis.reference.tensors import Read, tensor_reader
@@ -78,7 +78,7 @@ class Witness:
         read = tensor_reader(self.folder) if self.original else None
         for name in names:
             count, *rest = weights.tensors[name].shape
-            for (rows,) in tiles((count,), leading_block((count,), 2**24 // math.prod(rest))):
+            for (rows,) in contiguous_tiles((count,), 2**24 // math.prod(rest)):
                 with as_refusals(f"read {name}"):
                     ours = weights.read_tensor(name, (rows, *(slice(0, size) for size in rest))).astype(np.float32)
                 if read and not np.array_equal(ours, read(name, rows).astype(np.float32), equal_nan=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoints_convert.blocks import leading_block, tiles
+from checkpoints_convert.blocks import contiguous_tiles
 from checkpoints_convert.mapping import Weights
 from jaxllm.families.description import Description
 
@@ -30,7 +30,7 @@ def head_differs(weights: Weights, tied: Description) -> bool:
     shape, head_shape = (weights.tensors[name].shape for name in names)
     if shape != head_shape:
         return True
-    for index in tiles(shape, leading_block(shape, _BLOCK_VALUES)):
+    for index in contiguous_tiles(shape, _BLOCK_VALUES):
         embedding, head = (weights.read_tensor(name, index).astype(np.float32) for name in names)
         # In a quantized checkpoint only the embedding was rounded.
         rounding = np.abs(embedding).max() / 127 if tied.quantize else 0

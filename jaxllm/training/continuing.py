@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checkpoints_convert.blocks import leading_block, tiles
+from checkpoints_convert.blocks import contiguous_tiles
 from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import Leaf
 from jaxllm.checkpoints.changes import Factors, table_names
@@ -133,7 +133,7 @@ def _changed_tokens(frozen: Source, base: Source) -> list[int]:
     for name, change in frozen.changes.items():
         ids.update(change.rows.ids.tolist() if change.rows else ())
         has_more = change.whole is not None or change.factors
-        for index in tiles(shape, leading_block(shape, _BLOCK_VALUES)) if has_more else ():
+        for index in contiguous_tiles(shape, _BLOCK_VALUES) if has_more else ():
             before = theirs.read_tensor(name if name in names else names[0], index).astype(np.float32)
             differs = (own.read_tensor(name, index) != before).any(axis=1)
             ids.update((index[0].start + np.flatnonzero(differs)).tolist())
