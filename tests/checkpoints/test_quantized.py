@@ -24,7 +24,7 @@ def stored(plamo, tmp_path_factory):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("mesh", ["tp=1", pytest.param("fsdp=2,tp=2", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("mesh", ["tp=1", "fsdp=2,tp=2"])
 def test_experts_equal_the_reference_on_the_widened_weights(tmp_path, mesh):
     source = checkpoints.write_gemma(tmp_path / "source", **checkpoints.EXPERTS)
     widened = jaxllm.export(jaxllm.convert(source, tmp_path / "int8", quantize="int8"), tmp_path / "wide")

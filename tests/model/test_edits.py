@@ -264,7 +264,7 @@ def test_sow_works_through_the_scan(plamo):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adamw", pytest.param("muon", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_nnx_optimizer_trains_in_place_as_our_step_does(name):
     config = GEMMA | {"num_hidden_layers": 2, "layer_types": GEMMA["layer_types"][:2]}
     lm = edited(jaxllm.random_model(config, mesh="tp=1", max_length=32, max_batch_size=1))

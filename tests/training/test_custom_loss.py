@@ -79,7 +79,7 @@ def test_the_update_is_the_gradient_of_the_loss_on_whole_logits(lm, expected):
     ("mesh", "options"),
     [
         ("tp=1", {"accumulation": 3}),
-        pytest.param("dp=2,fsdp=2,tp=2", {"accumulation": 3, "remat": True}, marks=pytest.mark.slow),
+        ("dp=2,fsdp=2,tp=2", {"accumulation": 3, "remat": True}),
     ],
 )
 def test_accumulation_remat_and_eight_devices_give_the_same_update(plamo, lm, expected, mesh, options):

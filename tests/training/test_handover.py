@@ -48,8 +48,8 @@ def assert_same_reply(actual, expected):
     [
         (None, {}),
         (training.Lora(2), {}),
-        pytest.param(None, {"unstacked": True, "dtype": "bfloat16"}, marks=pytest.mark.slow),
-        pytest.param(training.Lora(2), {"unstacked": True, "mesh": "fsdp=2,tp=4"}, marks=pytest.mark.slow),
+        (None, {"unstacked": True, "dtype": "bfloat16"}),
+        (training.Lora(2), {"unstacked": True, "mesh": "fsdp=2,tp=4"}),
     ],
 )
 def test_with_weights_equals_loading_the_run_and_compiles_nothing(plamo, tmp_path, lora, options):

@@ -52,7 +52,7 @@ def test_per_layer_follows_adapters_and_checks_its_values(source):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("unstacked", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("unstacked", [False, True])
 def test_lora_on_chosen_layers_trains_saves_and_merges_only_those(source, tmp_path, unstacked):
     lm, lora = load(source, unstacked=unstacked), training.Lora(2, layers=[2, 4])
     state, metrics = training.make_step(SGD, per_layer_norms=True)(training.init_state(lm, SGD, lora=lora), IDS)
