@@ -37,7 +37,9 @@ class SafetensorsWeights(Weights):
         strict: bool = True,
         guard: Guard = nullcontext,
         file: str = SINGLE_FILE,
+        rename: Callable[[str], str] = str,
     ) -> None:
+        """Each tensor goes by the name that `rename` gives it."""
         self._guard, self._file_guards = guard, dict[Path, Guard]()
         tensors: dict[str, TensorInfo] = {}
         self._offsets: dict[str, tuple[Path, int]] = {}
@@ -54,9 +56,12 @@ class SafetensorsWeights(Weights):
                 if strict or not index:
                     raise
                 continue
-            if twice := header.keys() & tensors.keys():
+            if twice := {name for name in header if rename(name) in tensors}:
                 raise CheckpointError(f"{path} repeats tensors of another shard: {some_of(twice)}.")
-            for name, entry in header.items():
+            for stored_name, entry in header.items():
+                name = rename(stored_name)
+                if name in tensors:
+                    raise CheckpointError(f"{path} holds {name} under two names.")
                 tensors[name] = TensorInfo(entry["dtype"], tuple(entry["shape"]))
                 self._offsets[name] = (path, data_start + entry["data_offsets"][0])
         super().__init__(leaves, carried, tensors, folder, strict=strict)

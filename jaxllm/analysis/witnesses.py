@@ -77,11 +77,12 @@ class Witness:
         unlike, broken = dict[str, None](), dict[str, None]()
         read = tensor_reader(self.folder) if self.original else None
         for name in names:
+            stored = self.original.stored_name(name) if self.original else name
             count, *rest = weights.tensors[name].shape
             for (rows,) in contiguous_tiles((count,), 2**24 // math.prod(rest)):
                 with as_refusals(f"read {name}"):
                     ours = weights.read_tensor(name, (rows, *(slice(0, size) for size in rest))).astype(np.float32)
-                if read and not np.array_equal(ours, read(name, rows).astype(np.float32), equal_nan=True):
+                if read and not np.array_equal(ours, read(stored, rows).astype(np.float32), equal_nan=True):
                     unlike[name] = None
                 elif not np.isfinite(ours).all():
                     broken[name] = None

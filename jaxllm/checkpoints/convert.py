@@ -226,14 +226,17 @@ def _write(
     if int8:
         weights = Narrowed(weights, description)
         size = sum(math.prod(leaf.shape) * weights.dtype(leaf).itemsize for leaf in weights.leaves)
+    names = {name: origin.source.stored_name(name) if origin.source else name for name in weights.tensors}
     manifest = Manifest(
         format_version=2 if int8 else 1,
         quantize="int8" if int8 else None,
         weights="orbax" if job.kind == "orbax" else "safetensors",
         window=description.spec.window,
-        tensors=weights.tensors if job.kind == "orbax" else {},
+        tensors={names[name]: info for name, info in weights.tensors.items()} if job.kind == "orbax" else {},
         original=original,
     )
+    if job.kind == "safetensors":
+        weights = weights.mapped_as([], "The export", names)
     write = write_orbax if job.kind == "orbax" else write_safetensors
     with _staged(job, target, size, files) as (folder, advance):
         write(weights, folder, advance)

@@ -57,14 +57,14 @@ def download_adapter(repo: str, folder: Path) -> None:
             _snapshot(repo, [ADAPTER_FILE], revision=folder.name, shown=True)
 
 
-def may_hold(repo: str, folder: Path, tensor: str) -> bool:
-    """False if the index, or the header of the one file, shows that the weights lack it. They are not downloaded."""
+def may_hold(repo: str, folder: Path, names: set[str]) -> bool:
+    """False if the index, or the header of the one file, has none of these tensors. No weights are downloaded."""
     if index := read_index(folder):
-        return tensor in index
+        return not names.isdisjoint(index)
     if not (folder / SINGLE_FILE).exists():
         with suppress(Exception):  # a mirror need not serve part of a file
             header = huggingface_hub.HfApi().parse_safetensors_file_metadata(repo, SINGLE_FILE, revision=folder.name)
-            return tensor in header.tensors
+            return not names.isdisjoint(header.tensors)
     return True
 
 

@@ -98,11 +98,13 @@ def _names_if_head_is_stored(source: Source) -> set[str]:
     if source.hub_id:
         from jaxllm.checkpoints import hub
 
-        if not hub.may_hold(source.hub_id, source.folder, source.description.model_tensors["head"]):
+        head = source.description.model_tensors["head"]
+        if not hub.may_hold(source.hub_id, source.folder, {head, source.description.module_name(head)}):
             return set()
         source.download()
     try:
-        return set(source.manifest.tensors or source.open_weights(strict=False).tensors)
+        names = source.manifest.tensors or source.open_weights(strict=False).tensors
+        return set(map(source.description.published_name, names))
     except JaxLLMError:  # whatever needs the weights will report it
         return set()
 

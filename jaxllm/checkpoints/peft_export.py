@@ -1,7 +1,7 @@
 """Writing adapters in PEFT's format."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ class PeftAdapter(Weights):
         self._arrays: dict[str, np.ndarray] = {}
         by_module = {}
         for name, change in changes.items():
-            module = name.removesuffix(".weight")
+            module = source.description.module_name(name).removesuffix(".weight")
             if change.rows:
                 self._arrays[f"{PEFT_PREFIX}{module}.{TOKEN_ROWS_KEY}"] = change.rows.values
             if change.factors:
@@ -53,7 +53,7 @@ class PeftAdapter(Weights):
             "task_type": "CAUSAL_LM",
             **_named_base(base),
             "inference_mode": True,
-            **_ranks_and_targets(by_module, merged.tensors),
+            **_ranks_and_targets(by_module, map(source.description.module_name, merged.tensors)),
             **_token_indices(changes),
         }
         tensors = {key: TensorInfo("F32", array.shape) for key, array in sorted(self._arrays.items())}
@@ -98,7 +98,7 @@ def _fused(parts: tuple[Factors, ...], outputs: int) -> Factors:
     return Factors(a, b, parts[0].scale)
 
 
-def _ranks_and_targets(by_module: dict[str, Factors], tensors: Collection[str]) -> dict[str, Any]:
+def _ranks_and_targets(by_module: dict[str, Factors], tensors: Iterable[str]) -> dict[str, Any]:
     """Modules are named by their last word, unless that would name one that has no adapter or another rank."""
 
     def rank_and_alpha(factors: Factors) -> tuple[int, float]:
@@ -107,7 +107,8 @@ def _ranks_and_targets(by_module: dict[str, Factors], tensors: Collection[str]) 
 
     full = {module: rank_and_alpha(factors) for module, factors in by_module.items()}
     short = {module.rsplit(".", 1)[-1]: sizes for module, sizes in full.items()}
-    named = {name.removesuffix(".weight"): short[word] for name in tensors for word in name.split(".") if word in short}
+    modules = {name.removesuffix(".weight").removesuffix(".bias") for name in tensors}
+    named = {module: short[word] for module in modules for word in module.split(".") if word in short}
     sizes = short if named == full else full
     rank, alpha = min(sizes.values(), default=(1, 1))
     others = {name: own for name, own in sizes.items() if own != (rank, alpha)}

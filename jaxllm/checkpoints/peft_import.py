@@ -44,7 +44,7 @@ def read_peft(folder: Path, config: PeftConfig, base: Description) -> tuple[Desc
     own_names = {name.replace(_WITHIN_MULTIMODAL, ""): name for name in shapes}
     changes, copies = {}, set()
     for given, parts in _parts_by_tensor(folder, config).items():
-        name = own_names.get(given.replace(_WITHIN_MULTIMODAL, ""), given)
+        name = own_names.get(given.replace(_WITHIN_MULTIMODAL, ""), base.published_name(given))
         changes[name] = _change(given.removesuffix(".weight"), parts, config)
         copies |= {name} if "copy" in parts else set()
         if name not in (base.model_tensors["embedding"], base.model_tensors["head"]):
@@ -68,7 +68,7 @@ def _parts_by_tensor(folder: Path, config: PeftConfig) -> dict[str, Parts]:
     parts: dict[str, Parts] = defaultdict(dict)
     for key, info in stored.tensors.items():
         values = stored.read_tensor(key, tuple(slice(0, size) for size in info.shape))
-        name = key.removeprefix(PEFT_PREFIX)
+        name = key.removeprefix(PEFT_PREFIX).replace(".base_layer.bias", ".bias")
         if match := _KEY.fullmatch(name):
             parts[f"{match[1]}.weight"][_PARTS[match[2]]] = values
         else:

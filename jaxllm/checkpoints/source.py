@@ -133,6 +133,20 @@ class Source:
                 weights.check(tensor_mapping(self.description.tower), self.folder)
         return weights
 
+    def stored_name(self, published: str) -> str:
+        """The name that a tensor has in these files, or had in those that they were converted from."""
+        return self.description.module_name(published) if self._has_module_names else published
+
+    @cached_property
+    def _has_module_names(self) -> bool:
+        from checkpoints_convert.safetensors_io import SafetensorsWeights
+
+        if self.adapter or not self.description.modules:
+            return False
+        self.download()
+        names = self.manifest.tensors or SafetensorsWeights(self.folder, [], ".*", strict=False).tensors
+        return all(name == self.description.module_name(name) for name in names)
+
     def download(self, written: dict[Path, int] | None = None) -> None:
         """Fetches a hub model's weights, if the disks have room for them and for what will be `written`."""
         if self.base:
@@ -151,11 +165,12 @@ class Source:
             from checkpoints_convert.safetensors_io import SafetensorsWeights
 
             self.download()
-            return SafetensorsWeights(self.folder, leaves, **options)
+            return SafetensorsWeights(self.folder, leaves, rename=description.published_name, **options)
         from checkpoints_convert.orbax_io import OrbaxWeights  # slow to import, as are the others
         from jaxllm.checkpoints.quantized import Widened
 
-        options |= {"tensors": self.manifest.tensors, "carried_folder": self.step and self.folder / CARRIED_FOLDER}
+        tensors = {description.published_name(name): info for name, info in self.manifest.tensors.items()}
+        options |= {"tensors": tensors, "carried_folder": self.step and self.folder / CARRIED_FOLDER}
 
         def stored(leaves: list[Leaf]) -> "Weights":
             return OrbaxWeights(self.step or self.folder, leaves, **options)

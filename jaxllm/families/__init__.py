@@ -6,7 +6,7 @@ from typing import Any
 from etils.epath import Path
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.families import gemma4, llama, plamo3
+from jaxllm.families import gemma3, gemma4, llama, mistral, plamo3, qwen
 from jaxllm.families.description import Description
 from jaxllm.files import read_json
 from jaxllm.limits import MAX_STACKS
@@ -15,7 +15,13 @@ _FAMILIES = {
     "plamo3": plamo3.describe,
     "gemma4": gemma4.describe,
     "gemma4_text": gemma4.describe,
+    "gemma3": gemma3.describe,
+    "gemma3_text": gemma3.describe,
     "llama": llama.describe,
+    "mistral": mistral.describe,
+    "ministral": mistral.describe,
+    "qwen2": qwen.describe_qwen2,
+    "qwen3": qwen.describe_qwen3,
 }
 
 

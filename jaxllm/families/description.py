@@ -1,14 +1,16 @@
 """What a family makes of a config.json."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.families.tensors import Table
+from jaxllm.families.tensors import Table, with_prefix_replaced
 from jaxllm.limits import MAX_HEAD_DIM, Heads, Layers, VocabularySize, Width
 from jaxllm.spec import ModelSpec, VisionSpec
+
+LayerType = Literal["sliding_attention", "full_attention"]  # as a config calls local and global layers
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,18 @@ class Description:
     tower: Tower | None = None
     why_blind: str = "this model takes only text"  # if it has none
     prefers_stored_head: bool = True  # whether a stored head is used though the config ties it, as in transformers
+    # Where transformers names a module unlike its published tensors: the published prefix, and the module's.
+    # PEFT's adapters go by the names of modules, and so do the tensors of some saves.
+    modules: dict[str, str] = field(default_factory=dict)
     quantize: str | None = None  # how the checkpoint stores its weights
     switched: tuple[str, ...] = ()  # names the overrides that make the spec differ from what the config says
+
+    def module_name(self, published: str) -> str:
+        return with_prefix_replaced(published, self.modules)
+
+    def published_name(self, name: str) -> str:
+        """`name` may be spelled in either way."""
+        return with_prefix_replaced(name, {module: published for published, module in self.modules.items()})
 
 
 class DecoderConfig(BaseModel, protected_namespaces=(), allow_inf_nan=False):
@@ -42,6 +54,24 @@ class DecoderConfig(BaseModel, protected_namespaces=(), allow_inf_nan=False):
     intermediate_size: Width
     num_hidden_layers: Layers
     num_attention_heads: Heads
+
+
+def text_config(raw: dict[str, Any], where: str) -> dict[str, Any]:
+    """The text model's part of a multimodal config."""
+    if not isinstance(raw.get("text_config"), dict):
+        raise JaxLLMError(f"{where}: text_config is missing.")
+    return raw["text_config"]
+
+
+def local_layers(layer_types: list[LayerType] | None, otherwise: list[bool], where: str) -> list[bool]:
+    """Whether each layer is local. `otherwise` is the family's rule for a config without layer_types."""
+    if not layer_types:
+        return otherwise
+    if len(layer_types) != len(otherwise):
+        raise JaxLLMError(
+            f"{where}: layer_types has {len(layer_types)} entries, and num_hidden_layers is {len(otherwise)}."
+        )
+    return [layer_type == "sliding_attention" for layer_type in layer_types]
 
 
 def check_heads(heads: int, kv_heads: int, head_dim: int, where: str) -> None:

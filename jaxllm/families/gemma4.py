@@ -7,7 +7,7 @@ from etils.epath import Path
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat
 
 from jaxllm.errors import JaxLLMError, validated
-from jaxllm.families.description import DecoderConfig, Description, check_heads
+from jaxllm.families.description import DecoderConfig, Description, LayerType, check_heads, local_layers, text_config
 from jaxllm.families.gemma4_vision import describe_tower
 from jaxllm.families.rope import rope_spec
 from jaxllm.families.tensors import under
@@ -48,8 +48,7 @@ _LAYER_TENSORS = {
 }
 _CARRIED = r"model\.(vision_tower|embed_vision|audio_tower|embed_audio)\..*|lm_head\.weight"
 
-_Kind = Literal["sliding_attention", "full_attention"]
-_DEFAULT_ROPE: dict[_Kind, dict[str, Any]] = {
+_DEFAULT_ROPE: dict[LayerType, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
@@ -70,8 +69,8 @@ class _Config(DecoderConfig):
     per_layer_config: dict[NonNegativeInt, _Heads] | None = None  # the newer spelling of the two above
     attention_k_eq_v: bool = False
     sliding_window: Tokens = 512
-    layer_types: list[_Kind] | None = None
-    rope_parameters: dict[_Kind, dict[str, Any]] | None = None
+    layer_types: list[LayerType] | None = None
+    rope_parameters: dict[LayerType, dict[str, Any]] | None = None
     max_position_embeddings: Tokens = 131072
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = True
@@ -90,9 +89,7 @@ class _Config(DecoderConfig):
 
 def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Description:
     multimodal = raw["model_type"] == "gemma4"
-    if multimodal and not isinstance(raw.get("text_config"), dict):
-        raise JaxLLMError(f"{where}: text_config is missing.")
-    config = validated(_Config, raw["text_config"] if multimodal else raw, where)
+    config = validated(_Config, text_config(raw, where) if multimodal else raw, where)
     for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
         if value := getattr(config, key):
             default = "" if key in config.model_fields_set else " (its default)"
@@ -132,17 +129,16 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
         return replace(described, why_blind=f"this model's vision tower cannot run ({error})")
 
 
-def _layer_kinds(config: _Config, where: str) -> list[_Kind]:
+def _layer_kinds(config: _Config, where: str) -> list[LayerType]:
     count = config.num_hidden_layers
-    kinds = config.layer_types or ["sliding_attention" if (i + 1) % 6 else "full_attention" for i in range(count)]
-    if len(kinds) != count:
-        raise JaxLLMError(f"{where}: layer_types has {len(kinds)} entries, and num_hidden_layers is {count}.")
+    is_local = local_layers(config.layer_types, [(layer + 1) % 6 != 0 for layer in range(count)], where)
+    kinds: list[LayerType] = ["sliding_attention" if local else "full_attention" for local in is_local]
     if (last := max(config.per_layer_config or [0])) >= count:
         raise JaxLLMError(f"{where}: per_layer_config names layer {last}, and num_hidden_layers is {count}.")
     return [*kinds[:-1], "full_attention"]  # the last is global whatever the config says
 
 
-def _block(config: _Config, layer: int, kind: _Kind, where: str) -> BlockSpec:
+def _block(config: _Config, layer: int, kind: LayerType, where: str) -> BlockSpec:
     is_global, norm = kind == "full_attention", NormSpec(config.rms_norm_eps)
     own = (config.per_layer_config or {}).get(layer, _Heads())
     if config.per_layer_config is None and is_global:

@@ -1,12 +1,12 @@
 """Preferred Networks' PLaMo 3."""
 
-from typing import Any, Literal
+from typing import Any
 
 from etils.epath import Path
 from pydantic import PositiveFloat
 
 from jaxllm.errors import JaxLLMError, validated
-from jaxllm.families.description import DecoderConfig, Description, check_heads
+from jaxllm.families.description import DecoderConfig, Description, LayerType, check_heads
 from jaxllm.families.rope import Factor, Theta, rope_spec
 from jaxllm.families.tensors import under
 from jaxllm.limits import HeadDim, Heads, Layers, Tokens
@@ -47,15 +47,15 @@ class _Config(DecoderConfig):
     sliding_window_pattern: Layers = 8
     window_size: Tokens | None = None
     sliding_window: Tokens | list[Tokens | None] | None = None
-    layer_types: list[Literal["sliding_attention", "full_attention"]] | None = None
+    layer_types: list[LayerType] | None = None
     rope_theta: Theta | None = None
     rope_global_theta: Theta | None = None
     rope_local_theta: Theta | None = None
     rope_scaling_factor: Factor | None = None
     initial_context_length: Tokens | None = None
-    rope_parameters: dict[Literal["sliding_attention", "full_attention"], dict[str, Any]] | None = None
+    rope_parameters: dict[LayerType, dict[str, Any]] | None = None
 
-    def nested_rope(self, kind: Literal["sliding_attention", "full_attention"]) -> dict[str, Any]:
+    def nested_rope(self, kind: LayerType) -> dict[str, Any]:
         return (self.rope_parameters or {}).get(kind, {})
 
     @property

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from pydantic import AliasChoices, BaseModel, Field
 
 from jaxllm.errors import JaxLLMError, validated
-from jaxllm.limits import Tokens
+from jaxllm.limits import MAX_TOKENS, Tokens
 from jaxllm.spec import RopeSpec
 
 Frequencies = Float[np.ndarray, " half"]
@@ -68,6 +68,33 @@ def rope_spec(parameters: dict[str, Any], head_dim: int, where: str) -> RopeSpec
     elif basic.rope_type == "yarn":
         frequencies, amplitude = _yarn(frequencies, validated(_Yarn, parameters, where))
     return RopeSpec(tuple(frequencies.astype(np.float32).tolist()), amplitude)
+
+
+def merged(*given: dict[str, Any] | None) -> dict[str, Any]:
+    """RoPE parameters from several places in a config. A later one wins, however it spells `rope_type`."""
+    parameters: dict[str, Any] = {}
+    for own in filter(None, given):
+        parameters |= own
+        if rope_type := own.get("rope_type") or own.get("type"):
+            parameters["rope_type"] = rope_type
+    return parameters
+
+
+def context_length(stated: int, parameters: dict[str, Any], where: str) -> int:
+    """YaRN is often switched on without raising max_position_embeddings, which is `stated`."""
+    if parameters.get("rope_type") != "yarn":
+        return stated
+    stretched = int(float(parameters["factor"]) * float(parameters["original_max_position_embeddings"]))
+    if stretched > MAX_TOKENS:
+        raise JaxLLMError(f"{where}: RoPE's factor makes a context of {stretched:,}, and the limit is {MAX_TOKENS:,}.")
+    return max(stated, stretched)
+
+
+def scaling_of(parameters: dict[str, Any]) -> dict[str, Any] | None:
+    """The `rope_scaling` by which transformers 4 would know these `rope_parameters`."""
+    if merged(parameters).get("rope_type", "default") == "default":
+        return None
+    return {key: value for key, value in parameters.items() if key != "rope_theta"}
 
 
 def _base_frequencies(theta: float, head_dim: int) -> Frequencies:

@@ -22,3 +22,11 @@ def under(prefix: str, names: Mapping[str, str | Tensor]) -> Table:
     """The table of tensors whose names all begin with `prefix`."""
     tensors = {path: Tensor(name) if isinstance(name, str) else name for path, name in names.items()}
     return {path: tensor._replace(name=f"{prefix}.{tensor.name}") for path, tensor in tensors.items()}
+
+
+def with_prefix_replaced(name: str, prefixes: Mapping[str, str]) -> str:
+    """A prefix is one or more whole words of a dotted name."""
+    for old, new in prefixes.items():
+        if f"{name}.".startswith(f"{old}."):
+            return new + name.removeprefix(old)
+    return name

@@ -80,6 +80,11 @@ def linear(
     return product[: len(rows)].reshape(*x.shape[:-1], -1).astype(dtype)
 
 
+def with_bias(y: Float[Array, "*batch outputs"], bias: Float[Array, " outputs"]) -> Float[Array, "*batch outputs"]:
+    """The sum is float32, so that the bias's gradient, which adds up every token's, is too."""
+    return (y + bias.astype(jnp.float32)).astype(y.dtype)
+
+
 @jax.custom_jvp
 def _widening(
     x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]

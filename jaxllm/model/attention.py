@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from jaxllm.devices.sharding import constrain
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.matmul import linear, linears
+from jaxllm.kernels.matmul import linear, linears, with_bias
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.context import Context
 from jaxllm.model.module import BaseModule
@@ -21,6 +21,10 @@ class Attention(BaseModule):
     key: nnx.Param
     value: nnx.Param  # absent where the values come from the keys' matmul
     output: nnx.Param
+    # These three exist only where the spec has biases.
+    query_bias: nnx.Param
+    key_bias: nnx.Param
+    value_bias: nnx.Param
 
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec
@@ -32,8 +36,7 @@ class Attention(BaseModule):
         self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context
     ) -> tuple[Float[Array, "batch time dim"], Ring | None]:
         spec, backend = self.spec, context.backend
-        weights = (self.query, self.key, self.value) if hasattr(self, "value") else (self.query, self.key)
-        projected = linears(x, [weight.get_value() for weight in weights], backend)
+        projected = self._project(x, backend)
         # Without the barrier the TPU compiler moves the split into heads onto the weights, and copies them.
         heads = [self._split_heads(y, backend) for y in jax.lax.optimization_barrier(projected)]
         q = context.rotate(self.query_norm(heads[0]))
@@ -49,6 +52,17 @@ class Attention(BaseModule):
             q, k, v, ring, context.layer, span, window=spec.window, scale=spec.scale, backend=backend
         )
         return linear(mixed.reshape(*x.shape[:2], -1), self.output.get_value(), backend), ring
+
+    def _project(
+        self, x: Float[Array, "batch time dim"], backend: Backend
+    ) -> list[Float[Array, "batch time features"]]:
+        """The queries, the keys and, if they have a matrix of their own, the values."""
+        weights = (self.query, self.key, self.value) if hasattr(self, "value") else (self.query, self.key)
+        projected = linears(x, [weight.get_value() for weight in weights], backend)
+        if not self.spec.qkv_biases:
+            return projected
+        biases = (self.query_bias, self.key_bias, self.value_bias)
+        return [with_bias(y, bias.get_value()) for y, bias in zip(projected, biases, strict=True)]
 
     def _split_heads(
         self, x: Float[Array, "batch time features"], backend: Backend

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxllm.spec.parameter import Parameters, matrix
+from jaxllm.spec.parameter import Parameters, bias_of, matrix
 from jaxllm.spec.part import Norms, NormSpec, PartSpec, norm_parameters
 
 
@@ -37,6 +37,7 @@ class AttentionSpec(PartSpec):
     value_norm_epsilon: float | None = None  # of an RMSNorm without a gain
     values_from_keys: bool = False  # no V projection: V is the K projection, before its norm and RoPE
     two_way: bool = False  # whether the tokens of one image see each other
+    qkv_biases: bool = False  # whether the query, key and value projections each add a bias
 
     @property
     def norms(self) -> Norms:
@@ -52,6 +53,8 @@ class AttentionSpec(PartSpec):
         }
         if not self.values_from_keys:
             declared["value"] = matrix((key_rows, dim), ("heads", "embed"))
+        if self.qkv_biases:
+            declared |= {f"{name}_bias": bias_of(weight) for name, weight in declared.items()}
         declared["output"] = matrix((dim, query_rows), ("embed", "heads"))
         return declared | norm_parameters(self.head_dim, self.norms)
 

@@ -21,7 +21,9 @@ class Uniform(NamedTuple):
 
 ZEROS = Uniform(0.0, 0.0)
 ONES = Uniform(1.0, 0.0)
-NEAR_ONE = Uniform(1.0, 0.2)  # random gains vary, so that a test notices one that is left out
+# Random gains and biases vary, so that a test notices one that is left out.
+NEAR_ONE = Uniform(1.0, 0.2)
+NEAR_ZERO = Uniform(0.0, 0.02)
 
 
 class Parameter(NamedTuple):
@@ -62,6 +64,11 @@ def embedding(shape: tuple[int, ...], axes: Axes) -> Parameter:
 
 def vector(length: int, kind: Kind, init: Uniform) -> Parameter:
     return Parameter((length,), (None,), kind, init)
+
+
+def bias_of(weight: Parameter) -> Parameter:
+    """It has a value for each output of the matrix, and is sharded as those are."""
+    return Parameter(weight.shape[:-1], weight.axes[:-1], "bias", NEAR_ZERO)
 
 
 def within(module: str, parameters: Parameters) -> Parameters:

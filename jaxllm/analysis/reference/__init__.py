@@ -12,17 +12,26 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxllm.analysis.reference.decoder import Reference
+from jaxllm.analysis.reference.gemma3 import Gemma3
 from jaxllm.analysis.reference.gemma4 import Gemma4
 from jaxllm.analysis.reference.gemma4_vision import Gemma4Tower
 from jaxllm.analysis.reference.llama import Llama
+from jaxllm.analysis.reference.mistral import Mistral
 from jaxllm.analysis.reference.plamo3 import Plamo3
+from jaxllm.analysis.reference.qwen import Qwen2, Qwen3
 from jaxllm.analysis.reference.tensors import Read, tensor_reader
 
 _FAMILIES: dict[str, type[Reference]] = {
     "plamo3": Plamo3,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
     "llama": Llama,
+    "mistral": Mistral,
+    "ministral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
 }
 
 

@@ -17,6 +17,7 @@ class Reference(Tensors, ABC):
     """A family's constructor sets `tied`, and `window` if it has local layers and none was given."""
 
     root = "model"  # its tensors' names begin with this
+    head_name = "lm_head"
     tied: bool  # whether the embedding serves as the head
 
     def __init__(self, config: Config, read: Read, folder: Path, window: int | None) -> None:
@@ -40,13 +41,9 @@ class Reference(Tensors, ABC):
         """What the layer's MLP or experts add to the residual stream `x`, with the norms before and after them."""
 
     def head(self, x: Hidden) -> Logits:
-        name = f"{self.root}.embed_tokens" if self.tied else "lm_head"
+        name = f"{self.root}.embed_tokens" if self.tied else self.head_name
         return self.project(self.norm(x, f"{self.root}.norm"), name)[..., : self.config["vocab_size"]]
 
     def has_stored_head(self) -> bool:
         """transformers uses a stored head, whatever the config says."""
-        try:
-            self.tensor("lm_head.weight", slice(0, 1))
-        except KeyError:
-            return False
-        return True
+        return self.has(f"{self.head_name}.weight")

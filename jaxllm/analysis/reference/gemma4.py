@@ -54,10 +54,7 @@ class Gemma4(Reference):
 
     def feed_forward(self, layer: int, x: Hidden) -> Hidden:
         at = f"{self.root}.layers.{layer}"
-        h = self.norm(x, f"{at}.pre_feedforward_layernorm")
-        gate = self.project(h, f"{at}.mlp.gate_proj")
-        up = self.project(h, f"{at}.mlp.up_proj")
-        y = self.project(gelu(gate) * up, f"{at}.mlp.down_proj")
+        y = self.mlp(self.norm(x, f"{at}.pre_feedforward_layernorm"), f"{at}.mlp", gelu)
         if self.config.get("enable_moe_block"):
             y = self.norm(y, f"{at}.post_feedforward_layernorm_1")
             y = y + self.norm(self._experts(x, at), f"{at}.post_feedforward_layernorm_2")

@@ -1,4 +1,4 @@
-"""Reading source tensors by name, and the two layers that are one tensor each."""
+"""Reading source tensors by name, and the layers that every family names alike."""
 
 import itertools
 import json
@@ -28,9 +28,21 @@ class Tensors:
     def tensor(self, name: str, rows: slice = slice(0, 2**31)) -> Float[np.ndarray, "..."]:
         return self._read(name, rows).astype(np.float64)
 
+    def has(self, name: str) -> bool:
+        try:
+            self.tensor(name, slice(0, 1))
+        except KeyError:
+            return False
+        return True
+
     def project(self, x: Hidden, name: str) -> Hidden:
         blocks = (self.tensor(f"{name}.weight", slice(at, at + _ROWS)) for at in itertools.count(0, _ROWS))
         return np.concatenate([x @ rows.T for rows in itertools.takewhile(len, blocks)], axis=-1)
+
+    def mlp(self, x: Hidden, name: str, activation: Callable[[Hidden], Hidden]) -> Hidden:
+        gate = self.project(x, f"{name}.gate_proj")
+        up = self.project(x, f"{name}.up_proj")
+        return self.project(activation(gate) * up, f"{name}.down_proj")
 
     def norm(self, x: Hidden, name: str, offset: float | None = None) -> Hidden:
         return unit_rms(x, self.epsilon) * ((offset or self.offset) + self.tensor(f"{name}.weight"))
@@ -47,7 +59,7 @@ def tensor_reader(folder: Path) -> Read:
 
     def read(name: str, rows: slice) -> np.ndarray:
         if name.endswith("embed_tokens.weight") and not is_stored(name):  # a tied matrix may go by either name
-            name = "lm_head.weight"
+            name = "language_model.lm_head.weight" if name.startswith("language_model.") else "lm_head.weight"
         if not is_stored(name):
             raise KeyError(name)
         with safetensors.safe_open(folder / files.get(name, "model.safetensors"), "numpy") as file:
