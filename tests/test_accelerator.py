@@ -17,15 +17,18 @@ from jaxllm import api, training
 from jaxllm.kernels.choose import portable_backend
 from jaxllm.model.initialisation import fill_randomly
 from tests.support.checkpoints import EXPERTS, GEMMA, PLAMO
+from tests.support.dense import QWEN2
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:Using a slower path")]
 
 SMALL = {"vocab_size": 1024, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}
 GEMMA_HEADS = {"head_dim": 256, "global_head_dim": 512, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA_REST = {"sliding_window": 256, "max_position_embeddings": 1024, "final_logit_softcapping": 30.0}
+QWEN_HEADS = {"head_dim": 128, "num_attention_heads": 7, "num_key_value_heads": 1}
 CONFIGS = {
     "plamo": PLAMO | SMALL | {"head_dim": 128, "window_size": 256},
     "gemma": GEMMA | SMALL | GEMMA_HEADS | GEMMA_REST | EXPERTS | {"moe_intermediate_size": 192},
+    "qwen2": QWEN2 | SMALL | QWEN_HEADS | {"max_position_embeddings": 1024},
 }
 MAX_LENGTH = 1024
 # More requests than slots. Replies cross the window and a bound, and the longest prompt takes several chunks.
@@ -39,7 +42,7 @@ def mild_attention(monkeypatch):
 
     def fill(model, seed):
         fill_randomly(model, seed)
-        for block in model.blocks:
+        for block in (block for block in model.blocks if block.spec.attention.qk_norm):
             gain, spec = block.attention.query_norm.weight, block.spec.attention
             gain.set_value(gain.get_value() / (spec.scale * spec.head_dim**0.5))
 

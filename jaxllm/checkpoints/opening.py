@@ -147,7 +147,7 @@ def _open_peft(folder: Path, hub_id: str | None, window: int | None, given_base:
             base = open_source(*named_base(folder), window, with_adapter=False)
     unchanged: Guard = nullcontext if hub_id else watch(folder / ADAPTER_FILE)
     with blaming(str(hub_id or folder)), unchanged():
-        description, changes = read_peft(folder, config, base.description)
+        description, changes = read_peft(folder, config, base)
     files = merged_side_files(base.files, folder, description.portable_config)
     own = Manifest(weights="safetensors", window=description.spec.window, quantize=base.manifest.quantize)
     return Source(folder, hub_id, own, description, unchanged, base=base, changes=changes, side_folder=files)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from checkpoints_convert.safetensors_io import SafetensorsWeights
 from jaxllm.checkpoints.changes import Change, Changes, Factors, TokenRows, resized
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.peft_config import PeftConfig
+from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
 
@@ -33,18 +35,21 @@ _PARTS = {
     "modules_to_save.weight": "copy",
 }
 _KEY = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _PARTS))})")
-_WITHIN_MULTIMODAL = "language_model."  # an adapter may be of the text model alone, or its base may
+# An adapter may be of the text model alone, or its base may. And transformers has dropped a level of some towers.
+_OPTIONAL_LEVELS = re.compile(r"\b(language|vision)_model\.")
 
 Parts = dict[str, np.ndarray]
 
 
-def read_peft(folder: Path, config: PeftConfig, base: Description) -> tuple[Description, Changes]:
+def read_peft(folder: Path, config: PeftConfig, source: Source) -> tuple[Description, Changes]:
     """The adapted model, whose vocabulary may have grown or whose head may have come apart, and its changes."""
+    base = source.description
     shapes = tensor_shapes(tensor_mapping(base))
-    own_names = {name.replace(_WITHIN_MULTIMODAL, ""): name for name in shapes}
+    by_tensor = _parts_by_tensor(folder, config)
+    own_names = _own_names(by_tensor, source, [*shapes, base.model_tensors["head"]])
     changes, copies = {}, set()
-    for given, parts in _parts_by_tensor(folder, config).items():
-        name = own_names.get(given.replace(_WITHIN_MULTIMODAL, ""), base.published_name(given))
+    for given, parts in by_tensor.items():
+        name = own_names[given]
         changes[name] = _change(given.removesuffix(".weight"), parts, config)
         copies |= {name} if "copy" in parts else set()
         if name not in (base.model_tensors["embedding"], base.model_tensors["head"]):
@@ -59,6 +64,18 @@ def read_peft(folder: Path, config: PeftConfig, base: Description) -> tuple[Desc
         changes |= {head: theirs} if untie else {}
     sizes = [base.spec.vocab_size if own.whole is None else len(own.whole), own.rows.ids.max() + 1 if own.rows else 0]
     return resized(base, int(max(sizes)), untie=untie), changes
+
+
+def _own_names(given: Iterable[str], base: Source, mapped: list[str]) -> dict[str, str]:
+    """The base's name for each tensor that the adapter names. One that the base lacks stays as it is."""
+
+    def plain(name: str) -> str:
+        return _OPTIONAL_LEVELS.sub("", base.description.published_name(name))
+
+    known = {plain(name): name for name in mapped}
+    if any(plain(name) not in known for name in given):  # only the weights can tell a tower's names
+        known = {plain(name): name for name in base.open_weights().tensors} | known
+    return {name: known.get(plain(name), name) for name in given}
 
 
 def _parts_by_tensor(folder: Path, config: PeftConfig) -> dict[str, Parts]:

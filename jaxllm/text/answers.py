@@ -94,7 +94,9 @@ class Answers:
             return len(prompt)
         opening = self._tokens.match(finished, len(head))
         if finished.startswith(head) and not (opening and prompt.startswith(head + opening[0])):
-            return len(head)
+            # Where the prompt stops short of the whitespace before an answer, the model must say that too.
+            bare = head.rstrip()
+            return len(bare) if prompt.endswith(bare[-_SHORTEST_MARKER:]) else len(head)
         if not any(self._template.thoughts(self._messages[number])):
             raise JaxLLMError(_UNFOUND)
         raise JaxLLMError(

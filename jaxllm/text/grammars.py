@@ -39,13 +39,18 @@ def _with_calls(rules: Rules, form: ReplyForm, calls: ReplyFormat, answer: str |
         arguments = quoted_arguments(rules, schema, calls.quote) if calls.quote else rules.add(json_rule(schema))
         each.append(f"{literal(calls.head.replace(NAME, name))} {arguments}")
     opened = rules.add(f"({' | '.join(each)}) {literal(calls.tail)} {rules.marker(calls.closing)}")
-    call = rules.add(f"({rules.marker(calls.opening)}){'' if calls.closing else '?'} {opened}")
+    if calls.listed:
+        others = "" if form.one_call else f"({literal(calls.separator)} {opened})*"
+        opened = rules.add(f'" "? "[" {opened} {others} "]"')
+    call = rules.add(f"({rules.marker(calls.opening)}){'?' if calls.may_be_bare else ''} {opened}")
     is_single = form.one_call or not calls.closing
     only_calls = call if is_single else f"{call} ({literal(calls.separator)} {call})*"
     if form.must_call:
         return only_calls
     if answer:
         return f"{only_calls} | {answer}"
-    if not calls.closing:
+    if calls.may_be_bare:
         return only_calls + r" | /\s*([^{\s](?s:.*))?/"
-    return f"({rules.text_through(calls.opening)} {opened})* {rules.text_without(calls.opening)}"
+    after_text = f"{rules.text_through(calls.opening)} {opened}"
+    text = rules.text_without(calls.opening)
+    return f"{after_text} | {text}" if calls.listed else f"({after_text})* {text}"

@@ -17,10 +17,17 @@ class ReplyFormat(NamedTuple):
     opening: str
     head: str
     tail: str
-    closing: str  # if there is none, a call is the whole reply, and its opening may be left out
+    closing: str  # if there is none, the calls end the reply
     separator: str = ""  # between two calls
     quote: str = ""  # around strings, where the arguments are not JSON
     ends: tuple[str, ...] = ()  # tokens with which the model hands over to the tools
+    listed: bool = False  # whether one opening serves all the calls, which then stand in a JSON list
+    id_pattern: str = "call_{:.24}"  # makes a call's id of some random digits
+
+    @property
+    def may_be_bare(self) -> bool:
+        """Whether a call may be the whole reply, with no marker at all."""
+        return not (self.closing or self.listed)
 
 
 FORMATS = {
@@ -49,6 +56,16 @@ FORMATS = {
         closing="",
         ends=("<|eom_id|>",),
     ),
+    "Mistral": ReplyFormat(
+        thought=None,
+        opening="[TOOL_CALLS]",
+        head='{"name": "NAME", "arguments": ',
+        tail="}",
+        closing="",
+        separator=", ",
+        listed=True,
+        id_pattern="{:.9}",  # the templates refuse any other length
+    ),
 }
 
 
@@ -57,13 +74,18 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-def read_call(text: str, format_: ReplyFormat) -> Call | None:
-    """The call that is written between a format's markers, unless it is malformed."""
+def read_calls(text: str, format_: ReplyFormat) -> list[Call]:
+    """The calls that are written between a format's markers, or none if any of them is malformed."""
     try:
-        name, arguments = _read_quoted(text.strip(), format_) if format_.quote else _read_json(text)
+        if format_.quote:
+            found = [_read_quoted(text.strip(), format_)]
+        else:
+            value = _parsed(text)
+            found = [_read_json(call) for call in (value if format_.listed and isinstance(value, list) else [value])]
     except (ValueError, RecursionError):
-        return None
-    return Call(name, arguments) if name and isinstance(name, str) and isinstance(arguments, dict) else None
+        return []
+    are_sound = all(name and isinstance(name, str) and isinstance(arguments, dict) for name, arguments in found)
+    return [Call(name, arguments) for name, arguments in found] if are_sound else []
 
 
 def _parsed(text: str) -> Any:
@@ -75,9 +97,8 @@ def _parsed(text: str) -> Any:
     return within_limits(json.loads(text, parse_float=finite, parse_constant=int))
 
 
-def _read_json(text: str) -> tuple[Any, Any]:
+def _read_json(call: Any) -> tuple[Any, Any]:
     """Models mix up the two names for the arguments, and sometimes put them in a string."""
-    call = _parsed(text)
     if not isinstance(call, dict) or len(call.keys() - {"name", "type", "id"}) > 1:
         return None, None
     arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxllm.text.reply_form import ReplyForm
-from jaxllm.text.reply_formats import Call, read_call
+from jaxllm.text.reply_formats import Call, ReplyFormat, read_calls
 
 # {"id": ..., "type": "function", "function": {"name": ..., "arguments": {...}}}, as a chat's history takes it
 ToolCall = dict[str, Any]
@@ -77,7 +77,8 @@ class ReplyParser:
 
     def _answer(self) -> bool:
         calls = self._form.calls
-        if calls and not (calls.closing or self._has_text or self.call_count) and self._unread.lstrip()[:1] == "{":
+        is_at_start = not (self._has_text or self.call_count)
+        if calls and calls.may_be_bare and is_at_start and self._unread.lstrip()[:1] == "{":
             return self._go(self._call, self._unread, trim=self._trims)
         text, has_call = self._take_until(calls.opening if calls else "")
         self._say(text)
@@ -90,10 +91,11 @@ class ReplyParser:
         is_marked = self._unread.lstrip().startswith(calls.opening)
         body = self._unread.lstrip().removeprefix(calls.opening)
         for end in self._possible_ends(body, calls.closing):
-            call = read_call(body[:end], calls)
+            found = read_calls(body[:end], calls)
             # Without a marker, JSON is a call only if it names a tool.
-            if call and (is_marked or call.name in self._form.tools):
-                self._add_call(call)
+            if found and (is_marked or found[0].name in self._form.tools):
+                for call in found[:1] if self._form.one_call else found:
+                    self._add_call(call, calls)
                 return self._go(self._answer, body[end + len(calls.closing) :], trim=not self._has_text)
         if not self._is_last:
             return False
@@ -131,9 +133,10 @@ class ReplyParser:
         self._new.text += text
         self._has_text |= bool(text)
 
-    def _add_call(self, call: Call) -> None:
+    def _add_call(self, call: Call, format_: ReplyFormat) -> None:
         digest = hashlib.sha256(repr((self._id_seed, self.call_count)).encode()).hexdigest()
-        self._new.tool_calls.append({"id": f"call_{digest[:24]}", "type": "function", "function": call._asdict()})
+        id_ = format_.id_pattern.format(digest)
+        self._new.tool_calls.append({"id": id_, "type": "function", "function": call._asdict()})
         self.call_count += 1
 
     def _go(self, state: Callable[[], bool], unread: str, *, trim: bool = False) -> bool:

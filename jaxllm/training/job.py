@@ -199,7 +199,7 @@ class Job:
             state = with_start_values(state, weights, self.beginning.factors)
         if self.teacher:
             model = api.load(self.teacher, dtype=dtype, **common).model  # type: ignore[arg-type]
-            teacher = Teacher(model, recipe.teacher_weight, recipe.teacher_temperature)
+            teacher = Teacher(model, recipe.teacher_weight, recipe.teacher_temperature, spare_rows=True)
         return state, make_step(
             optimizer, dtype=dtype, accumulation=recipe.accumulation, remat=recipe.remat, teacher=teacher
         )
@@ -209,7 +209,10 @@ class Job:
             return
         name, vocab_size = self.recipe.teacher, self.origin.description.spec.vocab_size
         own, theirs, ids = self.tokenizer, source.tokenizer, (self.data.rows[0][0] & ~TRAINED).tolist()
-        if source.description.spec.vocab_size != vocab_size or (own and theirs and not own.reads_like(theirs, ids)):
+        spare_rows = source.description.spec.vocab_size - vocab_size
+        # The sizes of one family pad their tables unequally, which only their tokenizers can show to be harmless.
+        is_alike = spare_rows >= 0 and own.reads_like(theirs, ids) if own and theirs else spare_rows == 0
+        if not is_alike:
             raise JaxLLMError(f"The teacher, {name}, has another vocabulary than the model that is trained.")
         if self.length > source.description.spec.context_length:
             raise JaxLLMError(f"seq_length is {self.length}, which is past the context of the teacher, {name}.")

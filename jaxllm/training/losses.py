@@ -28,17 +28,23 @@ ChunkLoss = Callable[[Head, Float[Array, "batch chunk dim"], Any, Any], Float[Ar
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Teacher:
-    """The loss becomes `weight * temperature**2 * KL(teacher || student)`, plus `1 - weight` of the cross-entropy."""
+    """The loss becomes `weight * temperature**2 * KL(teacher || student)`, plus `1 - weight` of the cross-entropy.
+
+    With `spare_rows`, the teacher's vocabulary may go on past the student's, and those further ids are left out.
+    """
 
     model: Decoder
     weight: float = field(default=1.0, metadata={"static": True})
     temperature: float = field(default=1.0, metadata={"static": True})
+    spare_rows: bool = field(default=False, metadata={"static": True})
 
     def check(self, student: Decoder) -> None:
         if not (0 <= self.weight <= 1 and self.temperature > 0):
             raise JaxLLMError("A teacher's weight must be from 0 to 1, and its temperature above 0.")
-        if (own := self.model.spec.vocab_size) != student.spec.vocab_size:
-            raise JaxLLMError(f"The teacher's vocabulary has {own} ids, and the student's {student.spec.vocab_size}.")
+        own, theirs = self.model.spec.vocab_size, student.spec.vocab_size
+        if own < theirs or (own > theirs and not self.spare_rows):
+            advice = " If the two share a tokenizer, give spare_rows=True." if own > theirs else ""
+            raise JaxLLMError(f"The teacher's vocabulary has {own} ids, and the student's {theirs}.{advice}")
         if self.model.backend.mesh != student.backend.mesh:
             raise JaxLLMError("The teacher must be on the student's mesh. Load it with mesh=lm.mesh.")
 
@@ -104,7 +110,8 @@ def _chunk_loss(
     losses = -target_logprobs(logits, targets)
     if teacher:
         own = jax.nn.log_softmax(logits / teacher.temperature)
-        wanted = jax.nn.log_softmax(without_sown(teacher.model).logits(taught) / teacher.temperature)
+        teachers = without_sown(teacher.model).logits(taught)[..., : logits.shape[-1]]
+        wanted = jax.nn.log_softmax(teachers / teacher.temperature)
         divergence = (jnp.exp(wanted) * (wanted - own)).sum(axis=-1)
         losses = teacher.weight * teacher.temperature**2 * divergence + (1 - teacher.weight) * losses
     return jnp.where(counted, losses, 0).sum()

@@ -24,6 +24,14 @@ PARAMETERS = {
     "plamo3-tiny": 7.58e5,
     "gemma4-31b": 30.70e9,
     "gemma4-26b-a4b": 25.2e9,
+    "gemma3-1b": 1.0e9,
+    "gemma3-27b": 27.01e9,
+    "mistral-7b": 7.24e9,
+    "mistral-nemo": 12.25e9,
+    "qwen2.5-1.5b": 1.544e9,
+    "qwen2.5-7b": 7.62e9,
+    "qwen3-0.6b": 5.96e8,
+    "qwen3-8b": 8.19e9,
     "llama2-7b": 6.74e9,
     "llama2-70b": 68.98e9,
     "llama3-8b": 8.03e9,
@@ -58,9 +66,18 @@ def test_preset_parameter_counts(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters", "tensors"), [("plamo3-31b", 31_757_456_384, 642), ("gemma4-31b", 30_697_345_340, 832)]
+    ("name", "parameters", "tensors"),
+    [
+        ("plamo3-31b", 31_757_456_384, 642),
+        ("gemma4-31b", 30_697_345_340, 832),
+        ("gemma3-1b", 999_885_952, 340),
+        ("gemma3-27b", 27_009_346_304, 808),
+        ("mistral-7b", 7_241_732_096, 291),
+        ("qwen2.5-7b", 7_615_616_512, 339),
+        ("qwen3-8b", 8_190_735_360, 399),
+    ],
 )
-def test_the_31bs_have_the_published_tensors(name, parameters, tensors):
+def test_presets_have_the_published_tensors(name, parameters, tensors):
     assert parameter_count(name) == parameters
     assert len({name for leaf in tensor_mapping(preset(name)) for name in leaf.tensors}) == tensors
 

@@ -30,15 +30,16 @@ pytestmark = pytest.mark.gpu_compile
 LITTLE = 64e6  # bytes that a whole model's decode step may copy
 OUTSIDE_LAYERS = 10  # launches, for the embedding, RoPE's tables and the head, which weigh more at reduced depth
 # The aim is 30 launches a layer. One of the 26B-A4B has a router, experts and four more norms beside its MLP.
-LAUNCHES = {"plamo3-31b": 30, "gemma4-31b": 30, "gemma4-26b-a4b": 34}
+LAUNCHES = 30
+MORE_LAUNCHES = {"gemma4-26b-a4b": 34}
 CAPACITY = 10240  # of the engine's cache; no other axis has this size
 INT8 = Storage(int8_weights=True)
 
 
 def shallow(preset, layers=2, repeats=1):
-    """The preset at its full width, with local layers and then a global one."""
+    """The preset at its full width, with the last layers of its first period."""
     description = open_config(preset)
-    period = description.spec.segments[0].period[-layers:]
+    period = (description.spec.segments[0].period * layers)[-layers:]
     return replace(description, spec=replace(description.spec, segments=(Segment(period, repeats),)))
 
 
@@ -97,12 +98,18 @@ def test_the_whole_31b_decodes_in_one_graph(rows):
         ("gemma4-31b", "h100", PLAIN, 8),
         ("gemma4-26b-a4b", "h100", PLAIN, 1),
         ("gemma4-26b-a4b", "h100", PLAIN, 8),
+        ("gemma3-27b", "h100", PLAIN, 8),
+        ("mistral-7b", "h100", PLAIN, 8),
+        ("qwen2.5-7b", "h100", PLAIN, 8),
+        ("qwen3-8b", "h100", PLAIN, 8),
     ],
 )
 def test_decode_at_reduced_depth(preset, hardware, storage, rows):
-    program = decode(placed(shallow(preset, 4), hardware, storage), rows)
+    model = placed(shallow(preset, 4), hardware, storage)
+    program = decode(model, rows)
     assert_one_graph(program)
-    assert program.launches <= LAUNCHES[preset] * 4 + OUTSIDE_LAYERS
+    assert not copied_weights(program, model)
+    assert program.launches <= MORE_LAUNCHES.get(preset, LAUNCHES) * 4 + OUTSIDE_LAYERS
     assert program.copied_bytes < LITTLE * 4 / len(open_config(preset).spec.layers)
 
 

@@ -8,8 +8,10 @@ from tests.support import checkpoints
 from tests.support.adapters import write_lora_run
 from tests.support.chats import TEMPLATES, assistant, user
 from tests.support.checkpoints import EXPERTS, write_gemma, write_llama, write_seeing_gemma
+from tests.support.dense import GEMMA3, QWEN2, write_dense
 from tests.support.jobs import job_for
 from tests.support.models import assert_close, load
+from tests.support.peers import logits, plain_model
 from tests.support.tokenizers import write_kind
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -21,20 +23,9 @@ MODELS = {
     "gemma": write_gemma,
     "experts": lambda folder: write_gemma(folder, **EXPERTS),
     "seeing": write_seeing_gemma,
+    "gemma3": lambda folder: write_dense(folder, GEMMA3),
+    "qwen2": lambda folder: write_dense(folder, QWEN2),
 }
-
-
-def plain_model(folder):
-    import torch
-    import transformers
-
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def logits(model, ids=IDS):
-    import torch
-
-    return model.eval()(torch.tensor(ids)).logits.detach().numpy()
 
 
 @pytest.mark.parametrize(
@@ -44,6 +35,8 @@ def logits(model, ids=IDS):
         ("gemma", {"rank": 2, "tokens": [4]}),
         ("experts", {"rank": 2, "targets": ["experts.router", "*.value"], "layers": [0, 3]}),
         ("seeing", {"rank": 2}),
+        ("gemma3", {"rank": 2, "tokens": [4]}),
+        ("qwen2", {"rank": 2}),
     ],
 )
 def test_peft_gives_our_logits(tmp_path, kind, options):
@@ -52,9 +45,9 @@ def test_peft_gives_our_logits(tmp_path, kind, options):
     base = MODELS[kind](tmp_path / "base")
     state = write_lora_run(base, tmp_path / "run", **options)
     adapter, ours = jaxllm.export(tmp_path / "run", tmp_path / "adapter", adapter=True), state.model(IDS)
-    assert np.abs(ours - logits(plain_model(base))).max() > 0.1
-    assert_close(ours, logits(peft.PeftModel.from_pretrained(plain_model(base), adapter)))
-    assert_close(ours, logits(plain_model(adapter)))
+    assert np.abs(ours - logits(plain_model(base), IDS)).max() > 0.1
+    assert_close(ours, logits(peft.PeftModel.from_pretrained(plain_model(base), adapter), IDS))
+    assert_close(ours, logits(plain_model(adapter), IDS))
 
 
 @pytest.mark.parametrize(
@@ -75,6 +68,8 @@ def test_peft_gives_our_logits(tmp_path, kind, options):
         ("gemma", {"target_modules": "all-linear", "trainable_token_indices": [4]}),
         ("gemma", {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}),
         ("seeing", {"target_modules": r".*(language_model.*q_proj|vision_tower.*up_proj\.linear)"}),
+        ("gemma3", {"modules_to_save": ["lm_head"]}),  # its q_proj and v_proj are also the tower's
+        ("qwen2", {"bias": "all", "use_dora": True}),
     ],
 )
 def test_we_give_pefts_logits(tmp_path, kind, options):
@@ -91,12 +86,12 @@ def test_we_give_pefts_logits(tmp_path, kind, options):
         if parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(tmp_path / "adapter")
-    assert_close(load(tmp_path / "adapter").logits(IDS), logits(model))
+    assert_close(load(tmp_path / "adapter").logits(IDS), logits(model, IDS))
 
     if kind == "tied" or "rank_pattern" in options:  # all that LoRA here can go on from
         job = job_for(None, tmp_path, {"input_ids": [1, 2]}, init_from=tmp_path / "adapter", mesh="tp=1")
         state, _ = job.start(*job.placement())
-        assert_close(state.model(IDS), logits(model))
+        assert_close(state.model(IDS), logits(model, IDS))
 
 
 def test_transformers_reads_a_new_token_its_template_and_its_stop(tmp_path):

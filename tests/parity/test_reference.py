@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     write_llama,
     write_plamo,
 )
+from tests.support.dense import FAMILIES, write_dense
 from tests.support.models import assert_close, load
 
 IDS = random_ids(2, 40)
@@ -37,6 +38,12 @@ def test_logits_match_read_directly_and_after_conversion(tmp_path, case):
         logits = load(location).logits(IDS)
         assert logits.dtype == np.float32
         assert_close(logits, expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gemma3_mistral_and_qwen(tmp_path, family):
+    source = write_dense(tmp_path, FAMILIES[family])
+    assert_close(load(source).logits(IDS), run_reference(source, IDS).logits)
 
 
 def test_block_outputs_come_in_layer_order_with_a_leftover_layer(tmp_path):

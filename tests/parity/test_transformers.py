@@ -11,13 +11,12 @@ import pytest
 
 import jaxllm
 from jaxllm.analysis.peer import as_gemma3
-from jaxllm.checkpoints.mapping import tensor_mapping
-from jaxllm.checkpoints.opening import open_source
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path
 from jaxllm.model.rope import Rotation
 from tests.support import checkpoints
 from tests.support.models import assert_close, cached_logits, load
+from tests.support.peers import as_tensors
 
 pytestmark = pytest.mark.peer
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,16 +97,6 @@ def test_gemma4_saved_with_its_vision_tower_converts_and_exports_bit_for_bit(tmp
     tensors = checkpoints.read_tensors(jaxllm.export(converted, tmp_path / "exported"))
     assert checkpoints.bits(tensors) == checkpoints.bits(checkpoints.read_tensors(source))
     assert any("vision_tower" in name for name in tensors)
-
-
-def as_tensors(gradients, source):
-    """By the source's tensor names, with fused ones joined again."""
-    parts = {}
-    for leaf in tensor_mapping(open_source(source).description):
-        value = np.asarray(gradients.get(leaf.path.removeprefix("params."), np.zeros(leaf.shape)))
-        for name, layer in zip(leaf.tensors, value if leaf.stacked else [value], strict=True):
-            parts.setdefault(name, []).append(layer)
-    return {name: np.concatenate(each, axis=-2) if len(each) > 1 else each[0] for name, each in parts.items()}
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma", "gemma with experts", "plamo"])

@@ -59,8 +59,13 @@ _CALLS = {
     "Llama 3.1": "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}",
 }
 TEMPLATES = {name: _TURNS.replace("CALL", call) for name, call in _CALLS.items()}
+TEMPLATES["Mistral"] = _TURNS.replace(
+    "CALL",
+    "{{ raise_exception('An id must have 9 characters.') if c.id | length != 9 }}{{ '[TOOL_CALLS] [' if loop.first }}"
+    "{{ dict(c.function, id=c.id) | tojson }}{{ ']' if loop.last else ', ' }}",
+)
 _SPECIAL = ["<|turn>", "<turn|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]
-_SPECIAL += ["<|tool_response>", "<|python_tag|>"]
+_SPECIAL += ["<|tool_response>", "<|python_tag|>", "[TOOL_CALLS]"]
 _PLAIN = ["<tool_call>", "</think>"]  # as Qwen has them. Their partners are left as text, as other models have them.
 
 

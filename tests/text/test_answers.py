@@ -75,6 +75,18 @@ def test_the_targets_and_the_stops_of_a_tool_loop(tmp_path, template, expected, 
     assert {x if isinstance(x, str) else reader.tokenizer.decode([x]) for x in reading.stops} == stops
 
 
+@pytest.mark.parametrize("turns", [2, 15])
+def test_a_system_message_that_only_a_prompt_has_precedes_every_answer(tmp_path, turns):
+    """Mistral's templates put it into the last message, if that is the user's."""
+    question = "<|turn>{{ messages[0].content if loop.last }}{{ m.content }}<turn|>"
+    template = "{% for m in messages[1:] %}{% if m.role == 'user' %}" + question + "{% else %} {{ m.content }}<eos>"
+    reader = reader_for(tmp_path, template + "{% endif %}{% endfor %}")
+    chat = [{"role": "system", "content": "S"}, *[user("Q"), assistant("A")] * turns]
+    prompts = [reader.tokenizer.encode_chat(chat[:at]) for at in range(2, len(chat), 2)]
+    assert [before for before, _ in spans(reader.read({"messages": chat}))] == prompts
+    assert said(reader, chat) == [" A<eos>"] * turns
+
+
 @pytest.mark.parametrize("off", [{"weight": 0}, {"train": False}, {"loss": False}, {"masked": True}])
 def test_an_answer_can_be_left_untrained(tmp_path, off):
     assert said(reader_for(tmp_path, "stable"), [user("a"), assistant("b", **off), *LOOP[-2:]]) == ["No.<turn|>"]

@@ -57,6 +57,11 @@ CASES = [
     ("Llama 3.1", '{"name": "f", "parameters": {"a": NaN}}', "", '{"name": "f", "parameters": {"a": NaN}}', []),
     ("Llama 3.1", '{"name": "f", "parameters": {"a": 1e999}}', "", "", [("f", {"a": sys.float_info.max})]),
     ("Llama 3.1", "{{ a", "", "{{ a", []),
+    ("Mistral", f'[TOOL_CALLS] [{F}, {{"name": "g", "arguments": {{}}, "id": "a"}}]', "", "", [CALL, ("g", {})]),
+    ("Mistral", f"So. [TOOL_CALLS][{F}]\n\nThere.", "", "So.\n\nThere.", [CALL]),
+    ("Mistral", f"[TOOL_CALLS][{F}, 1]", "", f"[TOOL_CALLS][{F}, 1]", []),
+    ("Mistral", "[TOOL_CALLS][]", "", "[TOOL_CALLS][]", []),
+    ("Mistral", F, "", F, []),
 ]
 
 
@@ -80,6 +85,11 @@ def test_text_and_calls_come_as_soon_as_they_are_certain():
     assert parser.push(f"tool_call>{F}</tool_call>").tool_calls and parser.is_done
 
 
+def test_of_a_list_of_calls_only_the_first_counts_without_parallel_calls():
+    parser = ReplyParser(ReplyForm(None, "Mistral", tools={"f": None}, one_call=True), 0)
+    assert len(parser.push(f"[TOOL_CALLS][{F}, {F}]", last=True).tool_calls) == 1
+
+
 def form_of(tmp_path, template, **fields):
     tokenizer = load_tokenizer(chats.write_chat_tokenizer(tmp_path, template))
     ids, form = encode_for_reply(tokenizer, [chats.user("a")], **fields)
@@ -90,6 +100,14 @@ def form_of(tmp_path, template, **fields):
 def test_the_template_decides_the_format(tmp_path, format_):
     _, form = form_of(tmp_path, TEMPLATES[format_], tools=TOOLS)
     assert (form.call_format, form.thought) == (format_, FORMATS[format_].thought)
+
+
+def test_mistrals_template_takes_a_parsed_call_back(tmp_path):
+    tokenizer = load_tokenizer(chats.write_chat_tokenizer(tmp_path, TEMPLATES["Mistral"]))
+    _, form = encode_for_reply(tokenizer, [chats.user("a")], tools=TOOLS)
+    (call,) = ReplyParser(form, 0).push(f"[TOOL_CALLS][{F}]", last=True).tool_calls
+    ids = tokenizer.encode_chat([chats.user("a"), {"role": "assistant", "tool_calls": [call]}], tools=TOOLS)
+    assert f'"id": "{call["id"]}"' in tokenizer.decode(ids)
 
 
 def test_a_prompt_can_open_a_thought_and_none_hides_the_tools(tmp_path):

@@ -39,6 +39,10 @@ MODELS = {
     "gemma4": ("gemma4-31b", abstract_tpus("v6e", tp=8), PLAIN),
     "experts": ("gemma4-26b-a4b", abstract_tpus("v6e", tp=8), PLAIN),
     "narrow heads": ("llama3.2-1b", abstract_tpus("v5e", tp=4), PLAIN),
+    "gemma3": ("gemma3-27b", abstract_tpus("v6e", tp=8), PLAIN),
+    "mistral": ("mistral-7b", abstract_tpus("v6e", tp=8), PLAIN),
+    "qwen2": ("qwen2.5-7b", abstract_tpus("v6e", tp=4), PLAIN),
+    "qwen3": ("qwen3-8b", abstract_tpus("v6e", tp=8), PLAIN),
 }
 PROGRAMS = {
     "decode": trace_decode,
@@ -72,6 +76,11 @@ KERNELS = {
     ("experts", "engine decode"): {"decode_attention": 6, MEGABLOX: 3 * 6},
     ("experts", "engine pictures"): {"prefill_attention": 2 * 5 + 1, MEGABLOX: 3 * 6},
     ("narrow heads", "decode"): {"decode_attention": 1},
+    ("gemma3", "decode"): {"decode_attention": 6 + 1},  # the last two layers have a scan of their own
+    ("mistral", "decode"): {"decode_attention": 1},
+    ("qwen2", "decode"): {"decode_attention": 1},
+    ("qwen2", "engine prefill"): {"prefill_attention": 1},
+    ("qwen3", "decode"): {"decode_attention": 1},
 }
 WITHOUT_BLOCKS = [
     ("plamo3 with slack", f"engine {name}") for name in ("first token", "score", "copy", "fork", "choose", "rank")

@@ -8,9 +8,9 @@ from tests.support.full_size import abstract_tpus, placed, trace_decode, trace_e
 from tests.support.vmem import estimated_bytes, pallas_calls
 
 VMEM_BYTES = 16 * 2**20  # all that a v4 core has, and the least of any chip
-# Between them: the widest heads, the most KV heads, the most queries to a KV head, and experts.
+# Between them: the widest heads, the most KV heads, the most queries to a KV head, an odd number, and experts.
 # A single chip is the worst case, because it holds every head.
-PRESETS = ["plamo3-31b", "gemma4-31b", "gemma4-26b-a4b", "llama2-7b", "llama3.1-405b"]
+PRESETS = ["plamo3-31b", "gemma4-31b", "gemma4-26b-a4b", "llama2-7b", "llama3.1-405b", "qwen2.5-7b"]
 
 pytestmark = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from jaxllm.training.recipe import read_recipe
+from tests.support.checkpoints import write_plamo
 from tests.support.jobs import job_for
 from tests.support.models import refused
 
@@ -52,3 +53,11 @@ def test_what_cannot_work_is_refused_before_any_weight_is_read(plamo, tmp_path):
     ):
         with refused(message):
             job_for(model, tmp_path, {"text": "a"}, **options).placement()
+
+
+def test_a_teacher_may_have_spare_rows_only_if_it_has_the_students_tokenizer(plamo, tmp_path):
+    padded = write_plamo(tmp_path / "padded", tokenizer=True, vocab_size=320)
+    assert job_for(plamo, tmp_path, {"text": "a"}, teacher=padded).teacher.description.spec.vocab_size == 320
+    for student, teacher in ((padded, plamo), (plamo, write_plamo(tmp_path / "unknown", vocab_size=320))):
+        with refused("another vocabulary"):
+            job_for(student, tmp_path, {"text": "a"}, teacher=teacher)

@@ -149,11 +149,14 @@ def test_lora_starts_unchanged_and_leaves_the_router_frozen(tmp_path):
 
 
 def test_distillation_is_the_references_divergence(plamo, lm, tmp_path):
-    other = write_plamo(tmp_path, hidden_size=16, num_hidden_layers=2)
-    wanted, own = (log_softmax(run_reference(source, IDS).logits[:, :-1] / 2) for source in (other, plamo))
+    other = write_plamo(tmp_path, hidden_size=16, num_hidden_layers=2, vocab_size=320)
+    wanted, own = (log_softmax(run_reference(source, IDS).logits[:, :-1, :304] / 2) for source in (other, plamo))
     losses = 0.25 * reference_losses(plamo, IDS) + 0.75 * 4 * (np.exp(wanted) * (wanted - own)).sum(axis=-1)
-    _, metrics = stepped(lm, teacher=training.Teacher(load(other).model, weight=0.75, temperature=2))
+    teacher = load(other).model
+    _, metrics = stepped(lm, teacher=training.Teacher(teacher, weight=0.75, temperature=2, spare_rows=True))
     assert_close(metrics["loss"], losses[MASK[:, 1:]].mean())
+    with refused("vocabulary has 320.*spare_rows=True"):
+        training.loss(lm.model, IDS, teacher=training.Teacher(teacher))
     with refused("vocabulary has 96"):
         training.loss(lm.model, IDS, teacher=training.Teacher(jaxllm.random_model(LLAMA, mesh="tp=1").model))
 

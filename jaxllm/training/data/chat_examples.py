@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.text.answers import Answer, Answers, Passage
+from jaxllm.text.chat_template import ChatTemplate, Dropped
 from jaxllm.text.chats import ANSWER_ROLES, RESULT_ROLES, Chat, Message
 from jaxllm.text.cuts import continued, tokens_before
 from jaxllm.text.template_program import CLOCK
@@ -33,7 +34,7 @@ def chat_examples(
     chat = template.prepared(chat)
     if date:
         chat.variables[CLOCK] = date
-    for number, part in template.dropped(chat, prompt=False):
+    for number, part in _never_seen(template, chat, numbers[-1]):
         raise JaxLLMError(
             f'The chat template drops the "{part}" of messages[{number}], whose role is '
             f"{chat.messages[number]['role']}. Remove that, or give a --chat-template that has a place for it."
@@ -47,6 +48,16 @@ def chat_examples(
             break
     reading.notes |= answers.notes | ({_SEVERAL} if len(reading.examples) > 1 else set())
     return reading
+
+
+def _never_seen(template: ChatTemplate, chat: Chat, last_answer: int) -> list[Dropped]:
+    """What the template drops. Mistral's write a system message only into a prompt, which is enough."""
+    dropped = template.dropped(chat, prompt=False)
+    if dropped and dropped[0].number == 0 and chat.messages[0]["role"] == "system":
+        prompt = chat._replace(messages=chat.messages[:last_answer])
+        if dropped[0] not in template.dropped(prompt, prompt=True):
+            return dropped[1:]
+    return dropped
 
 
 def _is_trained(number: int, message: Message) -> bool:

@@ -1,0 +1,72 @@
+"""Gemma 3, Mistral and Qwen against transformers."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxllm
+from jaxllm.analysis.reference import run_reference
+from jaxllm.checkpoints.opening import open_config, open_source
+from tests.support import dense
+from tests.support.checkpoints import random_ids
+from tests.support.models import assert_close, cached_logits, load
+from tests.support.peers import as_tensors, logits, plain_model
+
+pytestmark = pytest.mark.peer
+IDS = random_ids(2, 24)
+
+
+@pytest.mark.parametrize("name", dense.CONFIGS)
+def test_logits_of_the_model_its_reference_and_its_export(tmp_path, name):
+    source = dense.write_dense(tmp_path / "source", dense.CONFIGS[name])
+    model = plain_model(source)
+    expected = logits(model, IDS)
+    assert_close(load(source).logits(IDS), expected)
+
+    model.save_pretrained(resaved := tmp_path / "resaved")  # in the newer spelling, and with every default
+    assert open_config(resaved).spec == open_config(source).spec
+    for folder in (source, resaved):
+        assert_close(run_reference(folder, IDS).logits, expected)
+    assert_close(logits(plain_model(jaxllm.export(resaved, tmp_path / "exported")), IDS), expected, 0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mesh", ["tp=1", "tp=8"])
+@pytest.mark.parametrize("family", dense.FAMILIES)
+def test_logits_through_the_cache_and_gradients(tmp_path, family, mesh):
+    import torch
+
+    source = dense.write_dense(tmp_path, dense.FAMILIES[family])
+    model, ours = plain_model(source), load(source, mesh=mesh).model
+    ids = np.maximum(IDS, 1)  # torch gives the padding id no gradient
+    expected = logits(model, ids)
+    assert_close(ours(ids), expected)
+    assert_close(cached_logits(ours, ids, prefilled=11), expected[:, 10:])
+
+    loss = model(torch.tensor(ids), labels=torch.tensor(ids)).loss
+    loss.backward()
+    value, gradients = jax.value_and_grad(jaxllm.training.loss)(ours, ids)
+    assert value == pytest.approx(loss.item(), rel=1e-4)
+    actual = as_tensors(gradients.values(), source)
+    assert actual.keys() == dict(model.named_parameters()).keys()
+    for name, parameter in model.named_parameters():
+        assert_close(actual[name], parameter.grad.numpy(), 1e-4 * parameter.grad.abs().max().item())
+
+
+def test_gemma3_saved_under_the_names_of_its_modules(tmp_path):
+    model = plain_model(dense.write_dense(tmp_path / "source", dense.VARIANTS["gemma3 with a tower, untied"]))
+    model.save_pretrained(saved := tmp_path / "saved", save_original_format=False)
+    assert open_source(saved).stored_name("language_model.model.norm.weight") == "model.language_model.norm.weight"
+    assert_close(load(saved).logits(IDS), logits(model, IDS))
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "mistral", "ministral", "qwen2", "qwen3"])
+def test_an_absent_key_means_what_it_does_in_transformers(model_type):
+    import transformers
+
+    stated = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string(use_diff=False))
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    bare = {key: stated[key] for key in ("model_type", *(() if model_type == "gemma3_text" else sizes))}
+    assert open_config(bare).spec == open_config(stated).spec
