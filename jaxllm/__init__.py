@@ -1,4 +1,4 @@
-"""PLaMo 3, Gemma 4 and Llama in JAX. The names in `__all__` are the public interface; all else may change."""
+"""PLaMo 3 and other open models in JAX. The names in `__all__` are the public interface; all else may change."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

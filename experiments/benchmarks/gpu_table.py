@@ -20,6 +20,10 @@ CASES = [  # the preset, the cards, the batch, and how the weights are quantized
     ("gemma4-31b", "h100", 1, None),
     ("gemma4-26b-a4b", "h100", 1, None),
     ("gemma4-26b-a4b", "h100", 8, None),
+    ("gemma3-27b", "h100", 1, None),
+    ("mistral-7b", "h100", 1, None),
+    ("qwen2.5-7b", "h100", 1, None),
+    ("qwen3-8b", "h100", 1, None),
 ]
 
 print("| Model | Cards | Batch | Weights | CUDA graphs | Host waits | Launches a layer | MB copied |")

@@ -185,3 +185,8 @@ def test_a_tokenizer_may_have_an_id_that_the_model_lacks(tmp_path):
     assert lm.generate("a", regex="b{3}").text == "bbb"
     with refused(f"Token id {size} is out of range"):
         lm.generate("<image>")
+
+
+def test_the_architecture_page_shows_mistrals_file_as_it_is(request):
+    source = (request.config.rootpath / "jaxllm/families/mistral.py").read_text()
+    assert source[source.index("class ") :] in (request.config.rootpath / "docs/architecture.md").read_text()

@@ -10,7 +10,7 @@ import jaxllm
 from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints.opening import open_config, open_source
 from tests.support import dense
-from tests.support.checkpoints import random_ids
+from tests.support.checkpoints import edit_tensors, random_ids, read_tensors
 from tests.support.models import assert_close, cached_logits, load
 from tests.support.peers import as_tensors, logits, plain_model
 
@@ -70,3 +70,26 @@ def test_an_absent_key_means_what_it_does_in_transformers(model_type):
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     bare = {key: stated[key] for key in ("model_type", *(() if model_type == "gemma3_text" else sizes))}
     assert open_config(bare).spec == open_config(stated).spec
+
+
+def test_large_key_biases_cost_bfloat16_no_more_than_in_transformers(tmp_path):
+    """They make every score large, so attention that rounds its scores to BF16, as "eager" does, fares worse."""
+    import torch
+    import transformers
+
+    source = dense.write_dense(tmp_path, dense.QWEN2 | {"hidden_size": 256, "num_attention_heads": 4})
+    name, ids = "model.layers.0.self_attn.k_proj.bias", random_ids(4, 64)
+    bias = read_tensors(source)[name]
+    bias.reshape(4, 32)[:, -3:] = 300  # in the lanes that RoPE hardly turns
+    edit_tensors(source, {name: bias})
+    exact = run_reference(source, ids).logits
+
+    def error(actual):
+        return np.linalg.norm(np.asarray(actual, np.float64) - exact) / np.linalg.norm(exact)
+
+    errors = {"ours": error(load(source, dtype="bfloat16").logits(ids))}
+    for attention in ("sdpa", "eager"):
+        options = {"dtype": torch.bfloat16, "attn_implementation": attention}
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, **options)
+        errors[attention] = error(model(torch.tensor(ids)).logits.detach().float())
+    assert errors["ours"] < min(1.2 * errors["sdpa"], errors["eager"])
