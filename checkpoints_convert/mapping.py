@@ -51,6 +51,9 @@ class Weights:
         """Some of the carried tensors, as a checkpoint of their own."""
         return _Derived(self, [], {name: info for name, info in self.tensors.items() if name in names})
 
+    def without(self, carried: str) -> "Weights":
+        return _Derived(self, self._mapped, {name: info for name, info in self.tensors.items() if name != carried})
+
     def mapped_as(self, leaves: list[Leaf], where: object, renamed: Mapping[str, str]) -> "Weights":
         """The same tensors feeding other leaves, some under new names."""
         tensors = {renamed.get(name, name): info for name, info in self.tensors.items()}

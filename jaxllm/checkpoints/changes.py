@@ -62,9 +62,10 @@ def resized(description: Description, vocab_size: int, *, untie: bool = False) -
     if vocab_size == description.spec.vocab_size and not untie:
         return description
     config = (untied(description) if untie else description).portable_config
-    if isinstance(config.get("text_config"), dict):
+    has_text_part = isinstance(config.get("text_config"), dict)
+    if has_text_part:
         config = config | {"text_config": config["text_config"] | {"vocab_size": vocab_size}}
-    if "vocab_size" in config:
+    if "vocab_size" in config or not has_text_part:
         config = config | {"vocab_size": vocab_size}
     return replace(describe(config, "The config", window=description.spec.window), quantize=description.quantize)
 

@@ -220,6 +220,9 @@ def _write(
     original: Original | None = None,
 ) -> None:
     description, config = origin.description, origin.description.portable_config
+    if description.quantize and description.spec.head_rows is None and not int8:
+        # A spare copy of a tied head was not rounded with the embedding, and would now untie the model.
+        weights = weights.without(description.model_tensors["head"])
     if job.dtype:
         weights, config = weights.recast(_STORED[job.dtype]), _with_dtype(config, job.dtype)
     size = sum(info.nbytes for info in weights.tensors.values())

@@ -32,6 +32,13 @@ class PeftAdapter(Weights):
         embedding = changes.get(source.description.model_tensors["embedding"], Change())
         if has_more or is_apart or embedding.factors or base.adapter:
             raise JaxLLMError(f"{source.name} changes more than plain LoRA does, so it is only exported merged.")
+        named = _named_base(base)
+        is_tied_in_peft = (named.stored or named.description).spec.head_rows is None
+        if is_tied_in_peft and source.description.model_tensors["head"] in changes:
+            raise JaxLLMError(
+                f"{source.name} changes a head that the config of {named.name} ties, which PEFT would not follow. "
+                "Export it merged."
+            )
         if (size := source.description.spec.vocab_size) != base.description.spec.vocab_size:
             warnings.warn(
                 f"The vocabulary has grown. In PyTorch, load this adapter with AutoPeftModelForCausalLM, or first call "
@@ -51,7 +58,8 @@ class PeftAdapter(Weights):
         self.config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            **_named_base(base),
+            "base_model_name_or_path": named.name,
+            "revision": named.revision if named.hub_id else None,
             "inference_mode": True,
             **_ranks_and_targets(by_module, map(source.description.module_name, merged.tensors)),
             **_token_indices(changes),
@@ -68,14 +76,14 @@ def write_adapter(weights: Weights, folder: Path, advance: Callable[[int], objec
     write_single_file(weights, weights.tensors, folder / ADAPTER_FILE, advance)
 
 
-def _named_base(base: Source) -> dict[str, Any]:
+def _named_base(base: Source) -> Source:
     """PEFT cannot open a converted checkpoint, so its original is named, if that has the same weights."""
     if base.manifest.weights != "safetensors":
         try:
             base = _original_of(base)
         except JaxLLMError:
             warnings.warn(f"The adapter names {base.name}, which PEFT cannot open. Export that for it.", stacklevel=1)
-    return {"base_model_name_or_path": base.name, "revision": base.revision if base.hub_id else None}
+    return base
 
 
 def _original_of(converted: Source) -> Source:

@@ -76,7 +76,10 @@ def _text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _merged(config: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
     text = {**_text_part(config), **keys}
-    return text if _text_part(config) is config else {**config, "text_config": text}
+    if _text_part(config) is config:
+        return text
+    outer = {key: value for key, value in keys.items() if key == "tie_word_embeddings"}  # which is read there
+    return {**config, **outer, "text_config": text}
 
 
 def _spec_of(config: Mapping[str, Any], window: int | None = None) -> ModelSpec | None:

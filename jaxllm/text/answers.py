@@ -92,11 +92,11 @@ class Answers:
     def _start_of_answer(self, number: int, finished: str, head: str, prompt: str) -> int:
         if finished.startswith(prompt):
             return len(prompt)
+        if prompt.endswith(head.rstrip()[-_SHORTEST_MARKER:]):  # then any whitespace after it is the model's to say
+            head = head.rstrip()
         opening = self._tokens.match(finished, len(head))
         if finished.startswith(head) and not (opening and prompt.startswith(head + opening[0])):
-            # Where the prompt stops short of the whitespace before an answer, the model must say that too.
-            bare = head.rstrip()
-            return len(bare) if prompt.endswith(bare[-_SHORTEST_MARKER:]) else len(head)
+            return len(head)
         if not any(self._template.thoughts(self._messages[number])):
             raise JaxLLMError(_UNFOUND)
         raise JaxLLMError(

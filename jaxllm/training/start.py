@@ -117,7 +117,7 @@ def _from_source(recipe: Recipe, source: Source) -> Start:
 
 
 def _from_scratch(recipe: Recipe, model: str, *, with_added: bool) -> Start:
-    """The vocabulary grows for added tokens, but must hold those of the tokenizer's own file."""
+    """The vocabulary grows for added tokens, but must hold the tokenizer's ordinary ones."""
     if recipe.lora_rank:
         raise JaxLLMError(f"LoRA needs a checkpoint as its base, and {model} is a config.")
     description, files = open_config(model, recipe.revision, recipe.window), scratch_folder()
@@ -126,7 +126,7 @@ def _from_scratch(recipe: Recipe, model: str, *, with_added: bool) -> Start:
         raise JaxLLMError(f"{recipe.tokenizer} {NO_TOKENIZER}.")
     size = description.spec.vocab_size
     report = [f"Starting from random weights, with the tokenizer of {recipe.tokenizer or 'UTF-8 bytes'}."]
-    if given.codec.own_size > size:
+    if not {*range(size, given.codec.own_size)} <= {*given.codec.whole_tokens.values()}:
         if not recipe.tokenizer:  # too small a vocabulary even for bytes, so the data must be ids
             return Start(Origin(description, None, files), _edited(recipe, files, None), report=report)
         raise JaxLLMError(
@@ -171,10 +171,13 @@ def _lora(recipe: Recipe, earlier: Lora | None, new_ids: list[int]) -> Lora | No
 
 
 def _token_report(recipe: Recipe, tokenizer: Tokenizer | None, old_size: int, size: int) -> list[str]:
-    if not (tokenizer and recipe.add_token):
-        return []
-    ids = ", ".join(f"{text} as {tokenizer.codec.whole_tokens[text]}" for text in recipe.add_token[:8])
-    report = [f"Training the rows of {ids}{' and others' * (len(recipe.add_token) > 8)}, in a vocabulary of {size:,}."]
+    report = []
+    if tokenizer and recipe.add_token:
+        ids = ", ".join(f"{text} as {tokenizer.codec.whole_tokens[text]}" for text in recipe.add_token[:8])
+        others = " and others" if len(recipe.add_token) > 8 else ""
+        report.append(f"Training the rows of {ids}{others}, in a vocabulary of {size:,}.")
+    elif size > old_size:
+        report.append(f"The vocabulary grows from {old_size:,} to {size:,}, to hold the tokenizer's added tokens.")
     if size % _WIDEST_SPLIT and not old_size % _WIDEST_SPLIT:
         spare = -size % _WIDEST_SPLIT
         report.append(

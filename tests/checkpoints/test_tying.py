@@ -11,6 +11,7 @@ from jaxllm import training
 from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints import convert, opening
 from tests.support import checkpoints
+from tests.support.adapters import write_lora_run
 from tests.support.checkpoints import HEAD, HEAD_SAVINGS, bits, edit_tensors, read_tensors, write_tied
 from tests.support.models import assert_close, load, refused
 
@@ -69,3 +70,18 @@ def test_adapters_of_the_first_release_keep_the_tie_that_they_were_trained_with(
     checkpoints.edit_json(manifest, base=base | {"whole_fingerprint": None})
     exported = read_tensors(jaxllm.export(tmp_path / "run", tmp_path / "exported", dtype="bfloat16"))
     assert bits(exported) == bits({name: x for name, x in read_tensors(folder).items() if name != HEAD})
+
+
+def test_an_int8_checkpoint_stays_tied_in_its_export(tmp_path):
+    source, *_ = write_tied(checkpoints.write_llama, tmp_path / "source", "equal")
+    exported = jaxllm.export(jaxllm.convert(source, tmp_path / "int8", quantize="int8"), tmp_path / "exported")
+    assert HEAD not in read_tensors(exported)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_rows_of_a_head_that_peft_would_tie_are_not_exported_as_an_adapter(tmp_path, converted):
+    base, *_ = write_tied(checkpoints.write_llama, tmp_path / "source", "differs")
+    base = jaxllm.convert(base, tmp_path / "orbax") if converted else base
+    write_lora_run(base, tmp_path / "run", rank=2, tokens=[3])
+    with refused("PEFT would not follow"):
+        jaxllm.export(tmp_path / "run", tmp_path / "adapter", adapter=True)

@@ -11,14 +11,17 @@ import pytest
 import jaxllm
 from jaxllm import training
 from jaxllm.analysis.reference import run_reference
+from jaxllm.checkpoints.changes import resized
 from jaxllm.checkpoints.opening import open_config, open_source
 from jaxllm.families import describe
+from jaxllm.families.overrides import overridden
 from tests.support import checkpoints
 from tests.support.adapters import write_lora_run
 from tests.support.checkpoints import YARN, bits, changed, edit_json, edit_tensors, random_ids, read_tensors
 from tests.support.dense import CONFIGS, FAMILIES, GEMMA3, GEMMA3_TEXT, MISTRAL, QWEN2, QWEN3, write_dense
 from tests.support.jobs import job_for
 from tests.support.models import assert_close, load, refused
+from tests.support.tokenizers import write_kind
 
 IDS = random_ids(2, 12)
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -112,6 +115,22 @@ def test_gemma3_uses_a_stored_head_that_its_config_ties(tmp_path, module_names, 
     assert head in read_tensors(source)
     for folder in (source, jaxllm.convert(source, tmp_path / "orbax")):
         assert open_source(folder).description.spec.head_rows == 96
+
+
+def test_gemma3s_keys_can_be_changed_where_its_config_leaves_them_out():
+    assert resized(describe({"model_type": "gemma3_text"}, "test"), 262209).spec.vocab_size == 262209
+    assert overridden(describe(GEMMA3, "test"), {"tie_word_embeddings": False}, None).spec.head_rows == 96
+
+
+def test_from_scratch_the_vocabulary_grows_for_a_special_token_past_its_end(tmp_path):
+    tokenizer = write_kind(tmp_path, "byte_level")  # whose last two ids are special
+    edit_json(config := tmp_path / "small.json", **GEMMA3_TEXT | {"vocab_size": 317})
+    job = job_for(config, tmp_path, {"text": "xyz"}, tokenizer=tokenizer)
+    assert job.origin.description.spec.vocab_size == 318
+    assert any("grows from 317 to 318" in line for line in job.report)
+    edit_json(config, vocab_size=315)
+    with refused("The tokenizer has 318 ids"):
+        job_for(config, tmp_path, {"text": "xyz"}, tokenizer=tokenizer)
 
 
 def test_gemma3_refuses_pictures_by_name(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from jaxllm import JaxLLMError, load_tokenizer
 from jaxllm.text import answers
 from jaxllm.training.data.reader import Reader, Rules
-from tests.support.chats import GENERATION, TEMPLATES, assistant, call, result, user, write_chat_tokenizer
+from tests.support.chats import CALLS, GENERATION, TEMPLATES, assistant, call, result, user, write_chat_tokenizer
 from tests.support.models import refused
 from tests.support.tokenizers import KINDS, random_text
 
@@ -76,15 +76,21 @@ def test_the_targets_and_the_stops_of_a_tool_loop(tmp_path, template, expected, 
 
 
 @pytest.mark.parametrize("turns", [2, 15])
-def test_a_system_message_that_only_a_prompt_has_precedes_every_answer(tmp_path, turns):
+def test_a_system_message_that_only_a_prompt_has_is_trained_as_chat_would_send_it(tmp_path, turns):
     """Mistral's templates put it into the last message, if that is the user's."""
-    question = "<|turn>{{ messages[0].content if loop.last }}{{ m.content }}<turn|>"
-    template = "{% for m in messages[1:] %}{% if m.role == 'user' %}" + question + "{% else %} {{ m.content }}<eos>"
-    reader = reader_for(tmp_path, template + "{% endif %}{% endfor %}")
-    chat = [{"role": "system", "content": "S"}, *[user("Q"), assistant("A")] * turns]
-    prompts = [reader.tokenizer.encode_chat(chat[:at]) for at in range(2, len(chat), 2)]
-    assert [before for before, _ in spans(reader.read({"messages": chat}))] == prompts
-    assert said(reader, chat) == [" A<eos>"] * turns
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'assistant' %}" + CALLS + "{{ ' ' ~ m.content if m.content }}<eos>"
+        "{% else %}<|turn>{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}<turn|>"
+        "{% endif %}{% endfor %}"
+    )
+    reader = reader_for(tmp_path, template)
+    chat = [{"role": "system", "content": "S"}, *[user("Q"), assistant("A")] * turns, *LOOP[:4]]
+    reading = reader.read({"messages": chat})
+    with pytest.warns(UserWarning, match="no place for the content of a message of the system"):  # after the result
+        prompts = [reader.tokenizer.encode_chat(chat[:at]) for at in range(2, len(chat), 2)]
+    assert [before for before, _ in spans(reading)] == prompts
+    assert said(reader, chat) == [*[" A<eos>"] * turns, f"{CALL}<eos>", " Cold.<eos>"]
+    assert any("system message" in note for note in reading.notes)
 
 
 @pytest.mark.parametrize("off", [{"weight": 0}, {"train": False}, {"loss": False}, {"masked": True}])

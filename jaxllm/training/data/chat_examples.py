@@ -19,6 +19,7 @@ _SWITCHES = dict.fromkeys(("train", "training", "trainable", "loss"), 1) | {"mas
 _WEIGHTS = dict.fromkeys(("weight", "loss_weight", "loss_mask", "step_loss_mask"), 1)  # often 1 on every message
 _UNFOLLOWED = ("train_detail", "training_detail", "loss_scale", "tool_responses")
 _HOLDS_ITS_STOP = "have an answer that holds the text which ends answers, so such a reply will be cut short"
+_SYSTEM_IN_PROMPTS = "have a system message, which the template shows only to an answer that directly follows the user"
 _SEVERAL = "became several, so that each answer follows the very ids that `chat` would send"
 
 
@@ -34,7 +35,10 @@ def chat_examples(
     chat = template.prepared(chat)
     if date:
         chat.variables[CLOCK] = date
-    for number, part in _never_seen(template, chat, numbers[-1]):
+    for number, part in template.dropped(chat, prompt=False):
+        if _is_system_in_prompts(template, chat, Dropped(number, part)):
+            reading.notes.add(_SYSTEM_IN_PROMPTS)
+            continue
         raise JaxLLMError(
             f'The chat template drops the "{part}" of messages[{number}], whose role is '
             f"{chat.messages[number]['role']}. Remove that, or give a --chat-template that has a place for it."
@@ -50,14 +54,13 @@ def chat_examples(
     return reading
 
 
-def _never_seen(template: ChatTemplate, chat: Chat, last_answer: int) -> list[Dropped]:
-    """What the template drops. Mistral's write a system message only into a prompt, which is enough."""
-    dropped = template.dropped(chat, prompt=False)
-    if dropped and dropped[0].number == 0 and chat.messages[0]["role"] == "system":
-        prompt = chat._replace(messages=chat.messages[:last_answer])
-        if dropped[0] not in template.dropped(prompt, prompt=True):
-            return dropped[1:]
-    return dropped
+def _is_system_in_prompts(template: ChatTemplate, chat: Chat, dropped: Dropped) -> bool:
+    """Mistral's templates drop a system message from a finished chat, but write it in one that ends in a question."""
+    roles = [message["role"] for message in chat.messages]
+    if roles[dropped.number] != "system" or "user" not in roles[dropped.number :]:
+        return False
+    question = chat._replace(messages=chat.messages[: roles.index("user", dropped.number) + 1])
+    return dropped not in template.dropped(question, prompt=True)
 
 
 def _is_trained(number: int, message: Message) -> bool:
