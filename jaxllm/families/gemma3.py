@@ -12,9 +12,7 @@ from jaxllm.families.tensors import under
 from jaxllm.limits import HeadDim, Heads, Layers, Tokens, VocabularySize, Width
 from jaxllm.spec import AttentionSpec, BlockSpec, MLPSpec, ModelSpec, NormSpec, segments_of
 
-_LAYER_TENSORS = llama_like.LAYER_TENSORS | {
-    "attention.query_norm.weight": "self_attn.q_norm.weight",
-    "attention.key_norm.weight": "self_attn.k_norm.weight",
+LAYER_TENSORS = llama_like.LAYER_TENSORS | {
     "post_attention_norm.weight": "post_attention_layernorm.weight",
     "pre_mlp_norm.weight": "pre_feedforward_layernorm.weight",
     "post_mlp_norm.weight": "post_feedforward_layernorm.weight",
@@ -82,7 +80,7 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
 
     root = "language_model." if multimodal else ""
     model = {path: root + name for path, name in llama_like.MODEL_TENSORS.items()}
-    tables = [under(root + "model.layers.{layer}", _LAYER_TENSORS)] * config.num_hidden_layers
+    tables = [under(root + "model.layers.{layer}", LAYER_TENSORS)] * config.num_hidden_layers
     portable = text | _older_spelling(config)
     if not multimodal:
         return Description(spec, model, tables, r"lm_head\.weight", portable)

@@ -7,6 +7,7 @@ from etils.epath import Path
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat
 
 from jaxllm.errors import JaxLLMError, validated
+from jaxllm.families import gemma3
 from jaxllm.families.description import DecoderConfig, Description, LayerType, check_heads, local_layers, text_config
 from jaxllm.families.gemma4_vision import describe_tower
 from jaxllm.families.rope import rope_spec
@@ -21,19 +22,7 @@ OTHER_TYPES = {
     "gemma4_assistant": "a Gemma 4 draft model",
 }
 
-_LAYER_TENSORS = {
-    "pre_attention_norm.weight": "input_layernorm.weight",
-    "attention.query": "self_attn.q_proj.weight",
-    "attention.key": "self_attn.k_proj.weight",
-    "attention.value": "self_attn.v_proj.weight",
-    "attention.query_norm.weight": "self_attn.q_norm.weight",
-    "attention.key_norm.weight": "self_attn.k_norm.weight",
-    "attention.output": "self_attn.o_proj.weight",
-    "post_attention_norm.weight": "post_attention_layernorm.weight",
-    "pre_mlp_norm.weight": "pre_feedforward_layernorm.weight",
-    "mlp.gate": "mlp.gate_proj.weight",
-    "mlp.up": "mlp.up_proj.weight",
-    "mlp.down": "mlp.down_proj.weight",
+_LAYER_TENSORS = gemma3.LAYER_TENSORS | {
     "post_dense_norm.weight": "post_feedforward_layernorm_1.weight",
     "experts.router_norm.weight": "router.scale",
     "experts.router": "router.proj.weight",
@@ -43,7 +32,6 @@ _LAYER_TENSORS = {
     "experts.up": "experts.gate_up_proj",
     "experts.down": "experts.down_proj",
     "experts.post_norm.weight": "post_feedforward_layernorm_2.weight",
-    "post_mlp_norm.weight": "post_feedforward_layernorm.weight",
     "scale": "layer_scalar",
 }
 _CARRIED = r"model\.(vision_tower|embed_vision|audio_tower|embed_audio)\..*|lm_head\.weight"

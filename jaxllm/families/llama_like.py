@@ -18,11 +18,14 @@ MODEL_TENSORS = {
     "final_norm.weight": "model.norm.weight",
     "head": "lm_head.weight",
 }
+# Llama itself has no query and key norms. Stored fingerprints depend on the order of the matrices.
 LAYER_TENSORS = {
     "pre_attention_norm.weight": "input_layernorm.weight",
     "attention.query": "self_attn.q_proj.weight",
     "attention.key": "self_attn.k_proj.weight",
     "attention.value": "self_attn.v_proj.weight",
+    "attention.query_norm.weight": "self_attn.q_norm.weight",
+    "attention.key_norm.weight": "self_attn.k_norm.weight",
     "attention.output": "self_attn.o_proj.weight",
     "pre_mlp_norm.weight": "post_attention_layernorm.weight",
     "mlp.gate": "mlp.gate_proj.weight",

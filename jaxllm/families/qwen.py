@@ -15,8 +15,6 @@ _LAYER_TENSORS = llama_like.LAYER_TENSORS | {
     "attention.query_bias": "self_attn.q_proj.bias",
     "attention.key_bias": "self_attn.k_proj.bias",
     "attention.value_bias": "self_attn.v_proj.bias",
-    "attention.query_norm.weight": "self_attn.q_norm.weight",
-    "attention.key_norm.weight": "self_attn.k_norm.weight",
 }
 
 

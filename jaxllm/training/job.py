@@ -209,13 +209,16 @@ class Job:
             return
         name, vocab_size = self.recipe.teacher, self.origin.description.spec.vocab_size
         own, theirs, ids = self.tokenizer, source.tokenizer, (self.data.rows[0][0] & ~TRAINED).tolist()
-        spare_rows = source.description.spec.vocab_size - vocab_size
+        teacher_size = source.description.spec.vocab_size
         # The sizes of one family pad their tables unequally, which only their tokenizers can show to be harmless.
-        is_alike = spare_rows >= 0 and own.reads_like(theirs, ids) if own and theirs else spare_rows == 0
+        if own and theirs:
+            is_alike = teacher_size >= vocab_size and own.reads_like(theirs, ids)
+        else:
+            is_alike = teacher_size == vocab_size
         if not is_alike:
             raise JaxLLMError(
                 f"The teacher, {name}, has another vocabulary than the model that is trained. The two need the same "
-                f"tokenizer, and the teacher's vocab_size ({vocab_size + spare_rows}) must be at least {vocab_size}."
+                f"tokenizer, and the teacher's vocab_size ({teacher_size}) must be at least {vocab_size}."
             )
         if self.length > source.description.spec.context_length:
             raise JaxLLMError(f"seq_length is {self.length}, which is past the context of the teacher, {name}.")

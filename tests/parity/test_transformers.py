@@ -16,7 +16,7 @@ from jaxllm.families.presets import config_path
 from jaxllm.model.rope import Rotation
 from tests.support import checkpoints
 from tests.support.models import assert_close, cached_logits, load
-from tests.support.peers import as_tensors
+from tests.support.peers import as_tensors, plain_model
 
 pytestmark = pytest.mark.peer
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,8 +39,8 @@ def transformers():
 
 
 @pytest.fixture(scope="module")
-def peer(torch, transformers):
-    return lambda source: transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+def peer(torch):
+    return plain_model
 
 
 @pytest.mark.parametrize("variant", checkpoints.PLAMO_VARIANTS)
