@@ -59,8 +59,10 @@ class Weights:
         tensors = {renamed.get(name, name): info for name, info in self.tensors.items()}
         return _Derived(self, leaves, tensors, where, {new: old for old, new in renamed.items()})
 
-    def recast(self, dtype: str) -> "Weights":
-        return _Derived(self, self._mapped, {name: info._replace(dtype=dtype) for name, info in self.tensors.items()})
+    def recast(self, dtype: str, wide: tuple[str, ...] = ()) -> "Weights":
+        """A tensor whose name ends in one of `wide` becomes float32 instead."""
+        tensors = {name: x._replace(dtype="F32" if name.endswith(wide) else dtype) for name, x in self.tensors.items()}
+        return _Derived(self, self._mapped, tensors)
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         result = np.empty(index_shape(index), dtype)

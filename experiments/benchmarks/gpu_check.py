@@ -24,7 +24,7 @@ from peers import Run, transformers_run
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices import costs
 from jaxllm.devices.hardware import Hardware
-from jaxllm.spec import ModelSpec
+from jaxllm.spec import AttentionSpec, ModelSpec
 
 SECONDS, NEW_TOKENS = 465, 32
 CASES = ("kernels", "jaxllm", "transformers", "batch-8", "int8", "mosaic-decode", "lora")
@@ -76,6 +76,7 @@ def peer(spec: ModelSpec) -> Run:
 
     blocks = spec.layers
     assert blocks[0].mlp
+    assert isinstance(blocks[0].attention, AttentionSpec)
     config = transformers.Gemma3TextConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.dim,

@@ -62,7 +62,7 @@ class Inspection:
                 gain = spec.offset + weight
                 figures = {"mean": gain.mean(), "min": gain.min(), "max": gain.max()}
                 norms[path].append({"layer": layer, "offset": spec.offset, **figures})
-                if path.startswith("attention."):
+                if path in ("attention.query_norm", "attention.key_norm"):
                     lanes[path.removeprefix("attention.").removesuffix("_norm"), len(gain)].append((layer, gain))
         layers = (layer for layer, block in enumerate(self._description.spec.layers) if block.scaled)
         scalars = ((layer, self._small("scale", layer)) for layer in layers)

@@ -22,7 +22,7 @@ from jaxllm.kernels.choose import portable_backend
 from jaxllm.kernels.ring import Ring, Span
 from jaxllm.model.cache import allocate, cache_shapes
 from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.spec import ModelSpec, Segment
+from jaxllm.spec import AttentionSpec, ModelSpec, Segment
 
 Hidden = Float[np.ndarray, "batch time dim"]
 Values = dict[str, np.ndarray]
@@ -76,7 +76,8 @@ class Layerwise:
 
     def _one_layer(self, layer: int) -> ModelSpec:
         block = self.spec.layers[layer]
-        block = replace(block, attention=replace(block.attention, two_way=False))
+        if isinstance(block.attention, AttentionSpec):
+            block = replace(block, attention=replace(block.attention, two_way=False))
         return replace(self.spec, segments=(Segment((block,), 1),), vocab_size=1, head_rows=None)
 
     def _read(self, leaf: Leaf, start: int, stop: int) -> np.ndarray:

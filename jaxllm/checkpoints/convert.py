@@ -30,7 +30,7 @@ from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.safetensors_io import SINGLE_FILE, write_safetensors
 from checkpoints_convert.staging import check_target, staged
 from jaxllm.checkpoints.manifest import Manifest, Original
-from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.mapping import tensor_mapping, wide_endings
 from jaxllm.checkpoints.opening import open_by_config, with_stored_head
 from jaxllm.checkpoints.peft_export import PeftAdapter, write_adapter
 from jaxllm.checkpoints.quantized import Narrowed
@@ -224,7 +224,8 @@ def _write(
         # A spare copy of a tied head was not rounded with the embedding, and would now untie the model.
         weights = weights.without(description.model_tensors["head"])
     if job.dtype:
-        weights, config = weights.recast(_STORED[job.dtype]), _with_dtype(config, job.dtype)
+        weights = weights.recast(_STORED[job.dtype], wide_endings(description))
+        config = _with_dtype(config, job.dtype)
     size = sum(info.nbytes for info in weights.tensors.values())
     if int8:
         weights = Narrowed(weights, description)

@@ -1,5 +1,6 @@
 """The one tensor mapping that serves loading, converting and exporting."""
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -33,6 +34,15 @@ def tensor_mapping(description: Description | Tower) -> list[Leaf]:
 def leaves_by_path(description: Description | Tower) -> dict[str, Leaf]:
     """The leaves of `tensor_mapping`, by the paths of their parameters."""
     return {leaf.path.removeprefix(PREFIX): leaf for leaf in tensor_mapping(description)}
+
+
+def wide_endings(description: Description) -> tuple[str, ...]:
+    """How the names end of the tensors that are never narrowed. That also finds those of a layer that is carried."""
+    leaves = leaves_by_path(description)
+    names = (
+        leaves[path].tensors[0] for path, parameter in description.spec.parameters.items() if not parameter.narrows
+    )
+    return tuple(re.split(r"\.\d+\.", name)[-1] for name in names)
 
 
 def _leaves_of_stack(table: Table, parameters: Parameters, layers: range) -> Iterator[Leaf]:

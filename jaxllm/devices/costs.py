@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
-from jaxllm.devices.ring_shape import RING_AXES, ring_shape
+from jaxllm.devices.ring_shape import RING_AXES, ring_shapes
 from jaxllm.spec import BlockSpec, ModelSpec, VisionSpec
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.parameter import Parameter
@@ -33,11 +33,11 @@ class Workload:
         """The bytes of one parameter that each device holds."""
         if self.storage.int8_weights and parameter.quantizes:
             return _items(sizes, parameter) + 4 * _items(sizes, parameter.scales)
-        return self.itemsize * _items(sizes, parameter)
+        return (self.itemsize if parameter.narrows else 4) * _items(sizes, parameter)
 
     def head_bytes(self, dim: int) -> int:
-        """The bytes of one head's key and value at one position."""
-        return 2 * (dim + 4 if self.storage.int8_cache else dim * self.itemsize)
+        """The bytes of one head's key, or of its value, at one position."""
+        return dim + 4 if self.storage.int8_cache else dim * self.itemsize
 
 
 class Memory(NamedTuple):
@@ -81,13 +81,19 @@ def weights_read(spec: ModelSpec) -> float:
 
 def weight_bytes_read(spec: ModelSpec, work: Workload, tokens: int, sizes: Sizes = ONE_DEVICE) -> float:
     """The bytes of weights that one device reads in a step of that many tokens, with routing taken as even."""
-    gathered = {**sizes, "fsdp": 1}
-    return sum(work.weight_bytes(gathered, m) * n * (1 - (1 - share) ** tokens) for m, n, share in _matrices(spec))
+    total = 0.0
+    for matrix, layers, share in _matrices(spec):
+        if _is_gathered(matrix, work):
+            held, arriving = work.weight_bytes({**sizes, "fsdp": 1}, matrix), tokens
+        else:
+            held, arriving = work.weight_bytes(sizes, matrix), _tokens_across_fsdp(sizes, work, tokens)
+        total += held * layers * (1 - (1 - share) ** arriving)
+    return total
 
 
 def attention_flops(spec: ModelSpec, length: int) -> int:
-    """The FLOPs of the scores and the weighted values, for the token at position `length - 1`."""
-    return sum(block.attention.flops(length) * len(layers) for block, layers in spec.stacks)
+    """The FLOPs of the scores and the weighted values, to decode the token at position `length - 1`."""
+    return sum(block.attention.flops(length, cached=True) * len(layers) for block, layers in spec.stacks)
 
 
 def decode_flops(spec: ModelSpec, length: int) -> int:
@@ -109,8 +115,9 @@ def cache_bytes_read(spec: ModelSpec, work: Workload) -> int:
     """The keys and values that one row needs, all of which a decode step reads. No padding or copy is counted."""
     total = 0
     for block, layers in spec.stacks:
-        heads, head_dim = block.attention.cache()
-        total += len(layers) * block.attention.keys_seen(work.length) * heads * work.head_bytes(head_dim)
+        heads, _, key_dim, value_dim = block.attention.head_shapes()
+        of_token = heads * (work.head_bytes(key_dim) + work.head_bytes(value_dim))
+        total += len(layers) * block.attention.keys_seen(work.length) * of_token
     return total
 
 
@@ -130,8 +137,10 @@ def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1)
             tables = (parameter for parameter in spec.parameters.values() if parameter.kind == "embedding")
             frozen += sum((work.itemsize + 4) * _items(sizes, table) for table in tables)
         return Memory(frozen + 4 * trained, 0, 12 * trained, 4 * gathered + _activation_bytes(spec, sizes, work))
-    rings = (ring_shape(x, sizes, work.batch_size, work.length, lanes, work.storage.slack) for x in spec.stacks)
-    cache = sum(work.head_bytes(shape[-1]) * shard_items(sizes, shape[:-1], RING_AXES[:-1]) for shape in rings)
+    cache = 0
+    for stack in spec.stacks:
+        for shape in ring_shapes(stack, sizes, work.batch_size, work.length, lanes, work.storage.slack):
+            cache += work.head_bytes(shape[-1]) * shard_items(sizes, shape[:-1], RING_AXES[:-1])
     return Memory(held, cache, 0, gathered)
 
 
@@ -139,10 +148,12 @@ def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware)
     dp, fsdp, tp = (sizes[name] for name in MESH_AXES)
     tokens = _rows(sizes, work) * (work.length if work.train else 1)
     layers = sum(len(stack.layers) for stack in spec.stacks)
-    gathered = held_bytes(spec, {**sizes, "fsdp": 1}, work)
+    moving = (parameter for parameter in spec.parameters.values() if _is_gathered(parameter, work))
+    gathered = sum(work.weight_bytes({**sizes, "fsdp": 1}, parameter) for parameter in moving)
     # A pass has two all-reduces a layer over tp, and gathers each layer's weights over fsdp.
     network = 4 * layers * hardware.gather_seconds(work.itemsize * tokens * spec.dim, tp, tp)
     network += layers * hardware.gather_seconds(gathered / layers, fsdp, tp * fsdp)
+    network += _exchange_seconds(spec, sizes, work, hardware)
     read = weight_bytes_read(spec, work, tokens, sizes)
     if work.train:  # forward, forward again and backward, then an all-reduce of the gradients over dp
         read, flops = 3 * read, train_flops(spec, work.length) * (3 if work.lora else 4) / 3
@@ -157,13 +168,35 @@ def fastest_first(spec: ModelSpec, candidates: list[Sizes], work: Workload, hard
     return sorted(candidates, key=lambda x: (x["tp"] > hardware.linked, step_time(spec, x, work, hardware).bound))
 
 
+def _is_gathered(parameter: Parameter, work: Workload) -> bool:
+    """Whether fsdp gathers it. With a cache, the tokens go to the experts instead."""
+    return work.train or not parameter.indexed
+
+
+def _tokens_across_fsdp(sizes: Sizes, work: Workload, tokens: int) -> int:
+    """The tokens of all the devices that differ only in fsdp, if each has `tokens`."""
+    return tokens * _rows({**sizes, "fsdp": 1}, work) // _rows(sizes, work)
+
+
+def _exchange_seconds(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware) -> float:
+    """Each matrix that fsdp does not gather costs about one all-reduce of the shorter side of its matmuls."""
+    tokens, seconds = _rows({**sizes, "fsdp": 1}, work), 0.0
+    for matrix, layers, share in _matrices(spec):
+        if not _is_gathered(matrix, work):
+            values = tokens * share * math.prod(matrix.shape) / spec.dim
+            seconds += (
+                2 * layers * hardware.gather_seconds(work.itemsize * values, sizes["fsdp"], sizes["tp"] * sizes["fsdp"])
+            )
+    return seconds
+
+
 def _forward_flops(spec: ModelSpec, length: int) -> float:
-    """The mean over the tokens of a row."""
+    """The mean over the tokens of a row, in a pass without a cache."""
     flops = 2 * weights_read(spec)
     for block, layers in spec.stacks:
         most = block.attention.keys_seen(length)
         share_of_last = 1 - (most - 1) / (2 * length)  # the first tokens see fewer keys than the last
-        flops += block.attention.flops(length) * len(layers) * share_of_last
+        flops += block.attention.flops(length, cached=False) * len(layers) * share_of_last
     return flops
 
 

@@ -7,12 +7,14 @@ RING_AXES = (None, "batch", "heads", None, None)  # an int8 ring's scales have a
 TPU_LANES = 128
 
 
-def ring_shape(stack: Stack, sizes: Sizes, batch_size: int, max_length: int, lanes: int, slack: int) -> tuple[int, ...]:
-    """A stack's keys have this shape, and so do its values. Heads are padded to a multiple of `lanes`."""
+def ring_shapes(
+    stack: Stack, sizes: Sizes, batch_size: int, max_length: int, lanes: int, slack: int
+) -> list[tuple[int, ...]]:
+    """The shape of a stack's keys, and that of its values. Heads are padded to a multiple of `lanes`."""
     attention = stack.block.attention
-    heads, head_dim = attention.cache(sizes["tp"])
+    heads, _, key_dim, value_dim = attention.head_shapes(sizes["tp"])
     capacity = ring_capacity(min(attention.keys_seen(max_length) + slack, max_length))
-    return len(stack.layers), batch_size, heads, capacity, head_dim + -head_dim % lanes
+    return [(len(stack.layers), batch_size, heads, capacity, dim + -dim % lanes) for dim in (key_dim, value_dim)]
 
 
 def ring_capacity(keys: int) -> int:

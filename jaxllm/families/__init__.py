@@ -6,7 +6,7 @@ from typing import Any
 from etils.epath import Path
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.families import gemma3, gemma4, gpt_oss, llama, mistral, mixtral, plamo3, qwen, qwen3_moe
+from jaxllm.families import deepseek_v3, gemma3, gemma4, gpt_oss, llama, mistral, mixtral, plamo3, qwen, qwen3_moe
 from jaxllm.families.description import Description
 from jaxllm.files import read_json
 from jaxllm.limits import MAX_STACKS
@@ -25,6 +25,7 @@ _FAMILIES = {
     "qwen3": qwen.describe_qwen3,
     "qwen3_moe": qwen3_moe.describe,
     "gpt_oss": gpt_oss.describe,
+    "deepseek_v3": deepseek_v3.describe,
 }
 
 

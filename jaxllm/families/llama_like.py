@@ -63,7 +63,7 @@ def block(config: Config, where: str, **attention_fields: Any) -> BlockSpec:
     kv_heads = config.num_key_value_heads or heads
     head_dim = config.head_dim or config.hidden_size // heads
     check_heads(heads, kv_heads, head_dim, where)
-    rotation = rope.rope_spec(_rope_parameters(config, where), head_dim, where)
+    rotation = rope.rope_spec(rope_parameters(config, where), head_dim, where)
     attention = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rotation, **attention_fields)
     norm = NormSpec(config.rms_norm_eps)
     return BlockSpec(attention, MLPSpec(config.intermediate_size), pre_attention_norm=norm, pre_mlp_norm=norm)
@@ -85,7 +85,7 @@ def description(
     names: Mapping[str, str | Tensor] = LAYER_TENSORS,
 ) -> Description:
     """The model that has these layers, whose tensors have these `names`."""
-    parameters = _rope_parameters(config, where)
+    parameters = rope_parameters(config, where)
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         dim=config.hidden_size,
@@ -98,7 +98,8 @@ def description(
     return Description(spec, MODEL_TENSORS, tables, _CARRIED, raw | _older_spelling(config, parameters))
 
 
-def _rope_parameters(config: Config, where: str) -> dict[str, Any]:
+def rope_parameters(config: Config, where: str) -> dict[str, Any]:
+    """The config's RoPE parameters, wherever it states them."""
     defaults = {
         "rope_theta": config.default_theta if config.rope_theta is None else config.rope_theta,
         "original_max_position_embeddings": config.max_position_embeddings,

@@ -11,13 +11,6 @@ from jaxllm.families.description import Description
 from jaxllm.limits import Experts, Heads, Tokens, Width
 from jaxllm.spec import NormSpec
 
-_LAYER_TENSORS = llama_like.LAYER_TENSORS | {
-    "experts.router": "mlp.gate.weight",
-    "experts.gate": "mlp.experts.{expert}.gate_proj.weight",
-    "experts.up": "mlp.experts.{expert}.up_proj.weight",
-    "experts.down": "mlp.experts.{expert}.down_proj.weight",
-}
-
 
 class _Config(routed.Config):
     default_experts = 128
@@ -44,4 +37,4 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
         return layer not in (config.mlp_only_layers or ()) and (layer + 1) % config.decoder_sparse_step == 0
 
     layers = [sparse if has_experts(layer) else dense for layer in range(config.num_hidden_layers)]
-    return llama_like.description(raw, config, layers, where, _LAYER_TENSORS)
+    return llama_like.description(raw, config, layers, where, routed.LAYER_TENSORS)

@@ -90,6 +90,15 @@ def context_length(stated: int, parameters: dict[str, Any], where: str) -> int:
     return max(stated, stretched)
 
 
+def score_factor(parameters: dict[str, Any], where: str) -> float:
+    """The factor on every lane's score, in a family that has lanes which RoPE leaves alone."""
+    if not parameters.get("mscale_all_dim") or parameters.get("rope_type", "default") == "default":
+        return 1.0
+    given = {key: value for key, value in parameters.items() if value is not None}
+    rope = validated(_Yarn, given, f"{where}, RoPE parameters")
+    return _gain(rope, rope.mscale_all_dim or 0) ** 2
+
+
 def scaling_of(parameters: dict[str, Any]) -> dict[str, Any] | None:
     """The `rope_scaling` by which transformers 4 would know these `rope_parameters`."""
     if merged(parameters).get("rope_type", "default") == "default":
@@ -119,13 +128,16 @@ def _yarn(frequencies: Frequencies, rope: _Yarn) -> tuple[Frequencies, float]:
     def lane_that_turns(times: float) -> float:
         return half * math.log(rope.original_max_position_embeddings / (math.tau * times), rope.rope_theta)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
-
     low, high = lane_that_turns(rope.beta_fast), lane_that_turns(rope.beta_slow)
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * half - 1)
     ramp = np.clip((np.arange(half) - low) / ((high - low) or 1e-3), 0, 1)
-    amplitude = gain(rope.mscale) / gain(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else gain(1)
+    amplitude = _gain(rope, 1)
+    if rope.mscale and rope.mscale_all_dim:
+        amplitude = _gain(rope, rope.mscale) / _gain(rope, rope.mscale_all_dim)
     return frequencies * (1 - ramp + ramp / rope.factor), rope.attention_factor or amplitude
+
+
+def _gain(rope: _Yarn, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(rope.factor, 1))

@@ -8,19 +8,28 @@ from jaxllm.families import llama_like
 from jaxllm.limits import Experts
 from jaxllm.spec import BlockSpec, ExpertsSpec
 
+LAYER_TENSORS = llama_like.LAYER_TENSORS | {
+    "experts.router": "mlp.gate.weight",
+    "experts.gate": "mlp.experts.{expert}.gate_proj.weight",
+    "experts.up": "mlp.experts.{expert}.up_proj.weight",
+    "experts.down": "mlp.experts.{expert}.down_proj.weight",
+}
+
 
 class Config(llama_like.Config):
     default_experts: ClassVar[int]
     num_experts: Experts | None = None
-    num_local_experts: Experts | None = None  # transformers takes either spelling
+    num_local_experts: Experts | None = None  # this and the next are other spellings
+    n_routed_experts: Experts | None = None
     num_experts_per_tok: Experts
 
 
 def with_experts(dense: BlockSpec, config: Config, width: int, where: str, **expert_fields: Any) -> BlockSpec:
     """The layer with experts in place of its MLP. `expert_fields` are further fields of its ExpertsSpec."""
-    count = config.num_local_experts or config.num_experts or config.default_experts
-    if config.num_experts not in (None, count):
-        raise JaxLLMError(f"{where}: num_experts is {config.num_experts}, but num_local_experts is {count}. Keep one.")
+    stated = config.model_dump(include={"num_experts", "num_local_experts", "n_routed_experts"}, exclude_none=True)
+    if len({*stated.values()}) > 1:
+        raise JaxLLMError(f"{where}: {', but '.join(f'{key} is {value}' for key, value in stated.items())}. Keep one.")
+    count = next(iter(stated.values()), config.default_experts)
     active = config.num_experts_per_tok
     if active > count:
         raise JaxLLMError(f"{where}: num_experts_per_tok is {active}, which is more than the {count} experts.")

@@ -29,7 +29,7 @@ class Method:
 # Jitted so that the local blocks of a period are traced once between them.
 @partial(jax.jit, static_argnames=("window", "scale", "backend"))
 def attention(
-    queries: Float[Array, "batch time heads dim"],
+    queries: Float[Array, "batch time heads query_dim"],
     keys: Float[Array, "batch time kv_heads dim"],
     values: Float[Array, "batch time kv_heads value_dim"],
     ring: Ring | None,
@@ -44,13 +44,13 @@ def attention(
     """Attends over the new keys and those in one layer of `ring`, and adds the new ones to it.
 
     Each device works on its own rows and heads, so `span.rows` must name, for each share of the batch,
-    rows in the same share of the cache.
+    rows in the same share of the cache. With a ring, the queries may be as wide as a key and a value together.
     """
     mesh = backend.mesh
     rows = len(queries) if ring is None else ring.keys.shape[1]
     batch, heads = mesh_axes(mesh.shape, "batch", rows) or None, mesh_axes(mesh.shape, "heads", keys.shape[2]) or None
     tokens, stored = PartitionSpec(batch, None, heads), PartitionSpec(None, batch, heads)
-    method = Method(attention_kernel(backend, queries, values, ring, span), window, scale, backend)
+    method = Method(attention_kernel(backend, queries, Chunk(keys, values), ring, span), window, scale, backend)
     on_device = jax.shard_map(
         partial(_on_device, method=method),
         mesh=mesh,
@@ -64,7 +64,9 @@ def attention(
 
     span = span._replace(rows=span.rows % (rows // shard_count(mesh.shape, "batch", rows)))
     chunk = Chunk(in_whole_lanes(keys), in_whole_lanes(values))
-    output, ring = on_device(in_whole_lanes(queries), chunk, ring, layer, span, sinks)
+    parts = jnp.split(queries, [keys.shape[3]], axis=3) if queries.shape[3] > keys.shape[3] else [queries]
+    padded = jnp.concatenate([in_whole_lanes(part) for part in parts], axis=3)
+    output, ring = on_device(padded, chunk, ring, layer, span, sinks)
     return output[..., : values.shape[3]], ring
 
 

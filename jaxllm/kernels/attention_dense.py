@@ -6,7 +6,7 @@ It has no loop, so a GPU runs it without waiting for the host. It reads every sl
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.blockwise import MASKED, Attended, fold, product, unfold
+from jaxllm.kernels.blockwise import MASKED, Attended, fold, product, scores_of, unfold
 from jaxllm.kernels.cpu_bfloat16 import from_storage
 from jaxllm.kernels.ring import Chunk, Ring, Span, held_positions, held_rows, widened
 
@@ -28,17 +28,15 @@ def attend(
     keys, values = (from_storage(half).astype(queries.dtype) for half in (held.keys, held.values))
     group = queries.shape[2] // keys.shape[1]
 
-    scores = product("bhgd,bhsd->bhgs", fold(queries, group), keys) * scale
-    if held.scales:
-        scores *= held.scales[0][:, :, None]
-    scores = jnp.where(mask, scores, MASKED)
+    scales = [x[:, :, None] for x in held.scales]
+    scores = jnp.where(mask, scores_of(fold(queries, group), keys, values, scale, scales), MASKED)
     peak = scores.max(axis=-1, keepdims=True)
     # A row that sees no key gets the mean of its stale values, which are finite, and a total that gives it no weight.
     weights = jnp.exp(scores - peak)
     total = weights.sum(axis=-1, keepdims=True)
     weights /= total
-    if held.scales:
-        weights *= held.scales[1][:, :, None]
+    if scales:
+        weights *= scales[1]
     output = product("bhgs,bhsd->bhgd", weights.astype(values.dtype), values)
     return unfold(Attended(output, peak + jnp.log(total)), group, 1)
 
@@ -49,6 +47,8 @@ def attend_within(
     """Attention over the one new token, which gives its value."""
     group = queries.shape[2] // chunk.keys.shape[2]
     keys, values = (jnp.repeat(x, group, axis=2).astype(jnp.float32) for x in widened(chunk, queries.dtype))
+    if queries.shape[3] > keys.shape[3]:  # as in `scores_of`
+        keys = jnp.concatenate([keys, values], axis=-1)
     return Attended(values, (queries * keys).sum(axis=-1, keepdims=True) * scale)
 
 

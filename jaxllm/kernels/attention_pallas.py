@@ -59,7 +59,7 @@ def attend(
 
     wide, column = (step_heads, block_lines, value_dim), (step_heads, block_lines, 1)
     query_spec = pl.BlockSpec((None, step_heads, block_lines, dim), query_index)
-    key_spec: Any = pl.BlockSpec((None, None, step_heads, size, dim), key_index)
+    key_spec: Any = pl.BlockSpec((None, None, step_heads, size, ring.keys.shape[4]), key_index)
     value_spec: Any = pl.BlockSpec((None, None, step_heads, size, value_dim), key_index)
     scale_specs: Any = tuple(pl.BlockSpec((None, None, heads, size), scale_index) for _ in ring.scales)
     ahead = [] if span.ahead is None else [jnp.repeat(span.ahead, tiling.group, axis=1)[..., None]]

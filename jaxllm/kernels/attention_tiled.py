@@ -1,5 +1,6 @@
 """Lays out queries and keys for the kernels that walk blocks of keys, and lays their results out again."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -77,7 +78,8 @@ def _tiling(
     group = heads // ring.keys.shape[2]
     # A large group gets fewer queries a block, which keeps a block's scores the same size.
     halvings = max((group - 1).bit_length() - 2, 0)
-    query_block = max(backend.query_block >> halvings, min(backend.query_block, 16))
+    whole_tile = 16 // math.gcd(group, 16)  # the queries whose lines fill a TPU's tiles
+    query_block = max(backend.query_block >> halvings, min(backend.query_block, whole_tile))
     return Tiling(group, min(time, query_block), block_size(ring.keys.shape[3], backend.key_block), window, scale)
 
 

@@ -97,16 +97,15 @@ class Tiling:
     def accumulate(
         self,
         state: Softmax,
-        queries: Float[Array, "heads lines dim"],
+        queries: Float[Array, "heads lines query_dim"],
         keys: Float[Array, "heads keys dim"],
-        values: Float[Array, "heads keys dim"],
+        values: Float[Array, "heads keys value_dim"],
         mask: Bool[Array, "#heads lines keys"],
         scales: Sequence[Float[Array, "heads 1 keys"]],
     ) -> Softmax:
         """`state` after one more block of keys."""
         keys, values = (from_storage(half).astype(queries.dtype) for half in (keys, values))
-        scores = product("hqd,hkd->hqk", queries, keys) * (self.scale * scales[0] if scales else self.scale)
-        scores = jnp.where(mask, scores, MASKED)
+        scores = jnp.where(mask, scores_of(queries, keys, values, self.scale, scales), MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
         # Under this floor masked scores weigh 0 even on a line that has seen no key yet.
         weights = jnp.exp(scores - jnp.maximum(peak, MASKED / 2))
@@ -117,6 +116,24 @@ class Tiling:
             state.total * decay + weights.sum(axis=-1, keepdims=True),
             state.weighted * decay + product("hqk,hkd->hqd", scaled.astype(values.dtype), values),
         )
+
+
+def scores_of(
+    queries: Float[Array, "*heads lines query_dim"],
+    keys: Float[Array, "*heads keys dim"],
+    values: Float[Array, "*heads keys value_dim"],
+    scale: float,
+    int8_scales: Sequence[Float[Array, "*heads 1 keys"]] = (),
+) -> Float[Array, "*heads lines keys"]:
+    """The lanes of a query beyond its key's width are multiplied by the value, which is how a latent serves as both."""
+
+    def with_half(lanes: Array, half: Array, number: int) -> Array:
+        return product("...qd,...kd->...qk", lanes, half) * (scale * int8_scales[number] if int8_scales else scale)
+
+    dim = keys.shape[-1]
+    if queries.shape[-1] == dim:
+        return with_half(queries, keys, 0)
+    return with_half(queries[..., :dim], keys, 0) + with_half(queries[..., dim:], values, 1)
 
 
 def product(subscripts: str, left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -15,7 +15,7 @@ from jaxllm.devices.hardware import CHIPS
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import AttentionKernel, Backend, ExpertKernel, device_of
 from jaxllm.kernels.native import build
-from jaxllm.kernels.ring import Ring, Span
+from jaxllm.kernels.ring import Chunk, Ring, Span
 
 # On v7x, the weights that a loop reads are otherwise retiled, and so copied, before it: a prefill's loop too.
 _NO_RETILING = ("xla_tpu_control_large_2nd_minor_layout_for_x16", "false")
@@ -33,6 +33,7 @@ _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION
 _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
 
 _MOSAIC_BLOCK = 64  # must divide a ring's capacity, and both sides of an expert
+_UNEQUAL_CUDNN_HEAD = (192, 128)  # the one pair of a key's and a value's width for which it has a kernel
 _LONGEST_CUDNN_MASK = 16384  # tokens; the mask of one row then takes 512 MiB
 _MOST_TOKENS_FOR_ALL_EXPERTS = 256  # up to here, multiplying by a matrix takes no longer than reading it
 
@@ -107,17 +108,19 @@ def scanning_copies_weights(mesh: Mesh) -> bool:
 def attention_kernel(
     backend: Backend,
     queries: Float[Array, "batch time heads dim"],
-    values: Float[Array, "batch time kv_heads value_dim"],
+    chunk: Chunk,
     ring: Ring | None,
     span: Span,
 ) -> AttentionKernel:
     """The first of the back end's kernels that serves these shapes."""
     _, time, _, dim = queries.shape
-    value_dim = values.shape[3]
+    value_dim = chunk.values.shape[3]
+    latent = dim > chunk.keys.shape[3]
     narrow = queries.dtype == jnp.bfloat16
     packed = span.documents is not None
     masked = packed or span.ahead is not None
-    cudnn_head = dim == value_dim and dim % 8 == 0 and dim <= backend.widest_cudnn_head
+    cudnn_values = dim == value_dim or (not latent and (dim, value_dim) == _UNEQUAL_CUDNN_HEAD)
+    cudnn_head = cudnn_values and dim % 8 == 0 and dim <= backend.widest_cudnn_head
     cudnn_mask = time % 8 == 0 and time <= _LONGEST_CUDNN_MASK
     cudnn_ring = ring is None or ring.keys.shape[3] % 8 == 0
     mosaic_ring = ring is None or (not ring.scales and ring.keys.shape[3] % _MOSAIC_BLOCK == 0)
@@ -127,7 +130,7 @@ def attention_kernel(
         "splash": packed,
         "dense": ring is not None and time == 1,
         "cudnn": narrow and time > 1 and cudnn_head and cudnn_ring and (cudnn_mask or not masked),
-        "mosaic": narrow and {dim, value_dim} <= {*backend.mosaic_heads} and mosaic_ring,
+        "mosaic": narrow and not latent and {dim, value_dim} <= {*backend.mosaic_heads} and mosaic_ring,
     }
     return next((kernel for kernel in backend.attention if serves[kernel]), "xla")
 
@@ -137,7 +140,7 @@ def expert_kernel(
 ) -> ExpertKernel:
     """The first of the back end's kernels that serves so many tokens on a device, which each choose `active`.
 
-    `shape` is the number of experts, the width that a device holds of one, and the model's width.
+    `shape` is the number of experts, and what a device holds of an expert's width and of the model's.
     """
     count, width, dim = shape
     serves: dict[ExpertKernel, bool] = {

@@ -30,6 +30,13 @@ def from_storage(x: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
     return lax.bitcast_convert_type(x, jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
+def layer_of(stack: Shaped[Array, "stack *shape"], index: Int[Array, ""], backend: Backend) -> Shaped[Array, "*shape"]:
+    """`stack[index]`, in any dtype and on any platform."""
+    if applies(backend, stack.dtype):
+        return take_layer(stack, index)
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False)
+
+
 @jax.custom_jvp
 def take_layer(stack: BFloat16[Array, "stack *shape"], index: Int[Array, ""]) -> BFloat16[Array, "*shape"]:
     """`stack[index]`, reading that layer alone."""

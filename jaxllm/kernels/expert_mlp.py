@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.int8 import Quantized
@@ -36,6 +37,7 @@ class ExpertMLP(NamedTuple):
     biases: ExpertBiases
     layer: Int[Array, ""]
     combine: Combine
+    by_dim: tuple[str, ...] = ()  # the mesh axes that split the model's width, in the tokens and in the weights
 
     def __call__(self, x: Array, product: Callable[[Array, Array], Array], pick: Callable[[Array], Array]) -> Array:
         """`product` multiplies inputs by their experts in a stack of matrices.
@@ -43,15 +45,16 @@ class ExpertMLP(NamedTuple):
         `pick` takes a vector for each expert, and lays those out as the products are.
         """
 
-        def linear(inputs: Array, weight: Array | Quantized, bias: Array | None) -> Array:
+        def linear(inputs: Array, weight: Array | Quantized, bias: Array | None, summed: tuple[str, ...] = ()) -> Array:
             if isinstance(weight, Quantized):
                 y = product(inputs, weight.values) * pick(self.of_layer(weight.scales))
             else:
                 y = product(inputs, weight)
+            y = lax.psum(y, summed)
             return (y if bias is None else y + pick(bias)).astype(x.dtype)
 
-        gate = linear(x, self.weights.gate, self.biases.gate)
-        up = linear(x, self.weights.up, self.biases.up)
+        gate = linear(x, self.weights.gate, self.biases.gate, self.by_dim)
+        up = linear(x, self.weights.up, self.biases.up, self.by_dim)
         return linear(self.combine(gate, up), self.weights.down, self.biases.down)
 
     def of_layer(self, stack: Array) -> Array:

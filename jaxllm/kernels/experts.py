@@ -2,8 +2,12 @@
 
 A device holds some of the experts, or part of each, and the devices add up their results. For many tokens, a device
 sorts their choices by expert, and multiplies each group of rows by that expert's matrices.
+
+fsdp splits every matrix along the model's width. A pass without a cache gathers one layer's experts, since it has many
+tokens. A step with a cache has few, so it leaves the experts where they are, and splits its tokens in the same way.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -17,7 +21,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxllm.devices.mesh_rules import mesh_axes, shard_count
+from jaxllm.devices.mesh_rules import mesh_axes
 from jaxllm.kernels.backend import COSTLY, Backend, ExpertKernel
 from jaxllm.kernels.choose import expert_kernel
 from jaxllm.kernels.expert_mlp import NO_BIASES, Combine, ExpertBiases, ExpertMLP, ExpertWeights
@@ -47,11 +51,15 @@ def mix_experts(
     experts_axis, width_axis = expert_axes(width, dim)
     by_expert = mesh_axes(sizes, experts_axis, count)
     by_width = mesh_axes(sizes, width_axis, width)
-    rows = PartitionSpec(mesh_axes(sizes, "batch", len(x)) or None)
+    by_dim = mesh_axes(sizes, "embed", dim) if stacked else ()
+    by_row = tuple(axis for axis in mesh_axes(sizes, "batch", len(x)) if axis not in by_dim)
 
-    tokens = x.shape[0] * x.shape[1] // shard_count(sizes, "batch", len(x))
-    held_width = width // shard_count(sizes, width_axis, width)
-    kernel = expert_kernel(backend, tokens, chosen.shape[2], (count, held_width, dim), gate.dtype)
+    def held(length: int, axes: MeshAxes) -> int:
+        return length // math.prod(sizes[axis] for axis in axes)
+
+    tokens = held(len(x), by_row) * x.shape[1]
+    shape = (count, held(width, by_width), held(dim, by_dim))
+    kernel = expert_kernel(backend, tokens, chosen.shape[2], shape, gate.dtype)
     run = {"chosen": chosen_experts, "all": all_experts}.get(kernel)
 
     def on_device(
@@ -59,34 +67,35 @@ def mix_experts(
     ) -> Array:
         if by_width and biases.down is not None:  # the sum over the devices must hold it once
             biases = biases._replace(down=jnp.where(lax.axis_index(by_width) == 0, biases.down, 0))
-        mlp = ExpertMLP(weights, biases, layer, combine)
-        held = jax.tree.leaves(weights)[0].shape[1]
-        own = chosen.reshape(tokens, -1) - (lax.axis_index(by_expert) * held if by_expert else 0)
-        is_here = (own >= 0) & (own < held)
+        mlp = ExpertMLP(weights, biases, layer, combine, by_dim)
+        own_count = held(count, by_expert)
+        own = chosen.reshape(tokens, -1) - (lax.axis_index(by_expert) * own_count if by_expert else 0)
+        is_here = (own >= 0) & (own < own_count)
         inputs = x.reshape(tokens, -1)
         if run:
             outputs = jnp.where(is_here[..., None], run(inputs, jnp.where(is_here, own, 0), mlp), 0)
         else:
             grouped = partial(_grouped_linear, _grouped_kernels(kernel), backend, own.size / count)
-            outputs = _in_groups(inputs, jnp.where(is_here, own, held), mlp, grouped)
+            outputs = _in_groups(inputs, jnp.where(is_here, own, own_count), mlp, grouped)
         mixed = (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(axis=2)
         return lax.psum(mixed.astype(x.dtype), by_expert + by_width)
 
-    specs = (rows, rows, rows, PartitionSpec(), *_partitions(weights, by_expert or None, by_width or None))
-    sharded = jax.shard_map(on_device, mesh=backend.mesh, in_specs=specs, out_specs=rows, check_vma=False)
+    rows, stream = PartitionSpec(by_row), PartitionSpec(by_row, None, by_dim)
+    specs = (stream, rows, rows, PartitionSpec(), *_partitions(weights, by_expert, by_width, by_dim))
+    sharded = jax.shard_map(on_device, mesh=backend.mesh, in_specs=specs, out_specs=stream, check_vma=False)
     return sharded(x, chosen, shares, layer, weights, biases)
 
 
-def _partitions(weights: ExpertWeights, by_expert: MeshAxes | None, by_width: MeshAxes | None) -> tuple[Any, ...]:
+def _partitions(weights: ExpertWeights, by_expert: MeshAxes, by_width: MeshAxes, by_dim: MeshAxes) -> tuple[Any, ...]:
     """How the weights and the biases are split. Biases, and the scales of int8, follow their matrix's outputs."""
 
-    def of_matrix(matrix: Any, *axes: MeshAxes | None) -> Any:
+    def of_matrix(matrix: Any, *axes: MeshAxes) -> Any:
         return jax.tree.map(lambda array: PartitionSpec(None, *axes[: array.ndim - 1]), matrix)
 
-    inward = of_matrix(weights.gate, by_expert, by_width, None)
-    outward = of_matrix(weights.down, by_expert, None, by_width)
+    inward = of_matrix(weights.gate, by_expert, by_width, by_dim)
+    outward = of_matrix(weights.down, by_expert, by_dim, by_width)
     inward_bias = PartitionSpec(by_expert, by_width)
-    biases: Any = (inward_bias, inward_bias, PartitionSpec(by_expert))
+    biases: Any = (inward_bias, inward_bias, PartitionSpec(by_expert, by_dim))
     return ExpertWeights(inward, inward, outward), ExpertBiases(*biases)
 
 

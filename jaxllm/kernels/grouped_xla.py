@@ -71,10 +71,7 @@ def product(
         tile = rows_or_zeros(wide, rows).astype(x.dtype)
         if backend.products == "native" and not backward:
             return linear(tile, Layer(matrices, first + expert), backend, jnp.float32)
-        if cpu_bfloat16.applies(backend, stack.dtype):
-            matrix = cpu_bfloat16.take_layer(matrices, first + expert)
-        else:
-            matrix = lax.dynamic_index_in_dim(matrices, first + expert, keepdims=False)
+        matrix = cpu_bfloat16.layer_of(matrices, first + expert, backend)
         return linear(tile, matrix.T if backward else matrix, backend, jnp.float32)
 
     def visit(result: Array, experts: Array, rows: Array) -> Array:

@@ -42,6 +42,17 @@ def in_place(weight: Weight, backend: Backend) -> Weight:
     return jax.tree.map(lambda x: Layer(x[None], jnp.int32(0)) if x.ndim == 2 else x, weight)
 
 
+def as_array(weight: Weight, dtype: DTypeLike, backend: Backend) -> Float[Array, "outputs inputs"]:
+    """The matrix itself, for a use that `linear` does not serve."""
+    if isinstance(weight, LowRank):
+        return weight._replace(base=as_array(weight.base, jnp.float32, backend)).merged().astype(dtype)
+    if isinstance(weight, Quantized):
+        return weight._replace(values=as_array(weight.values, jnp.int8, backend)).widened(dtype)
+    if isinstance(weight, Layer):
+        return cpu_bfloat16.layer_of(weight.stack, weight.index, backend).astype(dtype)
+    return weight.astype(dtype)
+
+
 def linears(
     x: Float[Array, "*batch inputs"], weights: Sequence[Weight], backend: Backend
 ) -> list[Float[Array, "*batch _"]]:

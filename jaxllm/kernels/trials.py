@@ -17,7 +17,8 @@ from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.expert_mlp import ExpertWeights
 from jaxllm.kernels.experts import mix_experts
 from jaxllm.kernels.ring import Extent, Ring, Span
-from jaxllm.spec import AttentionSpec, ModelSpec, VisionSpec
+from jaxllm.spec import AttentionPart, ModelSpec, VisionSpec
+from jaxllm.spec.attention import HeadShapes
 from jaxllm.spec.storage import PLAIN, Storage
 
 _TRUSTED = ("native", "chosen", "all")  # the tests run the first on its own hardware, and the others are plain XLA
@@ -58,7 +59,7 @@ def checked_for_training(backend: Backend, spec: ModelSpec) -> Backend:
     return _keeping_those_that_work(backend, "experts", expert_errors, jnp.bfloat16)
 
 
-def _layers(spec: ModelSpec | VisionSpec) -> list[AttentionSpec]:
+def _layers(spec: ModelSpec | VisionSpec) -> list[AttentionPart]:
     return list(dict.fromkeys(stack.block.attention for stack in spec.stacks))
 
 
@@ -98,27 +99,24 @@ def _takes_option(backend: Backend, name: str, value: Any) -> bool:
     return True
 
 
-def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike, *, int8: bool = False) -> float:
+def attention_error(backend: Backend, layer: AttentionPart, dtype: DTypeLike, *, int8: bool = False) -> float:
     """The largest difference from the portable path over a first chunk, a second one and a decode step."""
     chunk = backend.prefill_chunks[0]
-    kv_heads = layer.cache(backend.mesh.shape["tp"]).heads
+    shapes = layer.head_shapes(backend.mesh.shape["tp"])
     window = chunk // 2 + 1 if layer.window else None
 
     def run(backend: Backend) -> Float[Array, "1 time heads dim"]:
-        counts = (layer.heads, kv_heads, kv_heads)
-        inputs = [
-            jax.random.normal(jax.random.key(seed), (1, 2 * chunk + 1, count, layer.head_dim), dtype)
-            for seed, count in enumerate(counts)
-        ]
-        shape = (1, 1, kv_heads, chunk if window else 4 * chunk, layer.head_dim + -layer.head_dim % backend.head_lanes)
-        empty = jnp.zeros(shape, jnp.int8 if int8 else storage_dtype(backend, dtype))
-        ring, outputs = Ring(empty, empty, (jnp.zeros(shape[:-1]),) * 2 if int8 else ()), []
+        inputs = _random_heads(layer, shapes, 2 * chunk + 1, dtype)
+        slots = (1, 1, shapes.kv_heads, chunk if window else 4 * chunk)
+        stored = jnp.int8 if int8 else storage_dtype(backend, dtype)
+        keys, values = (jnp.zeros((*slots, x.shape[3] + -x.shape[3] % backend.head_lanes), stored) for x in inputs[1:])
+        ring, outputs = Ring(keys, values, (jnp.zeros(slots),) * 2 if int8 else ()), []
         for start, length in ((0, chunk), (chunk, chunk), (2 * chunk, 1)):
             zero = jnp.zeros(1, jnp.int32)
             span = Span(zero, zero + start, zero + length, extent=Extent(3 * chunk, in_order=True))
             span = span._replace(ahead=jnp.arange(length)[None, ::-1]) if layer.two_way and start else span
             pieces = (x[:, start : start + length] for x in inputs)
-            options: dict[str, Any] = {"window": window, "scale": layer.head_dim**-0.5, "backend": backend}
+            options: dict[str, Any] = {"window": window, "scale": shapes.query_dim**-0.5, "backend": backend}
             output, ring = attention(*pieces, ring, jnp.int32(0), span, _sinks(layer), **options)
             outputs.append(output.astype(jnp.float32))
         return jnp.concatenate(outputs, axis=1)
@@ -126,29 +124,36 @@ def attention_error(backend: Backend, layer: AttentionSpec, dtype: DTypeLike, *,
     return _difference(run, backend, replace(backend, attention=()))
 
 
-def packed_error(backend: Backend, layer: AttentionSpec) -> float:
+def packed_error(backend: Backend, layer: AttentionPart) -> float:
     """The largest difference from the portable path in the gradients, for a row of two documents."""
-    time, kv_heads = 200, layer.cache(backend.mesh.shape["tp"]).heads
-    options: dict[str, Any] = {"window": 33 if layer.window else None, "scale": layer.head_dim**-0.5}
+    time, shapes = 200, layer.head_shapes(backend.mesh.shape["tp"], cached=False)
+    options: dict[str, Any] = {"window": 33 if layer.window else None, "scale": shapes.query_dim**-0.5}
 
-    def run(backend: Backend) -> Float[Array, "1 time all_heads dim"]:
+    def run(backend: Backend) -> Float[Array, "time gradients"]:
         zero = jnp.zeros(1, jnp.int32)
         span = Span(zero, zero, zero + time, jnp.arange(time)[None] // 120 * 120)
 
-        def total(x: Array) -> Array:
-            q, k, v = jnp.split(x.astype(jnp.bfloat16), [layer.heads, layer.heads + kv_heads], axis=2)
+        def total(inputs: list[Array]) -> Array:
+            q, k, v = (x.astype(jnp.bfloat16) for x in inputs)
             output, _ = attention(q, k, v, None, zero[0], span, _sinks(layer), backend=backend, **options)
-            return (output * x[:, :, : layer.heads]).sum()
+            return (output * jax.random.normal(jax.random.key(3), output.shape)).sum()
 
-        gradient = jax.grad(total)(
-            jax.random.normal(jax.random.key(0), (1, time, layer.heads + 2 * kv_heads, layer.head_dim))
-        )
+        gradients = jax.grad(total)(_random_heads(layer, shapes, time, jnp.float32))
+        gradient = jnp.concatenate([x.reshape(time, -1) for x in gradients], axis=1)
         return gradient / jnp.abs(gradient).max()
 
     return _difference(run, backend, replace(backend, attention=()))
 
 
-def _sinks(layer: AttentionSpec) -> Float[Array, " heads"] | None:
+def _random_heads(
+    layer: AttentionPart, shapes: HeadShapes, time: int, dtype: DTypeLike
+) -> list[Float[Array, "1 time heads dim"]]:
+    """The queries, the keys and the values of one row."""
+    sizes = ((layer.heads, shapes.query_dim), (shapes.kv_heads, shapes.key_dim), (shapes.kv_heads, shapes.value_dim))
+    return [jax.random.normal(jax.random.key(seed), (1, time, *size), dtype) for seed, size in enumerate(sizes)]
+
+
+def _sinks(layer: AttentionPart) -> Float[Array, " heads"] | None:
     """These take from a little to most of a softmax's weight."""
     return jnp.linspace(0, 5, layer.heads) if layer.has_sinks else None
 

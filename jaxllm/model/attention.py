@@ -40,13 +40,13 @@ class Attention(BaseModule):
         spec, backend = self.spec, context.backend
         projected = self._project(x, backend)
         # Without the barrier the TPU compiler moves the split into heads onto the weights, and copies them.
-        heads = [self._split_heads(y, backend) for y in jax.lax.optimization_barrier(projected)]
+        heads = [split_heads(y, spec.head_dim, backend) for y in jax.lax.optimization_barrier(projected)]
         q = context.rotate(self.query_norm(heads[0]))
         k = context.rotate(self.key_norm(heads[1]))
         v = heads[-1]
         if spec.value_norm_epsilon:
             v = unit_rms(v, spec.value_norm_epsilon).astype(v.dtype)
-        copies = spec.cache(backend.mesh.shape["tp"]).heads // spec.kv_heads
+        copies = spec.head_shapes(backend.mesh.shape["tp"]).kv_heads // spec.kv_heads
         k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
         context.attended.append(ring is not None)
         span = context.span if spec.two_way else context.span._replace(ahead=None)
@@ -68,8 +68,9 @@ class Attention(BaseModule):
         biases = (self.query_bias, self.key_bias, self.value_bias)
         return [with_bias(y, bias.get_value()) for y, bias in zip(projected, biases, strict=True)]
 
-    def _split_heads(
-        self, x: Float[Array, "batch time features"], backend: Backend
-    ) -> Float[Array, "batch time heads dim"]:
-        x = constrain(x, backend.mesh, "batch", None, "heads")
-        return constrain(x.reshape(*x.shape[:2], -1, self.spec.head_dim), backend.mesh, "batch", None, "heads", None)
+
+def split_heads(
+    x: Float[Array, "batch time features"], head_dim: int, backend: Backend
+) -> Float[Array, "batch time heads head_dim"]:
+    x = constrain(x, backend.mesh, "batch", None, "heads")
+    return constrain(x.reshape(*x.shape[:2], -1, head_dim), backend.mesh, "batch", None, "heads", None)

@@ -8,10 +8,11 @@ from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import Attention
 from jaxllm.model.context import Context
 from jaxllm.model.experts import Experts
+from jaxllm.model.latent_attention import LatentAttention
 from jaxllm.model.mlp import MLP
 from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import RMSNorm, optional_norm
-from jaxllm.spec import BlockSpec
+from jaxllm.spec import AttentionSpec, BlockSpec, LatentAttentionSpec
 
 Stream = Float[Array, "batch time dim"]
 
@@ -24,7 +25,7 @@ class Block(BaseModule):
     def __init__(self, spec: BlockSpec) -> None:
         self.spec = spec
         self.pre_attention_norm = RMSNorm(spec.pre_attention_norm)
-        self.attention = Attention(spec.attention)
+        self.attention = _attention_for(spec.attention)
         self.post_attention_norm = optional_norm(spec.post_attention_norm)
         self.pre_mlp_norm = RMSNorm(spec.pre_mlp_norm)
         if spec.mlp:
@@ -63,3 +64,7 @@ class Block(BaseModule):
         # Without a gradient, a constant also stays as it is under nnx.Optimizer, which trains every parameter.
         is_constant = self.scale.get_metadata().get("kind") == "constant"
         return x * (jax.lax.stop_gradient(scale) if is_constant else scale)
+
+
+def _attention_for(spec: AttentionSpec | LatentAttentionSpec) -> Attention | LatentAttention:
+    return Attention(spec) if isinstance(spec, AttentionSpec) else LatentAttention(spec)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
-from jaxllm.devices.ring_shape import RING_AXES, ring_shape
+from jaxllm.devices.ring_shape import RING_AXES, ring_shapes
 from jaxllm.devices.sharding import constrain, on_mesh, sharding_for, to_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
@@ -143,15 +143,17 @@ def check_fit(cache: Cache, model: Decoder) -> None:
 def cache_shapes(model: Decoder, batch_size: int, max_length: int) -> Cache:
     """A cache of shapes and shardings, without values."""
     mesh, int8 = model.backend.mesh, model.storage.int8_cache
+    dtype = jnp.int8 if int8 else storage_dtype(model.backend, model.dtype)
 
     def part(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
         return placeholder(shape, dtype, sharding_for(mesh, shape, RING_AXES[: len(shape)]))
 
     rings = []
     for stack in model.spec.stacks:
-        shape = ring_shape(stack, mesh.shape, batch_size, max_length, model.backend.head_lanes, model.storage.slack)
-        half = part(shape, jnp.int8 if int8 else storage_dtype(model.backend, model.dtype))
-        rings.append(Ring(half, half, (part(shape[:-1], jnp.float32),) * 2 if int8 else ()))
+        shapes = ring_shapes(stack, mesh.shape, batch_size, max_length, model.backend.head_lanes, model.storage.slack)
+        keys, values = (part(shape, dtype) for shape in shapes)
+        scales = tuple(part(shape[:-1], jnp.float32) for shape in shapes) if int8 else ()
+        rings.append(Ring(keys, values, scales))
     return Cache(rings, placeholder((batch_size,), jnp.int32, sharding_for(mesh)), max_length, mesh)
 
 

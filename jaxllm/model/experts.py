@@ -13,6 +13,7 @@ from jaxllm.model.context import Context
 from jaxllm.model.mlp import gated
 from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import optional_norm
+from jaxllm.model.routing import route_by_sigmoid, route_by_softmax
 from jaxllm.spec import ExpertsSpec
 
 
@@ -23,6 +24,7 @@ class Experts(BaseModule):
     down: nnx.Param
     # The rest exist only where the spec has them.
     scales: nnx.Param
+    choice_bias: nnx.Param
     router_bias: nnx.Param
     gate_bias: nnx.Param
     up_bias: nnx.Param
@@ -69,13 +71,10 @@ class Experts(BaseModule):
         scores = linear(self.router_norm(x), self.router.get_value(), context.backend, jnp.float32)
         if self.spec.has_biases:
             scores = with_bias(scores, self.router_bias.get_value())
-        best, chosen = jax.lax.top_k(scores, self.spec.active)
-        scale = self.spec.score_scale
-        if self.spec.shares_sum_to_one:
-            # A softmax over the best equals one over all, cut to the best and rescaled to sum 1.
-            shares = jax.nn.softmax(best * scale)
+        if self.spec.sigmoid_routing:
+            chosen, shares = route_by_sigmoid(scores, self.choice_bias.get_value(), self.spec)
         else:
-            shares = jnp.exp(best * scale - jax.nn.logsumexp(scores * scale, axis=-1, keepdims=True))
+            chosen, shares = route_by_softmax(scores, self.spec)
         if self.spec.has_scales:
             shares *= self.scales.get_value().at[chosen].get(mode="promise_in_bounds", wrap_negative_indices=False)
         # Padding and idle rows go to no expert, so they make none be read.

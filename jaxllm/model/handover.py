@@ -15,6 +15,7 @@ from jaxllm.model.changes import without_sown
 from jaxllm.model.decoder import Decoder, built_from
 from jaxllm.model.parameters import (
     declaration,
+    held_dtype,
     is_declared,
     is_trainable,
     main_array,
@@ -88,7 +89,7 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
 def _form(path: str, node: Any, theirs: Any, like: Decoder) -> Form:
     """A parameter that a user added takes the dtype that it has in `like`, if it is there."""
     if is_declared(node):
-        return path, like.dtype, like.storage.int8_weights and node.declared.quantizes
+        return path, held_dtype(declaration(node), like.dtype), like.storage.int8_weights and node.declared.quantizes
     if not is_trainable(node):
         return path, value_of(node).dtype, False
     return path, theirs.dtype if isinstance(theirs, jax.Array) else like.dtype, False

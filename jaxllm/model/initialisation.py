@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxllm.kernels.int8 import Quantized, quantized
 from jaxllm.model.decoder import Decoder
-from jaxllm.model.parameters import declaration, named_parameters
+from jaxllm.model.parameters import declaration, held_dtype, named_parameters
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec import split_path
 
@@ -24,7 +24,8 @@ def fill_randomly(model: Decoder | VisionTower, seed: int) -> None:
         entropy = np.array([[seed, zlib.crc32(name.encode())] for name in names], np.uint32)
         shardings = jax.tree.map(lambda empty: empty.sharding, parameter.get_value())
         declared = declaration(parameter)
-        parameter.set_value(_uniform(entropy, *declared.init, declared.shape, model.dtype, shardings))
+        dtype = held_dtype(declared, model.dtype)
+        parameter.set_value(_uniform(entropy, *declared.init, declared.shape, dtype, shardings))
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))

@@ -27,19 +27,21 @@ class Declared(NamedTuple):
     init: Uniform
     quantizes: bool
     indexed: bool
+    narrows: bool
 
 
-_UNDECLARED = Declared("", ZEROS, quantizes=False, indexed=False)
+_UNDECLARED = Declared("", ZEROS, quantizes=False, indexed=False, narrows=True)
 
 
 def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> None:
     """Each parameter gets a shape, a dtype and a sharding, which is enough to compile. A loader gives it values."""
     for path, parameter in declared.items():
+        _, name = split_path(path)
         variable = nnx.Param(
             without_values(parameter, mesh, dtype, int8=int8),
             kind=parameter.kind,
             axes=parameter.axes,
-            declared=Declared(split_path(path)[1], parameter.init, parameter.quantizes, parameter.indexed),
+            declared=Declared(name, parameter.init, parameter.quantizes, parameter.indexed, parameter.narrows),
             out_sharding=partition(parameter, mesh),  # for NNX's own tools
             eager_sharding=False,  # since there are no values to move yet
         )
@@ -49,7 +51,12 @@ def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLi
 def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> Any:
     if int8 and parameter.quantizes:
         return Quantized(without_values(parameter, mesh, jnp.int8), without_values(parameter.scales, mesh, jnp.float32))
-    return jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=sharding_for(mesh, parameter.shape, parameter.axes))
+    sharding = sharding_for(mesh, parameter.shape, parameter.axes)
+    return jax.ShapeDtypeStruct(parameter.shape, held_dtype(parameter, dtype), sharding=sharding)
+
+
+def held_dtype(parameter: Parameter, model_dtype: DTypeLike) -> jnp.dtype:
+    return jnp.dtype(model_dtype if parameter.narrows else jnp.float32)
 
 
 def partition(parameter: Parameter, mesh: Mesh) -> tuple[Any, ...]:
@@ -60,9 +67,9 @@ def partition(parameter: Parameter, mesh: Mesh) -> tuple[Any, ...]:
 def declaration(variable: nnx.Variable) -> Parameter:
     """Reads a declaration back from the metadata, of which a user's own parameter may have only some."""
     metadata = variable.get_metadata()
-    _, init, quantizes, indexed = metadata.get("declared", _UNDECLARED)
+    _, *rest = metadata.get("declared", _UNDECLARED)
     shape = np.shape(main_array(variable.get_value()))
-    return Parameter(shape, tuple(metadata.get("axes", ())), metadata.get("kind", "other"), init, quantizes, indexed)
+    return Parameter(shape, tuple(metadata.get("axes", ())), metadata.get("kind", "other"), *rest)
 
 
 def is_declared(node: object) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import checkpoint_policies as policies
 from jaxtyping import Array, Float, Float32, Int
 
-from jaxllm.kernels.backend import COSTLY, Backend
+from jaxllm.kernels.backend import COSTLY
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.block import Block
 from jaxllm.model.changes import Changes, Watch, apply_changes
@@ -84,7 +84,8 @@ def run_layers(
         places = range(first, first + len(segment.period))
         stacks = [blocks[place] for place in places]
         held: Rings = [rings[place] if rings else None for place in places]
-        whole = _unsliced_leaves(stacks, backend) if rings else ()
+        # Slicing out a layer's experts would read all of them. A gradient does so anyway.
+        whole = in_place_leaves(stacks, matrices=backend.products == "native") if rings else ()
         body = partial(run_period, places)
         (x, held), (each, squares, changes) = scan_stacks(body, (x, held), stacks, backend, whole)
         written += held
@@ -94,13 +95,6 @@ def run_layers(
             apply_changes(block, changed)
     rings = [ring for ring in written if ring is not None]
     return Forward(x, rings, jnp.concatenate(outputs), jnp.concatenate(mean_squares))
-
-
-def _unsliced_leaves(stacks: list[Block], backend: Backend) -> Sequence[bool]:
-    """Slicing out a layer's experts would read all of them. A gradient, or fsdp's gather, does so anyway."""
-    if backend.mesh.shape["fsdp"] > 1:
-        return ()
-    return in_place_leaves(stacks, matrices=backend.products == "native")
 
 
 def _mean_squares(outputs: list[Float[Array, "batch time dim"]]) -> Float32[Array, "layers batch"]:

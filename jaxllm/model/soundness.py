@@ -13,6 +13,7 @@ from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import Attention
 from jaxllm.model.block import Block
 from jaxllm.model.changes import Watch, without_sown
+from jaxllm.model.latent_attention import LatentAttention
 from jaxllm.model.parameters import declaration, joined, named_arrays, named_parameters
 from jaxllm.spec import Stack, split_path
 from jaxllm.spec.parameter import Kind
@@ -71,7 +72,7 @@ def _check_stack(where: str, block: nnx.Module, stack: Stack) -> None:
     # The KV cache and RoPE follow the model's spec, so a layer cannot have another.
     for keys, part in nnx.iter_modules(block):
         expected = stack.block if isinstance(part, Block) else stack.block.attention
-        if isinstance(part, Block | Attention) and part.spec != expected:
+        if isinstance(part, Block | Attention | LatentAttention) and part.spec != expected:
             raise JaxLLMError(f"{joined((where, *keys))}.spec differs from the model's for that layer. {USE_OVERRIDES}")
     count = len(stack.layers)
     for path, node in named_arrays(block).items():

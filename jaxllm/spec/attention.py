@@ -1,6 +1,7 @@
 """A layer's attention, described as data."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,15 +17,51 @@ class RopeSpec:
     amplitude: float = 1.0  # multiplies cos and sin
 
 
-class CacheSpec(NamedTuple):
-    """The KV cache of a layer holds a key and a value of this shape for each token."""
+class HeadShapes(NamedTuple):
+    """What a kernel gets for each token. A KV cache holds the keys and the values.
+
+    A query may be as wide as a key and a value together. Then its score is the product with both.
+    """
+
+    kv_heads: int
+    query_dim: int
+    key_dim: int
+    value_dim: int
+
+
+class AttentionPart(PartSpec):
+    """What the KV cache, the kernels and the cost model need to know of any kind of attention."""
 
     heads: int
-    head_dim: int
+    scale: float
+    rope: RopeSpec
+    window: int | None
+    two_way = False
+    has_sinks = False
+
+    @abstractmethod
+    def head_shapes(self, tp: int = 1, *, cached: bool = True) -> HeadShapes:
+        """The shapes in a pass with a KV cache, or in one without."""
+
+    def whole_on_each_device(self, kv_heads: int, tp: int) -> int:
+        """KV heads are repeated until each of `tp` devices has whole ones, so that attention needs no collective."""
+        return math.lcm(kv_heads, tp if self.heads % tp == 0 else 1)
+
+    def left_undivided(self, tp: int) -> str | None:
+        return f"the {self.heads} query heads" if self.heads % tp else None
+
+    def keys_seen(self, length: int) -> int:
+        """The number of keys that the last of `length` tokens attends to."""
+        return min(self.window or length, length)
+
+    def flops(self, length: int, *, cached: bool) -> int:
+        """The FLOPs of the scores and the weighted values, for the last of `length` tokens."""
+        shapes = self.head_shapes(cached=cached)
+        return 2 * self.heads * (shapes.query_dim + shapes.value_dim) * self.keys_seen(length)
 
 
 @dataclass(frozen=True)
-class AttentionSpec(PartSpec):
+class AttentionSpec(AttentionPart):
     """Grouped-query attention."""
 
     heads: int
@@ -67,18 +104,6 @@ class AttentionSpec(PartSpec):
     def activations(self, dim: int, tp: int) -> int:
         return 8 * self.heads * self.head_dim // tp
 
-    def left_undivided(self, tp: int) -> str | None:
-        return f"the {self.heads} query heads" if self.heads % tp else None
-
-    def cache(self, tp: int = 1) -> CacheSpec:
-        """KV heads are repeated until each of `tp` devices has whole ones, so that attention needs no collective."""
-        holders = tp if self.heads % tp == 0 else 1
-        return CacheSpec(math.lcm(self.kv_heads, holders), self.head_dim)
-
-    def keys_seen(self, length: int) -> int:
-        """The number of keys that the last of `length` tokens attends to."""
-        return min(self.window or length, length)
-
-    def flops(self, length: int) -> int:
-        """The FLOPs of the scores and the weighted values, for the last of `length` tokens."""
-        return 4 * self.heads * self.head_dim * self.keys_seen(length)
+    def head_shapes(self, tp: int = 1, *, cached: bool = True) -> HeadShapes:
+        kv_heads = self.whole_on_each_device(self.kv_heads, tp)
+        return HeadShapes(kv_heads, self.head_dim, self.head_dim, self.head_dim)

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxllm.spec.attention import AttentionSpec
 from jaxllm.spec.feed_forward import ExpertsSpec, MLPSpec
+from jaxllm.spec.latent_attention import LatentAttentionSpec
 from jaxllm.spec.parameter import ONES, Parameters, vector, within
 from jaxllm.spec.part import Norms, NormSpec, PartSpec, norm_parameters
 
@@ -17,7 +18,7 @@ class BlockSpec:
     Each field is named as the module's attribute is, and so as the paths of its parameters begin.
     """
 
-    attention: AttentionSpec
+    attention: AttentionSpec | LatentAttentionSpec
     mlp: MLPSpec | None = None
     experts: ExpertsSpec | None = None
     _: KW_ONLY

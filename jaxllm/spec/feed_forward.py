@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from jaxllm.spec.parameter import NEAR_ONE, Parameter, Parameters, bias_of, matrix, vector
+from jaxllm.spec.parameter import NEAR_ONE, NEAR_ZERO, Parameter, Parameters, bias_of, matrix, vector
 from jaxllm.spec.part import Norms, NormSpec, PartSpec, norm_parameters
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -40,6 +40,17 @@ class Clamp(NamedTuple):
     sharpness: float
 
 
+class SigmoidRouting(NamedTuple):
+    """With it, an expert's share is the sigmoid of its score, and a stored bias is added to that only to choose.
+
+    The experts form consecutive groups. A token chooses within the groups whose two best experts add up to the most.
+    """
+
+    groups: int
+    kept_groups: int
+    share_scale: float  # multiplies the shares last of all
+
+
 def expert_axes(width: int, dim: int) -> tuple[str | None, str | None]:
     """The logical axes of the experts and of their width.
 
@@ -51,7 +62,7 @@ def expert_axes(width: int, dim: int) -> tuple[str | None, str | None]:
 
 @dataclass(frozen=True)
 class ExpertsSpec(PartSpec):
-    """Gated MLPs, of which each token goes to the `active` best. A softmax over their scores weighs them."""
+    """Gated MLPs, of which each token goes to the `active` best. By default a softmax weighs them."""
 
     count: int
     active: int
@@ -62,8 +73,9 @@ class ExpertsSpec(PartSpec):
     score_scale: float = 1.0
     has_scales: bool = False  # whether a learned factor multiplies each expert's output
     has_biases: bool = False  # whether the router and each of an expert's matrices add one
-    shares_sum_to_one: bool = True  # if not, the softmax is over all the experts, and not only over the chosen ones
+    shares_sum_to_one: bool = True  # whether the shares of the chosen experts are rescaled to do so
     clamp: Clamp | None = None
+    sigmoid_routing: SigmoidRouting | None = None
 
     @property
     def norms(self) -> Norms:
@@ -82,6 +94,9 @@ class ExpertsSpec(PartSpec):
             declared |= {f"{name}_bias": bias_of(weight) for name, weight in declared.items()}
         if self.has_scales:
             declared["scales"] = vector(self.count, "gain", NEAR_ONE)
+        if self.sigmoid_routing:
+            # The experts' biases differ by far less than their size, so rounding them would change the choices.
+            declared["choice_bias"] = vector(self.count, "constant", NEAR_ZERO)._replace(narrows=False)
         return declared | norm_parameters(dim, self.norms)
 
     def activations(self, dim: int, tp: int) -> int:

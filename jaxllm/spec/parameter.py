@@ -35,6 +35,7 @@ class Parameter(NamedTuple):
     init: Uniform
     quantizes: bool = False  # whether an int8 model holds it as int8
     indexed: bool = False  # whether its kernel takes the whole stack, and reads only what it needs of one layer
+    narrows: bool = True  # whether a BF16 model or checkpoint holds it as BF16, and not as float32
 
     @property
     def adaptable(self) -> bool:

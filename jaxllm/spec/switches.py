@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, PositiveFloat
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec import Activation, BlockSpec, ModelSpec, NormSpec, RopeSpec
+from jaxllm.spec import Activation, AttentionSpec, BlockSpec, ModelSpec, NormSpec, RopeSpec
 
 
 class Switches(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
@@ -36,7 +36,17 @@ def _with_attention(spec: ModelSpec, fields: Callable[[BlockSpec], dict[str, Any
 
 
 def _qk_norm(spec: ModelSpec, on: bool) -> ModelSpec:
-    return _with_attention(spec, lambda block: {"qk_norm": _norm(block, block.attention.qk_norm) if on else None})
+    def norm(block: BlockSpec) -> NormSpec | None:
+        existing = _grouped_query(block, "qk_norm").qk_norm
+        return _norm(block, existing) if on else None
+
+    return _with_attention(spec, lambda block: {"qk_norm": norm(block)})
+
+
+def _grouped_query(block: BlockSpec, switch: str) -> AttentionSpec:
+    if not isinstance(block.attention, AttentionSpec):
+        raise JaxLLMError(f"overrides: {switch} does not apply to latent attention, whose cache holds no heads.")
+    return block.attention
 
 
 def _post_norms(spec: ModelSpec, on: bool) -> ModelSpec:
@@ -54,10 +64,11 @@ def _norm(block: BlockSpec, existing: NormSpec | None) -> NormSpec:
 
 
 def _value_norm(spec: ModelSpec, on: bool) -> ModelSpec:
-    def epsilon(block: BlockSpec) -> float:
-        return block.attention.value_norm_epsilon or block.pre_attention_norm.epsilon
+    def epsilon(block: BlockSpec) -> float | None:
+        existing = _grouped_query(block, "value_norm").value_norm_epsilon
+        return (existing or block.pre_attention_norm.epsilon) if on else None
 
-    return _with_attention(spec, lambda block: {"value_norm_epsilon": epsilon(block) if on else None})
+    return _with_attention(spec, lambda block: {"value_norm_epsilon": epsilon(block)})
 
 
 def _activation(spec: ModelSpec, name: Activation) -> ModelSpec:

@@ -37,6 +37,7 @@ PARAMETERS = {
     "qwen3-235b-a22b": 235.09e9,
     "gpt-oss-20b": 20.91e9,
     "gpt-oss-120b": 116.83e9,
+    "deepseek-v3": 671.03e9,
     "llama2-7b": 6.74e9,
     "llama2-70b": 68.98e9,
     "llama3-8b": 8.03e9,
@@ -85,6 +86,7 @@ def test_preset_parameter_counts(name):
         ("qwen3-235b-a22b", 235_093_634_560, 36_945),
         ("gpt-oss-20b", 20_914_757_184, 411),  # the release has two tensors for each of 48 matrices, and so 459
         ("gpt-oss-120b", 116_829_156_672, 615),
+        ("deepseek-v3", 671_026_404_352 + 14_848, 45_395),  # the second term is the routers' biases
     ],
 )
 def test_presets_have_the_published_tensors(name, parameters, tensors):
@@ -99,6 +101,7 @@ def test_presets_have_the_published_tensors(name, parameters, tensors):
         ("gemma4-31b", {4096: 1120, 32768: 3360, 131072: 11040, 262144: 21280}),
         ("gemma4-26b-a4b", {4096: 280, 32768: 840, 131072: 2760, 262144: 5320}),
         ("llama3.1-405b", {4096: 2016}),
+        ("deepseek-v3", {4096: 4096 * 70_272 / 2**20}),
     ],
 )
 def test_cache_sizes(name, mebibytes):

@@ -39,9 +39,10 @@ INT8 = Storage(int8_weights=True)
 
 
 def shallow(preset, layers=2, repeats=1):
-    """The preset at its full width, with the last layers of its first period."""
+    """The preset at its full width, with the last layers of the period that repeats most."""
     description = open_config(preset)
-    period = (description.spec.segments[0].period * layers)[-layers:]
+    longest = max(description.spec.segments, key=lambda segment: segment.repeats)
+    period = (longest.period * layers)[-layers:]
     return replace(description, spec=replace(description.spec, segments=(Segment(period, repeats),)))
 
 
@@ -114,6 +115,8 @@ def test_the_whole_31b_decodes_in_one_graph(rows):
         ("mixtral-8x7b", "h100-2", PLAIN, 1),
         ("qwen3-30b-a3b", "h100", PLAIN, 8),
         ("gpt-oss-20b", "h100", PLAIN, 1),
+        ("deepseek-v3", "h100-8", PLAIN, 1),
+        ("deepseek-v3", "h100-8", PLAIN, 64),
     ],
 )
 def test_decode_at_reduced_depth(preset, hardware, storage, rows):

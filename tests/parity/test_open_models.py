@@ -1,4 +1,4 @@
-"""Gemma 3, Mistral, Mixtral, Qwen and gpt-oss against transformers."""
+"""Gemma 3, Mistral, Mixtral, Qwen, gpt-oss and DeepSeek-V3 against transformers."""
 
 import json
 

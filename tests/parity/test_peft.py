@@ -12,7 +12,7 @@ from tests.support.dense import GEMMA3, QWEN2, write_dense
 from tests.support.jobs import job_for
 from tests.support.models import assert_close, load
 from tests.support.peers import logits, plain_model
-from tests.support.routed import GPT_OSS, MIXTRAL, write_routed
+from tests.support.routed import DEEPSEEK, GPT_OSS, MIXTRAL, write_routed
 from tests.support.tokenizers import write_kind
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -28,6 +28,7 @@ MODELS = {
     "qwen2": lambda folder: write_dense(folder, QWEN2),
     "mixtral": lambda folder: write_routed(folder, MIXTRAL),
     "gpt_oss": lambda folder: write_routed(folder, GPT_OSS | {"num_hidden_layers": 2}),
+    "deepseek_v3": lambda folder: write_routed(folder, DEEPSEEK),
 }
 
 
@@ -41,6 +42,7 @@ MODELS = {
         ("gemma3", {"rank": 2, "tokens": [4]}),
         ("qwen2", {"rank": 2}),
         ("mixtral", {"rank": 2, "targets": ["attention.*", "experts.router"]}),
+        ("deepseek_v3", {"rank": 2}),
     ],
 )
 def test_peft_gives_our_logits(tmp_path, kind, options):
@@ -76,6 +78,7 @@ def test_peft_gives_our_logits(tmp_path, kind, options):
         ("qwen2", {"bias": "all", "use_dora": True}),
         ("mixtral", {"modules_to_save": ["gate"]}),
         ("gpt_oss", {"target_modules": "all-linear", "modules_to_save": ["router"]}),
+        ("deepseek_v3", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]}),
     ],
 )
 def test_we_give_pefts_logits(tmp_path, kind, options):

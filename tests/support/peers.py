@@ -37,5 +37,7 @@ def saved_gradients(model, folder):
     """By the published names, under which transformers saves experts that it holds fused. The model is spoiled."""
     for parameter in model.parameters():
         parameter.data = parameter.grad
+    for buffer in model.buffers():  # which are not trained
+        buffer.zero_()
     model.save_pretrained(folder)
     return read_tensors(folder)

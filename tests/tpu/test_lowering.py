@@ -47,6 +47,8 @@ MODELS = {
     "mixtral": ("mixtral-8x7b", abstract_tpus("v5e", tp=16), PLAIN),
     "qwen3 experts": ("qwen3-235b-a22b", abstract_tpus("v6e", tp=32), PLAIN),
     "gpt-oss": ("gpt-oss-120b", abstract_tpus("v6e", tp=16), PLAIN),
+    "deepseek": ("deepseek-v3", abstract_tpus("v6e", tp=64), PLAIN),
+    "deepseek over fsdp": ("deepseek-v3", abstract_tpus("v6e", fsdp=8, tp=8), PLAIN),
 }
 PROGRAMS = {
     "decode": trace_decode,
@@ -89,6 +91,9 @@ KERNELS = {
     ("qwen3 experts", "decode"): {"decode_attention": 1, MEGABLOX: 3},
     ("gpt-oss", "decode"): {"decode_attention": 2, MEGABLOX: 3 * 2},
     ("gpt-oss", "engine prefill"): {"prefill_attention": 2 + 1, MEGABLOX: 3 * 2},
+    ("deepseek", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},  # its dense layers have a scan of their own
+    ("deepseek over fsdp", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
+    ("deepseek over fsdp", "engine prefill"): {"prefill_attention": 1 + 1, MEGABLOX: 3},
 }
 WITHOUT_BLOCKS = [
     ("plamo3 with slack", f"engine {name}") for name in ("first token", "score", "copy", "fork", "choose", "rank")
@@ -229,6 +234,7 @@ def test_the_compiler_options_that_stop_copies(chip, retiles):
         ("plamo3-31b", Lora(16), False),
         ("gemma4-26b-a4b", None, True),
         ("gpt-oss-20b", None, True),
+        ("deepseek-v3", Lora(16), True),
     ],
 )
 def test_a_training_step_has_its_kernels_and_donates_its_state(preset, lora, experts):

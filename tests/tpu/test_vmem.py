@@ -11,6 +11,7 @@ VMEM_BYTES = 16 * 2**20  # all that a v4 core has, and the least of any chip
 # Between them: the widest heads, the most KV heads, the most queries to a KV head, an odd number, and experts.
 # A single chip is the worst case, because it holds every head.
 PRESETS = ["plamo3-31b", "gemma4-31b", "gemma4-26b-a4b", "llama2-7b", "llama3.1-405b", "qwen2.5-7b", "gpt-oss-20b"]
+PRESETS += ["deepseek-v3"]  # whose 128 heads share one latent
 
 pytestmark = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 
@@ -31,7 +32,7 @@ def test_decode_and_prefill(preset, dtype, int8_cache):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("preset", ["plamo3-31b", "gemma4-26b-a4b", "gpt-oss-20b", "mixtral-8x7b"])
+@pytest.mark.parametrize("preset", ["plamo3-31b", "gemma4-26b-a4b", "gpt-oss-20b", "mixtral-8x7b", "deepseek-v3"])
 def test_training(preset, dtype):
     assert_fits(trace_training_step(placed(preset, abstract_tpus(), dtype), preset))
 

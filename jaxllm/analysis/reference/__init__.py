@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxllm.analysis.reference.decoder import Reference
+from jaxllm.analysis.reference.deepseek_v3 import DeepSeekV3
 from jaxllm.analysis.reference.gemma3 import Gemma3
 from jaxllm.analysis.reference.gemma4 import Gemma4
 from jaxllm.analysis.reference.gemma4_vision import Gemma4Tower
@@ -37,6 +38,7 @@ _FAMILIES: dict[str, type[Reference]] = {
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Experts,
     "gpt_oss": GptOss,
+    "deepseek_v3": DeepSeekV3,
 }
 
 

@@ -26,13 +26,19 @@ class Llama(Reference):
         h = self.norm(x, f"{at}.input_layernorm")
         q, k, v = (self.heads(h, f"{at}.self_attn", part) for part in "qkv")
         size = q.shape[-1]
-        newer = self.config.get("rope_parameters") or {}
-        theta = newer.get("rope_theta") or self.config.get("rope_theta") or self.theta
-        context = self.config.get("max_position_embeddings", self.context)
-        rope = scaled_rope(self.config.get("rope_scaling") or newer, theta, size, context)
+        rope = self.rope(size)
         window = self.window if self.is_local(layer) else None
         mixed = attend(rotate(q, *rope) / np.sqrt(size), rotate(k, *rope), v, window, self.sinks(layer))
         return self.project(mixed, f"{at}.self_attn.o_proj")
+
+    @property
+    def stated_rope(self) -> Config:
+        return self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
+
+    def rope(self, size: int) -> tuple[Float[np.ndarray, " half"], float]:
+        newer = self.config.get("rope_parameters") or {}
+        theta = newer.get("rope_theta") or self.config.get("rope_theta") or self.theta
+        return scaled_rope(self.stated_rope, theta, size, self.config.get("max_position_embeddings", self.context))
 
     def heads(self, h: Hidden, at: str, part: str) -> Heads:
         """The queries, keys or values before RoPE. `part` is "q", "k" or "v"."""

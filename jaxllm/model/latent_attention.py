@@ -1,0 +1,119 @@
+"""Multi-head latent attention. Its KV cache holds only each token's latent and rotary key.
+
+Without a cache, the matrix `key_value` makes every head's key and value from the latent. With one, that would have to
+be done again for every earlier token. So the matrix is absorbed: it turns each query into one that fits the latents,
+and it turns the weighted latents into values afterwards. The result is the same.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxllm.kernels.attention import attention
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.blockwise import product
+from jaxllm.kernels.matmul import as_array, linear
+from jaxllm.kernels.ring import Ring
+from jaxllm.model.attention import split_heads
+from jaxllm.model.context import Context
+from jaxllm.model.module import BaseModule
+from jaxllm.model.norm import RMSNorm
+from jaxllm.spec import LatentAttentionSpec
+
+Heads = Float[Array, "batch time heads dim"]
+Shared = Float[Array, "batch time 1 dim"]  # what all the heads read
+
+
+class LatentAttention(BaseModule):
+    query_latent: nnx.Param  # absent where the queries have no latent
+    query: nnx.Param
+    kv_latent: nnx.Param  # makes the latent, and then the rotary key
+    key_value: nnx.Param  # makes each head's plain key, and then its value
+    output: nnx.Param
+
+    def __init__(self, spec: LatentAttentionSpec) -> None:
+        self.spec = spec
+        if spec.query_latent_dim:
+            self.query_latent_norm = RMSNorm(spec.latent_norm)
+        self.kv_latent_norm = RMSNorm(spec.latent_norm)
+
+    @jax.named_scope("attention")
+    def __call__(
+        self, x: Float[Array, "batch time dim"], ring: Ring | None, context: Context
+    ) -> tuple[Float[Array, "batch time dim"], Ring | None]:
+        spec, backend = self.spec, context.backend
+        # Without the barrier the TPU compiler moves each split onto the weights, and copies them.
+        queries, shared = jax.lax.optimization_barrier(self._project(x, backend))
+        queries = split_heads(queries, spec.plain_dim + spec.rotary_dim, backend)
+        plain_queries, rotary_queries = jnp.split(queries, [spec.plain_dim], axis=-1)
+        latent, rotary_key = jnp.split(shared[:, :, None], [spec.kv_latent_dim], axis=-1)
+        latent = self.kv_latent_norm(latent)
+        rotary_queries = self._rotate(rotary_queries, context)
+        rotary_key = self._rotate(rotary_key, context)
+        context.attended.append(ring is not None)
+        if ring is None:
+            mixed = self._expanded(plain_queries, rotary_queries, latent, rotary_key, context)
+        else:
+            mixed, ring = self._absorbed(plain_queries, rotary_queries, latent, rotary_key, ring, context)
+        return linear(mixed.reshape(*x.shape[:2], -1), self.output.get_value(), backend), ring
+
+    def _project(
+        self, x: Float[Array, "batch time dim"], backend: Backend
+    ) -> tuple[Float[Array, "batch time queries"], Float[Array, "batch time latent_and_key"]]:
+        shared = linear(x, self.kv_latent.get_value(), backend)
+        if self.spec.query_latent_dim:
+            x = self.query_latent_norm(linear(x, self.query_latent.get_value(), backend))
+        return linear(x, self.query.get_value(), backend), shared
+
+    def _rotate(self, x: Heads, context: Context) -> Heads:
+        if self.spec.pairs_neighbours:  # queries and keys get the same new order, so no score changes
+            x = x.reshape(*x.shape[:-1], -1, 2).mT.reshape(x.shape)
+        return context.rotate(x)
+
+    def _expanded(
+        self, plain_queries: Heads, rotary_queries: Heads, latent: Shared, rotary_key: Shared, context: Context
+    ) -> Heads:
+        spec, backend = self.spec, context.backend
+        made = jax.lax.optimization_barrier(linear(latent[:, :, 0], self.key_value.get_value(), backend))
+        made = split_heads(made, spec.plain_dim + spec.value_dim, backend)
+        plain_keys, values = jnp.split(made, [spec.plain_dim], axis=-1)
+        queries = jnp.concatenate([plain_queries, rotary_queries], axis=-1)
+        keys = jnp.concatenate([plain_keys, jnp.broadcast_to(rotary_key, rotary_queries.shape)], axis=-1)
+        return self._attend(queries, keys, values, None, context)[0]
+
+    def _absorbed(
+        self,
+        plain_queries: Heads,
+        rotary_queries: Heads,
+        latent: Shared,
+        rotary_key: Shared,
+        ring: Ring,
+        context: Context,
+    ) -> tuple[Heads, Ring | None]:
+        spec, dtype = self.spec, latent.dtype
+        by_head = as_array(self.key_value.get_value(), dtype, context.backend).reshape(
+            spec.heads, -1, spec.kv_latent_dim
+        )
+        for_keys, for_values = by_head[:, : spec.plain_dim], by_head[:, spec.plain_dim :]
+        latent_queries = product("bthp,hpl->bthl", plain_queries, for_keys).astype(dtype)
+        queries = jnp.concatenate([rotary_queries, latent_queries], axis=-1)
+        keys, values = (jnp.repeat(x, ring.keys.shape[2], axis=2) for x in (rotary_key, latent))
+        mixed, written = self._attend(queries, keys, values, ring, context)
+        return product("bthl,hvl->bthv", mixed, for_values).astype(dtype), written
+
+    def _attend(
+        self, queries: Heads, keys: Heads, values: Heads, ring: Ring | None, context: Context
+    ) -> tuple[Heads, Ring | None]:
+        spec, span = self.spec, context.span._replace(ahead=None)
+        return attention(
+            queries,
+            keys,
+            values,
+            ring,
+            context.layer,
+            span,
+            window=spec.window,
+            scale=spec.scale,
+            backend=context.backend,
+        )
