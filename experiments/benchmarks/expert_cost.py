@@ -40,7 +40,9 @@ def main() -> None:
     config = read_json(config_path(args.preset))
     if "text_config" in config:
         config = config["text_config"] | {"model_type": "gemma4_text"}
-    key = "num_experts" if "num_experts" in config else "num_local_experts"
+    if "first_k_dense_replace" in config:
+        config |= {"first_k_dense_replace": 1}
+    key = next(key for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in config)
     models = [jaxllm.random_model(config | small | {key: n}, dtype=args.dtype, max_length=STEPS) for n in args.experts]
     rounds = [[seconds_a_step(lm) for lm in models] for _ in range(1 + args.rounds)][1:]  # the first one compiles
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]

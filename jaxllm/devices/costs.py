@@ -179,14 +179,14 @@ def _tokens_across_fsdp(sizes: Sizes, work: Workload, tokens: int) -> int:
 
 
 def _exchange_seconds(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware) -> float:
-    """Each matrix that fsdp does not gather costs about one all-reduce of the shorter side of its matmuls."""
-    tokens, seconds = _rows({**sizes, "fsdp": 1}, work), 0.0
+    """Each of the experts' matrices that stays in place costs about one all-reduce over fsdp, of the experts' width."""
+    gathered, seconds = {**sizes, "fsdp": 1}, 0.0
     for matrix, layers, share in _matrices(spec):
         if not _is_gathered(matrix, work):
-            values = tokens * share * math.prod(matrix.shape) / spec.dim
-            seconds += (
-                2 * layers * hardware.gather_seconds(work.itemsize * values, sizes["fsdp"], sizes["tp"] * sizes["fsdp"])
-            )
+            choices = _rows(gathered, work) * share * matrix.shape[0]
+            width = shard_items(gathered, matrix.shape[1:], matrix.axes[1:]) / spec.dim
+            moved = work.itemsize * choices * width
+            seconds += 2 * layers * hardware.gather_seconds(moved, sizes["fsdp"], sizes["tp"] * sizes["fsdp"])
     return seconds
 
 

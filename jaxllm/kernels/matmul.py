@@ -42,15 +42,13 @@ def in_place(weight: Weight, backend: Backend) -> Weight:
     return jax.tree.map(lambda x: Layer(x[None], jnp.int32(0)) if x.ndim == 2 else x, weight)
 
 
-def as_array(weight: Weight, dtype: DTypeLike, backend: Backend) -> Float[Array, "outputs inputs"]:
-    """The matrix itself, for a use that `linear` does not serve."""
-    if isinstance(weight, LowRank):
-        return weight._replace(base=as_array(weight.base, jnp.float32, backend)).merged().astype(dtype)
-    if isinstance(weight, Quantized):
-        return weight._replace(values=as_array(weight.values, jnp.int8, backend)).widened(dtype)
-    if isinstance(weight, Layer):
-        return cpu_bfloat16.layer_of(weight.stack, weight.index, backend).astype(dtype)
-    return weight.astype(dtype)
+def sliced_out(weight: Weight, backend: Backend) -> Weight:
+    """A weight with no `Layer` in it, for a use that no kernel serves."""
+
+    def sliced(x: Array | Layer) -> Array:
+        return cpu_bfloat16.layer_of(x.stack, x.index, backend) if isinstance(x, Layer) else x
+
+    return jax.tree.map(sliced, weight, is_leaf=lambda x: isinstance(x, Layer))
 
 
 def linears(

@@ -5,20 +5,25 @@ be done again for every earlier token. So the matrix is absorbed: it turns each 
 and it turns the weighted latents into values afterwards. The result is the same.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import product
-from jaxllm.kernels.matmul import as_array, linear
+from jaxllm.kernels.int8 import Quantized
+from jaxllm.kernels.matmul import linear, sliced_out
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import split_heads
 from jaxllm.model.context import Context
 from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import RMSNorm
+from jaxllm.model.parameters import plain_array
 from jaxllm.spec import LatentAttentionSpec
 
 Heads = Float[Array, "batch time heads dim"]
@@ -92,28 +97,28 @@ class LatentAttention(BaseModule):
         context: Context,
     ) -> tuple[Heads, Ring | None]:
         spec, dtype = self.spec, latent.dtype
-        by_head = as_array(self.key_value.get_value(), dtype, context.backend).reshape(
-            spec.heads, -1, spec.kv_latent_dim
-        )
-        for_keys, for_values = by_head[:, : spec.plain_dim], by_head[:, spec.plain_dim :]
-        latent_queries = product("bthp,hpl->bthl", plain_queries, for_keys).astype(dtype)
+        by_head, row_scales = self._by_head(dtype, context.backend)
+        # A GPU would copy a slice of the matrix. So both products take all of it, and the rows of one kind go unused.
+        padded = jnp.pad(plain_queries, ((0, 0), (0, 0), (0, 0), (0, spec.value_dim)))
+        latent_queries = product("bthr,hrl->bthl", (padded * row_scales).astype(dtype), by_head).astype(dtype)
         queries = jnp.concatenate([rotary_queries, latent_queries], axis=-1)
         keys, values = (jnp.repeat(x, ring.keys.shape[2], axis=2) for x in (rotary_key, latent))
         mixed, written = self._attend(queries, keys, values, ring, context)
-        return product("bthl,hvl->bthv", mixed, for_values).astype(dtype), written
+        made = (product("bthl,hrl->bthr", mixed, by_head) * row_scales).astype(dtype)
+        return jax.lax.optimization_barrier(made)[..., spec.plain_dim :], written
+
+    def _by_head(
+        self, dtype: DTypeLike, backend: Backend
+    ) -> tuple[Float[Array, "heads rows latent"], Float[Array, "heads rows"] | float]:
+        """`key_value`, and the factor on each of its rows. Applying int8's factors to the matrix would copy it."""
+        weight = sliced_out(self.key_value.get_value(), backend)
+        shape = (self.spec.heads, -1, self.spec.kv_latent_dim)
+        if isinstance(weight, Quantized):
+            return weight.values.reshape(shape).astype(dtype), weight.scales.reshape(shape[:2])
+        return plain_array(weight).reshape(shape).astype(dtype), 1.0
 
     def _attend(
         self, queries: Heads, keys: Heads, values: Heads, ring: Ring | None, context: Context
     ) -> tuple[Heads, Ring | None]:
-        spec, span = self.spec, context.span._replace(ahead=None)
-        return attention(
-            queries,
-            keys,
-            values,
-            ring,
-            context.layer,
-            span,
-            window=spec.window,
-            scale=spec.scale,
-            backend=context.backend,
-        )
+        attend = partial(attention, window=self.spec.window, scale=self.spec.scale, backend=context.backend)
+        return attend(queries, keys, values, ring, context.layer, context.span._replace(ahead=None))

@@ -1,4 +1,7 @@
-"""What is particular to Mixtral, Qwen3's experts and gpt-oss. tests/parity compares their logits with transformers'."""
+"""What the families with experts share, and what is particular to Mixtral, Qwen3's experts and gpt-oss.
+
+tests/parity compares their logits with transformers'.
+"""
 
 import json
 

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -21,6 +20,7 @@ from jaxllm.inference.runner import Program, Runner
 from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.ring import Extent
 from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.model.parameters import main_array
 from jaxllm.spec import Segment
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
@@ -33,7 +33,8 @@ LITTLE = 64e6  # bytes that a whole model's decode step may copy
 OUTSIDE_LAYERS = 10  # launches, for the embedding, RoPE's tables and the head, which weigh more at reduced depth
 # The aim is 30 launches a layer. One of the 26B-A4B has a router, experts and four more norms beside its MLP.
 LAUNCHES = 30
-MORE_LAUNCHES = {"gemma4-26b-a4b": 34}
+# One of DeepSeek-V3 has seven matmuls in its attention, three rounds of choosing, and experts beside an MLP.
+MORE_LAUNCHES = {"gemma4-26b-a4b": 34, "deepseek-v3": 54}
 CAPACITY = 10240  # of the engine's cache; no other axis has this size
 INT8 = Storage(int8_weights=True)
 
@@ -73,7 +74,9 @@ def copied_weights(program, model):
     def sizes(shape):
         return sorted(size for size in shape if size > 1)
 
-    matrices = [sizes(x.shape) for x in jax.tree.leaves(model.blocks) if len(sizes(x.shape)) > 1]
+    arrays = (main_array(value) for path, value in model.values().items() if path.startswith("blocks."))
+    shards = [sizes(x.sharding.shard_shape(x.shape)) for x in arrays]
+    matrices = [shard for shard in shards if len(shard) > 1]
     biases = [sizes(x.shape) for x in model.spec.parameters.values() if x.kind == "bias"]
 
     def copies(move, source):
@@ -116,7 +119,6 @@ def test_the_whole_31b_decodes_in_one_graph(rows):
         ("qwen3-30b-a3b", "h100", PLAIN, 8),
         ("gpt-oss-20b", "h100", PLAIN, 1),
         ("deepseek-v3", "h100-8", PLAIN, 1),
-        ("deepseek-v3", "h100-8", PLAIN, 64),
     ],
 )
 def test_decode_at_reduced_depth(preset, hardware, storage, rows):
@@ -190,6 +192,22 @@ def test_sinks_cost_cudnn_a_second_call_only_in_the_gradient():
     program = compile_for_card(lambda: trace_training(model, description, work).lower(), model.backend)
     calls = Counter(re.findall(r'custom_call_target="__cudnn\$fmha\w*?(Backward|)"', program.compiled.as_text()))
     assert calls == {"": 3, "Backward": 2}  # the forward pass, its recomputation, and the one for the mean score
+    assert not [scope for scope in program.unknown_loops if "attention" in scope]
+
+
+@pytest.mark.parametrize(("storage", "rows"), [(PLAIN, 64), (INT8, 8)])
+def test_latent_attention_neither_slices_nor_widens_its_absorbed_matrix(storage, rows):
+    model = placed(shallow("deepseek-v3", 1), "h100-8", storage)
+    program = decode(model, rows)
+    assert_one_graph(program)
+    assert not copied_weights(program, model)
+
+
+def test_latent_attention_trains_with_cudnn():
+    description, work = shallow("deepseek-v3", 1), Workload(1, 1024, train=True, lora=Lora(16))
+    model = placed(description, "h100-8")
+    program = compile_for_card(lambda: trace_training(model, description, work).lower(), model.backend)
+    assert "cudnn" in kernels(program)
     assert not [scope for scope in program.unknown_loops if "attention" in scope]
 
 

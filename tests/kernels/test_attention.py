@@ -77,6 +77,14 @@ def test_values_may_be_narrower_than_keys(name):
     check(backend, seed=3, window=5, capacity=8, chunk=6, total=20, dim=144, value_dim=8)
 
 
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("name", ["xla", "pallas", "dense"])
+def test_a_latent_serves_as_value_and_as_part_of_the_key(name, int8):
+    backend = backend_for(name, query_block=4, key_block=4)
+    case = {"heads": (32, 1), "dim": 8, "value_dim": 20, "latent": True, "int8": int8}
+    check(backend, seed=3, window=None, capacity=20, chunk=6, total=14, **case)
+
+
 @pytest.mark.parametrize("name", ["xla", "pallas", "native"])
 def test_the_tokens_of_an_image_see_each_other_but_not_past_the_window(name):
     check_picture(backend_for(name, query_block=2, key_block=2))
@@ -137,6 +145,7 @@ def test_kernels_on_this_accelerator(window, dtype):
     for cached in (True, False):
         check(backend, seed=0, dim=128, dtype=dtype, cached=cached, **case)
     check(backend, seed=0, dim=128, dtype=dtype, int8=True, **case)
+    check(backend, seed=0, dim=64, value_dim=512, latent=True, dtype=dtype, **case)
 
 
 @pytest.mark.accelerator

@@ -31,13 +31,14 @@ def test_values_and_gradients(sizes, changes):
 
 
 @pytest.mark.parametrize("dim", [32, 16], ids=["whole experts", "split experts"])
-def test_biases_count_once_however_the_experts_are_shared_out(dim):
-    check(backend_for({"dp": 2, "tp": 4}), biased=True, dim=dim)
+@pytest.mark.parametrize("rows", ["dp", "fsdp"])
+def test_biases_count_once_however_the_experts_are_shared_out(dim, rows):
+    check(backend_for({rows: 2, "tp": 4}), biased=True, dim=dim)
 
 
 @pytest.mark.parametrize(("kernel", "time", "dim"), [("chosen", 1, 32), ("all", 13, 16)])
 def test_the_forms_without_a_loop(kernel, time, dim):
-    backend = backend_for({"dp": 2, "tp": 2}, experts=(kernel,))
+    backend = backend_for({"dp": 2, "fsdp": 2, "tp": 2}, experts=(kernel,))
     chosen, x, shares, weights = inputs(dim, time=time)
     assert choose.expert_kernel(backend, time, 3, weights.gate.shape[1:], jnp.float32) == kernel
     check(backend, biased=True, dim=dim, time=time)

@@ -75,3 +75,4 @@ def test_packed_attention_on_this_accelerator(window):
     check_packed(backend_for(), 0, window, 1100, dim=128)
     for dim in (64, 128, 256, 512):
         check_packed(backend_for(), 0, window, 1024, dim=dim, dtype=jnp.bfloat16, has_sinks=dim == 64)
+    check_packed(backend_for(), 0, window, 1024, dim=192, value_dim=128, dtype=jnp.bfloat16)

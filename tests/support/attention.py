@@ -46,18 +46,23 @@ def check(
     value_dim=None,
     longest=None,
     has_sinks=False,
+    latent=False,
 ):
     """Feeds two of three rows, full of stale junk, at different speeds, in chunks and in single steps.
 
     With `longest`, they are the first two rows, and the kernel is told both things.
+    With `latent`, the queries are multiplied by the keys and the values together.
     """
     rng, tolerance = np.random.default_rng(seed), 1e-5 if dtype == jnp.float32 else 3e-2
-    sizes = [(heads[0], dim), (heads[1], dim), (heads[1], value_dim or dim)]
+    query_dim = dim + value_dim if latent else dim
+    sizes = [(heads[0], query_dim), (heads[1], dim), (heads[1], value_dim or dim)]
     inputs = [rng.normal(size=(2, total + chunk, *size)).astype(dtype) for size in sizes]
     stored = [inputs[0], *(np.asarray(quantized(x).widened(jnp.float32)) if int8 else x for x in inputs[1:])]
+    if latent:
+        stored[1] = np.concatenate(stored[1:], axis=-1)
     sinks = rng.normal(1, 2, heads[0]).astype("f") if has_sinks else None
     expected = dense(*(x.astype(np.float64) for x in stored), window, sinks)
-    options = {"sinks": sinks, "window": window, "scale": dim**-0.5, "backend": backend}
+    options = {"sinks": sinks, "window": window, "scale": query_dim**-0.5, "backend": backend}
     rows, starts = np.array([0, 1] if longest else [2, 0], np.int32), np.zeros(2, np.int32)
     extent, idle = Extent(longest, in_order=bool(longest)), 2 if longest else 1
     if not cached:

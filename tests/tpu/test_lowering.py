@@ -16,6 +16,7 @@ from jax.stages import Lowered
 
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.model.decoder import Decoder
+from jaxllm.spec import LatentAttentionSpec
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.dataflow import Dataflow, routes, sources
@@ -93,7 +94,7 @@ KERNELS = {
     ("gpt-oss", "engine prefill"): {"prefill_attention": 2 + 1, MEGABLOX: 3 * 2},
     ("deepseek", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},  # its dense layers have a scan of their own
     ("deepseek over fsdp", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
-    ("deepseek over fsdp", "engine prefill"): {"prefill_attention": 1 + 1, MEGABLOX: 3},
+    ("deepseek", "engine prefill"): {"prefill_attention": 1 + 1, MEGABLOX: 3},
 }
 WITHOUT_BLOCKS = [
     ("plamo3 with slack", f"engine {name}") for name in ("first token", "score", "copy", "fork", "choose", "rank")
@@ -109,6 +110,11 @@ class Program(NamedTuple):
     @property
     def cache(self):
         return self.flow.arguments_like(jax.tree.leaves(cache_of(self.model).rings))
+
+    @property
+    def is_latent(self):
+        """Then one matrix is used a head at a time, on the queries and on their results."""
+        return isinstance(self.model.spec.layers[0].attention, LatentAttentionSpec)
 
     def block_weights(self, axes):
         """Of the matrices. A stack of the experts' biases has three axes too."""
@@ -151,14 +157,17 @@ def test_a_weight_is_sliced_once_and_goes_straight_to_its_product(case):
     program = program_for(*case)
     widening = ("convert",) if program.model.storage.int8_weights else ()
     found = {route for stack in program.block_weights(axes=3) for route in routes(stack, MOVES)}
-    assert found == {("dynamic_slice", "reshape", *widening, "dot_general")}
+    by_head = {("dynamic_slice", "reshape", "reshape", "dot_general")} if program.is_latent else set()
+    assert found == {("dynamic_slice", "reshape", *widening, "dot_general"), *by_head}
 
 
 @over(KERNELS)
 def test_a_barrier_stands_between_the_products_and_the_split_into_heads(case):
-    flow = program_for(*case).flow
-    inputs = [value for kernel in flow.kernels("attention") for value in kernel.inputs]
-    nearest = sources(inputs, until={"dot_general", "optimization_barrier"})
+    program, stops = program_for(*case), {"dot_general", "optimization_barrier"}
+    nearest = sources([value for kernel in program.flow.kernels("attention") for value in kernel.inputs], stops)
+    if program.is_latent:
+        absorbing = {op for op in nearest if op.name == "dot_general"}
+        nearest = nearest - absorbing | sources([x for op in absorbing for x in op.inputs], stops)
     assert {op.name for op in nearest} == {"optimization_barrier"}
     assert {len(shape) for barrier in nearest for shape in barrier.input_shapes} == {3}  # batch, time and features
 
