@@ -13,6 +13,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import product
@@ -97,14 +98,16 @@ class LatentAttention(BaseModule):
         context: Context,
     ) -> tuple[Heads, Ring | None]:
         spec, dtype = self.spec, latent.dtype
-        by_head, row_scales = self._by_head(dtype, context.backend)
+        # XLA's CPU compiler has no BF16 kernel for these two products.
+        operands = jnp.float32 if cpu_bfloat16.applies(context.backend, dtype) else dtype
+        by_head, row_scales = self._by_head(operands, context.backend)
         # A GPU would copy a slice of the matrix. So both products take all of it, and the rows of one kind go unused.
         padded = jnp.pad(plain_queries, ((0, 0), (0, 0), (0, 0), (0, spec.value_dim)))
-        latent_queries = product("bthr,hrl->bthl", (padded * row_scales).astype(dtype), by_head).astype(dtype)
+        latent_queries = product("bthr,hrl->bthl", (padded * row_scales).astype(operands), by_head).astype(dtype)
         queries = jnp.concatenate([rotary_queries, latent_queries], axis=-1)
         keys, values = (jnp.repeat(x, ring.keys.shape[2], axis=2) for x in (rotary_key, latent))
         mixed, written = self._attend(queries, keys, values, ring, context)
-        made = (product("bthl,hrl->bthr", mixed, by_head) * row_scales).astype(dtype)
+        made = (product("bthl,hrl->bthr", mixed.astype(operands), by_head) * row_scales).astype(dtype)
         return jax.lax.optimization_barrier(made)[..., spec.plain_dim :], written
 
     def _by_head(

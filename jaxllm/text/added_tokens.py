@@ -1,5 +1,6 @@
 """Tokens that a fine-tune added outside the tokenizer's own file, in tokenizer_config.json or added_tokens.json."""
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any
@@ -10,6 +11,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, RootModel
 from checkpoints_convert.errors import some_of
 from jaxllm.errors import validated
 from jaxllm.files import read_json
+
+_ROLE = re.compile(r"\b(system|user|assistant)\b", re.IGNORECASE)
 
 
 class AddedToken(BaseModel, frozen=True):
@@ -68,6 +71,12 @@ def with_added_tokens(tokenizer_json: dict[str, Any], tokens: AddedTokens) -> di
 def is_marker(text: str) -> bool:
     """Whether an added token looks like `<|end|>` or `### End`, and not like a word."""
     return len(text.strip()) > 2 and not text.strip()[0].isalnum()
+
+
+def role_markers(tokens: Iterable[str], templates: Collection[str]) -> set[str]:
+    """Those of the added tokens that name a role, such as `<|User|>`, and that one of the chat templates writes."""
+    naming = (text for text in tokens if is_marker(text) and _ROLE.search(text))
+    return {text for text in naming if any(text in template for template in templates)}
 
 
 def token_texts(values: Iterable[Any]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -90,6 +90,16 @@ class JsonCodec:
 
     def fails_with_its_run(self, id_: int) -> bool:
         return bool(_BYTE_PIECE.fullmatch(self._tokenizer.id_to_token(id_) or ""))
+
+    def make_special(self, tokens: Set[str]) -> None:
+        """They must be among the added tokens."""
+        if tokens - self.special_tokens.keys():
+            contents = json.loads(self._text)
+            for entry in contents["added_tokens"]:
+                if entry["content"] in tokens:
+                    entry["special"] = True
+            self._text = json.dumps(contents)
+            self._load()
 
     def _load(self) -> None:
         self._tokenizer = self._parsed(self._text)

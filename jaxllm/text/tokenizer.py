@@ -15,7 +15,7 @@ from checkpoints_convert.errors import some_of
 from jaxllm.errors import JaxLLMError, validated
 from jaxllm.files import read_json, scratch_folder
 from jaxllm.text import first_release
-from jaxllm.text.added_tokens import is_marker, read_added_tokens, token_texts
+from jaxllm.text.added_tokens import is_marker, read_added_tokens, role_markers, token_texts
 from jaxllm.text.chat_template import ChatTemplate
 from jaxllm.text.chats import Chat, Messages, read_chat
 from jaxllm.text.codec import Codec, JsonCodec
@@ -173,17 +173,20 @@ def read_tokenizer(folder: Path, *, with_added: bool = True) -> Tokenizer | None
         return None
     special = {*config.named_tokens.values(), *config.unnamed_tokens}
     added = read_added_tokens(folder, values, special) if with_added else {}
+    templates = find_templates(folder, config.chat_template)
     codec: Codec
     if jsonl.is_file():  # the publisher's own file wins: a tokenizer.json beside it is someone's approximation
         runs = config.break_around_repeated_chars_threshold, config.break_around_consecutive_spaces_threshold
         codec = JsonlCodec(jsonl, *runs, added)
     else:
         codec = JsonCodec(plain, added)
+        if with_added:  # some files leave these ordinary, and a message could then forge a turn
+            codec.make_special(role_markers(codec.whole_tokens, templates.values()))
     if unknown := [
         text for text in (config.eos_token, *config.unnamed_tokens) if text and codec.token_id(text) is None
     ]:
         warnings.warn(f"No file in {folder} gives an id to {some_of(unknown)}, which stays text.", stacklevel=2)
-    return Tokenizer(codec, config, find_templates(folder, config.chat_template))
+    return Tokenizer(codec, config, templates)
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:

@@ -113,6 +113,14 @@ def test_the_bias_of_the_choice_is_never_rounded(tmp_path, options):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [{}, {"kv_dtype": "int8"}, {"mesh": "tp=4"}], ids=str)
+def test_bfloat16_through_the_cache(tmp_path, options):
+    source = write_routed(tmp_path, DEEPSEEK | {"num_hidden_layers": 1})  # a dense layer, so that no choice can flip
+    actual = cached_logits(load(source, dtype="bfloat16", **options).model, IDS[:1], prefilled=8)
+    assert_close(actual, run_reference(source, IDS[:1]).logits[:, 7:], 0.08)
+
+
+@pytest.mark.exhaustive
 def test_the_engine_batches_reuses_and_speculates_as_the_reference_decodes(tmp_path):
     check_engine(write_routed(tmp_path, SMALL))
 
