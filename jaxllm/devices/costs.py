@@ -129,7 +129,7 @@ def held_bytes(spec: ModelSpec | VisionSpec, sizes: Sizes, work: Workload) -> in
 def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1) -> Memory:
     """`lanes` is the multiple to which the cache pads a head."""
     held, gathered = held_bytes(spec, sizes, work), 0
-    if sizes["fsdp"] > 1:  # the matrix in use and the next one
+    if sizes["fsdp"] > 1:  # the matrix in use and the next one, or about as much for tokens that go to the experts
         gathered = 2 * max(work.weight_bytes({**sizes, "fsdp": 1}, m) for m, _, _ in _matrices(spec))
     if work.train:
         trained, frozen = _trained(spec, sizes, work), held if work.lora else 0
@@ -169,7 +169,7 @@ def fastest_first(spec: ModelSpec, candidates: list[Sizes], work: Workload, hard
 
 
 def _is_gathered(parameter: Parameter, work: Workload) -> bool:
-    """Whether fsdp gathers it. With a cache, the tokens go to the experts instead."""
+    """Whether fsdp gathers it. In decode, the few tokens go to the experts instead."""
     return work.train or not parameter.indexed
 
 

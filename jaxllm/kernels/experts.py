@@ -2,12 +2,8 @@
 
 A device holds some of the experts, or part of each, and the devices add up their results. For many tokens, a device
 sorts their choices by expert, and multiplies each group of rows by that expert's matrices.
-
-fsdp splits every matrix along the model's width. A pass without a cache gathers one layer's experts, since it has many
-tokens. A step with a cache has few, so it leaves the experts where they are, and splits its tokens in the same way.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -21,15 +17,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxllm.devices.mesh_rules import mesh_axes
+from jaxllm.devices.expert_split import ExpertSplit, MeshAxes, split_for
 from jaxllm.kernels.backend import COSTLY, Backend, ExpertKernel
 from jaxllm.kernels.choose import expert_kernel
+from jaxllm.kernels.cpu_bfloat16 import layer_of
 from jaxllm.kernels.expert_mlp import NO_BIASES, Combine, ExpertBiases, ExpertMLP, ExpertWeights
 from jaxllm.kernels.experts_dense import all_experts, chosen_experts
 from jaxllm.kernels.grouped_xla import Groups, rows_or_zeros
-from jaxllm.spec.feed_forward import expert_axes
-
-MeshAxes = tuple[str, ...]
 
 
 def mix_experts(
@@ -45,21 +39,13 @@ def mix_experts(
     """The sum of `share * down(combine(gate(x), up(x)))` over each token's experts. An expert of -1 adds nothing."""
     gate = jax.tree.leaves(weights)[0]
     *stacked, count, width, dim = gate.shape
+    split = split_for(backend.mesh.shape, chosen.shape, (count, width, dim))
+    by_expert, by_width = split.by_expert, split.by_width
+    if stacked and split.gathers_weights:  # only one layer's
+        weights, stacked = jax.tree.map(lambda stack: layer_of(stack, layer, backend), weights), []
     if not stacked:
         weights, layer = jax.tree.map(lambda weight: weight[None], weights), jnp.zeros_like(layer)
-    sizes = backend.mesh.shape
-    experts_axis, width_axis = expert_axes(width, dim)
-    by_expert = mesh_axes(sizes, experts_axis, count)
-    by_width = mesh_axes(sizes, width_axis, width)
-    by_dim = mesh_axes(sizes, "embed", dim) if stacked else ()
-    by_row = tuple(axis for axis in mesh_axes(sizes, "batch", len(x)) if axis not in by_dim)
-
-    def held(length: int, axes: MeshAxes) -> int:
-        return length // math.prod(sizes[axis] for axis in axes)
-
-    tokens = held(len(x), by_row) * x.shape[1]
-    shape = (count, held(width, by_width), held(dim, by_dim))
-    kernel = expert_kernel(backend, tokens, chosen.shape[2], shape, gate.dtype)
+    kernel = expert_kernel(backend, split.tokens, chosen.shape[2], (count, split.width, split.dim), gate.dtype)
     run = {"chosen": chosen_experts, "all": all_experts}.get(kernel)
 
     def on_device(
@@ -67,27 +53,27 @@ def mix_experts(
     ) -> Array:
         if by_width and biases.down is not None:  # the sum over the devices must hold it once
             biases = biases._replace(down=jnp.where(lax.axis_index(by_width) == 0, biases.down, 0))
-        mlp = ExpertMLP(weights, biases, layer, combine, by_dim)
-        own_count = held(count, by_expert)
-        own = chosen.reshape(tokens, -1) - (lax.axis_index(by_expert) * own_count if by_expert else 0)
-        is_here = (own >= 0) & (own < own_count)
-        inputs = x.reshape(tokens, -1)
+        mlp = ExpertMLP(weights, biases, layer, combine, split.by_dim)
+        own = chosen.reshape(split.tokens, -1) - (lax.axis_index(by_expert) * split.count if by_expert else 0)
+        is_here = (own >= 0) & (own < split.count)
+        inputs = x.reshape(split.tokens, -1)
         if run:
             outputs = jnp.where(is_here[..., None], run(inputs, jnp.where(is_here, own, 0), mlp), 0)
         else:
             grouped = partial(_grouped_linear, _grouped_kernels(kernel), backend, own.size / count)
-            outputs = _in_groups(inputs, jnp.where(is_here, own, own_count), mlp, grouped)
+            outputs = _in_groups(inputs, jnp.where(is_here, own, split.count), mlp, grouped)
         mixed = (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(axis=2)
         return lax.psum(mixed.astype(x.dtype), by_expert + by_width)
 
-    rows, stream = PartitionSpec(by_row), PartitionSpec(by_row, None, by_dim)
-    specs = (stream, rows, rows, PartitionSpec(), *_partitions(weights, by_expert, by_width, by_dim))
+    rows, stream = PartitionSpec(split.by_row), PartitionSpec(split.by_row, None, split.by_dim)
+    specs = (stream, rows, rows, PartitionSpec(), *_partitions(weights, split))
     sharded = jax.shard_map(on_device, mesh=backend.mesh, in_specs=specs, out_specs=stream, check_vma=False)
     return sharded(x, chosen, shares, layer, weights, biases)
 
 
-def _partitions(weights: ExpertWeights, by_expert: MeshAxes, by_width: MeshAxes, by_dim: MeshAxes) -> tuple[Any, ...]:
+def _partitions(weights: ExpertWeights, split: ExpertSplit) -> tuple[Any, ...]:
     """How the weights and the biases are split. Biases, and the scales of int8, follow their matrix's outputs."""
+    by_expert, by_width, by_dim = split.by_expert, split.by_width, split.by_dim
 
     def of_matrix(matrix: Any, *axes: MeshAxes) -> Any:
         return jax.tree.map(lambda array: PartitionSpec(None, *axes[: array.ndim - 1]), matrix)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.devices.expert_split import split_for
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
 from jaxllm.kernels import choose, grouped_megablox, trials
@@ -31,9 +32,15 @@ def test_values_and_gradients(sizes, changes):
 
 
 @pytest.mark.parametrize("dim", [32, 16], ids=["whole experts", "split experts"])
-@pytest.mark.parametrize("rows", ["dp", "fsdp"])
-def test_biases_count_once_however_the_experts_are_shared_out(dim, rows):
-    check(backend_for({rows: 2, "tp": 4}), biased=True, dim=dim)
+def test_biases_count_once_however_the_experts_are_shared_out(dim):
+    check(backend_for({"dp": 2, "tp": 4}), biased=True, dim=dim)
+
+
+@pytest.mark.parametrize(("dim", "time", "gathers"), [(32, 4, False), (16, 4, False), (32, 13, True)])
+def test_fsdp_moves_the_tokens_or_the_experts_whichever_are_fewer_values(dim, time, gathers):
+    backend = backend_for({"fsdp": 2, "tp": 4})
+    assert split_for(backend.mesh.shape, (2, time, 3), (8, 24, dim)).gathers_weights == gathers
+    check(backend, biased=True, dim=dim, time=time)
 
 
 @pytest.mark.parametrize(("kernel", "time", "dim"), [("chosen", 1, 32), ("all", 13, 16)])
