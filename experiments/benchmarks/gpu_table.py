@@ -27,7 +27,7 @@ CASES = [  # the preset, the cards, the batch, and how the weights are quantized
     ("mixtral-8x7b", "h100-2", 1, None),
     ("qwen3-30b-a3b", "h100", 1, None),
     ("gpt-oss-20b", "h100", 1, None),
-    ("deepseek-v3", "h100-8", 1, "int8"),
+    ("deepseek-v3", "h100-32", 1, None),
 ]
 
 print("| Model | Cards | Batch | Weights | CUDA graphs | Host waits | Launches a layer | MB copied |")

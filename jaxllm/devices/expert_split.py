@@ -21,7 +21,7 @@ class ExpertSplit(NamedTuple):
     by_width: MeshAxes
     by_dim: MeshAxes
     tokens: int
-    count: int
+    experts: int
     width: int
     dim: int
     gathers_weights: bool

@@ -54,14 +54,14 @@ def mix_experts(
         if by_width and biases.down is not None:  # the sum over the devices must hold it once
             biases = biases._replace(down=jnp.where(lax.axis_index(by_width) == 0, biases.down, 0))
         mlp = ExpertMLP(weights, biases, layer, combine, split.by_dim)
-        own = chosen.reshape(split.tokens, -1) - (lax.axis_index(by_expert) * split.count if by_expert else 0)
-        is_here = (own >= 0) & (own < split.count)
+        own = chosen.reshape(split.tokens, -1) - (lax.axis_index(by_expert) * split.experts if by_expert else 0)
+        is_here = (own >= 0) & (own < split.experts)
         inputs = x.reshape(split.tokens, -1)
         if run:
             outputs = jnp.where(is_here[..., None], run(inputs, jnp.where(is_here, own, 0), mlp), 0)
         else:
             grouped = partial(_grouped_linear, _grouped_kernels(kernel), backend, own.size / count)
-            outputs = _in_groups(inputs, jnp.where(is_here, own, split.count), mlp, grouped)
+            outputs = _in_groups(inputs, jnp.where(is_here, own, split.experts), mlp, grouped)
         mixed = (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(axis=2)
         return lax.psum(mixed.astype(x.dtype), by_expert + by_width)
 

@@ -73,6 +73,14 @@ def test_experts_stay_on_their_devices():
     assert max(map(math.prod, exchanged_shapes(compiled))) == 8 * model.spec.dim  # one token a row
 
 
+@pytest.mark.slow
+def test_under_fsdp_decode_moves_the_tokens_and_not_the_experts():
+    model = on_cpus("deepseek-v3", fsdp=4, tp=2)
+    compiled = trace_decode(model).lower().compile()
+    assert shard_bytes(model) == pytest.approx(2 * parameter_count(model) / 8, rel=0.01)
+    assert max(map(math.prod, exchanged_shapes(compiled))) == model.spec.vocab_size * model.spec.dim / 2  # the head
+
+
 def test_copying_a_row_exchanges_nothing():
     model = on_cpus(dp=2, tp=4)
     compiled = trace_engine(model, "copy").lower().compile()
