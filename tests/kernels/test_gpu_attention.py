@@ -7,7 +7,7 @@ import pytest
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import attention_cudnn, choose
 from jaxllm.kernels.attention import attention
-from jaxllm.kernels.ring import Ring, Span
+from jaxllm.kernels.ring import Chunk, Ring, Span
 from tests.support.attention import backend_for, check, check_packed, check_picture
 from tests.support.gpu import gpu_settings, like_cudnn
 from tests.support.models import refused
@@ -74,7 +74,17 @@ def test_which_kernel_serves(monkeypatch, capability, mosaic, time, dim, cache, 
         jax.ShapeDtypeStruct((1, 1, 8, 1024, dim), cache),
     )
     ring = Ring(half, half, (half, half) if cache == "int8" else ())
-    assert choose.attention_kernel(backend, tokens, tokens, ring, Span(None, None, None)) == expected
+    assert choose.attention_kernel(backend, tokens, Chunk(tokens, tokens), ring, Span(None, None, None)) == expected
+
+
+@pytest.mark.parametrize(
+    ("dims", "expected"), [((192, 192, 128), "cudnn"), ((192, 64, 128), "xla"), ((512, 256, 256), "xla")]
+)
+def test_a_latent_never_goes_to_a_kernel_that_would_take_it_for_a_plain_value(monkeypatch, dims, expected):
+    monkeypatch.setenv("JAXLLM_MOSAIC", "decode")
+    backend = gpu_settings(build_mesh({}, jax.devices()), 9.0)
+    queries, *chunk = (jax.ShapeDtypeStruct((1, 64, 8, dim), jnp.bfloat16) for dim in dims)
+    assert choose.attention_kernel(backend, queries, Chunk(*chunk), None, Span(None, None, None)) == expected
 
 
 def test_a_misspelled_setting_is_refused(monkeypatch):
