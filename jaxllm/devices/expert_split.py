@@ -1,7 +1,8 @@
 """How the devices share out the work of a layer's experts.
 
-fsdp splits every matrix along the model's width. For many tokens, each device gathers the rest of its experts. For few,
-the experts stay where they are: the tokens are split in the same way, and the devices add up their parts of a matmul.
+fsdp splits every matrix along the model's width, and each device gathers the rest of its experts. But in a step with a
+cache and few tokens, the experts stay where they are. The tokens are split in the same way, and the devices add up
+their parts of each matmul. Training never does so, since each device would have to keep every token's activations.
 """
 
 import math
@@ -27,7 +28,7 @@ class ExpertSplit(NamedTuple):
     gathers_weights: bool
 
 
-def split_for(sizes: Sizes, choices: tuple[int, ...], shape: tuple[int, int, int]) -> ExpertSplit:
+def split_for(sizes: Sizes, choices: tuple[int, ...], shape: tuple[int, int, int], *, cached: bool) -> ExpertSplit:
     """`choices` is the shape of the tokens' chosen experts, and `shape` that of one layer's `gate`."""
     rows, time, active = choices
     count, width, dim = shape
@@ -42,7 +43,8 @@ def split_for(sizes: Sizes, choices: tuple[int, ...], shape: tuple[int, int, int
 
     other_rows = tuple(axis for axis in by_row if axis not in by_dim)
     # For each lane of the width, two all-reduces move four values a choice, and a gather moves three matrices' rows.
-    gathers = bool(by_dim) and 4 * held(rows, other_rows) * time * active > 3 * held(count, by_expert) * dim
+    has_few_tokens = 4 * held(rows, other_rows) * time * active <= 3 * held(count, by_expert) * dim
+    gathers = bool(by_dim) and not (cached and has_few_tokens)
     if gathers:
         by_dim = ()
     else:

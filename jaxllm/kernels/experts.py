@@ -36,10 +36,13 @@ def mix_experts(
     backend: Backend,
     biases: ExpertBiases = NO_BIASES,
 ) -> Float[Array, "batch time dim"]:
-    """The sum of `share * down(combine(gate(x), up(x)))` over each token's experts. An expert of -1 adds nothing."""
+    """The sum of `share * down(combine(gate(x), up(x)))` over each token's experts. An expert of -1 adds nothing.
+
+    A step with a cache gives the whole stack of `weights`, and any other pass gives one layer's.
+    """
     gate = jax.tree.leaves(weights)[0]
     *stacked, count, width, dim = gate.shape
-    split = split_for(backend.mesh.shape, chosen.shape, (count, width, dim))
+    split = split_for(backend.mesh.shape, chosen.shape, (count, width, dim), cached=bool(stacked))
     by_expert, by_width = split.by_expert, split.by_width
     if stacked and split.gathers_weights:  # only one layer's
         weights, stacked = jax.tree.map(lambda stack: layer_of(stack, layer, backend), weights), []

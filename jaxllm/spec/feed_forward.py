@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from jaxllm.spec.parameter import NEAR_ONE, NEAR_ZERO, Parameter, Parameters, bias_of, matrix, vector
+from jaxllm.spec.parameter import NEAR_ONE, ZEROS, Parameter, Parameters, bias_of, matrix, vector
 from jaxllm.spec.part import Norms, NormSpec, PartSpec, norm_parameters
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -96,7 +96,7 @@ class ExpertsSpec(PartSpec):
             declared["scales"] = vector(self.count, "gain", NEAR_ONE)
         if self.sigmoid_routing:
             # The experts' biases differ by far less than their size, so rounding them would change the choices.
-            declared["choice_bias"] = vector(self.count, "constant", NEAR_ZERO)._replace(narrows=False)
+            declared["choice_bias"] = vector(self.count, "constant", ZEROS)._replace(narrows=False)
         return declared | norm_parameters(dim, self.norms)
 
     def activations(self, dim: int, tp: int) -> int:

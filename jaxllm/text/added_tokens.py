@@ -12,7 +12,7 @@ from checkpoints_convert.errors import some_of
 from jaxllm.errors import validated
 from jaxllm.files import read_json
 
-_ROLE = re.compile(r"\b(system|user|assistant)\b", re.IGNORECASE)
+_ROLE = re.compile(r"\b(system|user|assistant|tool.outputs?)\b", re.IGNORECASE)
 
 
 class AddedToken(BaseModel, frozen=True):

@@ -103,7 +103,12 @@ def test_the_bias_of_the_choice_is_never_rounded(tmp_path, options):
         assert np.array_equal(lm.model.blocks[0].experts.choice_bias[0], stored)
     exported = jaxllm.export(narrow, tmp_path / "exported", dtype="float16")
     assert np.array_equal(read_tensors(exported)[BIAS], stored)
-    assert jaxllm.random_model(SMALL, dtype="bfloat16", **options).model.blocks[0].experts.choice_bias.dtype == "f4"
+
+
+def test_from_scratch_the_bias_favours_no_expert():
+    """Training would never correct it."""
+    bias = jaxllm.random_model(SMALL, dtype="bfloat16", mesh="tp=1").model.blocks[0].experts.choice_bias[...]
+    assert (bias.dtype, bias.any()) == (np.float32, False)
 
 
 @pytest.mark.exhaustive

@@ -39,7 +39,8 @@ def test_biases_count_once_however_the_experts_are_shared_out(dim):
 @pytest.mark.parametrize(("dim", "time", "gathers"), [(32, 4, False), (16, 4, False), (32, 13, True)])
 def test_fsdp_moves_the_tokens_or_the_experts_whichever_are_fewer_values(dim, time, gathers):
     backend = backend_for({"fsdp": 2, "tp": 4})
-    assert split_for(backend.mesh.shape, (2, time, 3), (8, 24, dim)).gathers_weights == gathers
+    assert split_for(backend.mesh.shape, (2, time, 3), (8, 24, dim), cached=True).gathers_weights == gathers
+    assert split_for(backend.mesh.shape, (2, time, 3), (8, 24, dim), cached=False).gathers_weights
     check(backend, biased=True, dim=dim, time=time)
 
 
