@@ -33,7 +33,7 @@ _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION
 _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
 
 _MOSAIC_BLOCK = 64  # must divide a ring's capacity, and both sides of an expert
-_UNEQUAL_CUDNN_HEAD = (192, 128)  # the one pair of a key's and a value's width for which it has a kernel
+_UNEQUAL_CUDNN_HEAD = (192, 128)  # a key's and a value's width in latent attention, which cuDNN 9.10 added
 _LONGEST_CUDNN_MASK = 16384  # tokens; the mask of one row then takes 512 MiB
 _MOST_TOKENS_FOR_ALL_EXPERTS = 256  # up to here, multiplying by a matrix takes no longer than reading it
 
