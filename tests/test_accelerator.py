@@ -46,7 +46,7 @@ def mild_attention(monkeypatch):
 
     def fill(model, seed):
         fill_randomly(model, seed)
-        for block in (block for block in model.blocks if block.spec.attention.qk_norm):
+        for block in (block for block in model.blocks if getattr(block.spec.attention, "qk_norm", None)):
             gain, spec = block.attention.query_norm.weight, block.spec.attention
             gain.set_value(gain.get_value() / (spec.scale * spec.head_dim**0.5))
 

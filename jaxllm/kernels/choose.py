@@ -25,6 +25,8 @@ _NO_WINDOWS = ("xla_tpu_enable_windowed_einsum_for_reduce_scatter", "false")
 _WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
 # Merging the Q, K and V products would concatenate, and so copy, their weights on every step.
 _NO_MERGING = ("xla_gpu_dot_merger_threshold_mb", 0)
+# On a card, CUB would sort the logits. A CUDA graph cannot hold its call, so the host would wait inside every step.
+_NO_CUB = ("xla_gpu_enable_cub_radix_sort", False)
 # This lets a matrix product read part of the cache in place. From JAX 0.12 on, it does so by default.
 # With this option, JAX 0.10.2 does not finish compiling even four layers.
 _FUSING_SLICES = ("xla_gpu_experimental_gemm_fusion_v2", True)
@@ -73,7 +75,7 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
     use = os.environ.get("JAXLLM_MOSAIC") or "auto"
     if use not in ("auto", "off", "decode"):
         raise JaxLLMError(f"JAXLLM_MOSAIC must be auto, off or decode, not {use!r}.")
-    options: tuple[tuple[str, Any], ...] = (_NO_MERGING,)
+    options: tuple[tuple[str, Any], ...] = (_NO_MERGING, _NO_CUB)
     if (0, 11, 2) <= jax.__version_info__ < (0, 12):
         options += (_FUSING_SLICES,)
     if mesh.size > 1:

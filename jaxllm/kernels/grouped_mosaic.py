@@ -26,6 +26,8 @@ _INPUT_BLOCK = 64
 _WIDEST_OUTPUT = 256
 
 
+# Without a jit of its own, the kernel would be traced and lowered anew for each matrix of each layer.
+@partial(jax.jit, static_argnames=("mean_size", "backend", "backward"))
 def product(
     x: Float[Array, "rows inputs"],
     stack: Float[Array, "stack experts _ _"],
