@@ -50,7 +50,9 @@ def product(
         interpret=backend.platform != "gpu",
     )
     padded = call(matrices.astype(jnp.int32), rows_or_zeros(x, places.ravel()), stack.reshape(-1, *stack.shape[2:]))
-    return jnp.zeros((rows, outputs), x.dtype).at[places.ravel()].set(padded, mode="drop")
+    # Scattering the rows themselves would take nearly as long as the product.
+    place_of_row = jnp.full(rows, places.size).at[places.ravel()].set(jnp.arange(places.size), mode="drop")
+    return rows_or_zeros(padded, place_of_row)
 
 
 def _kernel(columns: int, backward: bool, matrices: Ref, x: Ref, stack: Ref, output: Ref) -> None:
