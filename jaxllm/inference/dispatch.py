@@ -12,7 +12,7 @@ from jaxllm.inference.placement import Placement
 from jaxllm.inference.runner import OFFSETS_AT_ONCE, Library, Program, Results, Runner
 from jaxllm.inference.scheduler import Step
 from jaxllm.inference.seeing import Eyes
-from jaxllm.inference.step_shapes import Shape, StepShapes
+from jaxllm.inference.step_shapes import Shape, StepShapes, is_light
 from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.ring import Extent
 
@@ -26,7 +26,8 @@ class Dispatcher:
         self.speculates = guesses > 0
         self.budgets = {intake.sight.image_tokens, intake.sight.frame_tokens} if intake.sight else set()
         largest_picture = max(self.budgets, default=0)
-        self.shapes = StepShapes.of(model.backend, slots // self.groups, max_length, guesses, largest_picture)
+        at_once, light = slots // self.groups, is_light(model, max_length)
+        self.shapes = StepShapes.of(model.backend, at_once, max_length, guesses, largest_picture, light=light)
         size = intake.tokenizer.vocab_size if intake.tokenizer else model.spec.vocab_size
         vocabulary = Vocabulary(size, intake.defaults.suppressed_ids, intake.defaults.stop_ids)
         self._runner, self._eyes = Runner(model, self.rows, max_length, vocabulary, library), eyes
@@ -50,7 +51,7 @@ class Dispatcher:
         shared += [Program("swap")] if shapes.bounds and self.rows > self.groups else []
         most_rows = shapes.decode_rows_for(min(at_once, shapes.decode_rows[-1]))
         decodes = self._decodes = [
-            Program("decode", self.groups * rows, shapes.stride, extent=shapes.decode_extent(bound))
+            Program("decode", self.groups * rows, shapes.stride_for(rows), extent=shapes.decode_extent(bound))
             for rows in shapes.decode_rows
             for bound in shapes.bounds or [0]
             if rows <= most_rows

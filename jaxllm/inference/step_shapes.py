@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxllm.devices import costs
 from jaxllm.devices.ring_shape import ring_capacity
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.ring import Extent
+from jaxllm.model.decoder import Decoder
 
 # Decode steps in a dispatch. More would save little more of the host's time, and delay requests that join.
 STRIDE = 4
 _SHORTEST_BOUND = 512  # tokens; reading so few costs little beside the weights
 _NEARLY = 0.95
+_LIGHT_LAYER = 400e6  # bytes; an H100 moves so many in the time that its host takes to launch a layer
 
 
 class Shape(NamedTuple):
@@ -32,10 +35,13 @@ class StepShapes:
     decode_rows: tuple[int, ...]  # for each group, in rising order
     stride: int  # the most tokens that a row decodes in one step
     bounds: tuple[int, ...] = ()  # on the longest row, in rising order, if attention needs to be told one
+    lone_stride: int = 0  # a longer stride for a step of one row, which then always runs whole
 
     @classmethod
-    def of(cls, backend: Backend, rows: int, max_length: int, guesses: int, picture_tokens: int) -> "StepShapes":
-        """`rows` is how many requests a group of devices runs at once."""
+    def of(
+        cls, backend: Backend, rows: int, max_length: int, guesses: int, picture_tokens: int, *, light: bool = False
+    ) -> "StepShapes":
+        """`rows` is how many requests a group of devices runs at once, and `light` is the answer of `is_light`."""
         short, long = (Shape(1, width) for width in backend.prefill_chunks)
         others = [long, *(Shape(min(count, rows), width) for count, width in backend.shared_prefills)]
         useful = [x for x in others if x.width <= short.width or x.suits(max_length)]
@@ -51,6 +57,7 @@ class StepShapes:
             decode_rows=tuple(sorted({1, rows, *(x for x in quarters if x >= 4)})),
             stride=guesses + 1 if guesses else 1 if backend.fixed_loops else STRIDE,
             bounds=bounds,
+            lone_stride=STRIDE if light and backend.fixed_loops and not guesses else 0,
         )
 
     @property
@@ -76,6 +83,9 @@ class StepShapes:
     def decode_rows_for(self, running: int) -> int:
         return next(rows for rows in self.decode_rows if rows >= running)
 
+    def stride_for(self, rows: int) -> int:
+        return self.lone_stride if self.lone_stride and rows == 1 else self.stride
+
     def decode_extent(self, longest_row: int) -> Extent:
         """With bounds, the scheduler also keeps the rows that decode at the front of the cache."""
         if not self.bounds:
@@ -84,3 +94,11 @@ class StepShapes:
 
     def prefill_extent(self, shape: Shape) -> Extent:
         return Extent(self.longest_shared if self.bounds and shape.rows > 1 else None)
+
+
+def is_light(model: Decoder, max_length: int) -> bool:
+    """Whether one GPU would decode a lone row sooner than its host can launch the steps, one token at a time."""
+    spec, work = model.spec, costs.Workload(1, max_length, model.dtype.itemsize, storage=model.storage)
+    # In a loop of steps, the row's cache is read, copied and read again.
+    moved = costs.weight_bytes_read(spec, work, 1) + 3 * costs.cache_bytes_read(spec, work)
+    return model.backend.mesh.size == 1 and moved < _LIGHT_LAYER * len(spec.layers)

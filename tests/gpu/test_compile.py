@@ -151,6 +151,14 @@ def test_the_engine_samples_in_the_same_graph_and_reads_only_its_bound(preset, h
     assert not re.search(rf"f32\[[\d,]*\b{CAPACITY}\]", program.compiled.as_text())  # which would be scores
 
 
+def test_a_lone_rows_stride_copies_no_weight_and_never_waits():
+    model = placed(shallow("gemma4-26b-a4b", 1), storage=INT8)
+    program = engine(model, Program("decode", 1, 4, extent=Extent(1024, in_order=True)))
+    assert program.unknown_loops == []
+    assert not copied_weights(program, model)
+    assert program.compiled.memory_analysis().temp_size_in_bytes < LITTLE  # so no widened matrix is kept
+
+
 @pytest.mark.parametrize("kind", ["feed", "choose"])
 def test_each_half_of_a_steered_step_is_one_graph(kind):
     model = placed(shallow("plamo3-31b"))

@@ -3,16 +3,19 @@
 from itertools import pairwise
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.prefixes import Rows
 from jaxllm.inference.request import Request
 from jaxllm.inference.scheduler import Scheduler
-from jaxllm.inference.step_shapes import StepShapes
+from jaxllm.inference.step_shapes import STRIDE, StepShapes, is_light
 from jaxllm.media.layout import Shown
+from jaxllm.model.decoder import Decoder
 from tests.support import checkpoints
 from tests.support.chips import SETTINGS, load_as
 from tests.support.models import assert_close, load
@@ -68,6 +71,31 @@ def test_three_that_run_on_pay_for_four_rows(chip):
     steps = planned(chip, prompts_of([40] * 64), [99 if row in (5, 40, 63) else 9 for row in range(64)])
     with_three = [x for x in steps if not x.prefill and sum(entry.length > 0 for entry in x.entries) == 3]
     assert {len(step.entries) for step in with_three} == {4}
+
+
+@pytest.mark.parametrize(
+    ("preset", "max_length", "cards", "light"),
+    [
+        ("gemma4-26b-a4b", 8192, 1, True),
+        ("gemma4-26b-a4b", 131072, 1, False),
+        ("gemma4-26b-a4b", 8192, 2, False),
+        ("plamo3-31b", 4096, 1, False),
+    ],
+)
+def test_a_model_is_light_if_its_layers_and_their_cache_are_small(preset, max_length, cards, light):
+    backend = SETTINGS["gpu"](build_mesh({"tp": cards}, jax.devices()))
+    assert is_light(Decoder(open_config(preset).spec, backend, jnp.dtype("bfloat16")), max_length) == light
+
+
+def test_a_lone_row_of_a_light_model_takes_whole_strides_on_a_gpu():
+    shapes = StepShapes.of(SETTINGS["gpu"](build_mesh({}, jax.devices())), 8, 8192, 0, 0, light=True)
+    scheduler, steps = Scheduler(Rows(8, 1, [], reuse=False), shapes), []
+    for prompt, limit in zip(prompts_of([5, 7000]), [60, 9], strict=True):
+        scheduler.add(Request(Shown(prompt), SamplingOptions(), limit, frozenset(), None))
+    while new := list(scheduler.plan(decode=True)):
+        steps += [step for step in new if not step.prefill]
+    assert {(len(step.entries), step.width) for step in steps} == {(1, STRIDE), (8, 1)}
+    assert {step.entries[0].length for step in steps[:-1] if step.width == STRIDE} == {STRIDE}
 
 
 def test_a_gpu_reads_less_than_twice_the_longest_row():
