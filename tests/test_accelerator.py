@@ -14,7 +14,11 @@ from flax import nnx
 
 import jaxllm
 from jaxllm import api, training
+from jaxllm.analysis.gpu_compile import compile_for_card
+from jaxllm.inference.runner import Program, Runner
+from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.choose import portable_backend
+from jaxllm.kernels.ring import Extent
 from jaxllm.model.initialisation import fill_randomly
 from tests.support.checkpoints import EXPERTS, GEMMA, PLAMO
 from tests.support.dense import QWEN2
@@ -90,6 +94,18 @@ def test_the_engine_agrees_with_float32(name, storage):
         roundings.append(typical(np.abs(rounded[places] - exact[places])))
     print(f"{name}: errors {np.round(errors, 4)}, and the portable path's {np.round(roundings, 4)}")
     assert max(errors) < (4 if storage else 2) * max(roundings)  # the reference has no cache to round to int8
+
+
+def test_a_decode_step_is_one_graph_on_a_card():
+    """With a card the compiler has more choices than without one, such as a library's sort for a large vocabulary."""
+    if jax.default_backend() != "gpu":
+        pytest.skip("CUDA graphs need a GPU")
+    config = CONFIGS["plamo"] | {"vocab_size": 131072}
+    model = jaxllm.random_model(config, dtype="bfloat16", mesh="tp=1", max_length=MAX_LENGTH).model
+    runner = Runner(model, 1, MAX_LENGTH, Vocabulary(model.spec.vocab_size))
+    traced = runner.trace(Program("decode", extent=Extent(MAX_LENGTH, in_order=True)))
+    program = compile_for_card(traced.lower, model.backend)
+    assert (program.cuda_graphs, program.outside_graphs) == (1, [])
 
 
 @pytest.mark.parametrize("lora", [None, training.Lora(8)], ids=["all weights", "adapters"])

@@ -98,7 +98,7 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
     backend = replace(backend, experts=(*backend.experts, "mosaic"))
     if use == "decode":
         return replace(backend, attention=("cudnn", "mosaic", "dense"))
-    # The Mosaic kernels have not run on a card, so by default they serve only what would otherwise be a loop.
+    # Mosaic's attention has not been timed beside the others, so by default it serves only what would be a loop.
     return replace(backend, attention=(*backend.attention, "mosaic"), mosaic_heads=(512,))
 
 
