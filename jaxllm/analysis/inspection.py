@@ -129,13 +129,14 @@ class Inspection:
 
 def residuals(source: Source, ids: list[int], advance: Callable[[int], object]) -> list[Json]:
     """The residual stream's RMS after the embedding and after each block, in float32 and a layer at a time."""
-    from jaxllm.analysis.layerwise import Layerwise, run_block  # only this needs JAX
+    from jaxllm.analysis.layerwise import Layerwise  # only this needs JAX
 
     model, found = Layerwise(source), []
-    x = model.embed(np.array([ids]))
+    so_far = model.embed(np.array([ids]))
     for layer in range(-1, len(model.spec.layers)):
-        x = x if layer < 0 else run_block(model.block(layer, model.values(layer)), x)
-        rms = np.sqrt(np.square(x[0], dtype=np.float64).mean(axis=-1))
+        if layer >= 0:
+            so_far = model.advanced(so_far, layer, model.block(layer, model.values(layer)))
+        rms = np.sqrt(np.square(so_far.x[0], dtype=np.float64).mean(axis=-1))
         figures = {"first": rms[0], "last": rms[-1], "mean": rms.mean()}
         found.append(
             {"after": "embedding" if layer < 0 else layer}

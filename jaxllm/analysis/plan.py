@@ -41,7 +41,7 @@ class Plan:
     def figures(self) -> dict[str, Any]:
         spec, work, sizes = self.description.spec, self.work, self.sizes
         memory, time = self._memory(sizes, work), costs.step_time(spec, sizes, work, self.hardware)
-        flops, row_cache = costs.decode_flops(spec, work.length), costs.cache_bytes_read(spec, work)
+        flops = costs.decode_flops(spec, work.length)
         largest, largest_sizes = max(((self._largest_batch(s), s) for s in self.candidates), key=lambda pair: pair[0])
         return {
             "hardware": str(self.hardware),
@@ -59,8 +59,9 @@ class Plan:
             "attention_flops_share": costs.attention_flops(spec, work.length) / flops,
             "train_flops_per_token": costs.train_flops(spec, work.length),
             "weight_bytes_read_per_step": round(costs.weight_bytes_read(spec, work, work.batch_size)),
-            "kv_bytes_read_per_token": row_cache,
-            "kv_cache_bytes": work.batch_size * row_cache,
+            "kv_bytes_read_per_token": costs.cache_bytes_read(spec, work),
+            "kv_cache_bytes": work.batch_size * costs.cache_bytes_held(spec, work),
+            "layers_without_cache": sum(len(spec.stacks[place].layers) for place in spec.lenders),
             "mesh": spell_sizes(sizes),
             "device_bytes": {
                 **memory._asdict(),
@@ -101,7 +102,7 @@ def plot_caches(specs: dict[str, ModelSpec], work: Workload, path: Path) -> None
     for name, spec in specs.items():
         steps = (min(round(2 ** (power / 4)), spec.context_length) for power in range(28, 100))
         lengths = sorted({*steps, min(spec.window or spec.context_length, spec.context_length)})
-        axes.plot(lengths, [costs.cache_bytes_read(spec, replace(work, length=n)) / GIB for n in lengths], label=name)
+        axes.plot(lengths, [costs.cache_bytes_held(spec, replace(work, length=n)) / GIB for n in lengths], label=name)
     axes.set_xscale("log", base=2)
     axes.set_yscale("log")
     axes.xaxis.set_major_formatter(lambda tokens, _: f"{tokens / 1024:g}K" if tokens >= 1024 else f"{tokens:g}")

@@ -15,7 +15,7 @@ NARROW_LIMIT = 0.05  # BF16 rounds by 0.3%, some tens of times a block
 RUNGS = (
     "float32",  # each block, alone, against the NumPy reference
     "cache",  # a prefill and then single steps
-    "window",  # the first local block, past the edge of its real window
+    "window",  # the first local block, and the first that shares a cache, past the edge of the real window
     "chunks",  # a prefill in chunks
     "batch",  # rows of unlike lengths, padded
     "mesh",  # split over the devices

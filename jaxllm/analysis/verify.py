@@ -19,8 +19,8 @@ from jax.sharding import Mesh
 
 import jaxllm
 from jaxllm.analysis import peer, rungs
-from jaxllm.analysis.layerwise import Hidden, Layerwise, run_block
-from jaxllm.analysis.reference import open_reference
+from jaxllm.analysis.layerwise import Hidden, Inputs, Layerwise, Pass, run_block
+from jaxllm.analysis.reference import History, open_reference
 from jaxllm.analysis.rungs import NARROW_LIMIT, RUNGS, Rung, block_error, largest_error, narrow_error
 from jaxllm.analysis.verify_vision import TowerCheck
 from jaxllm.analysis.witnesses import Expected, Witness
@@ -77,56 +77,55 @@ class Ladder:
 
     def climb(self, advance: Callable[[int], object]) -> None:
         """`advance` is told of each layer. The first rung ends the climb if it fails, since the rest would too."""
-        first, expected, outputs = self.rungs["float32"], self._options.expected, []
-        ends = self._ours.tensor_names(None)
-        with self._reading("the embedding", ends[:1]):
+        first, expected = self.rungs["float32"], self._options.expected
+        with self._reading("the embedding", self._ours.end_tensor_names(before_layers=True)):
             x = self._reference.embed(self._ids)
+            history = History(self._ids, [x])
             own = [self._ours.embed(ids) for ids in (self._ids, *([expected.ids] if expected else []))]
-            first.record("the embedding", block_error(own[0], x, 0 * x))
+            first.record("the embedding", block_error(own[0].x, x, 0 * x))
         for layer in range(len(self._spec.layers)):
             if first.failed:
                 return
             with self._reading(f"block {layer}", self._ours.tensor_names(layer)):
-                outputs.append(self._reference.block(layer, x))
-                own = self._check_block(layer, x, outputs[-1], own)
+                history = history.then(self._reference.block(layer, history))
+                own = self._check_block(layer, history, own)
                 if expected and expected.block_outputs is not None:
                     self.rungs["expected"].record(
-                        f"block {layer}", largest_error(own[1], expected.block_outputs[layer])
+                        f"block {layer}", largest_error(own[1].x, expected.block_outputs[layer])
                     )
-                x = outputs[-1]
             advance(1)
         if not first.failed:
-            with self._reading("the head", ends[1:]):
+            with self._reading("the head", self._ours.end_tensor_names(before_layers=False)):
+                x = history.streams[-1]
                 logits = self._reference.head(x)
                 first.record("the head", largest_error(self._ours.head(x), logits))
         if first.failed:
             return
-        self._check_whole(outputs, logits)
+        self._check_whole(history.streams[1:], logits)
         tower = self._check_tower()
         if expected:
-            self.rungs["expected"].record("the logits", largest_error(self._ours.head(own[1]), expected.logits))
+            self.rungs["expected"].record("the logits", largest_error(self._ours.head(own[1].x), expected.logits))
         if self._options.against_transformers:
-            self._check_against_transformers(self._ours.head(own[0]), tower)
+            self._check_against_transformers(self._ours.head(own[0].x), tower)
 
-    def _check_block(self, layer: int, x: Hidden, wanted: Hidden, own: list[Hidden]) -> list[Hidden]:
-        """Gives `own`, the decoder's unaided stream, one block on."""
+    def _check_block(self, layer: int, history: History, own: list[Pass]) -> list[Pass]:
+        """Gives `own`, the decoder's unaided passes, one block on. `history` ends with the block's output."""
+        inputs, wanted = self._inputs(layer, history), history.streams[-1]
+        x = inputs.x
         where, values, steps = f"block {layer}", self._ours.values(layer), (PREFILLED, 1)
         block = self._ours.block(layer, values)
         for name, widths in (("float32", ()), ("cache", steps), ("chunks", (5,))):
-            self.rungs[name].record(where, block_error(run_block(block, x, widths), wanted, x))
+            self.rungs[name].record(where, block_error(run_block(block, inputs, widths), wanted, x))
             if self.rungs["float32"].failed:
                 return own
-        padded = np.concatenate([x, x])
-        padded[0, SHORT_ROW:] = 1e3
+        padded = _repeated(inputs, 2)
+        for array in jax.tree.leaves(padded):
+            array[0, SHORT_ROW:] = 1e3
         short, long = run_block(block, padded, steps, (SHORT_ROW, x.shape[1]))
         self.rungs["batch"].record(where, block_error(short[:SHORT_ROW], wanted[0, :SHORT_ROW], x[0, :SHORT_ROW]))
         self.rungs["batch"].record(where, block_error(long, wanted[0], x[0]))
-        own, edge = [run_block(block, each) for each in own], None
-        if (
-            self._spec.layers[layer].attention.window
-            and self.rungs["window"].error is None
-            and not self.rungs["window"].skipped
-        ):
+        own, edge = [self._ours.advanced(each, layer, block) for each in own], None
+        if layer in self._edge_layers() and not self.rungs["window"].skipped:
             edge = self._past_the_edge(layer, x)
             self.rungs["window"].record(where, self._edge_error(block, *edge))
         del block
@@ -141,7 +140,7 @@ class Ladder:
                 continue
             with self.rungs[name].failing_on_error(where):
                 block = self._ours.block(layer, values, backend, dtype)
-                actual = run_block(block, x.repeat(rows, axis=0), steps)
+                actual = run_block(block, _repeated(inputs, rows), steps)
                 if dtype == jnp.bfloat16:
                     self.rungs[name].record(f"{where} in BF16", narrow_error(actual, wanted, x), NARROW_LIMIT)
                 else:
@@ -154,17 +153,26 @@ class Ladder:
     def _edge_layer_exists(self) -> bool:
         return self._spec.window is not None and self._spec.window < self._spec.context_length
 
-    def _past_the_edge(self, layer: int, x: Hidden) -> tuple[Hidden, Hidden]:
+    def _edge_layers(self) -> list[int]:
+        """The first local layer, and the first local one that shares a KV cache."""
+        local = [layer for layer, block in enumerate(self._spec.layers) if block.attention.window]
+        return local[:1] + [layer for layer in local if self._spec.layers[layer].attention.shared_with is not None][:1]
+
+    def _inputs(self, layer: int, history: History) -> Inputs:
+        return self._ours.inputs(layer, Pass(history.ids, dict(enumerate(history.streams))))
+
+    def _past_the_edge(self, layer: int, x: Hidden) -> tuple[Inputs, Hidden]:
         """An input longer than either side thinks that the window is, and the reference's output."""
         length = max(self._spec.window or 0, self._reference.window or 0) + 2 * _PAST_THE_EDGE
         long = np.random.default_rng(0).normal(size=(1, length, self._spec.dim)) * x.std()
-        return long, self._reference.block(layer, long)
+        history = History(np.resize(self._ids, (1, length)), [long] * (layer + 1))
+        return self._inputs(layer, history), self._reference.block(layer, history)
 
-    def _edge_error(self, block: Any, x: Hidden, wanted: Hidden) -> float:
+    def _edge_error(self, block: Any, inputs: Inputs, wanted: Hidden) -> float:
         """Chunks take it over the edge, and single steps further."""
-        chunked = x.shape[1] - _PAST_THE_EDGE
+        chunked = wanted.shape[1] - _PAST_THE_EDGE
         widths = [256] * (chunked // 256) + [chunked % 256] * (chunked % 256 > 0)
-        return block_error(run_block(block, x, (*widths, 1)), wanted, x)
+        return block_error(run_block(block, inputs, (*widths, 1)), wanted, inputs.x)
 
     def _check_whole(self, outputs: list[Hidden], logits: Hidden) -> None:
         """Stacking, the scan and the engine, which a single block does not use."""
@@ -228,6 +236,10 @@ class Ladder:
             first.record(where, math.nan)
         if first.failed:
             first.notes.append(fault or "Its tensors are sound, so the fault is in the config, mapping or arithmetic.")
+
+
+def _repeated(inputs: Inputs, rows: int) -> Inputs:
+    return jax.tree.map(lambda x: x.repeat(rows, axis=0), inputs)
 
 
 def _probe(source: Source) -> np.ndarray:

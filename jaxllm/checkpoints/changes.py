@@ -53,8 +53,8 @@ Changes = dict[str, Change]  # by the tensor's name
 
 
 def table_names(description: Description) -> list[str]:
-    """The tensors that have a row for each token: the embedding, and the head if it is apart."""
-    return [description.model_tensors[path] for path in ("embedding", "head") if path in description.spec.parameters]
+    """The tensors that have a row for each token: the embeddings, and the head if it is apart."""
+    return [description.model_tensors[path] for path in description.spec.token_tables]
 
 
 def resized(description: Description, vocab_size: int, *, untie: bool = False) -> Description:
@@ -63,10 +63,11 @@ def resized(description: Description, vocab_size: int, *, untie: bool = False) -
         return description
     config = (untied(description) if untie else description).portable_config
     has_text_part = isinstance(config.get("text_config"), dict)
+    sizes = dict.fromkeys(description.vocabulary_keys, vocab_size)
     if has_text_part:
-        config = config | {"text_config": config["text_config"] | {"vocab_size": vocab_size}}
+        config = config | {"text_config": config["text_config"] | sizes}
     if "vocab_size" in config or not has_text_part:
-        config = config | {"vocab_size": vocab_size}
+        config = config | sizes
     return replace(describe(config, "The config", window=description.spec.window), quantize=description.quantize)
 
 

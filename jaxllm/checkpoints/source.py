@@ -196,7 +196,8 @@ class Source:
                 base = base.as_trained(self.description)
             base.open_weights()
         own, theirs = (dict(x.description.spec.parameters) for x in (self, base))
-        for table in ("embedding", "head") if lora.tokens else ():  # whose new rows are checked as they are merged
+        for table in (*self.description.spec.token_tables, "head") if lora.tokens else ():
+            # Their new rows are checked as they are merged.
             own[table] = theirs[table] = own["embedding"]
         if own != theirs:
             raise JaxLLMError(f"{base.name} has other shapes than {self.folder} adapts, or ties lm_head otherwise.")

@@ -71,6 +71,8 @@ def _as_text(report: dict[str, Any]) -> str:
     seconds = ", ".join(f"{name} {1e3 * time[name]:,.2f}" for name in ("memory", "compute", "network"))
     tokens = report["batch_size"] * (report["max_length"] if report["train"] else 1)
     vision, largest = report["parameters_with_vision"], report["largest_batch_size"]
+    sharing = report["layers_without_cache"]
+    shared = f"; {sharing} layers have none, and share an earlier layer's" if sharing else ""
     rows = {
         "Parameters": f"{report['parameters']:,}, of which {report['active_parameters']:,} are active",
         "  with vision": vision and f"{vision:,}",
@@ -78,7 +80,7 @@ def _as_text(report: dict[str, Any]) -> str:
         f"({report['attention_flops_share']:.2%} in attention), {_size(report['kv_bytes_read_per_token'])} of cache",
         "Decode, a step": f"{_size(report['weight_bytes_read_per_step'])} of weights",
         "Training, a token": report["train"] and f"{report['train_flops_per_token'] / 1e9:,.2f} GFLOP",
-        "Cache of the batch": not report["train"] and _size(report["kv_cache_bytes"]),
+        "Cache of the batch": not report["train"] and _size(report["kv_cache_bytes"]) + shared,
         "Mesh": report["mesh"],
         "Each device": f"{_size(memory['total'])} of {_size(memory['usable'])} usable: {parts}",
         **{f"  compiler, {step}": _compiled(figures) for step, figures in report.get("compiler", {}).items()},

@@ -1,16 +1,17 @@
 """Bytes, FLOPs and step times from a spec alone. `load` and `plan` both go by this arithmetic."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
 from jaxllm.devices.ring_shape import RING_AXES, ring_shapes
-from jaxllm.spec import BlockSpec, ModelSpec, VisionSpec
+from jaxllm.spec import BlockSpec, ModelSpec, Stack, VisionSpec
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.parameter import Parameter
+from jaxllm.spec.per_layer_input import PER_LAYER_TABLE
 from jaxllm.spec.storage import PLAIN, Storage
 
 USABLE = 0.95  # of a device's memory; the rest is for a step's activations and the compiled programs
@@ -75,7 +76,7 @@ def active_parameter_count(spec: ModelSpec) -> int:
 
 
 def weights_read(spec: ModelSpec) -> float:
-    """Values that a token is multiplied by: the blocks' matrices and the head."""
+    """Values that a token is multiplied by: the matrices and the head."""
     return sum(math.prod(m.shape) * n * share for m, n, share in _matrices(spec))
 
 
@@ -112,13 +113,13 @@ def train_flops(spec: ModelSpec, length: int) -> int:
 
 
 def cache_bytes_read(spec: ModelSpec, work: Workload) -> int:
-    """The keys and values that one row needs, all of which a decode step reads. No padding or copy is counted."""
-    total = 0
-    for block, layers in spec.stacks:
-        heads, _, key_dim, value_dim = block.attention.head_shapes()
-        of_token = heads * (work.head_bytes(key_dim) + work.head_bytes(value_dim))
-        total += len(layers) * block.attention.keys_seen(work.length) * of_token
-    return total
+    """The keys and values that a decode step reads for one row. Each layer that shares a cache reads it again."""
+    return _needed_bytes(spec.stacks, work)
+
+
+def cache_bytes_held(spec: ModelSpec, work: Workload) -> int:
+    """The keys and values that one row needs."""
+    return _needed_bytes(spec.cached_stacks.values(), work)
 
 
 def held_bytes(spec: ModelSpec | VisionSpec, sizes: Sizes, work: Workload) -> int:
@@ -137,18 +138,15 @@ def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1)
             tables = (parameter for parameter in spec.parameters.values() if parameter.kind == "embedding")
             frozen += sum((work.itemsize + 4) * _items(sizes, table) for table in tables)
         return Memory(frozen + 4 * trained, 0, 12 * trained, 4 * gathered + _activation_bytes(spec, sizes, work))
-    cache = 0
-    for stack in spec.stacks:
-        for shape in ring_shapes(stack, sizes, work.batch_size, work.length, lanes, work.storage.slack):
-            cache += work.head_bytes(shape[-1]) * shard_items(sizes, shape[:-1], RING_AXES[:-1])
-    return Memory(held, cache, 0, gathered)
+    return Memory(held, _ring_bytes(spec.cached_stacks.values(), sizes, work, lanes), 0, gathered)
 
 
 def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware) -> StepTime:
     dp, fsdp, tp = (sizes[name] for name in MESH_AXES)
     tokens = _rows(sizes, work) * (work.length if work.train else 1)
     layers = sum(len(stack.layers) for stack in spec.stacks)
-    moving = (parameter for parameter in spec.parameters.values() if _is_gathered(parameter, work))
+    # Only the tokens' rows of the per-layer table move.
+    moving = (x for path, x in spec.parameters.items() if _is_gathered(x, work) and path != PER_LAYER_TABLE)
     gathered = sum(work.weight_bytes({**sizes, "fsdp": 1}, parameter) for parameter in moving)
     # A pass has two all-reduces a layer over tp, and gathers each layer's weights over fsdp.
     network = 4 * layers * hardware.gather_seconds(work.itemsize * tokens * spec.dim, tp, tp)
@@ -159,13 +157,32 @@ def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware)
         read, flops = 3 * read, train_flops(spec, work.length) * (3 if work.lora else 4) / 3
         network = 3 * network + 2 * hardware.gather_seconds(4 * _trained(spec, sizes, work), dp, tp * fsdp * dp)
     else:
-        read, flops = read + device_memory(spec, sizes, work).cache, decode_flops(spec, work.length)
+        read, flops = read + _ring_bytes(spec.stacks, sizes, work), decode_flops(spec, work.length)
     return StepTime(read / hardware.chip.memory_rate, tokens * flops / tp / hardware.chip.flop_rate, network)
 
 
 def fastest_first(spec: ModelSpec, candidates: list[Sizes], work: Workload, hardware: Hardware) -> list[Sizes]:
     """Those whose tp leaves the fast links come last, since the network's latency is only a guess."""
     return sorted(candidates, key=lambda x: (x["tp"] > hardware.linked, step_time(spec, x, work, hardware).bound))
+
+
+def _needed_bytes(stacks: Iterable[Stack], work: Workload) -> int:
+    """The keys and values that those layers attend over, in one row. No padding or copy is counted."""
+    total = 0
+    for block, layers in stacks:
+        heads, _, key_dim, value_dim = block.attention.head_shapes()
+        of_token = heads * (work.head_bytes(key_dim) + work.head_bytes(value_dim))
+        total += len(layers) * block.attention.keys_seen(work.length) * of_token
+    return total
+
+
+def _ring_bytes(stacks: Iterable[Stack], sizes: Sizes, work: Workload, lanes: int = 1) -> int:
+    """One device's share of a ring for each of those stacks."""
+    total = 0
+    for stack in stacks:
+        for shape in ring_shapes(stack, sizes, work.batch_size, work.length, lanes, work.storage.slack):
+            total += work.head_bytes(shape[-1]) * shard_items(sizes, shape[:-1], RING_AXES[:-1])
+    return total
 
 
 def _is_gathered(parameter: Parameter, work: Workload) -> bool:
@@ -221,6 +238,8 @@ def _rows(sizes: Sizes, work: Workload) -> int:
 def _matrices(spec: ModelSpec) -> Iterator[tuple[Parameter, int, float]]:
     """Each matrix of a step, the layers that have one, and the share of it that one token uses."""
     yield spec.parameters.get("head", spec.parameters["embedding"]), 1, 1.0
+    if spec.per_layer_embedding:
+        yield spec.parameters["per_layer_embedding.projection"], 1, 1.0
     for block, layers in spec.stacks:
         for part in block.parts.values():
             for parameter in part.parameters(spec.dim).values():
@@ -235,5 +254,7 @@ def _activation_bytes(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:
         return 12 * spec.dim + sum(part.activations(spec.dim, sizes["tp"]) for part in block.parts.values())
 
     kept = sum(len(layers) * (spec.dim if work.remat else insides(block) // 2) for block, layers in spec.stacks)
+    if spec.per_layer_embedding:  # the inputs, their projection in float32, and the gradients of both
+        kept += 6 * len(spec.layers) * spec.per_layer_embedding.width
     largest = max(insides(block) for block, _ in spec.stacks)
     return work.itemsize * _rows(sizes, work) * work.length * (kept + 2 * largest)

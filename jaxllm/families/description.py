@@ -36,6 +36,7 @@ class Description:
     # PEFT's adapters go by the names of modules, and so do the tensors of some saves.
     modules: dict[str, str] = field(default_factory=dict)
     beyond_peft: tuple[str, ...] = ()  # the endings of the names of matrices that PEFT has no LoRA layer for
+    vocabulary_keys: tuple[str, ...] = ("vocab_size",)  # the config's keys that grow with the vocabulary
     quantize: str | None = None  # how the checkpoint stores its weights
     switched: tuple[str, ...] = ()  # names the overrides that make the spec differ from what the config says
 

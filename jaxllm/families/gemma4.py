@@ -1,4 +1,4 @@
-"""Google's Gemma 4: the 31B dense model and the 26B-A4B mixture of experts."""
+"""Google's Gemma 4: the dense 31B, the 26B-A4B mixture of experts, and the small E2B and E4B."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -7,8 +7,8 @@ from etils.epath import Path
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat
 
 from jaxllm.errors import JaxLLMError, validated
-from jaxllm.families import gemma3
-from jaxllm.families.description import DecoderConfig, Description, LayerType, check_heads, local_layers, text_config
+from jaxllm.families import gemma3, gemma4_small
+from jaxllm.families.description import Description, LayerType, check_heads, local_layers, text_config
 from jaxllm.families.gemma4_vision import describe_tower
 from jaxllm.families.rope import rope_spec
 from jaxllm.families.tensors import under
@@ -47,7 +47,7 @@ class _Heads(BaseModel, extra="forbid"):
     num_key_value_heads: Heads | None = None
 
 
-class _Config(DecoderConfig):
+class _Config(gemma4_small.Config):
     """The defaults are those of transformers."""
 
     num_key_value_heads: Heads = 4
@@ -68,8 +68,6 @@ class _Config(DecoderConfig):
     top_k_experts: Experts | None = None
     moe_intermediate_size: Width | None = None
     # Other values would change the model, and are refused.
-    hidden_size_per_layer_input: NonNegativeInt | None = 256
-    num_kv_shared_layers: NonNegativeInt = 0
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     attention_bias: Literal[False] = False
     use_bidirectional_attention: Literal["vision"] | None = None
@@ -78,13 +76,6 @@ class _Config(DecoderConfig):
 def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Description:
     multimodal = raw["model_type"] == "gemma4"
     config = validated(_Config, text_config(raw, where) if multimodal else raw, where)
-    for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
-        if value := getattr(config, key):
-            default = "" if key in config.model_fields_set else " (its default)"
-            raise JaxLLMError(
-                f"{where}: {key} is {value}{default}, as in Gemma 4 E2B and E4B. "
-                "Of Gemma 4, jaxllm runs the 31B and the 26B-A4B."
-            )
     kinds = _layer_kinds(config, where)
     layers = [_block(config, layer, kind, where) for layer, kind in enumerate(kinds)]
     # In transformers the outer config decides, and the text's own only for a text-only model.
@@ -107,6 +98,8 @@ def describe(raw: dict[str, Any], folder: Path | None, where: str) -> Descriptio
     }
     tables = [under(root + ".layers.{layer}", _LAYER_TENSORS)] * config.num_hidden_layers
     described = Description(spec, model, tables, _CARRIED, raw)
+    if config.hidden_size_per_layer_input or config.num_kv_shared_layers:
+        return gemma4_small.extended(described, config, root, where)
     try:
         return (
             replace(described, tower=describe_tower(raw, spec, _LAYER_TENSORS))

@@ -74,7 +74,7 @@ class Runner:
     @property
     def local_rings(self) -> list[tuple[int, int]]:
         """The window and the capacity of each."""
-        windows = (block.attention.window for block, _ in self._model.spec.stacks)
+        windows = (block.attention.window for block, _ in self._model.spec.cached_stacks.values())
         return [(window, x.keys.shape[3]) for window, x in zip(windows, self._shapes.rings, strict=True) if window]
 
     def compile(self, programs: Iterable[Program]) -> None:

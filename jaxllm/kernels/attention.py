@@ -27,7 +27,7 @@ class Method:
 
 
 # Jitted so that the local blocks of a period are traced once between them.
-@partial(jax.jit, static_argnames=("window", "scale", "backend"))
+@partial(jax.jit, static_argnames=("window", "scale", "backend", "writes"))
 def attention(
     queries: Float[Array, "batch time heads query_dim"],
     keys: Float[Array, "batch time kv_heads dim"],
@@ -40,34 +40,65 @@ def attention(
     window: int | None,
     scale: float,
     backend: Backend,
+    writes: bool = True,
 ) -> tuple[Float[Array, "batch time heads value_dim"], Ring | None]:
     """Attends over the new keys and those in one layer of `ring`, and adds the new ones to it.
 
     Each device works on its own rows and heads, so `span.rows` must name, for each share of the batch,
     rows in the same share of the cache. With a ring, the queries may be as wide as a key and a value together.
+
+    Without `writes`, the ring is only read. It must then hold the new keys already if `writes_first`, and else not yet.
     """
     mesh = backend.mesh
     rows = len(queries) if ring is None else ring.keys.shape[1]
-    batch, heads = mesh_axes(mesh.shape, "batch", rows) or None, mesh_axes(mesh.shape, "heads", keys.shape[2]) or None
+    batch, heads = _split_by(backend, rows, keys.shape[2])
     tokens, stored = PartitionSpec(batch, None, heads), PartitionSpec(None, batch, heads)
     method = Method(attention_kernel(backend, queries, Chunk(keys, values), ring, span), window, scale, backend)
     on_device = jax.shard_map(
-        partial(_on_device, method=method),
+        partial(_on_device, method=method, writes=writes),
         mesh=mesh,
         in_specs=(tokens, tokens, stored, PartitionSpec(), PartitionSpec(batch), PartitionSpec(heads)),
         out_specs=(tokens, stored),
         check_vma=False,
     )
-
-    def in_whole_lanes(x: Array) -> Array:
-        return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -x.shape[3] % backend.head_lanes)))
-
-    span = span._replace(rows=span.rows % (rows // shard_count(mesh.shape, "batch", rows)))
+    in_whole_lanes = partial(_in_whole_lanes, backend=backend)
+    span = _within_shares(span, rows, backend)
     chunk = Chunk(in_whole_lanes(keys), in_whole_lanes(values))
     parts = jnp.split(queries, [keys.shape[3]], axis=3) if queries.shape[3] > keys.shape[3] else [queries]
     padded = jnp.concatenate([in_whole_lanes(part) for part in parts], axis=3)
-    output, ring = on_device(padded, chunk, ring, layer, span, sinks)
-    return output[..., : values.shape[3]], ring
+    output, written = on_device(padded, chunk, ring, layer, span, sinks)
+    return output[..., : values.shape[3]], written if writes else ring
+
+
+def writes_first(
+    queries: Float[Array, "batch time heads dim"],
+    chunk: Chunk,
+    ring: Ring,
+    span: Span,
+    window: int | None,
+    backend: Backend,
+) -> bool:
+    """Whether `attention` writes the chunk before it reads the ring."""
+    method = Method(attention_kernel(backend, queries, chunk, ring, span), window, 1.0, backend)
+    return _writes_first(ring, span, queries.shape[1], method)
+
+
+def write_late(
+    ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span, after: Float[Array, " batch"], backend: Backend
+) -> Ring:
+    """Makes the write that `attention` left out. `after` must be computed from every read of the ring."""
+
+    def on_device(ring: Ring, chunk: Chunk, layer: Array, span: Span, after: Array) -> Ring:
+        # As in `_on_device`, the write must depend on the reads. A tanh is never infinite.
+        return write(ring, as_stored(chunk, ring), layer + jnp.isinf(jnp.tanh(after[0])), span)
+
+    _, rows, kv_heads, _, _ = ring.keys.shape
+    batch, heads = _split_by(backend, rows, kv_heads)
+    stored, by_row = PartitionSpec(None, batch, heads), PartitionSpec(batch)
+    specs = (stored, PartitionSpec(batch, None, heads), PartitionSpec(), by_row, by_row)
+    sharded = jax.shard_map(on_device, mesh=backend.mesh, in_specs=specs, out_specs=stored, check_vma=False)
+    padded = jax.tree.map(partial(_in_whole_lanes, backend=backend), chunk)
+    return sharded(ring, padded, layer, _within_shares(span, rows, backend), after)
 
 
 def attend(
@@ -99,6 +130,21 @@ def attend_within(queries: Float[Array, "batch time heads dim"], chunk: Chunk, s
     return attention_tiled.attend_within(*arguments, method.kernel, method.backend)
 
 
+def _split_by(backend: Backend, rows: int, kv_heads: int) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
+    """The mesh axes that split the rows, and those that split the heads."""
+    sizes = backend.mesh.shape
+    return mesh_axes(sizes, "batch", rows) or None, mesh_axes(sizes, "heads", kv_heads) or None
+
+
+def _within_shares(span: Span, rows: int, backend: Backend) -> Span:
+    """The span, with each row counted from the first that its device holds."""
+    return span._replace(rows=span.rows % (rows // shard_count(backend.mesh.shape, "batch", rows)))
+
+
+def _in_whole_lanes(x: Float[Array, "batch time heads dim"], backend: Backend) -> Float[Array, "batch time heads _"]:
+    return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -x.shape[3] % backend.head_lanes)))
+
+
 def _on_device(
     queries: Float[Array, "batch time heads dim"],
     chunk: Chunk,
@@ -108,16 +154,19 @@ def _on_device(
     sinks: Float[Array, " heads"] | None,
     *,
     method: Method,
+    writes: bool,
 ) -> tuple[Float[Array, "batch time heads value_dim"], Ring | None]:
     if ring is None:
         return _without_cache(queries, chunk, span, sinks, method).astype(queries.dtype), None
     chunk = as_stored(chunk, ring)
     if _writes_first(ring, span, queries.shape[1], method):
-        ring = write(ring, chunk, layer, span)
+        ring = write(ring, chunk, layer, span) if writes else ring
         attended = attend(queries, ring, layer, span, span.starts + span.lengths, method)
-        return with_sinks(attended, sinks).output.astype(queries.dtype), ring
+        return with_sinks(attended, sinks).output.astype(queries.dtype), ring if writes else None
     past = with_sinks(attend(queries, ring, layer, span, span.starts, method), sinks)
     output = merge(past, attend_within(queries, chunk, span, method)).astype(queries.dtype)
+    if not writes:
+        return output, None
     # Unless the write depends on the read, XLA copies the ring to keep them apart, and on CPU it drops
     # barriers before deciding. An average of finite values is never infinite.
     return output, write(ring, chunk, layer + jnp.isinf(output[0, 0, 0, 0]), span)

@@ -60,7 +60,8 @@ def checked_for_training(backend: Backend, spec: ModelSpec) -> Backend:
 
 
 def _layers(spec: ModelSpec | VisionSpec) -> list[AttentionPart]:
-    return list(dict.fromkeys(stack.block.attention for stack in spec.stacks))
+    """A layer that shares a KV cache has the shapes of the one that lends it."""
+    return list(dict.fromkeys(x.block.attention for x in spec.stacks if x.block.attention.shared_with is None))
 
 
 def _expert_widths(spec: ModelSpec | VisionSpec) -> list[int]:

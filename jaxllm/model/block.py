@@ -12,6 +12,7 @@ from jaxllm.model.latent_attention import LatentAttention
 from jaxllm.model.mlp import MLP
 from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import RMSNorm, optional_norm
+from jaxllm.model.per_layer_input import PerLayerInput
 from jaxllm.spec import AttentionSpec, BlockSpec, LatentAttentionSpec
 
 Stream = Float[Array, "batch time dim"]
@@ -34,12 +35,14 @@ class Block(BaseModule):
             self.experts = Experts(spec.experts)
             self.post_dense_norm = optional_norm(spec.post_dense_norm)
         self.post_mlp_norm = optional_norm(spec.post_mlp_norm)
+        if spec.per_layer_input:
+            self.per_layer_input = PerLayerInput(spec.per_layer_input)
 
     def __call__(self, x: Stream, ring: Ring | None, context: Context) -> tuple[Stream, Ring | None]:
         mixed, ring = self.attention(context.whole(self.pre_attention_norm(x)), ring, context)
         x = x + self.post_attention_norm(context.split(mixed))
         x = x + self.post_mlp_norm(self._feed_forward(x, context))
-        return self._scaled(x), ring
+        return self._finished(x, context), ring
 
     def _feed_forward(self, x: Stream, context: Context) -> Stream:
         """The output of the dense MLP, of the experts, or of both added up."""
@@ -57,7 +60,10 @@ class Block(BaseModule):
         has_own_norms = self.spec.experts and self.spec.experts.own_norm
         return context.split(self.experts(context.whole(x) if has_own_norms else normed, context))
 
-    def _scaled(self, x: Stream) -> Stream:
+    def _finished(self, x: Stream, context: Context) -> Stream:
+        """Some layers go on to add their per-layer input, and to multiply by a stored scalar."""
+        if hasattr(self, "per_layer_input"):
+            x = x + self.per_layer_input(x, context)
         if not hasattr(self, "scale"):
             return x
         scale = self.scale.get_value().astype(x.dtype)

@@ -1,4 +1,4 @@
-"""The KV cache: a ring for each stack of layers, window-sized where they are local."""
+"""The KV cache: a ring for each stack of layers that shares no other's, window-sized where they are local."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -149,7 +149,7 @@ def cache_shapes(model: Decoder, batch_size: int, max_length: int) -> Cache:
         return placeholder(shape, dtype, sharding_for(mesh, shape, RING_AXES[: len(shape)]))
 
     rings = []
-    for stack in model.spec.stacks:
+    for stack in model.spec.cached_stacks.values():
         shapes = ring_shapes(stack, mesh.shape, batch_size, max_length, model.backend.head_lanes, model.storage.slack)
         keys, values = (part(shape, dtype) for shape in shapes)
         scales = tuple(part(shape[:-1], jnp.float32) for shape in shapes) if int8 else ()

@@ -10,6 +10,9 @@ from jaxtyping import Array, Float, Int
 from jaxllm.devices.sharding import constrain
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.ring import Span
+from jaxllm.model.loans import Loan
+
+CANNOT_RUN_ALONE = "So it cannot be called alone. lm.block_outputs gives every layer's output."
 
 
 @dataclass(frozen=True, eq=False, repr=False)  # nnx.tabulate cannot show an argument that is a named tuple
@@ -22,6 +25,9 @@ class Context:
     time_axis: str | None  # "time" splits the residual stream by position, so each device normalises only its share
     layer: Int[Array, ""]  # the layer's entry in its stack
     attended: list[bool] = field(default_factory=list)  # for each attention that has run, whether it had a KV cache
+    per_layer_input: Float[Array, "batch time width"] | None = None
+    borrowed: Loan | None = None  # if the layer shares an earlier one's KV cache
+    lent: list[Loan] | None = None  # if later layers share its stack's, its attention adds a loan here
 
     def split(self, x: Float[Array, "batch time dim"]) -> Float[Array, "batch time dim"]:
         """Shards `x` as the residual stream is sharded."""

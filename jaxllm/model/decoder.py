@@ -14,19 +14,19 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError
-from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import in_place, linear
 from jaxllm.kernels.ring import Ring, Span
 from jaxllm.model.attachments import ActivationSizes, Provenance, StepSettings
 from jaxllm.model.block import Block
 from jaxllm.model.context import Context, document_starts, whole_rows
+from jaxllm.model.embedding import looked_up
 from jaxllm.model.layer import Layer
 from jaxllm.model.microbatches import forward_in_parts
 from jaxllm.model.module import BaseModule
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.parameters import declare, named_arrays, value_of, with_values
+from jaxllm.model.per_layer_input import PerLayerEmbedding
 from jaxllm.model.rope import Rotation
 from jaxllm.model.segments import Forward, run_layers
 from jaxllm.model.soundness import USE_OVERRIDES, check_sound, check_stateless_ends
@@ -58,6 +58,8 @@ class Decoder(BaseModule):
         self.provenance = Provenance()
         self.lora: Lora | None = None  # the adapters that its weights include
         self.step_settings: StepSettings | None = None
+        if spec.per_layer_embedding:
+            self.per_layer_embedding = PerLayerEmbedding(spec.per_layer_embedding)
         self.blocks = nnx.List([Block(block) for block, _ in spec.stacks])
         self.final_norm = RMSNorm(spec.final_norm)
         declare(self, spec.parameters, backend.mesh, dtype, int8=storage.int8_weights)
@@ -159,12 +161,7 @@ class Decoder(BaseModule):
     def embed(
         self, tokens: Int[Array, "batch time"], dtype: DTypeLike, *, cached: bool
     ) -> Float[Array, "batch time dim"]:
-        def take(table: Array) -> Array:
-            as_bits = cached and cpu_bfloat16.applies(self.backend, table.dtype)
-            return (cpu_bfloat16.take_rows_in_loop if as_bits else cpu_bfloat16.take_rows)(table, tokens)
-
-        rows = jax.tree.map(take, self.embedding.get_value())
-        x = rows.widened(dtype) if isinstance(rows, Quantized) else rows.astype(dtype)
+        x = looked_up(self.embedding.get_value(), tokens, dtype, self.backend, cached=cached)
         return x * jnp.asarray(self.spec.embedding_scale, x.dtype)
 
     @jax.named_scope("head")
@@ -193,11 +190,29 @@ def _run(
     dtype: DTypeLike,
     remat: bool,
 ) -> Forward:
-    (batch, time), spec, mesh = tokens.shape, model.spec, model.backend.mesh
     if not rings:  # a part of a batch has its own row numbers
-        span = span._replace(rows=jnp.arange(batch, dtype=jnp.int32))
+        span = span._replace(rows=jnp.arange(len(tokens), dtype=jnp.int32))
+    x = model.embed(tokens, dtype, cached=bool(rings)).astype(dtype)
     if pictures:
         span = span._replace(ahead=jnp.maximum(pictures.ahead, 0))
+        x = jnp.where(pictures.ahead[..., None] < 0, x, pictures.embeddings)
+    per_layer_inputs = None
+    if model.spec.per_layer_embedding:
+        per_layer_inputs = model.per_layer_embedding(tokens, x, model.backend, cached=bool(rings))
+    return run_embedded(model, x, per_layer_inputs, span, rings, remat=remat)
+
+
+def run_embedded(
+    model: Decoder,
+    x: Float[Array, "batch time dim"],
+    per_layer_inputs: Float[Array, "layers batch time width"] | None,
+    span: Span,
+    rings: Sequence[Ring],
+    *,
+    remat: bool = False,
+) -> Forward:
+    """The forward pass from the first layer on."""
+    time, spec, mesh = x.shape[1], model.spec, model.backend.mesh
     positions = span.starts[:, None] + jnp.arange(time)
     if span.documents is not None:
         positions -= span.documents
@@ -205,10 +220,7 @@ def _run(
     rotations = {rope: Rotation.at(positions, rope) for rope in dict.fromkeys(ropes)}
     time_axis = "time" if rings and time >= _LONG_CHUNK and mesh.shape["tp"] > 1 else None
     contexts = [Context(model.backend, span, rotations[rope], time_axis, jnp.int32(0)) for rope in ropes]
-
-    x = model.embed(tokens, dtype, cached=bool(rings)).astype(dtype)
-    if pictures:
-        x = jnp.where(pictures.ahead[..., None] < 0, x, pictures.embeddings)
     x = constrain(x, mesh, "batch", time_axis, None)
     keeps_state = not (rings or model.step_settings)
-    return run_layers(list(model.blocks), contexts, spec.segments, x, rings, remat=remat, keeps_state=keeps_state)
+    blocks = list(model.blocks)
+    return run_layers(blocks, contexts, spec, x, per_layer_inputs, rings, remat=remat, keeps_state=keeps_state)

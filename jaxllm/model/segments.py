@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,18 @@ from jaxtyping import Array, Float, Float32, Int
 from jaxllm.kernels.backend import COSTLY
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.block import Block
-from jaxllm.model.changes import Changes, Watch, apply_changes
+from jaxllm.model.changes import Watch, apply_changes
 from jaxllm.model.context import Context
+from jaxllm.model.loans import Loan, last_of, settled
 from jaxllm.model.parameters import in_place_leaves
 from jaxllm.model.scan import scan_stacks
-from jaxllm.model.soundness import check_cache_use
-from jaxllm.spec import Segment
+from jaxllm.model.soundness import check_cache_use, check_lends
+from jaxllm.spec import ModelSpec
 
 _KEEP_MATMULS = policies.save_from_both_policies(
     policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
 )
-Rings = list[Ring | None]
+Rings = dict[int, Ring]  # by the place of the stack that owns each
 Carry = tuple[Float[Array, "batch time dim"], Rings]
 
 
@@ -39,8 +40,9 @@ class Forward(NamedTuple):
 def run_layers(
     blocks: Sequence[Block],
     contexts: Sequence[Context],
-    segments: Sequence[Segment],
+    spec: ModelSpec,
     x: Float[Array, "batch time dim"],
+    per_layer_inputs: Float[Array, "layers batch time width"] | None,
     rings: Sequence[Ring],
     *,
     remat: bool,
@@ -51,50 +53,68 @@ def run_layers(
     Without rings, a block gets the values that its layers have sown, stacked as its parameters are. It gets any other
     change that they make to themselves only with `keeps_state`, without which such a change is refused.
     """
-    backend = contexts[0].backend
+    backend, span = contexts[0].backend, contexts[0].span
+    held: Rings = dict(zip(spec.cached_stacks, rings, strict=True)) if rings else {}
+    loans: dict[int, Loan] = {}  # of the segments that have run, each stacked
 
     @partial(jax.checkpoint, policy=None if remat else _KEEP_MATMULS, static_argnums=0)
-    def run_block(place: int, block: Block, x: Array, ring: Ring | None, layer: Array) -> tuple[tuple, Changes]:
-        watch, context = Watch(block), replace(contexts[place], layer=layer, attended=[])
+    def run_block(place: int, block: Block, x: Array, ring: Ring | None, given: dict[str, Any]) -> tuple:
+        """`given` holds the fields of the context that differ from layer to layer."""
+        watch, where = Watch(block), f"blocks.{place}"
+        context = replace(contexts[place], **given, attended=[], lent=[] if place in spec.lenders.values() else None)
         y, written = block(x, ring, context)
+        check_lends(where, context)
         if ring is not None:
-            check_cache_use(f"blocks.{place}", block, context.attended, ring, written)
+            check_cache_use(where, block, context, ring, written)
         changes = watch.changes()
         if not keeps_state:
-            watch.refuse_state(changes, f"blocks.{place}.")
+            watch.refuse_state(changes, f"{where}.")
         # A user's module may have widened the result.
-        return (y.astype(x.dtype), written), {} if rings else changes
+        return y.astype(x.dtype), written, context.lent, {} if rings else changes
 
     # The blocks of a period are written out and the cache rides in the carry. A nested scan would copy
     # the weights on every step, and a cache passed as scan inputs and outputs would be copied too.
-    def run_period(places: range, carry: Carry, sliced: list[Block], layer: Int[Array, ""]) -> tuple[Carry, tuple]:
-        x, held = carry
-        written, outputs, changes = [], [], []
-        for place, block, ring in zip(places, sliced, held, strict=True):
-            (x, ring), changed = run_block(place, block, x, ring, layer)
-            written.append(ring)
+    def run_period(
+        places: range, carry: Carry, sliced: tuple[list, list], layer: Int[Array, ""]
+    ) -> tuple[Carry, tuple]:
+        x, own = carry
+        outputs, changes, lent = [], [], dict[int, Loan]()
+        for place, block, per_layer_input in zip(places, *sliced, strict=True):
+            given: dict[str, Any] = {"layer": layer, "per_layer_input": per_layer_input}
+            owner = spec.lenders.get(place, place)
+            if owner != place:
+                given["borrowed"] = lent[owner] if owner in places else last_of(loans[owner])
+            x, written, made, changed = run_block(place, block, x, (held | own).get(owner), given)
+            if place in own:
+                own = own | {place: written}
+            if made:
+                lent[place] = made[0]
             outputs.append(x)
             changes.append(changed)
-        return (x, written), (jnp.stack(outputs), _mean_squares(outputs), changes)
+        return (x, own), (jnp.stack(outputs), _mean_squares(outputs), changes, lent)
 
-    written: Rings = []
-    outputs, mean_squares = [], []
-    for segment in segments:
-        first = len(written)
-        places = range(first, first + len(segment.period))
+    outputs, mean_squares, places = [], [], range(0)
+    for segment in spec.segments:
+        places = range(places.stop, places.stop + len(segment.period))
         stacks = [blocks[place] for place in places]
-        held: Rings = [rings[place] if rings else None for place in places]
+        inputs = [_of_layers(per_layer_inputs, spec.stacks[place].layers) for place in places]
+        own = {place: held[place] for place in places if place in held}
         # Slicing out a layer's experts would read all of them. A gradient does so anyway.
         whole = in_place_leaves(stacks, matrices=backend.products == "native") if rings else ()
         body = partial(run_period, places)
-        (x, held), (each, squares, changes) = scan_stacks(body, (x, held), stacks, backend, whole)
-        written += held
+        (x, own), (each, squares, changes, lent) = scan_stacks(body, (x, own), (stacks, inputs), backend, whole)
+        held.update(own)
+        loans.update(lent)
         outputs.append(each.reshape(-1, *x.shape))
         mean_squares.append(squares.reshape(-1, len(x)))
         for block, changed in zip(stacks, changes, strict=True):
             apply_changes(block, changed)
-    rings = [ring for ring in written if ring is not None]
+    rings = [settled(ring, loans[place], span, x, backend) if place in loans else ring for place, ring in held.items()]
     return Forward(x, rings, jnp.concatenate(outputs), jnp.concatenate(mean_squares))
+
+
+def _of_layers(by_layer: Float[Array, "layers *shape"] | None, layers: range) -> Float[Array, "stack *shape"] | None:
+    return None if by_layer is None else jax.lax.slice_in_dim(by_layer, layers[0], layers[-1] + 1, layers.step)
 
 
 def _mean_squares(outputs: list[Float[Array, "batch time dim"]]) -> Float32[Array, "layers batch"]:

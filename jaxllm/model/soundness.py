@@ -13,6 +13,7 @@ from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import Attention
 from jaxllm.model.block import Block
 from jaxllm.model.changes import Watch, without_sown
+from jaxllm.model.context import Context
 from jaxllm.model.latent_attention import LatentAttention
 from jaxllm.model.parameters import declaration, joined, named_arrays, named_parameters
 from jaxllm.spec import Stack, split_path
@@ -35,11 +36,17 @@ def check_sound(model: "Decoder") -> None:
     _check_vocabulary(model)
 
 
-def check_cache_use(where: str, block: nnx.Module, attended: list[bool], ring: Ring, returned: Ring | None) -> None:
+def check_lends(where: str, context: Context) -> None:
+    if context.lent is not None and len(context.lent) != 1:
+        raise JaxLLMError(f"{where} must call its attention once, since later layers share its keys and values.")
+
+
+def check_cache_use(where: str, block: nnx.Module, context: Context, ring: Ring, returned: Ring | None) -> None:
     """A layer has room for one attention's keys. With any other use, decoding would differ from the plain pass."""
-    if attended == [True] and returned is not None and returned.keys is not ring.keys:
+    only_reads = context.borrowed or any(loan.awaits_write for loan in context.lent or ())
+    if context.attended == [True] and returned is not None and (only_reads or returned.keys is not ring.keys):
         return
-    if attended:
+    if context.attended:
         raise JaxLLMError(
             f"To run with a KV cache, {where} must call its attention once, with the ring that it is given, and "
             "return the ring that it gets back."
@@ -60,7 +67,11 @@ def check_stateless_ends(model: "Decoder") -> None:
 
     def run_ends(model: "Decoder") -> None:
         watch = Watch(model)
-        model.logits(model.embed(jnp.zeros((1, 1), jnp.int32), model.dtype, cached=False))
+        tokens = jnp.zeros((1, 1), jnp.int32)
+        x = model.embed(tokens, model.dtype, cached=False)
+        if model.spec.per_layer_embedding:
+            model.per_layer_embedding(tokens, x, model.backend, cached=False)
+        model.logits(x)
         watch.refuse_state(watch.changes())
 
     jax.eval_shape(run_ends, copy)

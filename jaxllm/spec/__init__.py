@@ -6,6 +6,7 @@ from jaxllm.spec.feed_forward import Activation, Clamp, ExpertsSpec, MLPSpec, Si
 from jaxllm.spec.latent_attention import LatentAttentionSpec
 from jaxllm.spec.models import DEFAULT_MAX_LENGTH, Markers, ModelSpec, VisionSpec, split_path
 from jaxllm.spec.part import NormSpec
+from jaxllm.spec.per_layer_input import PerLayerEmbeddingSpec, PerLayerInputSpec
 from jaxllm.spec.segments import Segment, Stack, period_and_tail, segments_of
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "Markers",
     "ModelSpec",
     "NormSpec",
+    "PerLayerEmbeddingSpec",
+    "PerLayerInputSpec",
     "RopeSpec",
     "Segment",
     "SigmoidRouting",

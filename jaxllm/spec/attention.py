@@ -38,6 +38,7 @@ class AttentionPart(PartSpec):
     window: int | None
     two_way = False
     has_sinks = False
+    shared_with: int | None = None
 
     @abstractmethod
     def head_shapes(self, tp: int = 1, *, cached: bool = True) -> HeadShapes:
@@ -77,21 +78,22 @@ class AttentionSpec(AttentionPart):
     qkv_biases: bool = False  # whether the query, key and value projections each add a bias
     has_output_bias: bool = False
     has_sinks: bool = False  # whether each head adds one learned score, which has no value, to every softmax
+    # The earlier layer whose keys and values it attends over. It then makes none, and has no KV cache of its own.
+    shared_with: int | None = None
 
     @property
     def norms(self) -> Norms:
-        return {"query_norm": self.qk_norm, "key_norm": self.qk_norm}
+        return {"query_norm": self.qk_norm, "key_norm": self.qk_norm if self.shared_with is None else None}
 
     def parameters(self, dim: int) -> Parameters:
         # There are three matrices, because a fused one cannot be split by head without moving data between devices.
         query_rows = self.heads * self.head_dim
         key_rows = self.kv_heads * self.head_dim
-        declared = {
-            "query": matrix((query_rows, dim), ("heads", "embed")),
-            "key": matrix((key_rows, dim), ("heads", "embed")),
-        }
-        if not self.values_from_keys:
-            declared["value"] = matrix((key_rows, dim), ("heads", "embed"))
+        declared = {"query": matrix((query_rows, dim), ("heads", "embed"))}
+        if self.shared_with is None:
+            declared["key"] = matrix((key_rows, dim), ("heads", "embed"))
+            if not self.values_from_keys:
+                declared["value"] = matrix((key_rows, dim), ("heads", "embed"))
         if self.qkv_biases:
             declared |= {f"{name}_bias": bias_of(weight) for name, weight in declared.items()}
         declared["output"] = matrix((dim, query_rows), ("embed", "heads"))

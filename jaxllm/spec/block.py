@@ -9,6 +9,7 @@ from jaxllm.spec.feed_forward import ExpertsSpec, MLPSpec
 from jaxllm.spec.latent_attention import LatentAttentionSpec
 from jaxllm.spec.parameter import ONES, Parameters, vector, within
 from jaxllm.spec.part import Norms, NormSpec, PartSpec, norm_parameters
+from jaxllm.spec.per_layer_input import PerLayerInputSpec
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class BlockSpec:
     pre_mlp_norm: NormSpec
     post_mlp_norm: NormSpec | None = None  # of the whole feed-forward
     post_dense_norm: NormSpec | None = None  # of the MLP alone, before the experts are added to it
+    per_layer_input: PerLayerInputSpec | None = None  # adds to the stream after the feed-forward
     scaled: bool = False  # whether a stored scalar multiplies the block's output
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ class Lora:
     """Adapters that add `alpha / rank * b @ a` to each of a layer's matrices whose name matches one of `targets`.
 
     `alpha` is twice the rank by default. `layers` holds the numbers of the layers to adapt, which by default are all.
-    `tokens` holds ids whose rows of the embedding and of the head are trained too.
+    `tokens` holds ids whose rows of the embeddings and of the head are trained too.
     """
 
     rank: int = 16
@@ -90,8 +90,8 @@ class Lora:
             return {}
         if self.tokens[-1] >= spec.vocab_size:
             raise JaxLLMError(f"LoRA names token {self.tokens[-1]}, and the model has 0 to {spec.vocab_size - 1}.")
-        rows = Parameter((len(self.tokens), spec.dim), (None, "embed"), "embedding", ZEROS)
-        return {table + TOKEN_ROWS: rows for table in ("embedding", "head") if table in spec.parameters}
+        shapes = {table: (len(self.tokens), spec.parameters[table].shape[1]) for table in spec.token_tables}
+        return {table + TOKEN_ROWS: Parameter(shapes[table], (None, "embed"), "embedding", ZEROS) for table in shapes}
 
 
 def _sorted_numbers(given: object, rule: str) -> tuple[int, ...]:

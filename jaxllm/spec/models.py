@@ -10,6 +10,7 @@ from jaxllm.limits import MAX_TOKENS
 from jaxllm.spec.block import BlockSpec
 from jaxllm.spec.parameter import NEAR_ONE, Parameters, embedding, matrix, vector, within
 from jaxllm.spec.part import NormSpec
+from jaxllm.spec.per_layer_input import PER_LAYER_TABLE, PerLayerEmbeddingSpec
 from jaxllm.spec.segments import Segment, Stack, stacks_of
 
 DEFAULT_MAX_LENGTH = 4096
@@ -25,6 +26,7 @@ class ModelSpec:
     head_rows: int | None = None  # None ties the head to the embedding; rows past vocab_size are padding
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become c * tanh(logits / c)
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
 
     @cached_property
     def stacks(self) -> tuple[Stack, ...]:
@@ -33,11 +35,34 @@ class ModelSpec:
     @cached_property
     def parameters(self) -> Parameters:
         declared = {"embedding": embedding((self.vocab_size, self.dim), ("vocab", "embed"))}
+        if self.per_layer_embedding:
+            own = self.per_layer_embedding.parameters(self.vocab_size, self.dim, len(self.layers))
+            declared |= within("per_layer_embedding", own)
         declared |= _stacked_parameters(self.stacks, self.dim)
         declared |= within("final_norm", self.final_norm.parameters(self.dim))
         if self.head_rows:
             declared["head"] = embedding((self.head_rows, self.dim), ("vocab", "embed"))
         return declared
+
+    @property
+    def token_tables(self) -> list[str]:
+        """The paths of the parameters that have a row for each token."""
+        return [path for path in ("embedding", PER_LAYER_TABLE, "head") if path in self.parameters]
+
+    @cached_property
+    def lenders(self) -> dict[int, int]:
+        """For each stack without a KV cache, the stack whose last layer lends it keys and values. Both go by place."""
+        lenders = {}
+        for place, (block, layers) in enumerate(self.stacks):
+            if (lender := block.attention.shared_with) is not None:
+                lenders[place], _ = self.place_of(lender)
+                assert self.stacks[lenders[place]].layers[-1] == lender < layers[0], f"layer {lender} cannot lend"
+        return lenders
+
+    @property
+    def cached_stacks(self) -> dict[int, Stack]:
+        """The stacks that have a KV cache of their own, by place."""
+        return {place: stack for place, stack in enumerate(self.stacks) if place not in self.lenders}
 
     @property
     def layers(self) -> tuple[BlockSpec, ...]:

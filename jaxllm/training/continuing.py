@@ -125,14 +125,15 @@ def _implied(factors: dict[tuple[str, int], Factors], layer_count: int, tokens: 
 
 
 def _changed_tokens(frozen: Source, base: Source) -> list[int]:
-    """The ids whose row of the embedding or of the head is not the base's."""
+    """The ids whose row of an embedding or of the head is not the base's."""
     assert frozen.changes is not None
     own, theirs, names = frozen.open_weights(), base.open_weights(), table_names(base.description)
-    shape = (base.description.spec.vocab_size, base.description.spec.dim)
-    ids = set(range(shape[0], frozen.description.spec.vocab_size))
+    vocab_size = base.description.spec.vocab_size
+    ids = set(range(vocab_size, frozen.description.spec.vocab_size))
     for name, change in frozen.changes.items():
         ids.update(change.rows.ids.tolist() if change.rows else ())
         has_more = change.whole is not None or change.factors
+        shape = (vocab_size, own.tensors[name].shape[1])
         for index in contiguous_tiles(shape, _BLOCK_VALUES) if has_more else ():
             before = theirs.read_tensor(name if name in names else names[0], index).astype(np.float32)
             differs = (own.read_tensor(name, index) != before).any(axis=1)

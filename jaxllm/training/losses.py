@@ -17,6 +17,7 @@ from jaxllm.model.decoder import Decoder
 from jaxllm.model.module import is_stock
 from jaxllm.model.stacking import shapes_of
 from jaxllm.spec import split_path
+from jaxllm.spec.per_layer_input import PER_LAYER_TABLE
 from jaxllm.training.batch import Batch, Given, checked_batch
 from jaxllm.training.predictions import check_is_model, chunk_width, in_chunks, residual_stream, target_logprobs
 
@@ -95,8 +96,10 @@ def summed_loss(model: Decoder, batch: Batch, teacher: Teacher | None, remat: bo
 def _head_arrays(model: Decoder) -> tuple[Head, dict[str, Any]]:
     """All that `logits` may read: the arrays that have a gradient, and the others."""
     values = {path: value for path, value in without_sown(model).values().items() if split_path(path)[0] is None}
-    if "head" in values and is_stock(model):  # its gradient would be a large sum of zeros
-        del values["embedding"]
+    if is_stock(model):  # the gradient of a table that `logits` does not read would be a large sum of zeros
+        values.pop(PER_LAYER_TABLE, None)
+        if "head" in values:
+            del values["embedding"]
     head = {path: x for path, x in values.items() if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)}
     return head, {path: value for path, value in values.items() if path not in head}
 

@@ -1,4 +1,4 @@
-"""Gemma 3, Mistral, Mixtral, Qwen, gpt-oss and DeepSeek-V3 against transformers."""
+"""Gemma 3, Mistral, Mixtral, Qwen, gpt-oss, DeepSeek-V3 and Gemma 4 E2B and E4B against transformers."""
 
 import json
 
@@ -9,7 +9,7 @@ import pytest
 import jaxllm
 from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints.opening import open_config, open_source
-from tests.support import dense, routed
+from tests.support import dense, routed, small_gemma
 from tests.support.checkpoints import edit_tensors, random_ids, read_tensors
 from tests.support.models import assert_close, cached_logits, load
 from tests.support.peers import as_tensors, logits, plain_model, saved_gradients
@@ -21,10 +21,12 @@ IDS = random_ids(2, 24)
 def write(folder, name):
     if name in dense.CONFIGS:
         return dense.write_dense(folder, dense.CONFIGS[name])
+    if name in small_gemma.VARIANTS:
+        return small_gemma.write_small_gemma(folder, **small_gemma.VARIANTS[name])
     return routed.write_routed(folder, routed.CONFIGS[name])
 
 
-@pytest.mark.parametrize("name", [*dense.CONFIGS, *routed.CONFIGS])
+@pytest.mark.parametrize("name", [*dense.CONFIGS, *routed.CONFIGS, *small_gemma.VARIANTS])
 def test_logits_of_the_model_its_reference_and_its_export(tmp_path, name):
     source = write(tmp_path / "source", name)
     model = plain_model(source)
@@ -40,7 +42,7 @@ def test_logits_of_the_model_its_reference_and_its_export(tmp_path, name):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("mesh", ["tp=1", "tp=8"])
-@pytest.mark.parametrize("family", [*dense.FAMILIES, *routed.FAMILIES])
+@pytest.mark.parametrize("family", [*dense.FAMILIES, *routed.FAMILIES, "as E2B"])
 def test_logits_through_the_cache_and_gradients(tmp_path, family, mesh):
     import torch
 

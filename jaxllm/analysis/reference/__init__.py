@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxllm.analysis.reference.decoder import Reference
+from jaxllm.analysis.reference.decoder import History, Reference
 from jaxllm.analysis.reference.deepseek_v3 import DeepSeekV3
 from jaxllm.analysis.reference.gemma3 import Gemma3
 from jaxllm.analysis.reference.gemma4 import Gemma4
@@ -49,10 +49,11 @@ class Outputs(NamedTuple):
 
 def run_reference(folder: Path, token_ids: Int[Any, "batch time"], window: int | None = None) -> Outputs:
     model = open_reference(folder, window)
-    outputs = [model.embed(np.asarray(token_ids))]
+    ids = np.asarray(token_ids)
+    history = History(ids, [model.embed(ids)])
     for layer in range(model.config["num_hidden_layers"]):
-        outputs.append(model.block(layer, outputs[-1]))
-    return Outputs(model.head(outputs[-1]), np.stack(outputs[1:]))
+        history = history.then(model.block(layer, history))
+    return Outputs(model.head(history.streams[-1]), np.stack(history.streams[1:]))
 
 
 def open_reference(folder: Path, window: int | None = None, read: Read | None = None) -> Reference:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,6 +12,16 @@ from jaxllm.analysis.reference.tensors import Config, Read, Tensors
 
 Ids = Int[np.ndarray, "batch time"]
 Logits = Float[np.ndarray, "batch time vocab"]
+
+
+class History(NamedTuple):
+    """All that a pass has so far. Most layers read only the last stream."""
+
+    ids: Ids
+    streams: list[Hidden]  # the embedding, and then the output of each layer
+
+    def then(self, output: Hidden) -> "History":
+        return History(self.ids, [*self.streams, output])
 
 
 class Reference(Tensors, ABC):
@@ -28,7 +39,8 @@ class Reference(Tensors, ABC):
         rows = [self.tensor(f"{self.root}.embed_tokens.weight", slice(id_, id_ + 1)) for id_ in ids.ravel().tolist()]
         return np.reshape(rows, (*ids.shape, -1))
 
-    def block(self, layer: int, x: Hidden) -> Hidden:
+    def block(self, layer: int, history: History) -> Hidden:
+        x = history.streams[layer]
         x = x + self.attention(layer, x)
         return x + self.feed_forward(layer, x)
 

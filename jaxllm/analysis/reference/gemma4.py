@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from jaxllm.analysis.reference.decoder import Ids, Logits, Reference
+from jaxllm.analysis.reference.decoder import History, Ids, Logits, Reference
 from jaxllm.analysis.reference.equations import (
+    Heads,
     Hidden,
     attend,
     best_only,
@@ -31,8 +32,15 @@ class Gemma4(Reference):
     def embed(self, ids: Ids) -> Hidden:
         return super().embed(ids) * np.sqrt(self.config["hidden_size"])
 
-    def block(self, layer: int, x: Hidden) -> Hidden:
-        return super().block(layer, x) * self.tensor(f"{self.root}.layers.{layer}.layer_scalar")
+    def block(self, layer: int, history: History) -> Hidden:
+        x, maker = history.streams[layer], self._maker_of_keys(layer)
+        x = x + self._attention_over(layer, x, *self._keys_and_values(maker, history.streams[maker]))
+        x = x + self.feed_forward(layer, x)
+        if width := self.config.get("hidden_size_per_layer_input", 256):
+            at = f"{self.root}.layers.{layer}"
+            gated = gelu(self.project(x, f"{at}.per_layer_input_gate")) * self._per_layer_input(layer, history, width)
+            x = x + self.norm(self.project(gated, f"{at}.per_layer_projection"), f"{at}.post_per_layer_input_norm")
+        return x * self.tensor(f"{self.root}.layers.{layer}.layer_scalar")
 
     def head(self, x: Hidden) -> Logits:
         logits = super().head(x)
@@ -40,19 +48,7 @@ class Gemma4(Reference):
         return cap * np.tanh(logits / cap) if cap else logits
 
     def attention(self, layer: int, x: Hidden) -> Hidden:
-        at = f"{self.root}.layers.{layer}"
-        is_global = self._is_global(layer)
-        size = len(self.tensor(f"{at}.self_attn.q_norm.weight"))
-        h = self.norm(x, f"{at}.input_layernorm")
-        parts = "qkk" if is_global and self.config.get("attention_k_eq_v") else "qkv"
-        q, k, v = (split_heads(self.project(h, f"{at}.self_attn.{part}_proj"), size) for part in parts)
-
-        frequencies = self._frequencies(size, is_global=is_global)
-        q = rotate(self.norm(q, f"{at}.self_attn.q_norm"), frequencies, 1)
-        k = rotate(self.norm(k, f"{at}.self_attn.k_norm"), frequencies, 1)
-
-        mixed = attend(q, k, unit_rms(v, self.epsilon), None if is_global else self.window)
-        return self.norm(self.project(mixed, f"{at}.self_attn.o_proj"), f"{at}.post_attention_layernorm")
+        return self._attention_over(layer, x, *self._keys_and_values(layer, x))
 
     def feed_forward(self, layer: int, x: Hidden) -> Hidden:
         at = f"{self.root}.layers.{layer}"
@@ -61,6 +57,38 @@ class Gemma4(Reference):
             y = self.norm(y, f"{at}.post_feedforward_layernorm_1")
             y = y + self.norm(self._experts(x, at), f"{at}.post_feedforward_layernorm_2")
         return self.norm(y, f"{at}.post_feedforward_layernorm")
+
+    def _attention_over(self, layer: int, x: Hidden, k: Heads, v: Heads) -> Hidden:
+        at = f"{self.root}.layers.{layer}"
+        mixed = attend(self._rotated(layer, x, "q"), k, v, None if self._is_global(layer) else self.window)
+        return self.norm(self.project(mixed, f"{at}.self_attn.o_proj"), f"{at}.post_attention_layernorm")
+
+    def _keys_and_values(self, layer: int, x: Hidden) -> tuple[Heads, Heads]:
+        of_values = "k" if self._is_global(layer) and self.config.get("attention_k_eq_v") else "v"
+        return self._rotated(layer, x, "k"), unit_rms(self._heads(layer, x, of_values), self.epsilon)
+
+    def _rotated(self, layer: int, x: Hidden, part: str) -> Heads:
+        heads = self.norm(self._heads(layer, x, part), f"{self.root}.layers.{layer}.self_attn.{part}_norm")
+        return rotate(heads, self._frequencies(heads.shape[-1], is_global=self._is_global(layer)), 1)
+
+    def _heads(self, layer: int, x: Hidden, part: str) -> Heads:
+        at = f"{self.root}.layers.{layer}"
+        size = len(self.tensor(f"{at}.self_attn.q_norm.weight"))
+        return split_heads(self.project(self.norm(x, f"{at}.input_layernorm"), f"{at}.self_attn.{part}_proj"), size)
+
+    def _maker_of_keys(self, layer: int) -> int:
+        """The last layers use the keys and values of the last layer before them that is of their own type."""
+        makers = range(self.config["num_hidden_layers"] - self.config.get("num_kv_shared_layers", 0))
+        return layer if layer in makers else max(x for x in makers if self._is_global(x) == self._is_global(layer))
+
+    def _per_layer_input(self, layer: int, history: History, width: int) -> Hidden:
+        own, ids = slice(layer * width, (layer + 1) * width), history.ids
+        table = f"{self.root}.embed_tokens_per_layer.weight"
+        rows = {id_: self.tensor(table, slice(id_, id_ + 1))[0, own] for id_ in set(ids.ravel().tolist())}
+        of_token = np.array([[rows[id_] for id_ in row] for row in ids.tolist()]) * np.sqrt(width)
+        projection = self.tensor(f"{self.root}.per_layer_model_projection.weight", own)
+        projected = history.streams[0] @ projection.T / np.sqrt(self.config["hidden_size"])
+        return (self.norm(projected, f"{self.root}.per_layer_projection_norm") + of_token) / np.sqrt(2)
 
     def _is_global(self, layer: int) -> bool:
         if layer == self.config["num_hidden_layers"] - 1:

@@ -1,0 +1,27 @@
+"""Looking tokens up in a table."""
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels import cpu_bfloat16
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.int8 import Quantized
+
+
+def looked_up(
+    table: Float[Array, "vocab width"] | Quantized,
+    tokens: Int[Array, "batch time"],
+    dtype: DTypeLike,
+    backend: Backend,
+    *,
+    cached: bool,
+) -> Float[Array, "batch time width"]:
+    """A pass with a KV cache may be in a loop, and needs no gradient."""
+
+    def take(array: Array) -> Array:
+        as_bits = cached and cpu_bfloat16.applies(backend, array.dtype)
+        return (cpu_bfloat16.take_rows_in_loop if as_bits else cpu_bfloat16.take_rows)(array, tokens)
+
+    rows = jax.tree.map(take, table)
+    return rows.widened(dtype) if isinstance(rows, Quantized) else rows.astype(dtype)
