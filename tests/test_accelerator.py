@@ -23,6 +23,7 @@ from jaxllm.model.initialisation import fill_randomly
 from tests.support.checkpoints import EXPERTS, GEMMA, PLAMO
 from tests.support.dense import QWEN2
 from tests.support.routed import DEEPSEEK, GPT_OSS
+from tests.support.small_gemma import SHALLOW, SMALL_GEMMA
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.filterwarnings("error:Using a slower path")]
 
@@ -31,9 +32,11 @@ GEMMA_HEADS = {"head_dim": 256, "global_head_dim": 512, "layer_types": ["sliding
 GEMMA_REST = {"sliding_window": 256, "max_position_embeddings": 1024, "final_logit_softcapping": 30.0}
 QWEN_HEADS = {"head_dim": 128, "num_attention_heads": 7, "num_key_value_heads": 1}
 LATENT_HEADS = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+PER_LAYER = {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 1024, "num_key_value_heads": 1}
 CONFIGS = {
     "plamo": PLAMO | SMALL | {"head_dim": 128, "window_size": 256},
     "gemma": GEMMA | SMALL | GEMMA_HEADS | GEMMA_REST | EXPERTS | {"moe_intermediate_size": 192},
+    "gemma_e2b": SMALL_GEMMA | SMALL | GEMMA_HEADS | GEMMA_REST | SHALLOW | PER_LAYER,
     "qwen2": QWEN2 | SMALL | QWEN_HEADS | {"max_position_embeddings": 1024},
     "gpt_oss": GPT_OSS | SMALL | {"head_dim": 64, "sliding_window": 128, "max_position_embeddings": 1024},
     "deepseek_v3": DEEPSEEK | SMALL | LATENT_HEADS | {"moe_intermediate_size": 128, "max_position_embeddings": 1024},

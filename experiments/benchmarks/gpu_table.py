@@ -20,6 +20,8 @@ CASES = [  # the preset, the cards, the batch, and how the weights are quantized
     ("gemma4-31b", "h100", 1, None),
     ("gemma4-26b-a4b", "h100", 1, None),
     ("gemma4-26b-a4b", "h100", 8, None),
+    ("gemma4-e2b", "h100", 1, None),
+    ("gemma4-e4b", "h100", 1, None),
     ("gemma3-27b", "h100", 1, None),
     ("mistral-7b", "h100", 1, None),
     ("qwen2.5-7b", "h100", 1, None),

@@ -42,6 +42,10 @@ INT8 = Storage(int8_weights=True)
 def shallow(preset, layers=2, repeats=1):
     """The preset at its full width, with the last layers of the period that repeats most."""
     description = open_config(preset)
+    if description.spec.lenders:  # half of the layers make keys, and the others share them
+        config, types = description.portable_config, ["sliding_attention", "full_attention"] * (layers // 2)
+        depth = {"num_hidden_layers": layers, "num_kv_shared_layers": layers // 2, "layer_types": types}
+        return open_config(config | {"text_config": config["text_config"] | depth})
     longest = max(description.spec.segments, key=lambda segment: segment.repeats)
     period = (longest.period * layers)[-layers:]
     return replace(description, spec=replace(description.spec, segments=(Segment(period, repeats),)))
@@ -111,6 +115,8 @@ def test_the_whole_31b_decodes_in_one_graph(rows):
         ("gemma4-31b", "h100", PLAIN, 8),
         ("gemma4-26b-a4b", "h100", PLAIN, 1),
         ("gemma4-26b-a4b", "h100", PLAIN, 8),
+        ("gemma4-e2b", "h100", PLAIN, 1),
+        ("gemma4-e4b", "h100", PLAIN, 8),
         ("gemma3-27b", "h100", PLAIN, 8),
         ("mistral-7b", "h100", PLAIN, 8),
         ("qwen2.5-7b", "h100", PLAIN, 8),
@@ -157,6 +163,21 @@ def test_a_lone_rows_stride_copies_no_weight_and_never_waits():
     assert program.unknown_loops == []
     assert not copied_weights(program, model)
     assert program.compiled.memory_analysis().temp_size_in_bytes < LITTLE  # so no widened matrix is kept
+
+
+@pytest.mark.parametrize(
+    "program",
+    [Program("decode", 4, extent=Extent(256, in_order=True)), Program("prefill", 1, 384)],
+    ids=["decode", "prefill"],
+)
+def test_a_write_that_waits_for_the_sharing_layers_copies_no_ring(program):
+    model = placed(shallow("gemma4-e4b", 4))
+    compiled = engine(model, program)
+    assert compiled.unknown_loops == []
+    assert not copied_weights(compiled, model)
+    smallest = min(math.prod(ring.keys.shape) for ring in cache_shapes(model, 8, CAPACITY).rings)
+    of_rings = [move for move in compiled.moves if any(len(shape) == 5 and shape[1] == 8 for shape in move.sources)]
+    assert not [move for move in of_rings if move.bytes >= 2 * smallest]
 
 
 @pytest.mark.parametrize("kind", ["feed", "choose"])

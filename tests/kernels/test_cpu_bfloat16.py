@@ -12,6 +12,7 @@ from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 from tests.support.checkpoints import PLAMO, random_ids
 from tests.support.models import load, shard_bytes, with_kernels
+from tests.support.small_gemma import SMALL_GEMMA
 
 
 @pytest.mark.parametrize(("step", "shape"), [(jaxllm.decode, (1,)), (jaxllm.prefill, (1, 16))])
@@ -24,6 +25,15 @@ def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape, 
     assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(cache)
     smallest_stack = model.blocks[0].attention.key.get_value()
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(smallest_stack)
+
+
+@pytest.mark.parametrize("program", [Program("decode", 1, 4), Program("prefill", 1, 16)], ids=["decode", "prefill"])
+def test_no_step_copies_a_shared_cache_or_widens_the_per_layer_table(program):
+    sizes = {"vocab_size": 2**16, "vocab_size_per_layer_input": 2**16, "hidden_size_per_layer_input": 64}
+    config = SMALL_GEMMA | sizes | {"sliding_window": 2**14, "max_position_embeddings": 2**15}
+    model = Decoder(describe(config, "test").spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
+    compiled = Runner(model, 8, 2**15, Vocabulary(2**16)).trace(program).lower().compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(cache_shapes(model, 8, 2**15).rings[0].keys)
 
 
 def test_a_loop_of_decode_steps_does_not_widen_the_embedding():

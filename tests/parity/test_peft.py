@@ -13,6 +13,7 @@ from tests.support.jobs import job_for
 from tests.support.models import assert_close, load
 from tests.support.peers import logits, plain_model
 from tests.support.routed import DEEPSEEK, GPT_OSS, MIXTRAL, write_routed
+from tests.support.small_gemma import SHALLOW, write_small_gemma
 from tests.support.tokenizers import write_kind
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -29,6 +30,7 @@ MODELS = {
     "mixtral": lambda folder: write_routed(folder, MIXTRAL),
     "gpt_oss": lambda folder: write_routed(folder, GPT_OSS | {"num_hidden_layers": 2}),
     "deepseek_v3": lambda folder: write_routed(folder, DEEPSEEK),
+    "small gemma": lambda folder: write_small_gemma(folder, **SHALLOW),
 }
 
 
@@ -43,6 +45,7 @@ MODELS = {
         ("qwen2", {"rank": 2}),
         ("mixtral", {"rank": 2, "targets": ["attention.*", "experts.router"]}),
         ("deepseek_v3", {"rank": 2}),
+        ("small gemma", {"rank": 2, "targets": "*", "tokens": [4]}),
     ],
 )
 def test_peft_gives_our_logits(tmp_path, kind, options):
@@ -79,6 +82,7 @@ def test_peft_gives_our_logits(tmp_path, kind, options):
         ("mixtral", {"modules_to_save": ["gate"]}),
         ("gpt_oss", {"target_modules": "all-linear", "modules_to_save": ["router"]}),
         ("deepseek_v3", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]}),
+        ("small gemma", {"target_modules": "all-linear", "trainable_token_indices": [4]}),
     ],
 )
 def test_we_give_pefts_logits(tmp_path, kind, options):

@@ -40,6 +40,8 @@ MODELS = {
     "plamo3 on v7x": ("plamo3-31b", abstract_tpus("v7x", tp=8), PLAIN),
     "gemma4": ("gemma4-31b", abstract_tpus("v6e", tp=8), PLAIN),
     "experts": ("gemma4-26b-a4b", abstract_tpus("v6e", tp=8), PLAIN),
+    "e2b": ("gemma4-e2b", abstract_tpus("v6e", tp=4), PLAIN),
+    "e4b": ("gemma4-e4b", abstract_tpus("v6e", dp=2, tp=4), PLAIN),
     "narrow heads": ("llama3.2-1b", abstract_tpus("v5e", tp=4), PLAIN),
     "gemma3": ("gemma3-27b", abstract_tpus("v6e", tp=8), PLAIN),
     "mistral": ("mistral-7b", abstract_tpus("v6e", tp=8), PLAIN),
@@ -82,6 +84,9 @@ KERNELS = {
     ("gemma4", "decode"): {"decode_attention": 6},
     ("experts", "engine decode"): {"decode_attention": 6, MEGABLOX: 3 * 6},
     ("experts", "engine pictures"): {"prefill_attention": 2 * 5 + 1, MEGABLOX: 3 * 6},
+    ("e2b", "decode"): {"decode_attention": 5 + 5},  # the layers that share a cache have a scan of their own
+    ("e2b", "engine prefill"): {"prefill_attention": 2 * (2 * 4 + 1)},
+    ("e4b", "decode"): {"decode_attention": 6 + 6},
     ("narrow heads", "decode"): {"decode_attention": 1},
     ("gemma3", "decode"): {"decode_attention": 6 + 1},  # the last two layers have a scan of their own
     ("mistral", "decode"): {"decode_attention": 1},
@@ -190,11 +195,13 @@ def test_attention_reads_the_whole_stack_of_the_cache_where_it_lies(case):
         readers = [(reader, version) for version in versions for reader in version.readers]
         is_scales = len(array.shape) == 4
         assert {reader.name for reader, _ in readers} == {"scatter", "kernel", *["gather"] * is_scales}
-        ((kernel, version),) = ((reader, version) for reader, version in readers if reader.name == "kernel")
-        # Left free, XLA may move a small stack into VMEM and back for every layer.
-        config = json.loads(kernel.attributes["backend_config"])["custom_call_config"]
-        held_in_hbm = {"operand_index": kernel.inputs.index(version), "color": 0}
-        assert held_in_hbm in config.get("input_memory_space_colors", [])
+        reads = [(reader, version) for reader, version in readers if reader.name == "kernel"]
+        assert len(reads) == 1 or program_for(*case).model.spec.lenders
+        for kernel, version in reads:
+            # Left free, XLA may move a small stack into VMEM and back for every layer.
+            config = json.loads(kernel.attributes["backend_config"])["custom_call_config"]
+            held_in_hbm = {"operand_index": kernel.inputs.index(version), "color": 0}
+            assert held_in_hbm in config.get("input_memory_space_colors", [])
         # A narrower last axis would be stored transposed, and copied back for the kernel.
         assert array.shape[-1] % TPU_LANES == 0
 
@@ -207,6 +214,19 @@ def test_a_ring_that_is_read_before_it_is_written_makes_the_write_wait(case):
     assert early_reads
     for array, kernel in early_reads:
         assert kernel in sources(written(array).inputs, until={"kernel", "optimization_barrier"})
+
+
+def test_a_shared_ring_is_written_after_the_last_layer_has_read_it():
+    cache = program_for("e2b", "engine prefill").cache
+    early_reads = {array: {reader for reader in array.readers if reader.name == "kernel"} for array in cache}
+    shared = {array: kernels for array, kernels in early_reads.items() if len(kernels) > 1}
+    assert [len(kernels) for kernels in shared.values()] == [1 + 4, 1 + 4]  # of the local keys, and of their values
+    for array, kernels in shared.items():
+        before, nearest = set(), sources(written(array).inputs, until={"kernel"})
+        while nearest:
+            before |= nearest
+            nearest = sources([x for kernel in nearest for x in kernel.inputs], until={"kernel"}) - before
+        assert kernels <= before
 
 
 @over([case for case, kernels in KERNELS.items() if MEGABLOX in kernels])
@@ -242,6 +262,7 @@ def test_the_compiler_options_that_stop_copies(chip, retiles):
         ("plamo3-31b", None, False),
         ("plamo3-31b", Lora(16), False),
         ("gemma4-26b-a4b", None, True),
+        ("gemma4-e2b", Lora(16), False),
         ("gpt-oss-20b", None, True),
         ("deepseek-v3", Lora(16), True),
     ],

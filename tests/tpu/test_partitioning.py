@@ -81,6 +81,14 @@ def test_under_fsdp_decode_moves_the_tokens_and_not_the_experts():
     assert max(map(math.prod, exchanged_shapes(compiled))) == model.spec.vocab_size * model.spec.dim / 2  # the head
 
 
+@pytest.mark.slow
+def test_the_per_layer_table_is_split_and_only_its_rows_move():
+    model = on_cpus("gemma4-e2b", fsdp=4, tp=2)
+    assert shard_bytes(model.per_layer_embedding.table) == 2 * 262144 * 35 * 256 / 8
+    compiled = trace_decode(model).lower().compile()
+    assert max(map(math.prod, exchanged_shapes(compiled))) <= model.spec.vocab_size * model.spec.dim / 2  # the head
+
+
 def test_copying_a_row_exchanges_nothing():
     model = on_cpus(dp=2, tp=4)
     compiled = trace_engine(model, "copy").lower().compile()
