@@ -119,8 +119,9 @@ class Layerwise:
 
     def _alone(self, layer: int) -> ModelSpec:
         def renumbered(block: BlockSpec) -> BlockSpec:
-            shares = isinstance(block.attention, AttentionSpec) and block.attention.shared_with is not None
-            return replace(block, attention=replace(block.attention, shared_with=0)) if shares else block
+            if isinstance(block.attention, AttentionSpec) and block.attention.shared_with is not None:
+                return replace(block, attention=replace(block.attention, shared_with=0))
+            return block
 
         period = tuple(renumbered(self.spec.layers[own]) for own in self._run_for(layer))
         return replace(
@@ -184,7 +185,7 @@ class _OnlyLending(nnx.Module):
 
 
 @partial(jax.jit, donate_argnums=3)
-def _chunk(block: Decoder, inputs: Any, places: tuple[Array, ...], rings: list[Ring]) -> tuple[Array, list[Ring]]:
+def _chunk(block: Any, inputs: Any, places: tuple[Array, Array, Array], rings: list[Ring]) -> tuple[Array, list[Ring]]:
     x, per_layer_input, of_lender = inputs
     if of_lender is not None:
         block.blocks[0] = _OnlyLending(block.blocks[0], x)

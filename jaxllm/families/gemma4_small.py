@@ -10,7 +10,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import DecoderConfig, Description
 from jaxllm.families.tensors import under
 from jaxllm.limits import MAX_HEAD_DIM
-from jaxllm.spec import BlockSpec, MLPSpec, PerLayerEmbeddingSpec, PerLayerInputSpec, segments_of
+from jaxllm.spec import AttentionSpec, BlockSpec, MLPSpec, PerLayerEmbeddingSpec, PerLayerInputSpec, segments_of
 
 _MODEL_TENSORS = {
     "per_layer_embedding.table": "embed_tokens_per_layer.weight",
@@ -63,6 +63,7 @@ def extended(plain: Description, config: Config, root: str, where: str) -> Descr
 
 def _sharing(block: BlockSpec, owners: list[BlockSpec], config: Config, where: str) -> BlockSpec:
     """The layer, made to share the cache of the last of `owners` that is local or global as it is."""
+    assert isinstance(block.attention, AttentionSpec)
     window, count = block.attention.window, config.num_kv_shared_layers
     kind = "local" if window else "global"
     alike = [layer for layer, owner in enumerate(owners) if owner.attention.window == window]

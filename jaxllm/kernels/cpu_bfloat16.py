@@ -56,7 +56,13 @@ def take_rows(table: Shaped[Array, "rows *shape"], ids: Int[Array, "*batch"]) ->
     return table.at[ids].get(mode="fill", wrap_negative_indices=False)
 
 
+@jax.custom_jvp
 def take_rows_in_loop(table: BFloat16[Array, "rows dim"], ids: Int[Array, "*batch"]) -> BFloat16[Array, "*batch dim"]:
-    """As `take_layer`, for an embedding. It has no gradient."""
+    """As `take_layer`, for an embedding."""
     table, ids = lax.optimization_barrier((table, ids))
     return from_storage(take_rows(to_storage(table, jnp.uint16), ids))
+
+
+@take_rows_in_loop.defjvp
+def _take_rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return take_rows_in_loop(*primals), take_rows(tangents[0], primals[1])

@@ -161,7 +161,7 @@ class Decoder(BaseModule):
     def embed(
         self, tokens: Int[Array, "batch time"], dtype: DTypeLike, *, cached: bool
     ) -> Float[Array, "batch time dim"]:
-        x = looked_up(self.embedding.get_value(), tokens, dtype, self.backend, cached=cached)
+        x = looked_up(self.embedding.get_value(), tokens, dtype, self.backend, in_loop=cached)
         return x * jnp.asarray(self.spec.embedding_scale, x.dtype)
 
     @jax.named_scope("head")

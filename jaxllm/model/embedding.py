@@ -15,12 +15,12 @@ def looked_up(
     dtype: DTypeLike,
     backend: Backend,
     *,
-    cached: bool,
+    in_loop: bool,
 ) -> Float[Array, "batch time width"]:
-    """A pass with a KV cache may be in a loop, and needs no gradient."""
+    """With `in_loop`, a CPU does not widen a BF16 table ahead of a loop that the call is in."""
 
     def take(array: Array) -> Array:
-        as_bits = cached and cpu_bfloat16.applies(backend, array.dtype)
+        as_bits = in_loop and cpu_bfloat16.applies(backend, array.dtype)
         return (cpu_bfloat16.take_rows_in_loop if as_bits else cpu_bfloat16.take_rows)(array, tokens)
 
     rows = jax.tree.map(take, table)

@@ -40,7 +40,8 @@ class PerLayerEmbedding(BaseModule):
             x = constrain(x, backend.mesh, "batch", None, None)
             return jnp.moveaxis(x.reshape(*tokens.shape, -1, width), 2, 0).astype(jnp.float32)
 
-        rows = looked_up(self.table.get_value(), tokens, embedded.dtype, backend, cached=cached)
+        # A training step has a loop too, and this table is half of the model.
+        rows = looked_up(self.table.get_value(), tokens, embedded.dtype, backend, in_loop=True)
         projection = in_place(self.projection.get_value(), backend) if cached else self.projection.get_value()
         projected = self.norm(by_layer(linear(embedded, projection, backend)) * dim**-0.5)
         return ((projected + by_layer(rows) * width**0.5) * 0.5**0.5).astype(embedded.dtype)

@@ -8,6 +8,7 @@ from jaxllm.families import describe
 from jaxllm.inference.runner import Program, Runner
 from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.choose import preferred_backend
+from jaxllm.kernels.cpu_bfloat16 import take_rows, take_rows_in_loop
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 from tests.support.checkpoints import PLAMO, random_ids
@@ -41,6 +42,15 @@ def test_a_loop_of_decode_steps_does_not_widen_the_embedding():
     model = Decoder(spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
     compiled = Runner(model, 1, 64, Vocabulary(spec.vocab_size)).trace(Program("decode", 1, 4)).lower().compile()
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(model.embedding) / 4
+
+
+def test_a_lookup_of_bits_has_the_gradient_of_a_plain_one():
+    table, ids = jax.random.normal(jax.random.key(0), (5, 3), "bfloat16"), np.array([[4, 1, 4]])
+    gradients = [
+        jax.grad(lambda x, take=take: (take(x, ids) ** 2).sum())(table) for take in (take_rows_in_loop, take_rows)
+    ]
+    assert gradients[0].any()
+    assert np.array_equal(*gradients)
 
 
 def test_gradients_pass_through_the_bit_casts(plamo):
