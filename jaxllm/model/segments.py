@@ -74,15 +74,13 @@ def run_layers(
 
     # The blocks of a period are written out and the cache rides in the carry. A nested scan would copy
     # the weights on every step, and a cache passed as scan inputs and outputs would be copied too.
-    def run_period(
-        places: range, carry: Carry, sliced: tuple[list, list], layer: Int[Array, ""]
-    ) -> tuple[Carry, tuple]:
+    def run_period(places: range, carry: Carry, sliced: tuple, layer: Int[Array, ""]) -> tuple[Carry, tuple]:
         x, own = carry
         outputs, changes, lent = [], [], dict[int, Loan]()
         for place, block, per_layer_input in zip(places, *sliced, strict=True):
             given: dict[str, Any] = {"layer": layer, "per_layer_input": per_layer_input}
             owner = spec.lenders.get(place, place)
-            if owner != place:
+            if owner != place:  # the lender is in this period, or in an earlier segment
                 given["borrowed"] = lent[owner] if owner in places else last_of(loans[owner])
             x, written, made, changed = run_block(place, block, x, (held | own).get(owner), given)
             if place in own:

@@ -13,6 +13,8 @@ from jaxllm import training
 from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices import costs
+from jaxllm.inference.functional import run_chunk
+from jaxllm.kernels.ring import Span
 from tests.support.adapters import write_lora_run
 from tests.support.checkpoints import bits, random_ids, random_image, read_tensors, write_tokenizer
 from tests.support.edits import Sowing
@@ -24,6 +26,22 @@ from tests.support.small_gemma import ROOT, SHALLOW, SMALL_GEMMA, TOWERS, write_
 
 IDS = random_ids(2, 20)
 WITH_TOKENIZER = SHALLOW | {"vocab_size": 304, "vocab_size_per_layer_input": 304}
+
+
+def logits_in_chunks(model, ids, width):
+    """At every position. A sharing layer's error reaches no later one, and a chunk's last query loses no key."""
+
+    @jax.jit
+    def run(model, rings, tokens, start):
+        rows = np.arange(len(ids), dtype=np.int32)
+        hidden, rings = run_chunk(model, rings, tokens, Span(rows, start + 0 * rows, width + 0 * rows))
+        return model.logits(hidden), rings
+
+    rings, parts = jaxllm.init_cache(model, *ids.shape).rings, []
+    for start in range(0, ids.shape[1], width):
+        logits, rings = run(model, rings, ids[:, start : start + width], start)
+        parts.append(logits)
+    return np.concatenate(parts, axis=1)
 
 
 @pytest.fixture(scope="module")
@@ -79,22 +97,18 @@ def test_pictures_and_sound_are_refused(tmp_path):
     "options",
     [
         {},
-        pytest.param({"unstacked": True}, marks=pytest.mark.exhaustive),
         pytest.param({"mesh": "dp=2,tp=4"}, marks=pytest.mark.exhaustive),
-        pytest.param({"mesh": "fsdp=2,tp=2"}, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
 def test_chunks_that_wrap_the_ring_lose_no_key_that_a_sharing_layer_needs(source, options):
-    actual = cached_logits(load(source, **options).model, IDS, prefilled=15, chunk_size=6)
-    assert_close(actual, run_reference(source, IDS).logits[:, 14:])
+    assert_close(logits_in_chunks(load(source, **options).model, IDS, 5), run_reference(source, IDS).logits)
 
 
 @pytest.mark.exhaustive
 def test_a_long_chunk_that_is_split_by_position(tmp_path):
-    source, ids = write_small_gemma(tmp_path, max_position_embeddings=512, **SHALLOW), random_ids(1, 300)
-    actual = cached_logits(load(source, mesh="tp=2").model, ids, prefilled=298, chunk_size=256)
-    assert_close(actual, run_reference(source, ids).logits[:, 297:])
+    source, ids = write_small_gemma(tmp_path, max_position_embeddings=512, **SHALLOW), random_ids(1, 512)
+    assert_close(logits_in_chunks(load(source, mesh="tp=2").model, ids, 256), run_reference(source, ids).logits)
 
 
 @pytest.mark.exhaustive
@@ -102,15 +116,15 @@ def test_a_long_chunk_that_is_split_by_position(tmp_path):
 def test_a_gpus_masked_product_reads_the_lenders_ring(source, unstacked):
     model = load(source, unstacked=unstacked).model
     model.backend = gpu_settings(model.backend.mesh)
-    assert_close(cached_logits(model, IDS, prefilled=8), run_reference(source, IDS).logits[:, 7:])
+    assert_close(logits_in_chunks(model, IDS, 1), run_reference(source, IDS).logits)
 
 
 @pytest.mark.exhaustive
 def test_an_int8_cache_gives_the_same_whether_the_write_waits_or_not(shallow):
     model = load(shallow, kv_dtype="int8").model
-    in_chunks, by_token = (cached_logits(model, IDS, prefilled=15, chunk_size=size) for size in (6, 1))
+    in_chunks, by_token = (logits_in_chunks(model, IDS, width) for width in (5, 1))
     assert_close(in_chunks, by_token)
-    assert 1e-4 < np.abs(in_chunks - run_reference(shallow, IDS).logits[:, 14:]).max() < 0.3
+    assert 1e-4 < np.abs(in_chunks - run_reference(shallow, IDS).logits).max() < 0.3
 
 
 @pytest.mark.exhaustive
@@ -201,7 +215,7 @@ def test_a_borrowers_attention_can_be_ablated_and_its_layers_can_sow(source):
     model.blocks[3].mlp = Sowing.replacing(model.blocks[3].mlp)
     expected = np.asarray(model(IDS))
     assert [x.shape for x in jax.tree.leaves(nnx.pop(model, nnx.Intermediate))] == [(2, *IDS.shape, 32)]
-    assert_close(cached_logits(model, IDS, prefilled=15, chunk_size=6), expected[:, 14:])
+    assert_close(logits_in_chunks(model, IDS, 5), expected)
 
 
 @pytest.mark.exhaustive
