@@ -168,11 +168,10 @@ class Scheduler:
             slots = [slot for slot in slots if slot not in lengths]
             yield self._step(lengths, Shape(rows, 1), prefill=False)._replace(steered=True)
         if slots:
-            stride = self._shapes.stride_for(rows)
             # While prompts wait, a whole stride after each chunk would delay their first tokens.
-            is_cut_short = prompts_wait and stride != self._shapes.lone_stride
+            is_cut_short = prompts_wait and not self._shapes.is_lone_loop(rows)
             lengths = {x: 1 if is_cut_short else self.running[x].limit - self.running[x].sampled for x in slots}
-            yield self._step(lengths, Shape(rows, stride), prefill=False)
+            yield self._step(lengths, Shape(rows, self._shapes.stride_for(rows)), prefill=False)
 
     def _move_to_front(self, slots: list[int], rows: int) -> list[int]:
         """Brings each of these into the first `rows` of its group, and gives where they then are."""

@@ -35,7 +35,7 @@ class StepShapes:
     decode_rows: tuple[int, ...]  # for each group, in rising order
     stride: int  # the most tokens that a row decodes in one step
     bounds: tuple[int, ...] = ()  # on the longest row, in rising order, if attention needs to be told one
-    lone_stride: int = 0  # a longer stride for a step of one row, which then always runs whole
+    loops_lone_row: bool = False  # whether a step of one row is a fixed loop over STRIDE tokens, whatever `stride` is
 
     @classmethod
     def of(
@@ -57,7 +57,7 @@ class StepShapes:
             decode_rows=tuple(sorted({1, rows, *(x for x in quarters if x >= 4)})),
             stride=guesses + 1 if guesses else 1 if backend.fixed_loops else STRIDE,
             bounds=bounds,
-            lone_stride=STRIDE if light and backend.fixed_loops and not guesses else 0,
+            loops_lone_row=light and backend.fixed_loops and not guesses,
         )
 
     @property
@@ -83,8 +83,12 @@ class StepShapes:
     def decode_rows_for(self, running: int) -> int:
         return next(rows for rows in self.decode_rows if rows >= running)
 
+    def is_lone_loop(self, rows: int) -> bool:
+        """Such a step runs whole, however few tokens it is asked for."""
+        return self.loops_lone_row and rows == 1
+
     def stride_for(self, rows: int) -> int:
-        return self.lone_stride if self.lone_stride and rows == 1 else self.stride
+        return STRIDE if self.is_lone_loop(rows) else self.stride
 
     def decode_extent(self, longest_row: int) -> Extent:
         """With bounds, the scheduler also keeps the rows that decode at the front of the cache."""
