@@ -33,8 +33,8 @@ class Gemma4(Reference):
         return super().embed(ids) * np.sqrt(self.config["hidden_size"])
 
     def block(self, layer: int, history: History) -> Hidden:
-        x, maker = history.streams[layer], self._maker_of_keys(layer)
-        x = x + self._attention_over(layer, x, *self._keys_and_values(maker, history.streams[maker]))
+        x = history.streams[layer]
+        x = x + self.attention(layer, x, history.streams[self._maker_of_keys(layer)])
         x = x + self.feed_forward(layer, x)
         if width := self.config.get("hidden_size_per_layer_input", 256):
             at = f"{self.root}.layers.{layer}"
@@ -47,8 +47,12 @@ class Gemma4(Reference):
         cap = self.config.get("final_logit_softcapping")
         return cap * np.tanh(logits / cap) if cap else logits
 
-    def attention(self, layer: int, x: Hidden) -> Hidden:
-        return self._attention_over(layer, x, *self._keys_and_values(layer, x))
+    def attention(self, layer: int, x: Hidden, of_maker: Hidden | None = None) -> Hidden:
+        """`of_maker` is the input of the layer that makes the keys and values, which by default is `x`."""
+        at = f"{self.root}.layers.{layer}"
+        k, v = self._keys_and_values(self._maker_of_keys(layer), x if of_maker is None else of_maker)
+        mixed = attend(self._rotated(layer, x, "q"), k, v, None if self._is_global(layer) else self.window)
+        return self.norm(self.project(mixed, f"{at}.self_attn.o_proj"), f"{at}.post_attention_layernorm")
 
     def feed_forward(self, layer: int, x: Hidden) -> Hidden:
         at = f"{self.root}.layers.{layer}"
@@ -57,11 +61,6 @@ class Gemma4(Reference):
             y = self.norm(y, f"{at}.post_feedforward_layernorm_1")
             y = y + self.norm(self._experts(x, at), f"{at}.post_feedforward_layernorm_2")
         return self.norm(y, f"{at}.post_feedforward_layernorm")
-
-    def _attention_over(self, layer: int, x: Hidden, k: Heads, v: Heads) -> Hidden:
-        at = f"{self.root}.layers.{layer}"
-        mixed = attend(self._rotated(layer, x, "q"), k, v, None if self._is_global(layer) else self.window)
-        return self.norm(self.project(mixed, f"{at}.self_attn.o_proj"), f"{at}.post_attention_layernorm")
 
     def _keys_and_values(self, layer: int, x: Hidden) -> tuple[Heads, Heads]:
         of_values = "k" if self._is_global(layer) and self.config.get("attention_k_eq_v") else "v"
