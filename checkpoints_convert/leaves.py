@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,7 +19,7 @@ class TensorInfo(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * int(self.dtype.lstrip("BF")) // 8
+        return math.prod(self.shape) * int(re.findall(r"\d+", self.dtype)[0]) // 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Leaf:
     stacked: int = 0  # how many of its first axes choose a tensor
     view: View = WHOLE
     sharded_axis: int | None = None  # the axis that devices most often split
+    dtype: str | None = None  # the one that its tensors must have; by default, any float of 16 or 32 bits will do
 
     @property
     def part_shape(self) -> Shape:

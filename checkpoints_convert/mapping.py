@@ -11,11 +11,13 @@ from checkpoints_convert.blocks import Index, Shape, index_shape, relative_to
 from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.leaves import Entry, Leaf, TensorInfo
 
-DTYPES: dict[str, np.dtype] = {
+FLOATS: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
+# The others hold the codes of an encoded checkpoint, which mean nothing without their scales.
+DTYPES = FLOATS | {"U8": np.dtype(np.uint8), "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn)}
 
 
 class Weights:
@@ -23,6 +25,8 @@ class Weights:
 
     A subclass overrides the one reader that its format stores, and gets the other from the mapping.
     """
+
+    encoded: "Weights | None" = None  # the stored codes and scales, if some of its tensors are decoded from those
 
     def __init__(
         self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object, *, strict: bool = True
@@ -106,6 +110,7 @@ class _Derived(Weights):
     ) -> None:
         super().__init__(leaves, ".*", tensors, where)
         self._base, self._names_in_base = base, names_in_base or {}
+        self.encoded = base.encoded
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
         stored = self._base.read_tensor(self._names_in_base.get(name, name), index)
@@ -137,13 +142,24 @@ def tensor_shapes(leaves: list[Leaf]) -> dict[str, Shape]:
     return shapes
 
 
-def _check(tensors: dict[str, TensorInfo], expected: dict[str, Shape], extra: list[str], where: object) -> None:
+def check_dtypes(tensors: dict[str, TensorInfo], leaves: list[Leaf], where: object) -> None:
+    """A carried tensor may also have any dtype that some leaf asks for."""
+    wanted = {name: leaf.dtype for leaf in leaves for name in leaf.tensors}
+    codes = {leaf.dtype for leaf in leaves}
     for name, info in tensors.items():
-        if info.dtype not in DTYPES:
+        if wanted.get(name) not in (None, info.dtype):
             raise CheckpointError(
-                f"{where}: tensor {name} is {info.dtype}, and only {', '.join(DTYPES)} are read. "
+                f"{where}: tensor {name} is {info.dtype}, and the quantization_config of config.json makes it "
+                f"{wanted[name]}. If every tensor was widened, delete that key. A copy that is partly wide is not read."
+            )
+        if info.dtype not in FLOATS and info.dtype not in ({wanted[name]} if name in wanted else codes):
+            raise CheckpointError(
+                f"{where}: tensor {name} is {info.dtype}, and only {', '.join(FLOATS)} are read. "
                 "If the checkpoint is quantized, use the unquantized release."
             )
+
+
+def _check(tensors: dict[str, TensorInfo], expected: dict[str, Shape], extra: list[str], where: object) -> None:
     faults = []
     if missing := expected.keys() - tensors.keys():
         faults.append(f"missing tensors: {some_of(missing)}")

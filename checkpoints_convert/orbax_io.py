@@ -20,7 +20,7 @@ from checkpoints_convert.blocks import Index, Shape, index_shape, tiles
 from checkpoints_convert.contents import COMMIT_FILE
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.leaves import Leaf, TensorInfo
-from checkpoints_convert.mapping import Weights
+from checkpoints_convert.mapping import Weights, check_dtypes
 from checkpoints_convert.parsing import parse_json
 from checkpoints_convert.watch import Guard
 from checkpoints_convert.zarr_io import naming, new_array, open_array, read_part
@@ -43,6 +43,8 @@ class OrbaxWeights(Weights):
         strict: bool = True,
         guard: Guard = nullcontext,
     ) -> None:
+        if strict:
+            check_dtypes(tensors, leaves, folder)
         super().__init__(leaves, carried, tensors, folder, strict=strict)
         self._guard = guard
         self._folders = dict.fromkeys(self.leaves, carried_folder or folder) | dict.fromkeys(leaves, folder)

@@ -12,7 +12,7 @@ from etils.epath import Path
 from checkpoints_convert.blocks import Index, contiguous_tiles, index_shape
 from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.leaves import Leaf, TensorInfo
-from checkpoints_convert.mapping import DTYPES, Weights
+from checkpoints_convert.mapping import DTYPES, Weights, check_dtypes
 from checkpoints_convert.parsing import parse_json
 from checkpoints_convert.paths import in_bucket
 from checkpoints_convert.watch import Guard, watch
@@ -64,6 +64,8 @@ class SafetensorsWeights(Weights):
                     raise CheckpointError(f"{path} holds {name} under two names.")
                 tensors[name] = TensorInfo(entry["dtype"], tuple(entry["shape"]))
                 self._offsets[name] = (path, data_start + entry["data_offsets"][0])
+        if strict:
+            check_dtypes(tensors, leaves, folder)
         super().__init__(leaves, carried, tensors, folder, strict=strict)
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from checkpoints_convert.contents import ADAPTER_CONFIG
@@ -31,6 +30,8 @@ from jaxllm.inference.placement import Placement, Wanted, place
 from jaxllm.inference.seeing import Eyes
 from jaxllm.language_model import LanguageModel
 from jaxllm.model.initialisation import fill_randomly
+from jaxllm.model.parameters import flat_arrays
+from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.storage import Storage
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
 
@@ -59,8 +60,9 @@ def load(
     many requests run at once. `window` is the keys that a local query sees, and overrides the checkpoint.
     `revision` of a run is a step. `base` is the model to merge adapters into, if not the one they name.
     `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
-    `quantize` and `kv_dtype` may be "int8", for the weights and the cache. `draft` is a smaller model, or "lookup",
-    that guesses `draft_tokens` ahead. `prefix_cache_gib` is memory in which to keep prefixes for reuse.
+    `quantize` and `kv_dtype` may be "int8", for the weights and the cache. MXFP4 and FP8 weights stay as they are.
+    `draft` is a smaller model, or "lookup", that guesses `draft_tokens` ahead.
+    `prefix_cache_gib` is memory in which to keep prefixes for reuse.
     `image_tokens` is the most that an image becomes.
     """
     hosts.init_hosts()
@@ -72,11 +74,8 @@ def load(
         with blaming("The draft"):
             sources = [opened] if draft is None or draft == LOOKUP else [opened, open_source(draft)]
         quantize = opened.description.quantize if quantize is None else quantize
-        storage = Storage.of(quantize, kv_dtype, guesses)
-        wanted = [
-            Wanted(x.description.spec, replace(storage, int8_weights=bool(quantize or x.description.quantize)))
-            for x in sources
-        ]
+        storage = Storage.of(quantize, kv_dtype, guesses, opened.encoding)
+        wanted = [_wanted(each.description, each.encoding, storage) for each in sources]
     placement = place(
         wanted,
         dtype=dtype,
@@ -85,7 +84,7 @@ def load(
         max_batch_size=max_batch_size,
         unstacked=unstacked,
         prefix_cache_gib=prefix_cache_gib,
-        stored_as_bfloat16=(config.get("dtype") or config.get("torch_dtype")) == "bfloat16",
+        stored_as_bfloat16=bool(opened.encoding) or (config.get("dtype") or config.get("torch_dtype")) == "bfloat16",
     )
     with hosts.together():
         weights = [each.open_weights() for each in sources]
@@ -127,8 +126,9 @@ def random_model(
         intake = Intake.of(origin, image_tokens=image_tokens)
         guesses = checked_draft_tokens(draft, draft_tokens)
         with blaming("The draft"):
-            specs = [description.spec, *([] if draft is None or draft == LOOKUP else [open_config(draft).spec])]
-        wanted = [Wanted(spec, Storage.of(quantize, kv_dtype, guesses)) for spec in specs]
+            described = [description] if draft is None or draft == LOOKUP else [description, open_config(draft)]
+        storage = Storage.of(quantize, kv_dtype, guesses, description.encoding)
+        wanted = [_wanted(replace(each, quantize=None), each.encoding, storage) for each in described]
     placement = place(
         wanted,
         dtype=dtype,
@@ -169,9 +169,15 @@ def _described(
     return description if overrides is None else overridden(description, overrides, window)
 
 
+def _wanted(description: Description, encoding: Encoding | None, asked: Storage) -> Wanted:
+    """A model and its draft are both held as was asked, except that one which is stored narrow stays as it is."""
+    int8 = not encoding and (asked.int8_weights or bool(description.quantize))
+    return Wanted(description.spec, replace(asked, int8_weights=int8, encoding=encoding))
+
+
 def _assembled(placement: Placement, origin: Origin, intake: Intake, guesses: int) -> LanguageModel:
     model, *drafts = placement.models
-    origin.loaded.update({path: value for path, value in model.values().items() if isinstance(value, jax.Array)})
+    origin.loaded.update(flat_arrays(model.values()))
     intake = replace(intake, max_length=placement.max_length, slots=placement.slots)
     eyes = Eyes(model, origin, placement.room)
     return LanguageModel(model, origin, EngineFactory(placement._replace(models=drafts), intake, eyes, guesses))

@@ -41,6 +41,10 @@ CONFIGS = {
     "gpt_oss": GPT_OSS | SMALL | {"head_dim": 64, "sliding_window": 128, "max_position_embeddings": 1024},
     "deepseek_v3": DEEPSEEK | SMALL | LATENT_HEADS | {"moe_intermediate_size": 128, "max_position_embeddings": 1024},
 }
+CONFIGS["mxfp4"] = CONFIGS["gpt_oss"] | {"quantization_config": {"quant_method": "mxfp4"}}
+CONFIGS["fp8"] = CONFIGS["deepseek_v3"] | {
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128] * 2}
+}
 MAX_LENGTH = 1024
 # More requests than slots. Replies cross the window and a bound, and the longest prompt takes several chunks.
 PROMPT_LENGTHS = (900, 5, 245, 60, 500, 33)
@@ -76,6 +80,8 @@ def portable_logprobs(model, ids, dtype):
 @pytest.mark.parametrize("storage", [{}, {"quantize": "int8", "kv_dtype": "int8"}], ids=["bfloat16", "int8"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_engine_agrees_with_float32(name, storage):
+    if storage and "quantization_config" in CONFIGS[name]:  # whose weights are narrow already
+        storage = {"kv_dtype": "int8"}
     lm, rng = random_model(name, max_batch_size=4, **storage), np.random.default_rng(0)
     prompts = [rng.integers(2, SMALL["vocab_size"], length).tolist() for length in PROMPT_LENGTHS]
     options = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": 20}

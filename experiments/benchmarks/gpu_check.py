@@ -4,6 +4,7 @@ It tries the kernels against the portable path, and times PLaMo 3 31B and Gemma 
 is transformers' Gemma 3 at PLaMo's shapes, which needs a CUDA build of torch. Each case has a process of its own, so
 that it finds the card empty. `--dense plamo3-tiny --experts plamo3-tiny --context 64` tries the script on a CPU.
 `--case plamo3-31b int8` runs one case, with no time limit. The cases on which no aim depends run only in that way.
+The case `widened` holds the weights of an MXFP4 or FP8 preset in BF16.
 """
 
 import argparse
@@ -24,10 +25,12 @@ from peers import Run, transformers_run
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices import costs
 from jaxllm.devices.hardware import Hardware
+from jaxllm.families.description import Description
 from jaxllm.spec import AttentionSpec, ModelSpec
+from jaxllm.spec.storage import Storage
 
 SECONDS, NEW_TOKENS = 465, 32
-CASES = ("kernels", "jaxllm", "transformers", "batch-8", "int8", "mosaic-decode", "lora")
+CASES = ("kernels", "jaxllm", "transformers", "batch-8", "int8", "widened", "mosaic-decode", "lora")
 # The aims on an H100. The last is the rate reported for vLLM.
 MOST_MS_A_TOKEN, LEAST_MFU, LEAST_EXPERT_RATE = 24, 0.55, 177
 
@@ -44,12 +47,16 @@ def kernels_that_pass(spec: ModelSpec) -> dict[str, Any]:
     return {"device": jax.devices()[0].device_kind, "attention": backend.attention, "experts": backend.experts}
 
 
-def ours(preset: str, rows: int, context: int, quantize: str | None) -> Run:
+def ours(preset: str, rows: int, context: int, case: str) -> Run:
     import jaxllm
     from jaxllm.analysis.bench import timed_run
 
-    sizes: dict[str, Any] = {"max_batch_size": rows, "max_length": context + 128}
-    return partial(timed_run, jaxllm.random_model(preset, dtype="bfloat16", mesh="tp=1", quantize=quantize, **sizes))
+    options: dict[str, Any] = {"max_batch_size": rows, "max_length": context + 128}
+    if case == "int8":
+        options["quantize"] = "int8"
+    if case == "widened":
+        options["overrides"] = {"quantization_config": None}
+    return partial(timed_run, jaxllm.random_model(preset, dtype="bfloat16", mesh="tp=1", **options))
 
 
 def lora_step(preset: str, context: int) -> dict[str, Any]:
@@ -102,7 +109,7 @@ def one_case(preset: str, case: str, context: int) -> dict[str, Any]:
     if case == "mosaic-decode":
         os.environ["JAXLLM_MOSAIC"] = "decode"
     rows, start = 8 if case == "batch-8" else 1, time.perf_counter()
-    run = peer(spec) if case == "transformers" else ours(preset, rows, context, "int8" if case == "int8" else None)
+    run = peer(spec) if case == "transformers" else ours(preset, rows, context, case)
     loaded = time.perf_counter()
     # Varied tokens, so that they choose varied experts.
     batches = np.random.default_rng(0).integers(10, spec.vocab_size // 2, (4, rows, context)).tolist()
@@ -115,8 +122,11 @@ def one_case(preset: str, case: str, context: int) -> dict[str, Any]:
     }
 
 
-def beside_the_card(times: dict[str, float], spec: ModelSpec, context: int, card: Hardware) -> dict[str, float]:
-    bound = costs.step_time(spec, costs.ONE_DEVICE, costs.Workload(1, context), card).bound
+def beside_the_card(
+    times: dict[str, float], description: Description, context: int, card: Hardware
+) -> dict[str, float]:
+    spec, work = description.spec, costs.Workload(1, context, storage=Storage(encoding=description.encoding))
+    bound = costs.step_time(spec, costs.ONE_DEVICE, work, card).bound
     mfu = costs.prefill_flops(spec, context) / times["prefill seconds"] / card.chip.flop_rate
     return {"roofline bound, ms": 1e3 * bound, "MFU": mfu}
 
@@ -168,7 +178,7 @@ def main() -> None:
         if case == "kernels":
             card = Hardware.of(result["device"], 1, 1)
         elif card:
-            result |= beside_the_card(result, open_config(preset).spec, args.context, card)
+            result |= beside_the_card(result, open_config(preset), args.context, card)
         print(f"{preset}, {case}: {result}", flush=True)
     print_aims(*(results.get(case, {}) for case in aimed_at))
     sys.exit(len(results) < len(cases))

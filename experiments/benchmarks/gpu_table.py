@@ -28,17 +28,18 @@ CASES = [  # the preset, the cards, the batch, and how the weights are quantized
     ("qwen3-8b", "h100", 1, None),
     ("mixtral-8x7b", "h100-2", 1, None),
     ("qwen3-30b-a3b", "h100", 1, None),
+    ("qwen3-30b-a3b-fp8", "h100", 1, None),
     ("gpt-oss-20b", "h100", 1, None),
-    ("deepseek-v3", "h100-32", 1, None),
+    ("deepseek-v3", "h100-16", 1, None),
 ]
 
 print("| Model | Cards | Batch | Weights | CUDA graphs | Host waits | Launches a layer | MB copied |")
 print("|---" * 8 + "|")
 for preset, cards, rows, quantize in CASES:
-    spec, hardware = open_config(preset).spec, Hardware.parse(cards)
-    storage = Storage.of(quantize, None)
+    description, hardware = open_config(preset), Hardware.parse(cards)
+    spec, storage = description.spec, Storage.of(quantize, encoding=description.encoding)
     model = model_on_hardware(spec, hardware, {"tp": hardware.devices}, jnp.bfloat16, storage=storage)
     program = compile_for_card(partial(lower_step, jaxllm.decode, model, (rows,), MAX_LENGTH), model.backend)
-    cells = [preset, hardware.devices, rows, quantize or "BF16", program.cuda_graphs, program.host_waits]
+    cells = [preset, hardware.devices, rows, storage.narrow_weights or "BF16", program.cuda_graphs, program.host_waits]
     cells += [f"{program.launches / len(spec.layers):.1f}", f"{program.copied_bytes / 1e6:.1f}"]
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)

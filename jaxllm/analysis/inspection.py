@@ -12,9 +12,9 @@ import numpy as np
 from checkpoints_convert.blocks import Index, blocks_of, contiguous_tiles
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.leaves import Entry, Leaf
-from checkpoints_convert.mapping import DTYPES, Weights, places_of, tensor_shapes
+from checkpoints_convert.mapping import FLOATS, Weights, places_of, tensor_shapes
 from jaxllm.analysis.tensor_statistics import count_values, statistics
-from jaxllm.checkpoints.mapping import PREFIX, leaves_by_path, tensor_mapping
+from jaxllm.checkpoints.mapping import PREFIX, encoded_names, leaves_by_path, tensor_mapping
 from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError
 from jaxllm.spec import split_path
@@ -33,6 +33,7 @@ class Inspection:
         except JaxLLMError as error:
             self.fault, self.weights = str(error), source.open_weights(strict=False)
         self._leaves = leaves_by_path(source.description)
+        self._encoding = None if source.adapter else source.encoding
         tower = source.description.tower
         self._shapes = tensor_shapes([*self._leaves.values(), *(tensor_mapping(tower) if tower else ())])
 
@@ -100,8 +101,8 @@ class Inspection:
         whole, info = self._whole(name), self.weights.tensors[name]
         if (wanted := self._shapes.get(name, info.shape)) != info.shape:
             raise CheckpointError(f"its shape is {list(info.shape)}, and config.json says {list(wanted)}")
-        dtype, read_whole = DTYPES[info.dtype], partial(_blocks, self.weights, name, whole)
-        row = {"dtype": info.dtype, "shape": info.shape}
+        dtype, read_whole = FLOATS[info.dtype], partial(_blocks, self.weights, name, whole)
+        row = {"dtype": self._encoding_name(name) or info.dtype, "shape": info.shape}
         if len(parts) < 2:
             return row | statistics(count_values(read_whole), dtype, read_whole)
         readers = {_role(leaf): partial(_part_blocks, self.weights, leaf, entry, dtype) for leaf, entry in parts}
@@ -109,10 +110,17 @@ class Inspection:
         row |= statistics(np.sum(list(counts.values()), axis=0), dtype, read_whole)
         return row | {"parts": [{"role": role, **statistics(counts[role], dtype, readers[role])} for role in readers]}
 
+    def _encoding_name(self, name: str) -> str | None:
+        """Of a tensor that is stored encoded. Its shape and its statistics are those of the widened one."""
+        stored, encoding = self.weights.encoded, self._encoding
+        if stored and encoding and encoded_names(name, encoding)[1] in stored.tensors:
+            return encoding.name
+        return None
+
     def _whole(self, name: str) -> Index:
         if (info := self.weights.tensors.get(name)) is None:
             raise CheckpointError("it is missing")
-        if info.dtype not in DTYPES:
+        if info.dtype not in FLOATS:
             raise CheckpointError(f"it is {info.dtype}, which is not read")
         return tuple(slice(0, size) for size in info.shape)
 

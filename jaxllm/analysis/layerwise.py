@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from checkpoints_convert.leaves import Leaf
+from jaxllm.checkpoints.fill import Read, readers_of
 from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source
@@ -26,9 +27,10 @@ from jaxllm.model.context import Context
 from jaxllm.model.decoder import Decoder, run_embedded
 from jaxllm.spec import AttentionSpec, BlockSpec, ModelSpec, Segment
 from jaxllm.spec.per_layer_input import PER_LAYER_TABLE
+from jaxllm.spec.storage import Storage
 
 Hidden = Float[np.ndarray, "batch time dim"]
-Values = dict[str, np.ndarray]
+Values = dict[str, np.ndarray | Leaf]  # an encoded matrix is read only once it is known how the devices hold it
 _HEAD_ROWS = 8192
 _WIDE = np.dtype(np.float32)
 
@@ -56,6 +58,7 @@ class Layerwise:
     def __init__(self, source: Source) -> None:
         self.spec, self.weights = source.description.spec, source.open_weights()
         self.plain = portable_backend(build_mesh({}, jax.local_devices()[:1]))
+        self.storage = Storage(encoding=source.encoding)
         self._leaves = leaves_by_path(source.description)
         self._per_layer_row = cache(lambda id_: self._read(self._leaves[PER_LAYER_TABLE], id_, id_ + 1)[0])
 
@@ -89,9 +92,13 @@ class Layerwise:
 
     def values(self, layer: int) -> Values:
         """Read as `load` reads them, from the stack that holds the layer."""
-        values = {"embedding": np.zeros((1, self.spec.dim), _WIDE), "final_norm.weight": np.zeros(self.spec.dim, _WIDE)}
+        dim, encoding = self.spec.dim, self.storage.encoding
+        values: Values = {"embedding": np.zeros((1, dim), _WIDE), "final_norm.weight": np.zeros(dim, _WIDE)}
         for place, own in enumerate(self._run_for(layer)):
-            values |= {f"blocks.{place}.{name}": self._read(leaf, at, at + 1) for name, leaf, at in self._within(own)}
+            declared = self.spec.layers[own].parameters(dim)
+            for name, leaf, at in self._within(own):
+                is_encoded = encoding and encoding.covers(declared[name])
+                values[f"blocks.{place}.{name}"] = _entry(leaf, at) if is_encoded else self._read(leaf, at, at + 1)
         return values
 
     def end_tensor_names(self, *, before_layers: bool) -> list[str]:
@@ -145,11 +152,21 @@ class Layerwise:
         with as_refusals("read the weights"):
             return self.weights.read_leaf(leaf, (slice(start, stop), *(slice(0, n) for n in leaf.shape[1:])), _WIDE)
 
-    @staticmethod
-    def _decoder(spec: ModelSpec, values: Values, backend: Backend, dtype: DTypeLike) -> Decoder:
-        model = Decoder(spec, backend, dtype)
+    def _decoder(
+        self, spec: ModelSpec, values: Mapping[str, np.ndarray | Leaf], backend: Backend, dtype: DTypeLike
+    ) -> Decoder:
+        model = Decoder(spec, backend, dtype, self.storage)
         empties = ((path, empty) for path, empty in model.values().items() if path in values)
-        return model.with_values({path: _placed(values[path], empty) for path, empty in empties})
+        with as_refusals("read the weights"):
+            return model.with_values({path: self._placed(values[path], empty) for path, empty in empties})
+
+    def _placed(self, value: np.ndarray | Leaf, empty: Any) -> Any:
+        if isinstance(value, Leaf):
+            readers = readers_of(self.weights, value, empty, self.storage.encoding)
+        else:
+            readers = [lambda index: value[index].astype(empty.dtype, copy=False)]
+        parts, structure = jax.tree.flatten(empty)
+        return jax.tree.unflatten(structure, map(_read_onto_devices, readers, parts))
 
 
 def run_block(block: Decoder, inputs: Inputs, widths: Sequence[int] = (), lengths: Sequence[int] = ()) -> Hidden:
@@ -195,7 +212,14 @@ def _chunk(block: Any, inputs: Any, places: tuple[Array, Array, Array], rings: l
     return jax.lax.with_sharding_constraint(hidden, sharding_for(block.backend.mesh)), rings
 
 
-def _placed(value: np.ndarray, empty: Any) -> Array:
-    return jax.make_array_from_callback(
-        empty.shape, empty.sharding, lambda at: value[at].astype(empty.dtype, copy=False)
-    )
+def _entry(leaf: Leaf, at: int) -> Leaf:
+    """One layer of a stacked leaf, as a stack of one."""
+    count = len(leaf.tensors) // leaf.shape[0]
+    return replace(leaf, shape=(1, *leaf.shape[1:]), tensors=leaf.tensors[at * count : (at + 1) * count])
+
+
+def _read_onto_devices(read: Read, empty: Any) -> Array:
+    def read_shard(index: Any) -> np.ndarray:
+        return read(tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, empty.shape, strict=True)))
+
+    return jax.make_array_from_callback(empty.shape, empty.sharding, read_shard)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.mapping import encoded_mapping
 from jaxllm.devices import costs
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import GIB, Hardware
@@ -51,10 +51,11 @@ class Plan:
             "train": work.train,
             "int8_weights": work.storage.int8_weights,
             "int8_cache": work.storage.int8_cache,
+            "encoding": work.storage.encoding and work.storage.encoding.name,
             "parameters": costs.parameter_count(spec),
             "active_parameters": costs.active_parameter_count(spec),
             "parameters_with_vision": self._parameters_with_vision(),
-            "tensors": len({name for leaf in tensor_mapping(self.description) for name in leaf.tensors}),
+            "tensors": len({name for leaf in encoded_mapping(self.description) for name in leaf.tensors}),
             "decode_flops_per_token": flops,
             "attention_flops_share": costs.attention_flops(spec, work.length) / flops,
             "train_flops_per_token": costs.train_flops(spec, work.length),

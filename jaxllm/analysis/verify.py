@@ -178,9 +178,12 @@ class Ladder:
         """Stacking, the scan and the engine, which a single block does not use."""
         rung, on_cpu = self.rungs["whole"], self._portable.platform == "cpu"
         room = _MOST_HOST_BYTES if on_cpu else 0.8 * device_capacity(self._mesh) * self._mesh.shape["tp"]
-        fitting = [
-            x for x in (jnp.float32, jnp.bfloat16) if costs.parameter_count(self._spec) * x.dtype.itemsize < room
-        ]
+
+        def size_in(dtype: Any) -> int:
+            work = costs.Workload(1, TOKENS, dtype.dtype.itemsize, storage=self._ours.storage)
+            return costs.held_bytes(self._spec, costs.ONE_DEVICE, work)
+
+        fitting = [dtype for dtype in (jnp.float32, jnp.bfloat16) if size_in(dtype) < room]
         if not min(hosts.gather(len(fitting))):
             rung.skipped = "it is too large to hold " + ("on the CPU" if on_cpu else "on these devices")
             return
@@ -215,8 +218,10 @@ class Ladder:
         rung = self.rungs["transformers"]
         with rung.failing_on_error("its own run"), tempfile.TemporaryDirectory() as scratch:
             folder = self._witness.folder
-            if self._witness.read:  # transformers reads only safetensors
-                folder = Path(jaxllm.export(self._source, Path(scratch) / "exported"))  # type: ignore[arg-type]
+            # transformers reads only safetensors, and it widens FP8 wrongly where a block is short.
+            if self._witness.read or self._source.description.encoding:
+                dtype = "float32" if self._source.description.encoding else None
+                folder = Path(jaxllm.export(self._source, Path(scratch) / "exported", dtype=dtype))  # type: ignore[arg-type]
             model = peer.load_peer(folder, self._reference.window, Path(scratch))
             rung.record("the logits", largest_error(logits, peer.logits(model, self._ids)))
             if tower and tower.tokens is not None:

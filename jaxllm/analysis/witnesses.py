@@ -11,7 +11,7 @@ import safetensors.numpy
 from checkpoints_convert.blocks import contiguous_tiles
 from checkpoints_convert.mapping import Weights
 from checkpoints_convert.paths import in_bucket
-from jaxllm.analysis.reference.tensors import Read, tensor_reader
+from jaxllm.analysis.reference.files import Read, tensor_reader
 from jaxllm.checkpoints.opening import open_source
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source

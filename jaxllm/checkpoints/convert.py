@@ -29,6 +29,7 @@ from checkpoints_convert.orbax_io import write_orbax
 from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.safetensors_io import SINGLE_FILE, write_safetensors
 from checkpoints_convert.staging import check_target, staged
+from jaxllm.checkpoints.encoded import AsStored
 from jaxllm.checkpoints.manifest import Manifest, Original
 from jaxllm.checkpoints.mapping import tensor_mapping, wide_endings
 from jaxllm.checkpoints.opening import open_by_config, with_stored_head
@@ -38,9 +39,11 @@ from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import copy_into, side_files
 from jaxllm.checkpoints.source import Location, Origin, Source
 from jaxllm.devices import hosts
-from jaxllm.devices.costs import parameter_count
+from jaxllm.devices.costs import ONE_DEVICE, Workload, held_bytes, parameter_count
 from jaxllm.errors import JaxLLMError
+from jaxllm.families.description import Description
 from jaxllm.progress import progress_bar
+from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.storage import Storage
 
 if TYPE_CHECKING:
@@ -82,6 +85,7 @@ def convert(
     """Writes `source` as an Orbax checkpoint at `target`, and returns that path.
 
     `source` is what `load` takes or what it returns. Without `dtype`, each tensor keeps its own.
+    With it, an MXFP4 or FP8 checkpoint becomes a wide one.
     """
     return _write_once(_Job("orbax", target, dtype, quantize, overwrite, progress), source, revision, window, base)
 
@@ -143,15 +147,26 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
         if job.kind == "adapter":
             _write_adapter(job, target, source, files)
             return str(target)
-        source.download({target: _expected_bytes(source, job.quantize or job.dtype)})
+        origin = _as_written(job, source.origin, source.encoding)
+        source.download({target: _expected_bytes(origin.description, job.quantize or job.dtype)})
         source = with_stored_head(source)
+        origin = _as_written(job, source.origin, source.encoding)
         stays_int8 = job.kind == "orbax" and bool(source.manifest.quantize) and not job.dtype
         int8, original = stays_int8 or bool(job.quantize), None
         if job.kind == "orbax" and not (int8 or job.dtype or source.step or source.adapter):
             own = Original(source=source.name, revision=source.revision)
             original = own if source.manifest.weights == "safetensors" else source.manifest.original
-        _write(job, target, source.open_weights(), source.origin, files, int8=int8, original=original)
+        _write(job, target, source.open_weights(), origin, files, int8=int8, original=original)
     return str(target)
+
+
+def _as_written(job: _Job, origin: Origin, held: Encoding | None) -> Origin:
+    """The weights stay encoded if no dtype is asked for, and all that the config says are encoded still are."""
+    if not job.dtype:
+        Storage.of(job.quantize, encoding=held)
+        if held == origin.description.encoding:
+            return origin
+    return replace(origin, description=origin.description.widened())
 
 
 def _write_adapter(job: _Job, target: Path, source: Source, files: list[Path]) -> None:
@@ -167,6 +182,7 @@ def _write_adapter(job: _Job, target: Path, source: Source, files: list[Path]) -
 
 def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[], str]:
     from jaxllm.checkpoints import in_memory  # converting a checkpoint need not wait for Flax
+    from jaxllm.model.handover import encoding_of
 
     in_memory.check_exportable(model, origin)
     # Every host has to help with the copy, but a lone one can look at the target first.
@@ -180,6 +196,7 @@ def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[]
             stored = "float32" if model.storage.int8_weights else model.dtype.name
             config = _with_dtype(origin.description.portable_config, stored)
             described = replace(origin, description=replace(origin.description, portable_config=config))
+            described = _as_written(job, described, encoding_of(model))
             stays_int8 = job.kind == "orbax" and model.storage.int8_weights and not job.dtype
             _write(job, target, weights, described, files, int8=stays_int8 or bool(job.quantize))
         return str(target)
@@ -226,13 +243,15 @@ def _write(
     if job.dtype:
         weights = weights.recast(_STORED[job.dtype], wide_endings(description))
         config = _with_dtype(config, job.dtype)
+    if description.encoding:
+        weights = AsStored(weights, description)
     size = sum(info.nbytes for info in weights.tensors.values())
     if int8:
         weights = Narrowed(weights, description)
         size = sum(math.prod(leaf.shape) * weights.dtype(leaf).itemsize for leaf in weights.leaves)
     names = {name: origin.source.stored_name(name) if origin.source else name for name in weights.tensors}
     manifest = Manifest(
-        format_version=2 if int8 else 1,
+        format_version=4 if description.encoding and job.kind == "orbax" else 2 if int8 else 1,
         quantize="int8" if int8 else None,
         weights="orbax" if job.kind == "orbax" else "safetensors",
         window=description.spec.window,
@@ -273,8 +292,10 @@ def _sparing_namesakes(files: list[Path], target: Path) -> list[Path]:
     return [path for path in files if path.name not in theirs]
 
 
-def _expected_bytes(source: Source, dtype: str | None) -> int:
+def _expected_bytes(description: Description, dtype: str | None) -> int:
     """The size that the config alone implies, which is all there is before the weights are downloaded."""
-    config = source.description.portable_config
+    if description.encoding:
+        return held_bytes(description.spec, ONE_DEVICE, Workload(1, 1, storage=Storage(encoding=description.encoding)))
+    config = description.portable_config
     stored = dtype or config.get("dtype") or config.get("torch_dtype")
-    return parameter_count(source.description.spec) * (1 if stored == "int8" else 4 if stored == "float32" else 2)
+    return parameter_count(description.spec) * (1 if stored == "int8" else 4 if stored == "float32" else 2)

@@ -1,25 +1,32 @@
 """Giving a placed model its values. Each goes straight to its shards, and is never whole on one device."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
+from checkpoints_convert.blocks import Index
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
+from jaxllm.checkpoints.encoded_matrix import EncodedMatrix
 from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.quantized import Narrowed, stored_leaves
 from jaxllm.checkpoints.refusals import as_refusals
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.parameters import named_parameters
 from jaxllm.model.vision import VisionTower
+from jaxllm.spec.encoding import Encoding
 
 _READERS = 4  # the host holds one shard for each
 Bounds = tuple[tuple[int, ...], ...]
+Read = Callable[[Index], np.ndarray]
 
 
 def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, only: str | None = None) -> None:
@@ -29,23 +36,26 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
     """
     description, parameters = replace(description, spec=model.spec), named_parameters(model)
     wanted = {path: leaf for path, leaf in leaves_by_path(description).items() if only in (None, path)}
-    paths, leaves = list(wanted), list(wanted.values())
-    empties, structure = jax.tree.flatten([parameters[path].get_value() for path in paths])
+    values = [parameters[path].get_value() for path in wanted]
+    empties, structure = jax.tree.flatten(values)
+    leaves = list(wanted.values())
     if model.storage.int8_weights:
-        weights, leaves = Narrowed(weights, description), stored_leaves(description)
+        weights, leaves, values = Narrowed(weights, description), stored_leaves(description), empties
+    pairs = zip(leaves, values, strict=True)
+    readers = [read for leaf, value in pairs for read in readers_of(weights, leaf, value, model.storage.encoding)]
 
-    def read_shard(leaf: Leaf, dtype: np.dtype, bounds: Bounds, devices: list[jax.Device]) -> list[Array]:
-        shard = weights.read_leaf(leaf, tuple(slice(start, stop) for start, stop, _ in bounds), dtype)
+    def read_shard(read: Read, bounds: Bounds, devices: list[jax.Device]) -> list[Array]:
+        shard = read(tuple(slice(start, stop) for start, stop, _ in bounds))
         return jax.block_until_ready([jax.device_put(shard, device) for device in devices])
 
     pool = ThreadPoolExecutor(_READERS)
     try:
         reads = []
-        for leaf, empty in zip(leaves, empties, strict=True):
+        for read, empty in zip(readers, empties, strict=True):
             holders = defaultdict(list)
-            for device, index in empty.sharding.addressable_devices_indices_map(leaf.shape).items():
-                holders[tuple(part.indices(size) for part, size in zip(index, leaf.shape, strict=True))].append(device)
-            reads.append([pool.submit(read_shard, leaf, empty.dtype, *item) for item in holders.items()])
+            for device, index in empty.sharding.addressable_devices_indices_map(empty.shape).items():
+                holders[tuple(part.indices(size) for part, size in zip(index, empty.shape, strict=True))].append(device)
+            reads.append([pool.submit(read_shard, read, *item) for item in holders.items()])
         with as_refusals("read the weights"):
             shards = [[shard for future in futures for shard in future.result()] for futures in reads]
     finally:
@@ -54,5 +64,17 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
         jax.make_array_from_single_device_arrays(x.shape, x.sharding, own)
         for x, own in zip(empties, shards, strict=True)
     )
-    for path, value in zip(paths, jax.tree.unflatten(structure, arrays), strict=True):
+    for path, value in zip(wanted, jax.tree.unflatten(structure, arrays), strict=True):
         parameters[path].set_value(value)
+
+
+def readers_of(weights: Weights, leaf: Leaf, empty: Any, encoding: Encoding | None) -> list[Read]:
+    """For each array of a parameter that has no values yet, a function that reads any part of it."""
+    if not isinstance(empty, Encoded):
+        return [partial(weights.read_leaf, leaf, dtype=empty.dtype)]
+    assert weights.encoded and encoding
+    matrix = EncodedMatrix.of_leaf(weights.encoded, leaf, encoding)
+    return [
+        lambda index: matrix.codes(index).view(empty.codes.dtype),
+        lambda index: matrix.scales_in_blocks(empty.block, index).astype(empty.scales.dtype, copy=False),
+    ]

@@ -1,8 +1,8 @@
 """Reading a model that is on the devices as a checkpoint, and telling how it differs from the one that was loaded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -13,16 +13,20 @@ from checkpoints_convert.blocks import Index
 from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import Leaf, TensorInfo
 from checkpoints_convert.mapping import DTYPES, Weights, tensor_shapes
+from jaxllm.checkpoints.encoded_matrix import EncodedMatrix
 from jaxllm.checkpoints.fill import fill_from
-from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
+from jaxllm.checkpoints.mapping import PREFIX, encoded_leaves, tensor_mapping
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.errors import JaxLLMError
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.edits import edits_of
 from jaxllm.model.handover import on_its_mesh
+from jaxllm.model.parameters import flat_arrays
+from jaxllm.spec.encoding import Encoding
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -53,26 +57,57 @@ def host_copy(model: Decoder) -> dict[str, Any]:
 
 
 class ModelWeights(Weights):
-    """A model's `host_copy`, with the tensors that its source carried. An int8 weight reads as float32."""
+    """A model's `host_copy`, with the tensors that its source carried. A narrow weight reads as float32."""
 
     def __init__(self, values: Mapping[str, Any], model: Decoder, origin: Origin) -> None:
         self._values, self._carried = values, origin.carried_weights()
         leaves = tensor_mapping(replace(origin.description, spec=model.spec))
         shapes, tensors = tensor_shapes(leaves), dict(self._carried.tensors if self._carried else {})
         for leaf in leaves:
-            dtype = _DTYPE_NAMES.get(getattr(values[leaf.path.removeprefix(PREFIX)], "dtype", None), "F32")  # type: ignore[arg-type]
+            dtype = _DTYPE_NAMES.get(getattr(values[leaf.path.removeprefix(PREFIX)], "dtype", None), "F32")
             for name in leaf.tensors:
                 is_mixed = name in tensors and tensors[name].dtype != dtype  # the parts of a fused tensor may differ
                 tensors[name] = TensorInfo("F32" if is_mixed else dtype, shapes[name])
         super().__init__(leaves, ".*", tensors, "The model")
+        self._matrices: dict[Leaf, EncodedMatrix] = {}
+        if encoding := model.storage.encoding:
+            for leaf in leaves:
+                if isinstance(value := values[leaf.path.removeprefix(PREFIX)], Encoded):
+                    held = replace(encoding, block=value.block)
+                    self._matrices[leaf] = EncodedMatrix(held, value.shape, *(part.__getitem__ for part in value))
+            self.encoded = _ModelCodes(self._matrices, encoding, self._carried.encoded if self._carried else None)
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
+        if leaf in self._matrices:
+            return self._matrices[leaf].widened(index, dtype)
         if (value := self._values.get(leaf.path.removeprefix(PREFIX))) is None:
             assert self._carried
             return self._carried.read_leaf(leaf, index, dtype)
         if isinstance(value, Quantized):
             return Quantized(value.values[index], value.scales[index[:-1]]).widened(dtype)  # type: ignore[return-value]
         return value[index].astype(dtype)
+
+
+class _ModelCodes(Weights):
+    """A model's encoded matrices as a checkpoint stores them. Any other tensor is that of its `source`."""
+
+    def __init__(self, matrices: dict[Leaf, EncodedMatrix], encoding: Encoding, source: Weights | None) -> None:
+        self._source = source
+        self._readers: dict[Leaf, Callable[[Index], np.ndarray]] = {}
+        for leaf, matrix in matrices.items():
+            codes, scales = encoded_leaves(leaf, encoding)
+            self._readers[codes] = matrix.stored_codes
+            self._readers[scales] = partial(matrix.scales_in_blocks, encoding.block)
+        leaves = list(self._readers)
+        shapes = tensor_shapes(leaves)
+        own = {name: TensorInfo(leaf.dtype or "F32", shapes[name]) for leaf in leaves for name in leaf.tensors}
+        super().__init__(leaves, ".*", (source.tensors if source else {}) | own, "The model")
+
+    def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
+        if leaf not in self._readers:
+            assert self._source
+            return self._source.read_leaf(leaf, index, dtype)
+        return self._readers[leaf](index).view(dtype)  # since a CPU holds FP8 as bytes
 
 
 def unlike_source(model: Decoder, values: Mapping[str, Any], origin: Origin) -> Iterator[str]:
@@ -82,16 +117,21 @@ def unlike_source(model: Decoder, values: Mapping[str, Any], origin: Origin) -> 
     loaded, declared = dict(origin.loaded), model.spec.parameters
     loaded_ids = {id(array) for array in loaded.values()}
     for path, value in values.items():
+        arrays = flat_arrays({path: value})
+        is_as_loaded = all(loaded.get(name) is array for name, array in arrays.items())
         if path not in declared:  # an edit may have moved a loaded array there
-            if id(value) not in loaded_ids:
+            if not loaded_ids.issuperset(map(id, arrays.values())):
                 yield path
-        elif loaded.get(path) is not value and not _equals_source(model, path, value, weights(), origin):
+        elif not is_as_loaded and not _equals_source(model, path, value, weights(), origin):
             yield path
 
 
 def _equals_source(model: Decoder, path: str, value: Any, weights: Weights, origin: Origin) -> bool:
     """A transformation such as `nnx.jit` gives new arrays with the same values, so only reading can tell."""
-    fresh = Decoder(model.spec, model.backend, value.dtype)
+    if isinstance(value, Encoded):
+        fresh = Decoder(model.spec, model.backend, model.dtype, model.storage)
+    else:
+        fresh = Decoder(model.spec, model.backend, value.dtype)
     fill_from(fresh, weights, origin.description, only=path)
     with on_mesh(model.backend.mesh):
-        return bool(jnp.array_equal(fresh.values()[path], value))
+        return all(jax.tree.leaves(jax.tree.map(jnp.array_equal, fresh.values()[path], value)))

@@ -14,7 +14,7 @@ from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.paths import resolved
 from checkpoints_convert.watch import Guard
 from jaxllm.checkpoints.manifest import CARRIED_FOLDER, Base, Manifest
-from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.mapping import encoded_mapping, leaves_by_path, tensor_mapping
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import (
     side_files,
@@ -22,6 +22,7 @@ from jaxllm.checkpoints.side_files import (
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.families.description import Description
 from jaxllm.files import read_json
+from jaxllm.spec.encoding import Encoding
 
 if TYPE_CHECKING:
     from checkpoints_convert.mapping import Weights
@@ -54,6 +55,22 @@ class Source:
     @property
     def adapter(self) -> bool:
         return self.manifest.lora is not None or self.changes is not None
+
+    @cached_property
+    def encoding(self) -> Encoding | None:
+        """The form in which a model holds these weights. A matrix that an adapter changes no longer has its codes."""
+        if not self.adapter:
+            return self.description.encoding
+        # A run's config is that of the base that it names.
+        if not (self.base or self.description.encoding) or not (encoding := self._opened_base.encoding):
+            return None
+        spec, lora = self.description.spec, self.manifest.lora
+        if self.changes is None:
+            changed = {*lora.adapted(spec)} if lora else set()
+        else:
+            leaves = leaves_by_path(self.description)
+            changed = {path for path, leaf in leaves.items() if not self.changes.keys().isdisjoint(leaf.tensors)}
+        return encoding.kept([(parameter, path not in changed) for path, parameter in spec.parameters.items()])
 
     @property
     def name(self) -> str:
@@ -159,7 +176,15 @@ class Source:
 
     def _weights(self, *, strict: bool) -> "Weights":
         description = self.stored or self.description
-        leaves = tensor_mapping(description)
+        stored = self._stored_weights(description, strict=strict)
+        if not description.encoding:
+            return stored
+        from jaxllm.checkpoints.encoded import Decoded
+
+        return Decoded(stored, description, self.folder, strict=strict)
+
+    def _stored_weights(self, description: Description, *, strict: bool) -> "Weights":
+        leaves = encoded_mapping(description)
         options: dict[str, Any] = {"carried": description.carried, "strict": strict, "guard": self.reading}
         if self.manifest.weights == "safetensors":
             from checkpoints_convert.safetensors_io import SafetensorsWeights
@@ -185,13 +210,12 @@ class Source:
         """Of a source that holds adapters."""
         if self.base and self.changes is not None:
             return self.base, self.changes
-        from jaxllm.checkpoints.opening import open_source  # which imports this module
         from jaxllm.checkpoints.runs import read_adapters
 
         named, lora = self.manifest.base, self.manifest.lora
         assert named and lora and self.step
+        base = self._opened_base
         with blaming(NO_BASE.format(self.folder)):
-            base = self.base or open_source(named.source, named.revision, with_adapter=self.manifest.base_has_adapter)
             if named.whole_fingerprint is None:  # as in a run of the first release
                 base = base.as_trained(self.description)
             base.open_weights()
@@ -207,6 +231,17 @@ class Source:
             )
         with self.reading():
             return base, read_adapters(self.step, lora, self.description)
+
+    @cached_property
+    def _opened_base(self) -> "Source":
+        from jaxllm.checkpoints.opening import open_source  # which imports this module
+
+        if self.base:
+            return self.base
+        assert self.manifest.base
+        with blaming(NO_BASE.format(self.folder)):
+            named = self.manifest.base
+            return open_source(named.source, named.revision, with_adapter=self.manifest.base_has_adapter)
 
     def _merged_weights(self) -> "Weights":
         from jaxllm.checkpoints.changes import MergedWeights

@@ -79,7 +79,7 @@ def bench(
     peak, rates = measure.peak_memory(lm), measure.device_rates(lm)  # in this order, since the second takes memory
     report = {
         "model": model,
-        "weights": "int8" if lm.model.storage.int8_weights else lm.model.dtype.name,
+        "weights": lm.model.storage.narrow_weights or lm.model.dtype.name,
         "device": lm.mesh.local_devices[0].device_kind,
         "mesh": spell_sizes(lm.mesh.shape),
         "attention": lm.model.backend.attention_name,

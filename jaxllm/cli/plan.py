@@ -1,7 +1,6 @@
 """`jaxllm plan`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,7 +46,9 @@ def plan(
     for name in models:
         description = open_config(name, loading.get("revision"), loading.get("window"))
         length = description.spec.checked_length(loading.get("max_length"))
-        own = replace(storage, int8_weights=True) if description.quantize and not training else storage
+        encoding = description.encoding if lora or not training else None  # training every weight widens them all
+        quantize = loading.get("quantize") or (None if training else description.quantize)
+        own = Storage.of(quantize, loading.get("kv_dtype"), encoding=encoding)
         work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], training, lora, storage=own)
         plans[name] = Plan.of(description, devices, work, loading.get("mesh"))
     if plot:
@@ -90,6 +91,7 @@ def _as_text(report: dict[str, Any]) -> str:
         f"so at most {tokens / time['total']:,.0f} tokens a second",
     }
     held = "".join(f", int8 {name}" for name in ("weights", "cache") if report[f"int8_{name}"])
+    held = f", {report['encoding']} weights{held}" if report["encoding"] else held
     title = "{model} in {dtype}{held} on {hardware}: batch {batch_size:,}, {max_length:,} tokens".format(
         held=held, **report
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxllm.devices.encoded_shapes import encoded_shapes
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
 from jaxllm.devices.ring_shape import RING_AXES, ring_shapes
@@ -34,6 +35,9 @@ class Workload:
         """The bytes of one parameter that each device holds."""
         if self.storage.int8_weights and parameter.quantizes:
             return _items(sizes, parameter) + 4 * _items(sizes, parameter.scales)
+        encoding = self.storage.encoding
+        if encoding and (held := encoded_shapes(parameter, encoding, sizes)):
+            return _items(sizes, held.codes) + encoding.scale_bytes * _items(sizes, held.scales)
         return (self.itemsize if parameter.narrows else 4) * _items(sizes, parameter)
 
     def head_bytes(self, dim: int) -> int:

@@ -38,12 +38,12 @@ def room_left(models: Models, mesh: Mesh, lanes: int) -> float:
 def memory_fault(models: Models, mesh: Mesh, lanes: int, smaller_cache: str) -> JaxLLMError | None:
     """The refusal, if they do not fit together. `smaller_cache` is the advice to give when the weights alone would."""
     needed, work = _needed(models, mesh, lanes), models[0][1]
-    dtype = "int8" if work.storage.int8_weights else "float32" if work.itemsize > 2 else "bfloat16"
+    dtype = work.storage.narrow_weights or ("float32" if work.itemsize > 2 else "bfloat16")
     if needed.fits(capacity := device_capacity(mesh)):
         return None
     advice = [smaller_cache] if Memory(needed.weights + needed.working).fits(capacity) else []
     advice.append("Use a mesh with more devices on tp or fsdp")
-    if dtype != "int8":
+    if not work.storage.narrow_weights:
         advice.append("Use dtype bfloat16" if dtype == "float32" else "Use quantize int8")
     if mesh.devices.flat[0].platform == "gpu":
         advice.append("Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, since JAX takes only 75% of a card by default")

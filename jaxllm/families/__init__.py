@@ -8,7 +8,7 @@ from etils.epath import Path
 from jaxllm.errors import JaxLLMError
 from jaxllm.families import deepseek_v3, gemma3, gemma4, gpt_oss, llama, mistral, mixtral, plamo3, qwen, qwen3_moe
 from jaxllm.families.description import Description
-from jaxllm.files import read_json
+from jaxllm.families.quantization import check_whole_blocks, read_encoding
 from jaxllm.limits import MAX_STACKS
 
 _FAMILIES = {
@@ -35,26 +35,12 @@ def describe(config: dict[str, Any], where: str, folder: Path | None = None, win
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         known = f", which is {name}" if (name := gemma4.OTHER_TYPES.get(str(model_type))) else ""
         raise JaxLLMError(f"{where}: model_type is {model_type!r}{known}; jaxllm runs {', '.join(_FAMILIES)}.")
-    _refuse_quantized(config, where, folder)
-    description = _FAMILIES[model_type](config, folder, where)
+    encoding = read_encoding(config, where, folder)
+    description = replace(_FAMILIES[model_type](config, folder, where), encoding=encoding)
     if len(description.spec.stacks) > MAX_STACKS:
         raise JaxLLMError(
             f"{where}: of num_hidden_layers, {len(description.spec.stacks):,} do not repeat an earlier period of "
             f"layers, and the limit is {MAX_STACKS}."
         )
+    check_whole_blocks(description.spec, encoding, where)
     return description if window is None else replace(description, spec=description.spec.with_window(window))
-
-
-def _refuse_quantized(config: dict[str, Any], where: str, folder: Path | None) -> None:
-    marks = {key: config.get(key) for key in ("quantization_config", "quantization")}
-    if folder:  # NVIDIA's older copies say so only here
-        marks["hf_quant_config.json"] = read_json(folder / "hf_quant_config.json", optional=True).get("quantization")
-    for key, mark in marks.items():
-        if mark:
-            details = mark if isinstance(mark, dict) else {}
-            names = [str(details[name]) for name in ("quant_algo", "format", "quant_method") if details.get(name)]
-            kind = f" ({', '.join(names)})" if names else ""
-            raise JaxLLMError(
-                f"{where}: {key} marks a quantized checkpoint{kind}. Use the unquantized release or, if there is "
-                "none, a BF16 copy that transformers has dequantized and saved."
-            )

@@ -1,6 +1,6 @@
 """What a family makes of a config.json."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -9,6 +9,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.families.tensors import Table, with_prefix_replaced
 from jaxllm.limits import MAX_HEAD_DIM, Heads, Layers, VocabularySize, Width
 from jaxllm.spec import ModelSpec, VisionSpec
+from jaxllm.spec.encoding import Encoding
 
 LayerType = Literal["sliding_attention", "full_attention"]  # as a config calls local and global layers
 
@@ -37,8 +38,16 @@ class Description:
     modules: dict[str, str] = field(default_factory=dict)
     beyond_peft: tuple[str, ...] = ()  # the endings of the names of matrices that PEFT has no LoRA layer for
     vocabulary_keys: tuple[str, ...] = ("vocab_size",)  # the config's keys that grow with the vocabulary
-    quantize: str | None = None  # how the checkpoint stores its weights
+    quantize: str | None = None  # "int8" if the checkpoint was converted to that
+    encoding: Encoding | None = None  # if its config says that it is MXFP4 or FP8
     switched: tuple[str, ...] = ()  # names the overrides that make the spec differ from what the config says
+
+    def widened(self) -> "Description":
+        """The same model in a checkpoint that is not encoded."""
+        if not self.encoding:
+            return self
+        config = {key: value for key, value in self.portable_config.items() if key != "quantization_config"}
+        return replace(self, portable_config=config, encoding=None)
 
     def module_name(self, published: str) -> str:
         return with_prefix_replaced(published, self.modules)

@@ -58,7 +58,8 @@ def _with_keys(description: Description, keys: Mapping[str, Any], window: int | 
     for key, value in keys.items():
         others = {name: other for name, other in keys.items() if name != key}
         is_as_stated = key in _text_part(config) and _text_part(config)[key] == value
-        if not is_as_stated and _spec_of(_merged(config, others), window) == changed.spec:
+        changes_encoding = key == "quantization_config" and changed.encoding != description.encoding
+        if not (is_as_stated or changes_encoding) and _spec_of(_merged(config, others), window) == changed.spec:
             raise JaxLLMError(
                 f"overrides: {key}={brief(value)} changes nothing. Give a key of the config that does, "
                 f"or one of {', '.join(Switches.model_fields)}."

@@ -14,6 +14,9 @@ from jaxtyping import Array, Float
 from jaxllm.devices.hardware import CHIPS
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import AttentionKernel, Backend, ExpertKernel, device_of
+from jaxllm.kernels.encoded import Encoded
+from jaxllm.kernels.expert_mlp import ExpertWeights
+from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.native import build
 from jaxllm.kernels.ring import Chunk, Ring, Span
 
@@ -38,6 +41,7 @@ _MOSAIC_BLOCK = 64  # must divide a ring's capacity, and both sides of an expert
 _UNEQUAL_CUDNN_HEAD = (192, 128)  # a key's and a value's width in latent attention, which cuDNN 9.10 added
 _LONGEST_CUDNN_MASK = 16384  # tokens; the mask of one row then takes 512 MiB
 _MOST_TOKENS_FOR_ALL_EXPERTS = 256  # up to here, multiplying by a matrix takes no longer than reading it
+_READS_FOR_A_WIDENING = 4  # on an H100, reading an encoded matrix so often costs about as much as widening it once
 
 
 def portable_backend(mesh: Mesh) -> Backend:
@@ -138,18 +142,22 @@ def attention_kernel(
 
 
 def expert_kernel(
-    backend: Backend, tokens: int, active: int, shape: tuple[int, int, int], dtype: DTypeLike
+    backend: Backend, tokens: int, active: int, shape: tuple[int, int, int], weights: ExpertWeights, dtype: DTypeLike
 ) -> ExpertKernel:
     """The first of the back end's kernels that serves so many tokens on a device, which each choose `active`.
 
     `shape` is the number of experts, and what a device holds of an expert's width and of the model's.
+    `dtype` is that of the tokens.
     """
     count, width, dim = shape
+    is_int8 = isinstance(weights.gate, Quantized)
+    is_encoded = any(isinstance(weight, Encoded) for weight in weights)
+    has_whole_tiles = width % _MOSAIC_BLOCK == 0 and dim % _MOSAIC_BLOCK == 0
     serves: dict[ExpertKernel, bool] = {
-        "megablox": dtype != jnp.int8,
-        "chosen": tokens * active <= count,
+        "megablox": not (is_int8 or is_encoded),
+        "chosen": tokens * active <= count * (_READS_FOR_A_WIDENING if is_encoded else 1),
         "all": tokens <= _MOST_TOKENS_FOR_ALL_EXPERTS,
-        "mosaic": dtype == jnp.bfloat16 and width % _MOSAIC_BLOCK == 0 and dim % _MOSAIC_BLOCK == 0,
+        "mosaic": dtype == jnp.bfloat16 and not is_int8 and has_whole_tiles,
     }
     return next((kernel for kernel in backend.experts if serves[kernel]), "xla")
 

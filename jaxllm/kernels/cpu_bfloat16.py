@@ -17,6 +17,11 @@ def applies(backend: Backend, dtype: DTypeLike) -> bool:
     return backend.platform == "cpu" and dtype == jnp.bfloat16
 
 
+def batched_dtype(backend: Backend, dtype: DTypeLike) -> DTypeLike:
+    """The dtype for the operands of a product with batch axes, for which the CPU compiler has no BF16 kernel."""
+    return jnp.float32 if applies(backend, dtype) else dtype
+
+
 def storage_dtype(backend: Backend, dtype: DTypeLike) -> jnp.dtype:
     """What a cache of `dtype` values is held as."""
     return jnp.dtype(jnp.uint16 if applies(backend, dtype) else dtype)

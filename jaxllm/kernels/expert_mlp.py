@@ -1,22 +1,25 @@
 """The gated MLP that every kernel for experts computes. The kernels differ in how they reach a token's experts."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.int8 import Quantized
 
 Combine = Callable[[Array, Array], Array]  # of the results of `gate` and `up`
+Stack = Array | Encoded  # of matrices that a kernel multiplies by
 
 
 class ExpertWeights(NamedTuple):
     """The weights of one layer, or of a whole stack of them, which is then read in place."""
 
-    gate: Float[Array, "*stack experts width dim"] | Quantized
-    up: Float[Array, "*stack experts width dim"] | Quantized
-    down: Float[Array, "*stack experts dim width"] | Quantized
+    gate: Float[Array, "*stack experts width dim"] | Quantized | Encoded
+    up: Float[Array, "*stack experts width dim"] | Quantized | Encoded
+    down: Float[Array, "*stack experts dim width"] | Quantized | Encoded
 
 
 class ExpertBiases(NamedTuple):
@@ -39,13 +42,13 @@ class ExpertMLP(NamedTuple):
     combine: Combine
     by_dim: tuple[str, ...] = ()  # the mesh axes that split the model's width, in the tokens and in the weights
 
-    def __call__(self, x: Array, product: Callable[[Array, Array], Array], pick: Callable[[Array], Array]) -> Array:
+    def __call__(self, x: Array, product: Callable[[Array, Stack], Array], pick: Callable[[Array], Array]) -> Array:
         """`product` multiplies inputs by their experts in a stack of matrices.
 
         `pick` takes a vector for each expert, and lays those out as the products are.
         """
 
-        def linear(inputs: Array, weight: Array | Quantized, bias: Array | None, summed: tuple[str, ...] = ()) -> Array:
+        def linear(inputs: Array, weight: Stack | Quantized, bias: Array | None, summed: tuple[str, ...] = ()) -> Array:
             if isinstance(weight, Quantized):
                 y = product(inputs, weight.values) * pick(self.of_layer(weight.scales))
             else:
@@ -57,5 +60,5 @@ class ExpertMLP(NamedTuple):
         up = linear(x, self.weights.up, self.biases.up, self.by_dim)
         return linear(self.combine(gate, up), self.weights.down, self.biases.down)
 
-    def of_layer(self, stack: Array) -> Array:
-        return stack[0 if len(stack) == 1 else self.layer]
+    def of_layer(self, stack: Stack) -> Any:
+        return jax.tree.map(lambda array: array[0 if len(array) == 1 else self.layer], stack)

@@ -21,9 +21,11 @@ from jaxllm.devices.expert_split import ExpertSplit, MeshAxes, split_for
 from jaxllm.kernels.backend import COSTLY, Backend, ExpertKernel
 from jaxllm.kernels.choose import expert_kernel
 from jaxllm.kernels.cpu_bfloat16 import layer_of
-from jaxllm.kernels.expert_mlp import NO_BIASES, Combine, ExpertBiases, ExpertMLP, ExpertWeights
+from jaxllm.kernels.encoded import Encoded
+from jaxllm.kernels.expert_mlp import NO_BIASES, Combine, ExpertBiases, ExpertMLP, ExpertWeights, Stack
 from jaxllm.kernels.experts_dense import all_experts, chosen_experts
 from jaxllm.kernels.grouped_xla import Groups, rows_or_zeros
+from jaxllm.kernels.int8 import Quantized
 
 
 def mix_experts(
@@ -40,7 +42,7 @@ def mix_experts(
 
     A step with a cache gives the whole stack of `weights`, and any other pass gives one layer's.
     """
-    gate = jax.tree.leaves(weights)[0]
+    gate = weights.gate.values if isinstance(weights.gate, Quantized) else weights.gate
     *stacked, count, width, dim = gate.shape
     split = split_for(backend.mesh.shape, chosen.shape, (count, width, dim), cached=bool(stacked))
     by_expert, by_width = split.by_expert, split.by_width
@@ -48,7 +50,7 @@ def mix_experts(
         weights, stacked = jax.tree.map(lambda stack: layer_of(stack, layer, backend), weights), []
     if not stacked:
         weights, layer = jax.tree.map(lambda weight: weight[None], weights), jnp.zeros_like(layer)
-    kernel = expert_kernel(backend, split.tokens, chosen.shape[2], (count, split.width, split.dim), gate.dtype)
+    kernel = expert_kernel(backend, split.tokens, chosen.shape[2], (count, split.width, split.dim), weights, x.dtype)
     run = {"chosen": chosen_experts, "all": all_experts}.get(kernel)
 
     def on_device(
@@ -81,18 +83,19 @@ def _partitions(weights: ExpertWeights, split: ExpertSplit) -> tuple[Any, ...]:
     def of_matrix(matrix: Any, *axes: MeshAxes) -> Any:
         return jax.tree.map(lambda array: PartitionSpec(None, *axes[: array.ndim - 1]), matrix)
 
-    inward = of_matrix(weights.gate, by_expert, by_width, by_dim)
-    outward = of_matrix(weights.down, by_expert, by_dim, by_width)
+    gate = of_matrix(weights.gate, by_expert, by_width, by_dim)
+    up = of_matrix(weights.up, by_expert, by_width, by_dim)
+    down = of_matrix(weights.down, by_expert, by_dim, by_width)
     inward_bias = PartitionSpec(by_expert, by_width)
     biases: Any = (inward_bias, inward_bias, PartitionSpec(by_expert, by_dim))
-    return ExpertWeights(inward, inward, outward), ExpertBiases(*biases)
+    return ExpertWeights(gate, up, down), ExpertBiases(*biases)
 
 
 def _in_groups(
     x: Float[Array, "tokens dim"],
     chosen: Int[Array, "tokens active"],
     mlp: ExpertMLP,
-    grouped: Callable[[Groups, Array, Array], Array],
+    grouped: Callable[[Groups, Array, Stack], Array],
 ) -> Float[Array, "tokens active dim"]:
     """A choice past the last expert sorts last, in no group, and gets zeros."""
     held, choices = jax.tree.leaves(mlp.weights)[0].shape[1], chosen.ravel()
@@ -114,7 +117,7 @@ def _grouped_linear(
     mean_size: float,
     groups: Groups,
     x: Float[Array, "rows inputs"],
-    stack: Float[Array, "stack experts outputs inputs"],
+    stack: Float[Array, "stack experts outputs inputs"] | Encoded,
 ) -> Float[Array, "rows outputs"]:
     return kernels.product(x, stack, groups, mean_size, backend, backward=False)
 
@@ -125,12 +128,15 @@ def _forward(kernels: ModuleType, backend: Backend, mean_size: float, *inputs: A
 
 # The kernels' loops end at run time, which JAX cannot reverse by itself.
 def _backward(
-    kernels: ModuleType, backend: Backend, mean_size: float, inputs: tuple[Groups, Array, Array], cotangent: Array
-) -> tuple[None, Array, Array]:
+    kernels: ModuleType, backend: Backend, mean_size: float, inputs: tuple[Groups, Array, Stack], cotangent: Array
+) -> tuple[None, Array, Array | None]:
     groups, x, stack = inputs
+    of_x = kernels.product(cotangent, stack, groups, mean_size, backend, backward=True)
+    if isinstance(stack, Encoded):  # which is never trained
+        return None, of_x, None
     of_layer = kernels.outer_products(cotangent, x, groups.sizes, mean_size, backend).astype(stack.dtype)
     of_stack = of_layer[None] if len(stack) == 1 else jnp.zeros_like(stack).at[groups.layer].set(of_layer)
-    return None, kernels.product(cotangent, stack, groups, mean_size, backend, backward=True), of_stack
+    return None, of_x, of_stack
 
 
 _grouped_linear.defvjp(_forward, _backward)

@@ -1,10 +1,13 @@
 """Experts for a few tokens, in plain XLA. Neither form sorts or loops, so a GPU never waits for the host."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.blockwise import product
-from jaxllm.kernels.expert_mlp import ExpertMLP
+from jaxllm.kernels.encoded import Encoded, product_as_sum
+from jaxllm.kernels.expert_mlp import ExpertMLP, Stack
+from jaxllm.kernels.matmul import widened_for
 
 
 def chosen_experts(
@@ -15,9 +18,11 @@ def chosen_experts(
     def gathered(array: Array, *index: Array) -> Array:
         return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def multiply(inputs: Float[Array, "tokens #active inputs"], stack: Array) -> Array:
+    def multiply(inputs: Float[Array, "tokens #active inputs"], stack: Stack) -> Array:
         # XLA would copy the experts for a matrix product, but a plain sum reads them where they lie.
-        return (inputs[:, :, None].astype(jnp.float32) * gathered(stack, mlp.layer, chosen)).sum(axis=-1)
+        rows = inputs[:, :, None].astype(jnp.float32)
+        matrices = jax.tree.map(lambda array: gathered(array, mlp.layer, chosen), stack)
+        return product_as_sum(rows, matrices) if isinstance(matrices, Encoded) else (rows * matrices).sum(axis=-1)
 
     return mlp(x[:, None], multiply, lambda vectors: gathered(vectors, chosen))
 
@@ -27,9 +32,11 @@ def all_experts(
 ) -> Float[Array, "tokens active dim"]:
     """Reads every expert once, and runs it on every token. That pays when the tokens choose nearly all of them."""
 
-    def multiply(inputs: Float[Array, "tokens dim"] | Float[Array, "experts width tokens"], stack: Array) -> Array:
+    def multiply(inputs: Float[Array, "tokens dim"] | Float[Array, "experts width tokens"], stack: Stack) -> Array:
         subscripts = "ewd,td->ewt" if inputs.ndim == 2 else "edw,ewt->edt"
-        return product(subscripts, mlp.of_layer(stack).astype(x.dtype), inputs)
+        matrices = mlp.of_layer(stack)
+        wide = widened_for(inputs, matrices) if isinstance(matrices, Encoded) else matrices.astype(x.dtype)
+        return product(subscripts, wide, inputs)
 
     outputs = mlp(x, multiply, lambda vectors: vectors[..., None])
     return outputs[chosen, :, jnp.arange(len(x))[:, None]]

@@ -17,7 +17,9 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels import mosaic
 from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.grouped_xla import Groups, Tiles, outer_products, rows_or_zeros
+from jaxllm.kernels.matmul import widened_for
 from jaxllm.kernels.mosaic import LINES, Ref
 
 __all__ = ["outer_products", "product"]
@@ -30,13 +32,16 @@ _WIDEST_OUTPUT = 256
 @partial(jax.jit, static_argnames=("mean_size", "backend", "backward"))
 def product(
     x: Float[Array, "rows inputs"],
-    stack: Float[Array, "stack experts _ _"],
+    stack: Float[Array, "stack experts _ _"] | Encoded,
     groups: Groups,
     mean_size: float,
     backend: Backend,
     *,
     backward: bool,
 ) -> Float[Array, "rows outputs"]:
+    if isinstance(stack, Encoded):  # the kernel reads only BF16, so it gets a widened copy of this layer's experts
+        stack = widened_for(x, jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, groups.layer, 1), stack))
+        groups = groups._replace(layer=jnp.int32(0))
     rows, outputs = len(x), stack.shape[3 if backward else 2]
     tiles = Tiles.of(groups.sizes, LINES)
     most_tiles = min(rows, len(groups.sizes) + rows // LINES)

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.backend import Backend, precision_for
-from jaxllm.kernels.matmul import Layer, linear
+from jaxllm.kernels.encoded import Encoded
+from jaxllm.kernels.matmul import Layer, linear, sliced_out
 
 _MAX_TILE = 256
 Visit = Callable[[Array, Int[Array, " tiles"], Int[Array, "tiles tile"]], Array]
@@ -56,7 +56,7 @@ class Tiles(NamedTuple):
 
 def product(
     x: Float[Array, "rows inputs"],
-    stack: Float[Array, "stack experts _ _"],
+    stack: Float[Array, "stack experts _ _"] | Encoded,
     groups: Groups,
     mean_size: float,
     backend: Backend,
@@ -64,15 +64,18 @@ def product(
     backward: bool,
 ) -> Float[Array, "rows outputs"]:
     """Each row times its expert's matrix transposed or, if `backward`, as it is."""
-    matrices, wide = stack.reshape(-1, *stack.shape[2:]), x.astype(jnp.float32)
+    matrices = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), stack)
+    wide = x.astype(jnp.float32)
     first = groups.layer * len(groups.sizes)
 
     def multiply(expert: Int[Array, ""], rows: Int[Array, " tile"]) -> Float[Array, "tile outputs"]:
         tile = rows_or_zeros(wide, rows).astype(x.dtype)
-        if backend.products == "native" and not backward:
-            return linear(tile, Layer(matrices, first + expert), backend, jnp.float32)
-        matrix = cpu_bfloat16.layer_of(matrices, first + expert, backend)
-        return linear(tile, matrix.T if backward else matrix, backend, jnp.float32)
+        matrix = jax.tree.map(lambda array: Layer(array, first + expert), matrices)
+        if backward or backend.products != "native":
+            matrix = sliced_out(matrix, backend)
+        if backward:
+            matrix = (matrix.widened(x.dtype) if isinstance(matrix, Encoded) else matrix).T
+        return linear(tile, matrix, backend, jnp.float32)
 
     def visit(result: Array, experts: Array, rows: Array) -> Array:
         tiles = multiply(experts[0], rows[0])[None] if len(experts) == 1 else jax.vmap(multiply)(experts, rows)

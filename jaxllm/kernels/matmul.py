@@ -1,5 +1,6 @@
 """Matmuls with weights, in each form that a weight can take."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -10,19 +11,21 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels import cpu_bfloat16, native
 from jaxllm.kernels.backend import Backend, precision_for
+from jaxllm.kernels.encoded import Encoded, product_by_blocks
 from jaxllm.kernels.int8 import Quantized
 
 
 class LowRank(NamedTuple):
     """The matrix `base + b @ a`, which a matmul never forms."""
 
-    base: Float[Array, "outputs inputs"]
+    base: Float[Array, "outputs inputs"] | Encoded
     a: Float[Array, "rank inputs"]
     b: Float[Array, "outputs rank"]
 
     def merged(self) -> Float[Array, "outputs inputs"]:
         """The matrix itself, in float32."""
-        return self.base.astype(jnp.float32) + jnp.matmul(self.b, self.a, precision=jax.lax.Precision.HIGHEST)
+        base = self.base.widened(jnp.float32) if isinstance(self.base, Encoded) else self.base.astype(jnp.float32)
+        return base + jnp.matmul(self.b, self.a, precision=jax.lax.Precision.HIGHEST)
 
 
 class Layer(NamedTuple):
@@ -32,7 +35,7 @@ class Layer(NamedTuple):
     index: Int[Array, ""]  # type: ignore[assignment]
 
 
-Weight = Shaped[Array, "outputs inputs"] | LowRank | Quantized | Layer
+Weight = Shaped[Array, "outputs inputs"] | LowRank | Quantized | Encoded | Layer
 
 
 def in_place(weight: Weight, backend: Backend) -> Weight:
@@ -74,6 +77,8 @@ def linear(
         # Only a CPU asks for float32: elsewhere, devices that split the inputs would exchange twice the bytes.
         product = linear(x, weight.values, backend, jnp.float32 if backend.platform == "cpu" else dtype)
         return (product * weight.scales).astype(dtype)
+    if isinstance(weight, Encoded):
+        return _encoded_linear(x, weight, backend, dtype)
     if isinstance(weight, Layer):
         return native.products(x, [weight.stack], weight.index)[0].astype(dtype)
     weight = weight.astype(x.dtype)
@@ -87,6 +92,25 @@ def linear(
     padded = jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
     product = jnp.einsum("bi,oi->bo", padded, weight, preferred_element_type=jnp.float32)
     return product[: len(rows)].reshape(*x.shape[:-1], -1).astype(dtype)
+
+
+def _encoded_linear(
+    x: Float[Array, "*batch inputs"], weight: Encoded, backend: Backend, dtype: DTypeLike
+) -> Float[Array, "*batch outputs"]:
+    codes, scales = weight
+    if isinstance(codes, Layer):
+        return native.encoded_product(x, Encoded(codes.stack, scales.stack), codes.index).astype(dtype)
+    # With more rows, the blocks' partial results would take more bytes than the widened matrix does.
+    if 2 * math.prod(x.shape[:-1]) > weight.block[1]:
+        return linear(x, widened_for(x, weight), backend, dtype)
+    rows = x.reshape(-1, x.shape[-1]).astype(cpu_bfloat16.batched_dtype(backend, x.dtype))
+    return product_by_blocks(rows, weight).reshape(*x.shape[:-1], -1).astype(dtype)
+
+
+def widened_for(x: Float[Array, "..."], weight: Encoded) -> Float[Array, "*stack outputs inputs"]:
+    """The matrix in the dtype of `x`, made no earlier than `x` is. Otherwise a loop might keep every layer's."""
+    tied, _ = jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(x)))
+    return tied.widened(x.dtype)
 
 
 def with_bias(y: Float[Array, "*batch outputs"], bias: Float[Array, " outputs"]) -> Float[Array, "*batch outputs"]:

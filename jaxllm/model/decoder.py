@@ -62,7 +62,7 @@ class Decoder(BaseModule):
             self.per_layer_embedding = PerLayerEmbedding(spec.per_layer_embedding)
         self.blocks = nnx.List([Block(block) for block, _ in spec.stacks])
         self.final_norm = RMSNorm(spec.final_norm)
-        declare(self, spec.parameters, backend.mesh, dtype, int8=storage.int8_weights)
+        declare(self, spec.parameters, backend.mesh, dtype, storage)
 
     def __init_subclass__(cls, **options: Any) -> None:
         for name in ("__call__", "hidden_states"):

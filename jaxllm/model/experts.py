@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.expert_mlp import NO_BIASES, ExpertBiases, ExpertWeights
 from jaxllm.kernels.experts import mix_experts
 from jaxllm.kernels.int8 import Quantized
@@ -44,8 +45,7 @@ class Experts(BaseModule):
         weights = jax.tree.map(
             lambda w: w.stack if isinstance(w, Layer) else w, weights, is_leaf=lambda w: isinstance(w, Layer)
         )
-        if not isinstance(weights.gate, Quantized):
-            weights = jax.tree.map(lambda weight: weight.astype(x.dtype), weights)
+        weights = ExpertWeights(*(w if isinstance(w, Quantized | Encoded) else w.astype(x.dtype) for w in weights))
         inputs = (self.pre_norm(x), chosen, shares, weights, context.layer)
         return self.post_norm(mix_experts(*inputs, self._combine, context.backend, self._biases()))
 

@@ -1,14 +1,17 @@
 """Making weights that were trained or edited into those of a model that the engine can run."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from jaxllm.devices.encoded_shapes import encoded_shapes
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.errors import JaxLLMError
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.int8 import Quantized, quantized
 from jaxllm.kernels.matmul import LowRank
 from jaxllm.model.changes import without_sown
@@ -28,8 +31,16 @@ from jaxllm.model.parameters import (
 from jaxllm.model.soundness import check_sound
 from jaxllm.model.stacking import restacked, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec
+from jaxllm.spec.encoding import Encoding
 
-Form = tuple[str, jnp.dtype, bool]  # an array's path, its dtype, and whether it is then held as int8
+
+class Form(NamedTuple):
+    """How the array at a path is to be held."""
+
+    path: str
+    dtype: jnp.dtype
+    int8: bool = False  # whether it is then quantized
+    scales: tuple[int, ...] | None = None  # their shape, if it stays encoded
 
 
 def is_deleted(array: object) -> bool:
@@ -56,26 +67,35 @@ def on_its_mesh(model: Decoder) -> Decoder:
     return model.with_values({path: _placed(node, model) for path, node in named_arrays(model).items()})
 
 
+def encoding_of(model: Decoder) -> Encoding | None:
+    """The encoding that the model's weights still have, after any training or edits."""
+    nodes = [node for node in named_arrays(model).values() if is_declared(node)]
+    parameters = [(declaration(node), isinstance(node.get_value(), Encoded)) for node in nodes]
+    return model.storage.encoding and model.storage.encoding.kept(parameters)
+
+
 def held_like(model: Decoder, like: Decoder) -> Decoder:
     """The structure and weights of `model`, with the mesh, kernels, dtype, stacking and storage of `like`.
 
     Adapters are merged in. The result has its own arrays, except those of `like` that adapters left frozen.
+    Nothing is encoded anew, so a weight stays MXFP4 or FP8 only if it is so in both.
     """
     if built_from(model.spec.unstacked()) != built_from(like.spec.unstacked()):
         raise JaxLLMError("These weights are of another architecture or window than this model. Load their own base.")
     source = on_its_mesh(model)
     target = restacked(shapes_of(source), like.spec)
-    for name in ("backend", "storage", "int8_dtype", "provenance", "step_settings"):
+    for name in ("backend", "int8_dtype", "provenance", "step_settings"):
         setattr(target, name, getattr(like, name))
+    target.storage = replace(like.storage, encoding=like.storage.encoding and encoding_of(source))
     target.lora = None
 
     values, theirs, mesh = source.values(), like.values(), like.backend.mesh
     nodes = named_arrays(target)
-    forms = [_form(path, node, theirs.get(path), like) for path, node in nodes.items()]
+    forms = [_form(path, node, theirs.get(path), like, target.storage.encoding) for path, node in nodes.items()]
     same_stacks = source.spec.stacks == target.spec.stacks
-    ready = {form[0]: values[form[0]] for form in forms if same_stacks and _has_form(values[form[0]], form)}
+    ready = {form.path: values[form.path] for form in forms if same_stacks and _has_form(values[form.path], form)}
     with on_mesh(source.backend.mesh):
-        missing = tuple(form for form in forms if form[0] not in ready)
+        missing = tuple(form for form in forms if form.path not in ready)
         converted = _converted(values, source.spec, target.spec, missing) if missing else {}
         # The next training step will consume the arrays that it holds, so those are copied.
         kept = {id(array) for array in jax.tree.leaves(theirs)} if model.lora else set()
@@ -86,29 +106,35 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
     return on_its_mesh(target.with_values(converted | copies))
 
 
-def _form(path: str, node: Any, theirs: Any, like: Decoder) -> Form:
+def _form(path: str, node: Any, theirs: Any, like: Decoder, encoding: Encoding | None) -> Form:
     """A parameter that a user added takes the dtype that it has in `like`, if it is there."""
     if is_declared(node):
-        return path, held_dtype(declaration(node), like.dtype), like.storage.int8_weights and node.declared.quantizes
+        parameter = declaration(node)
+        int8 = like.storage.int8_weights and parameter.quantizes
+        encoded = encoded_shapes(parameter, encoding, like.backend.mesh.shape)
+        return Form(path, held_dtype(parameter, like.dtype), int8, encoded.scales.shape if encoded else None)
     if not is_trainable(node):
-        return path, value_of(node).dtype, False
-    return path, theirs.dtype if isinstance(theirs, jax.Array) else like.dtype, False
+        return Form(path, value_of(node).dtype)
+    return Form(path, theirs.dtype if isinstance(theirs, jax.Array) else like.dtype)
 
 
 def _has_form(value: Any, form: Form) -> bool:
-    _, dtype, int8 = form
-    return isinstance(value, Quantized) if int8 else isinstance(value, jax.Array) and value.dtype == dtype
+    if form.scales:
+        return bool(value.scales.shape == form.scales)
+    return isinstance(value, Quantized) if form.int8 else isinstance(value, jax.Array) and value.dtype == form.dtype
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _converted(values: dict[str, Any], source: ModelSpec, target: ModelSpec, forms: tuple[Form, ...]) -> dict[str, Any]:
     plain = {path: plain_array(value) for path, value in values.items()}
     converted = {}
-    for path, dtype, int8 in forms:
-        array = restacked_value(plain, source, target, path)
-        # The copy keeps jit from handing back its own argument.
-        converted[path] = quantized(array) if int8 else jnp.copy(array).astype(dtype)
-    return converted
+    for path, dtype, int8, scales in forms:
+        if scales:
+            converted[path] = restacked_value(values, source, target, path).with_scales_of_shape(scales)
+        else:
+            array = restacked_value(plain, source, target, path)
+            converted[path] = quantized(array) if int8 else array.astype(dtype)
+    return jax.tree.map(jnp.copy, converted)  # which keeps jit from handing back its own argument
 
 
 def _placed(node: Any, model: Decoder) -> Any:
@@ -117,6 +143,8 @@ def _placed(node: Any, model: Decoder) -> Any:
     if isinstance(value, Quantized):
         by_output = NamedSharding(sharding.mesh, jax.P(*sharding.spec[:-1]))
         return Quantized(_moved(value.values, sharding), _moved(value.scales, by_output))
+    if isinstance(value, Encoded):
+        return Encoded(_moved(value.codes, sharding), _moved(value.scales, sharding))
     return value if isinstance(value, LowRank) else _moved(value, sharding)
 
 

@@ -17,6 +17,7 @@ from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import product
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import linear, sliced_out
 from jaxllm.kernels.ring import Ring
@@ -98,27 +99,30 @@ class LatentAttention(BaseModule):
         context: Context,
     ) -> tuple[Heads, Ring | None]:
         spec, dtype = self.spec, latent.dtype
-        # XLA's CPU compiler has no BF16 kernel for these two products.
-        operands = jnp.float32 if cpu_bfloat16.applies(context.backend, dtype) else dtype
-        by_head, row_scales = self._by_head(operands, context.backend)
+        operands = cpu_bfloat16.batched_dtype(context.backend, dtype)
+        by_head, scales = self._by_head(operands, context.backend)
         # A GPU would copy a slice of the matrix. So both products take all of it, and the rows of one kind go unused.
         padded = jnp.pad(plain_queries, ((0, 0), (0, 0), (0, 0), (0, spec.value_dim)))
-        latent_queries = product("bthr,hrl->bthl", (padded * row_scales).astype(operands), by_head).astype(dtype)
+        scaled = (padded[..., None] * scales).astype(operands)
+        latent_queries = product("bthrg,hrgl->bthgl", scaled, by_head).astype(dtype).reshape(*padded.shape[:3], -1)
         queries = jnp.concatenate([rotary_queries, latent_queries], axis=-1)
         keys, values = (jnp.repeat(x, ring.keys.shape[2], axis=2) for x in (rotary_key, latent))
         mixed, written = self._attend(queries, keys, values, ring, context)
-        made = (product("bthl,hrl->bthr", mixed.astype(operands), by_head) * row_scales).astype(dtype)
+        mixed = mixed.reshape(*mixed.shape[:3], *by_head.shape[2:]).astype(operands)
+        made = (product("bthgl,hrgl->bthrg", mixed, by_head) * scales).sum(axis=-1).astype(dtype)
         return jax.lax.optimization_barrier(made)[..., spec.plain_dim :], written
 
     def _by_head(
         self, dtype: DTypeLike, backend: Backend
-    ) -> tuple[Float[Array, "heads rows latent"], Float[Array, "heads rows"] | float]:
-        """`key_value`, and the factor on each of its rows. Applying int8's factors to the matrix would copy it."""
+    ) -> tuple[Float[Array, "heads rows groups lanes"], Float[Array, "heads rows groups"] | float]:
+        """`key_value`, and the factor on each group of a row's lanes. Applying those to the matrix would copy it."""
         weight = sliced_out(self.key_value.get_value(), backend)
-        shape = (self.spec.heads, -1, self.spec.kv_latent_dim)
+        rows = (self.spec.heads, self.spec.plain_dim + self.spec.value_dim)
+        if isinstance(weight, Encoded):
+            return weight.unscaled(dtype).reshape(*rows, -1, weight.block[1]), weight.row_scales().reshape(*rows, -1)
         if isinstance(weight, Quantized):
-            return weight.values.reshape(shape).astype(dtype), weight.scales.reshape(shape[:2])
-        return plain_array(weight).reshape(shape).astype(dtype), 1.0
+            return weight.values.reshape(*rows, 1, -1).astype(dtype), weight.scales.reshape(*rows, 1)
+        return plain_array(weight).reshape(*rows, 1, -1).astype(dtype), 1.0
 
     def _attend(
         self, queries: Heads, keys: Heads, values: Heads, ring: Ring | None, context: Context

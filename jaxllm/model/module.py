@@ -63,5 +63,5 @@ def is_stock(module: object) -> bool:
 
 
 def linear(x: Float[Array, "*batch inputs"], weight: nnx.Param, backend: Backend) -> Float[Array, "*batch outputs"]:
-    """`x @ weight.T` in the dtype of `x`, also where the weight is int8, has an adapter or is a float32 master copy."""
+    """`x @ weight.T` in the dtype of `x`, also if the weight is narrow, has an adapter or is a float32 master copy."""
     return matmul.linear(x, weight.get_value() if isinstance(weight, nnx.Variable) else weight, backend)

@@ -10,12 +10,16 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
+from jaxllm.devices.encoded_shapes import encoded_shapes
 from jaxllm.devices.sharding import sharding_for
+from jaxllm.kernels.backend import device_of
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import LowRank
 from jaxllm.model.module import is_stock
 from jaxllm.spec import split_path
 from jaxllm.spec.parameter import ZEROS, Parameter, Parameters, Uniform
+from jaxllm.spec.storage import PLAIN, Storage
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -31,14 +35,15 @@ class Declared(NamedTuple):
 
 
 _UNDECLARED = Declared("", ZEROS, quantizes=False, indexed=False, narrows=True)
+_NATIVE_DTYPES = (jnp.float32, jnp.bfloat16, jnp.int8, jnp.uint8)
 
 
-def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> None:
+def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLike, storage: Storage = PLAIN) -> None:
     """Each parameter gets a shape, a dtype and a sharding, which is enough to compile. A loader gives it values."""
     for path, parameter in declared.items():
         _, name = split_path(path)
         variable = nnx.Param(
-            without_values(parameter, mesh, dtype, int8=int8),
+            without_values(parameter, mesh, dtype, storage),
             kind=parameter.kind,
             axes=parameter.axes,
             declared=Declared(name, parameter.init, parameter.quantizes, parameter.indexed, parameter.narrows),
@@ -48,8 +53,14 @@ def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLi
         setattr(*owner_and_name(module, path), variable)
 
 
-def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike, *, int8: bool = False) -> Any:
-    if int8 and parameter.quantizes:
+def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike, storage: Storage = PLAIN) -> Any:
+    if storage.encoding and (held := encoded_shapes(parameter, storage.encoding, mesh.shape)):
+        is_fp8 = not storage.encoding.is_mxfp4
+        # XLA's CPU compiler would widen a whole stack of FP8 to slice it, so there the same bits are bytes.
+        codes = jnp.float8_e4m3fn if is_fp8 and device_of(mesh).platform != "cpu" else jnp.uint8
+        scales = jnp.float32 if is_fp8 else jnp.uint8
+        return Encoded(without_values(held.codes, mesh, codes), without_values(held.scales, mesh, scales))
+    if storage.int8_weights and parameter.quantizes:
         return Quantized(without_values(parameter, mesh, jnp.int8), without_values(parameter.scales, mesh, jnp.float32))
     sharding = sharding_for(mesh, parameter.shape, parameter.axes)
     return jax.ShapeDtypeStruct(parameter.shape, held_dtype(parameter, dtype), sharding=sharding)
@@ -84,15 +95,19 @@ def is_trainable(node: object) -> bool:
 
 
 def main_array(value: Any) -> Any:
-    """The array that has the weight's shape, in an int8 weight or one with an adapter."""
-    return value[0] if isinstance(value, Quantized | LowRank) else value
+    """The array that has the weight's shape, in an int8 weight or one with an adapter.
+
+    An encoded weight has no such array, and gives one without values.
+    """
+    array = value[0] if isinstance(value, Quantized | LowRank) else value
+    return jax.ShapeDtypeStruct(array.shape, jnp.float32) if isinstance(array, Encoded) else array
 
 
 def plain_array(value: Any) -> Any:
-    """A weight as one array, in float32 if it was int8 or had an adapter."""
+    """A weight as one array, in float32 if it was int8, encoded, or had an adapter."""
     if isinstance(value, LowRank):
         return value.merged()
-    return value.widened(jnp.float32) if isinstance(value, Quantized) else value
+    return value.widened(jnp.float32) if isinstance(value, Quantized | Encoded) else value
 
 
 def sharding_of(node: Any, mesh: Mesh) -> NamedSharding:
@@ -126,6 +141,12 @@ def named_parameters(module: nnx.Module) -> dict[str, nnx.Param]:
 
 def value_of(node: Any) -> Any:
     return node.get_value() if isinstance(node, nnx.Variable) else node
+
+
+def flat_arrays(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The same values, with each part of a narrow weight under a path of its own, such as `mlp.gate.scales`."""
+    leaves = jax.tree.leaves_with_path(dict(values))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): array for path, array in leaves}
 
 
 def with_values(module: Module, values: Mapping[str, Any]) -> Module:
@@ -164,7 +185,7 @@ def in_place_leaves(stacks: Any, *, matrices: bool) -> list[bool]:
     for node in jax.tree.leaves(stacks, is_leaf=is_leaf):
         may_be_native = matrices and is_declared(node) and node.kind != "bias"  # experts' biases have three axes too
         for leaf in jax.tree.leaves(node):
-            native = may_be_native and np.ndim(leaf) == 3 and leaf.dtype in (jnp.float32, jnp.bfloat16, jnp.int8)
+            native = may_be_native and np.ndim(leaf) == 3 and leaf.dtype in _NATIVE_DTYPES
             flags.append(is_declared(node) and (node.declared.indexed or native))
     return flags
 

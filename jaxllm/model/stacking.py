@@ -16,7 +16,7 @@ from jaxllm.spec import ModelSpec, split_path
 
 
 def shapes_of(model: Decoder) -> Decoder:
-    """A copy with no values and nothing sown. Each weight is one plain shape, even if it was int8 or had an adapter."""
+    """A copy with no values and nothing sown. Each weight is one plain shape, even a narrow or an adapted one."""
     model = without_sown(model)
     return model.with_values({path: _shape(node, model.backend.mesh) for path, node in named_arrays(model).items()})
 
@@ -48,7 +48,11 @@ def restacked_value(values: Mapping[str, Any], source: ModelSpec, target: ModelS
     if place is None or source.stacks == target.stacks:
         return values[path]
     places = [source.place_of(layer) for layer in target.stacks[place].layers]
-    return jnp.concatenate([values[f"blocks.{own}.{name}"][entry : entry + 1] for own, entry in places])
+
+    def joined(*stacks: Any) -> Any:
+        return jnp.concatenate([stack[entry : entry + 1] for stack, (_, entry) in zip(stacks, places, strict=True)])
+
+    return jax.tree.map(joined, *(values[f"blocks.{own}.{name}"] for own, _ in places))
 
 
 def _shape(node: Any, mesh: Mesh) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jaxllm.errors import JaxLLMError
+from jaxllm.spec.encoding import Encoding
 
 
 @dataclass(frozen=True)
@@ -12,13 +13,25 @@ class Storage:
     int8_weights: bool = False
     int8_cache: bool = False
     slack: int = 0  # positions that a local ring holds beyond its window, by which a row can be rolled back
+    encoding: Encoding | None = None  # of a checkpoint that was published narrow
 
     @classmethod
-    def of(cls, quantize: str | None, kv_dtype: str | None = None, slack: int = 0) -> "Storage":
+    def of(
+        cls, quantize: str | None, kv_dtype: str | None = None, slack: int = 0, encoding: Encoding | None = None
+    ) -> "Storage":
         for name, value in (("quantize", quantize), ("kv_dtype", kv_dtype)):
             if value is not None and not (isinstance(value, str) and value == "int8"):
                 raise JaxLLMError(f"{name} must be 'int8', or be left out, not {value!r}.")
-        return cls(quantize is not None, kv_dtype is not None, slack)
+        if quantize and encoding:
+            raise JaxLLMError(f"These weights are {encoding.name} already, and stay so. Leave quantize out.")
+        return cls(quantize is not None, kv_dtype is not None, slack, encoding)
+
+    @property
+    def narrow_weights(self) -> str | None:
+        """The name of the weights' form, unless it is the model's dtype."""
+        if self.encoding:
+            return self.encoding.name
+        return "int8" if self.int8_weights else None
 
 
 PLAIN = Storage()

@@ -26,6 +26,7 @@ from jaxllm.inference.options import generation_defaults
 from jaxllm.kernels.backend import device_of
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.spec.lora import Lora
+from jaxllm.spec.storage import Storage
 from jaxllm.text.template_files import TEMPLATE_FILE
 from jaxllm.text.tokenizer import Tokenizer, read_tokenizer
 from jaxllm.training.continuing import with_start_values
@@ -160,16 +161,16 @@ class Job:
         """The fastest mesh on which the step fits, and the dtype of its arithmetic."""
         recipe, spec = self.recipe, self.origin.description.spec
         rows, remat = recipe.batch_size // recipe.accumulation, recipe.remat is not False
-        work = Workload(rows, self.length, train=True, lora=self.lora, remat=remat)
+        frozen = self.beginning.weights if self.lora else None
+        work = Workload(rows, self.length, train=True, lora=self.lora, remat=remat, storage=_storage_of(frozen))
         meshes = candidate_meshes(spec, recipe.mesh, work)
         dtype = jnp.dtype(recipe.dtype or default_dtype(preferred_backend(meshes[0])))
-        work, teacher = (
-            replace(work, itemsize=dtype.itemsize),
-            self.teacher.description.spec if self.teacher else None,
-        )
+        work = replace(work, itemsize=dtype.itemsize)
+        teacher = self.teacher.description.spec if self.teacher else None
+        teaching = Workload(1, 1, dtype.itemsize, storage=_storage_of(self.teacher))
 
         def needed(mesh: Mesh) -> int:
-            taught = device_memory(teacher, mesh.shape, Workload(1, 1, dtype.itemsize)).weights if teacher else 0
+            taught = device_memory(teacher, mesh.shape, teaching).weights if teacher else 0
             return sum(device_memory(spec, mesh.shape, work)) + taught
 
         usable = USABLE * device_capacity(meshes[0])
@@ -192,8 +193,11 @@ class Job:
             lm = api.load(weights, **own)  # type: ignore[arg-type]
         else:
             size = self.origin.description.spec.vocab_size
-            grown = {"vocab_size": size} if size != open_config(str(recipe.model)).spec.vocab_size else None
-            lm = api.random_model(str(recipe.model), seed=recipe.seed, overrides=grown, **own)
+            named = open_config(str(recipe.model))
+            overrides: dict[str, Any] = {"vocab_size": size} if size != named.spec.vocab_size else {}
+            if named.encoding:  # the first weights need not be codes
+                overrides["quantization_config"] = None
+            lm = api.random_model(str(recipe.model), seed=recipe.seed, overrides=overrides or None, **own)
         state = replace(init_state(lm, optimizer, lora=self.lora, seed=recipe.seed), origin=self.origin)
         if weights and self.lora and (self.beginning.factors or self.lora.tokens):
             state = with_start_values(state, weights, self.beginning.factors)
@@ -222,6 +226,10 @@ class Job:
             )
         if self.length > source.description.spec.context_length:
             raise JaxLLMError(f"seq_length is {self.length}, which is past the context of the teacher, {name}.")
+
+
+def _storage_of(source: Source | None) -> Storage:
+    return Storage(encoding=source.encoding if source else None)
 
 
 def _earlier_identity(output: str | None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from jaxllm.checkpoints.manifest import STATE_ITEM, STEPS_FOLDER, saved_steps
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
+from jaxllm.model.parameters import flat_arrays
 from jaxllm.training.arrays import HostCopy, copy_to_host, write_copies
 from jaxllm.training.state import TrainState
 
@@ -29,7 +30,7 @@ _SECONDS_FOR_QUICK_FAULTS = 1  # a disk that is full or read-only says so at onc
 
 def stored_arrays(state: TrainState) -> dict[Keys, Array]:
     stored_frozen = state.changed if state.lora else state.frozen
-    params = {path: state.frozen[path] for path in stored_frozen} | state.params
+    params = flat_arrays({path: state.frozen[path] for path in stored_frozen}) | state.params
     arrays: dict[Keys, Array] = {("step",): state.step}
     arrays |= {("params", *path.split(".")): value for path, value in params.items()}
     for path, moment in jax.tree.leaves_with_path(state.opt_state):

@@ -21,6 +21,7 @@ from jaxllm.language_model import LanguageModel
 from jaxllm.model.attachments import ORIGINS, attach_origin
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.handover import held_like, is_deleted, on_its_mesh
+from jaxllm.model.parameters import plain_array
 from jaxllm.model.stacking import restacked_value
 from jaxllm.spec.lora import TOKEN_ROWS, Lora
 from jaxllm.spec.parameter import Parameter
@@ -71,7 +72,7 @@ class TrainState:
     def check_unconsumed(self) -> None:
         if is_deleted(self.step):
             raise JaxLLMError("This state was consumed by an earlier step. Use the state that the step returned.")
-        if any(map(is_deleted, self.frozen.values())):
+        if any(map(is_deleted, jax.tree.leaves(self.frozen))):
             raise JaxLLMError("Adapters share their frozen weights with the loaded model, and those were donated.")
 
     def constrained(self, tree: Any) -> Any:
@@ -84,7 +85,7 @@ def init_state(
     """Makes float32 copies of the weights, or new adapters for them, and the optimizer's state.
 
     `lm` is what `load` returned, or its model, which you may have edited. It stays usable, and later edits to it do
-    not reach the state.
+    not reach the state. MXFP4 and FP8 weights are widened for the copies, and stay narrow under adapters.
     """
     model, origin = model_and_origin(lm)
     if lm is model and model not in ORIGINS:
@@ -134,7 +135,7 @@ def new_state(
 
     def create(values: Arrays) -> tuple[Array, Arrays, optax.OptState, Arrays]:
         def stacked(path: str) -> Array:
-            return restacked_value(values, model.spec, structure.stacked.spec, path)
+            return plain_array(restacked_value(values, model.spec, structure.stacked.spec, path))
 
         params: Arrays = {}
         for path, declared in structure.trained.items():

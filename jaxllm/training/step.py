@@ -169,7 +169,8 @@ class Step:
         rows, time = shape
         # The cost model knows only the config's matrices, which an edited model's adapters may not match.
         lora = state.lora and Lora(state.lora.rank)
-        work = Workload(max(rows // self._accumulation, 1), time, dtype.itemsize, train=True, lora=lora, remat=False)
+        rows, storage = max(rows // self._accumulation, 1), state.structure.runs_as.storage
+        work = Workload(rows, time, dtype.itemsize, train=True, lora=lora, remat=False, storage=storage)
         mesh = state.backend.mesh
         return not device_memory(state.origin.description.spec, mesh.shape, work).fits(device_capacity(mesh) * 0.6)
 

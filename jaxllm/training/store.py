@@ -27,6 +27,7 @@ from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Location
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
+from jaxllm.model.parameters import flat_arrays
 from jaxllm.training.arrays import as_plain, read_like
 from jaxllm.training.saver import Saver, stored_arrays
 from jaxllm.training.state import TrainState
@@ -57,7 +58,8 @@ def restore(state: TrainState, folder: Location, *, step: int | None = None) -> 
             values = dict(zip(wanted, arrays, strict=True))
         run_id = read_manifest(path).run_id or ""
     params = {path: values[f"params.{path}"] for path in state.params}
-    frozen = {path: values.get(f"params.{path}", own) for path, own in state.frozen.items()}
+    frozen_arrays = (values.get(f"params.{path}", own) for path, own in flat_arrays(state.frozen).items())
+    frozen = jax.tree.unflatten(jax.tree.structure(state.frozen), frozen_arrays)
     moments = [value for name, value in values.items() if name.startswith("optimizer.")]
     opt_state = jax.tree.unflatten(jax.tree.structure(state.opt_state), moments)
     return replace(state, step=values["step"], params=params, frozen=frozen, opt_state=opt_state, run_id=run_id)
@@ -141,6 +143,8 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
             raise JaxLLMError(f"{folder} holds another run. Choose another folder, or go on with that run: restore it.")
         return
     description, source, edits = state.origin.description, state.origin.source, state.edits
+    if not state.lora:  # its weights are the trained ones
+        description = description.widened()
     has_later_adapters = state.lora and (state.lora.layers or state.lora.tokens or (source and source.adapter))
     manifest = Manifest(
         # An earlier release would read such a run as one of the plain model, with plain adapters on every layer.

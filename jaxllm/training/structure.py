@@ -1,6 +1,7 @@
 """A model without its values, and which of its arrays are trained. It lets a training state rebuild the model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -35,6 +36,8 @@ class Structure:
     def __init__(self, model: Decoder, configured: ModelSpec, lora: Lora | None) -> None:
         own = shapes_of(model)
         own.lora = own.step_settings = None
+        if not lora:  # every weight becomes float32
+            own.storage = replace(own.storage, encoding=None)
         self.lora = lora
         self.stacked = restacked(own, configured)  # its paths are those of the trained arrays
         self.runs_as = own if lora else self.stacked  # its paths are those of the frozen arrays

@@ -41,7 +41,6 @@ BIAS = f"model.layers.0.{CHOICE_BIAS}"
         ({"topk_group": 9}, "topk_group is 9"),
         ({"topk_group": 1}, "num_experts_per_tok is 8"),
         ({"model_type": "deepseek_v32"}, "model_type is 'deepseek_v32'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
     ],
 )
 def test_what_is_not_built_is_named(changes, message):
@@ -67,7 +66,11 @@ def test_the_published_model_scans_its_expert_layers_and_caches_only_the_latent(
 def test_it_fits_a_pod(run, mesh):
     plan = json.loads(run("plan", "deepseek-v3", "--hardware", "v6e-64", "--mesh", mesh, "--json")[1])
     assert plan["fits"]
-    assert plan["device_bytes"]["weights"] == pytest.approx(2 * 671e9 / 64, rel=0.1)
+    # A weight is a byte. Each device of tp also holds all of the routers, and of the matrices that make the latents.
+    whole = 58 * 256 * 7168 * 2 + 61 * (1536 + 576) * 7168
+    assert plan["device_bytes"]["weights"] == pytest.approx(
+        671e9 / 64 + whole / (1 if mesh == "tp=64" else 8), rel=0.01
+    )
 
 
 def test_the_plan_of_a_decode_step_does_not_gather_the_experts():

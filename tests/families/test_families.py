@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.mapping import encoded_mapping, tensor_mapping
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path, preset_names
@@ -36,6 +36,7 @@ PARAMETERS = {
     "qwen3-0.6b": 5.96e8,
     "qwen3-8b": 8.19e9,
     "qwen3-30b-a3b": 30.53e9,
+    "qwen3-30b-a3b-fp8": 30.53e9,
     "qwen3-235b-a22b": 235.09e9,
     "gpt-oss-20b": 20.91e9,
     "gpt-oss-120b": 116.83e9,
@@ -88,14 +89,15 @@ def test_preset_parameter_counts(name):
         ("mixtral-8x7b", 46_702_792_704, 995),
         ("qwen3-30b-a3b", 30_532_122_624, 18_867),
         ("qwen3-235b-a22b", 235_093_634_560, 36_945),
-        ("gpt-oss-20b", 20_914_757_184, 411),  # the release has two tensors for each of 48 matrices, and so 459
-        ("gpt-oss-120b", 116_829_156_672, 615),
-        ("deepseek-v3", 671_026_404_352 + 14_848, 45_395),  # the second term is the routers' biases
+        ("gpt-oss-20b", 20_914_757_184, 459),
+        ("gpt-oss-120b", 116_829_156_672, 687),
+        # The second term is the routers' biases. The release has 1,564 more tensors, in the layer that is carried.
+        ("deepseek-v3", 671_026_404_352 + 14_848, 91_991 - 1_564),
     ],
 )
 def test_presets_have_the_published_tensors(name, parameters, tensors):
     assert parameter_count(name) == parameters
-    assert len({name for leaf in tensor_mapping(preset(name)) for name in leaf.tensors}) == tensors
+    assert len({name for leaf in encoded_mapping(preset(name)) for name in leaf.tensors}) == tensors
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,6 @@ IDS = random_ids(2, 12)
         (QWEN3 | {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
         (QWEN3 | {"model_type": "qwen2_moe"}, "model_type is 'qwen2_moe'"),
         (GPT_OSS | {"sliding_window": None}, "no sliding_window is in use"),
-        (GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
     ],
 )
 def test_what_is_not_built_is_named(config, message):

@@ -18,6 +18,7 @@ from jaxllm.devices.sharding import sharding_for
 from jaxllm.inference import functional
 from jaxllm.inference.runner import Program, Runner
 from jaxllm.inference.steps import Vocabulary
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.ring import Extent
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.parameters import main_array
@@ -37,6 +38,7 @@ LAUNCHES = 30
 MORE_LAUNCHES = {"gemma4-26b-a4b": 34, "deepseek-v3": 54}
 CAPACITY = 10240  # of the engine's cache; no other axis has this size
 INT8 = Storage(int8_weights=True)
+MXFP4, FP8 = (Storage(encoding=open_config(preset).encoding) for preset in ("gpt-oss-20b", "deepseek-v3"))
 
 
 def shallow(preset, layers=2, repeats=1):
@@ -78,7 +80,8 @@ def copied_weights(program, model):
     def sizes(shape):
         return sorted(size for size in shape if size > 1)
 
-    arrays = (main_array(value) for path, value in model.values().items() if path.startswith("blocks."))
+    values = (value for path, value in model.values().items() if path.startswith("blocks."))
+    arrays = (value.codes if isinstance(value, Encoded) else main_array(value) for value in values)
     shards = [sizes(x.sharding.shard_shape(x.shape)) for x in arrays]
     matrices = [shard for shard in shards if len(shard) > 1]
     biases = [sizes(x.shape) for x in model.spec.parameters.values() if x.kind == "bias"]
@@ -124,7 +127,9 @@ def test_the_whole_31b_decodes_in_one_graph(rows):
         ("mixtral-8x7b", "h100-2", PLAIN, 1),
         ("qwen3-30b-a3b", "h100", PLAIN, 8),
         ("gpt-oss-20b", "h100", PLAIN, 1),
+        ("gpt-oss-20b", "h100", MXFP4, 1),
         ("deepseek-v3", "h100-8", PLAIN, 1),
+        ("deepseek-v3", "h100-8", FP8, 1),
     ],
 )
 def test_decode_at_reduced_depth(preset, hardware, storage, rows):

@@ -15,7 +15,7 @@ from jaxllm.kernels.expert_mlp import ExpertWeights
 from jaxllm.kernels.experts import mix_experts
 from jaxllm.kernels.int8 import quantized
 from tests.support.checkpoints import EXPERTS, GEMMA
-from tests.support.experts import biases_for, check, inputs
+from tests.support.experts import biases_for, check, check_encoded, inputs
 from tests.support.models import assert_close
 from tests.support.tpu_interpreter import on_simulated_tpu
 
@@ -48,7 +48,7 @@ def test_fsdp_moves_the_tokens_or_the_experts_whichever_are_fewer_values(dim, ti
 def test_the_forms_without_a_loop(kernel, time, dim):
     backend = backend_for({"dp": 2, "fsdp": 2, "tp": 2}, experts=(kernel,))
     chosen, x, shares, weights = inputs(dim, time=time)
-    assert choose.expert_kernel(backend, time, 3, weights.gate.shape[1:], jnp.float32) == kernel
+    assert choose.expert_kernel(backend, time, 3, weights.gate.shape[1:], weights, jnp.float32) == kernel
     check(backend, biased=True, dim=dim, time=time)
     narrow = ExpertWeights(*map(quantized, weights))
 
@@ -57,6 +57,13 @@ def test_the_forms_without_a_loop(kernel, time, dim):
         return jax.jit(lambda: mix_experts(*arguments))()
 
     assert_close(run(backend), run(backend_for()))
+
+
+@pytest.mark.parametrize("form", ["MXFP4", "FP8", "MXFP4 with a wide down"])
+@pytest.mark.parametrize(("kernel", "time"), [("xla", 13), ("chosen", 5), ("all", 13)])
+def test_encoded_experts_give_what_their_widened_values_do(form, kernel, time):
+    backend = backend_for({"fsdp": 2, "tp": 2}, experts=("megablox",) if kernel == "xla" else (kernel,))
+    assert check_encoded(backend, form, time=time) == kernel
 
 
 def test_megablox_in_interpret_mode_and_on_a_simulated_tpu(monkeypatch):
@@ -95,3 +102,12 @@ def test_experts_on_this_accelerator():
     for time in (1, 16, 512):  # for each of which a GPU has another kernel
         check(backend, dtype=jnp.bfloat16, dim=2816, width=704, time=time)
         check(backend, dtype=jnp.bfloat16, biased=True, dim=2880, width=2880, time=time)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("form", ["MXFP4", "FP8"])
+@pytest.mark.parametrize("time", [1, 16, 512])
+def test_encoded_experts_on_this_accelerator(form, time):
+    backend = backend_for()
+    assert backend.platform != "cpu", "JAX sees no TPU or GPU"
+    check_encoded(backend, form, jnp.bfloat16, dim=2880, width=1024, time=time)

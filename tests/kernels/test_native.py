@@ -11,6 +11,7 @@ from jaxllm.kernels import native
 from jaxllm.kernels.blockwise import Tiling
 from jaxllm.kernels.native import build
 from jaxllm.kernels.ring import Ring, Span
+from tests.support.encoded import random_stack
 from tests.support.models import assert_close, refused
 
 
@@ -32,6 +33,20 @@ def test_products_at_the_edges_of_every_tile(dtype, stored):
     sizes = zip((1, 2, 3, 4, 5, 16, 17, 47, 64, 131), itertools.cycle((64, 7, 50)))
     for rows, inputs in (*sizes, (5, 1025), (70, 4130)):  # the last two take the inputs in several parts
         check(*operands(rows, rows, inputs, (1, 48, 115), dtype, stored))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("form", "inputs", "block"),
+    [("MXFP4", 32, None), ("MXFP4", 1056, None), ("FP8", 21, (5, 7)), ("FP8", 1152, (1, 128))],
+)
+def test_encoded_products_at_the_edges_of_every_tile(dtype, form, inputs, block):
+    stack, values = random_stack(form, (3, 115, inputs), block=block)
+    assert build.available()
+    for rows in (1, 4, 5, 70):
+        x = (np.random.default_rng(rows).normal(size=(rows, inputs)) / 8).astype(dtype)
+        actual = jax.jit(native.encoded_product)(x, stack, np.int32(2))
+        assert_close(actual, x.astype(float) @ values[2].astype(float).T, 1e-5)
 
 
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16, jnp.int8])

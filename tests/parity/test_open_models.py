@@ -11,6 +11,7 @@ from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints.opening import open_config, open_source
 from tests.support import dense, routed, small_gemma
 from tests.support.checkpoints import edit_tensors, random_ids, read_tensors
+from tests.support.encoded import ENCODED, FP8, write_encoded
 from tests.support.models import assert_close, cached_logits, load
 from tests.support.peers import as_tensors, logits, plain_model, saved_gradients
 
@@ -61,6 +62,25 @@ def test_logits_through_the_cache_and_gradients(tmp_path, family, mesh):
     assert actual.keys() == wanted.keys()
     for name, gradient in wanted.items():
         assert_close(actual[name], gradient, 1e-4 * np.abs(gradient).max())
+
+
+@pytest.mark.parametrize("family", ENCODED)
+def test_an_encoded_checkpoint_against_the_values_that_transformers_widens(tmp_path, family):
+    """Its loader cannot widen a short block, so these divide every matrix."""
+    import torch
+    import transformers
+
+    config = ENCODED[family]
+    if family == "gpt_oss":
+        widening = transformers.Mxfp4Config(dequantize=True)
+    else:
+        config = config | {"quantization_config": FP8["quantization_config"] | {"weight_block_size": [2, 4]}}
+        widening = transformers.FineGrainedFP8Config(dequantize=True)
+    source, _ = write_encoded(tmp_path, config)
+    options = {"dtype": torch.float32, "quantization_config": widening}
+    expected = logits(transformers.AutoModelForCausalLM.from_pretrained(source, **options).float(), IDS)
+    assert_close(run_reference(source, IDS).logits, expected)
+    assert_close(load(source, mesh="tp=8").logits(IDS), expected)
 
 
 def test_gemma3_saved_under_the_names_of_its_modules(tmp_path):

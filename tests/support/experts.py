@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.kernels.choose import expert_kernel
 from jaxllm.kernels.expert_mlp import NO_BIASES, ExpertBiases, ExpertWeights
 from jaxllm.kernels.experts import mix_experts
+from tests.support.encoded import random_stack
 from tests.support.models import assert_close
 
 
@@ -51,3 +53,28 @@ def check(backend, tolerance=1e-4, dtype=jnp.float32, biased=False, **sizes):
 
     for actual, wanted in zip(with_gradients(tried), expected, strict=True):
         assert_close(actual, wanted, tolerance if dtype == jnp.float32 else 2e-2 * np.abs(wanted).max())
+
+
+def check_encoded(backend, form, dtype=jnp.float32, dim=64, width=32, time=13):
+    """Checks the result and the gradient of the tokens, and gives the kernel that served."""
+    chosen, x, shares, plain = inputs(dim, width, time)
+    narrow, wide = zip(*(random_stack(form, weight.shape, seed) for seed, weight in enumerate(plain)), strict=True)
+    narrow = ExpertWeights(*narrow[:2], wide[2] if "wide down" in form else narrow[2])
+    biases, layer = biases_for(plain), jnp.int32(1)
+
+    def with_gradient(mix, weights):
+        def run(x, weights):
+            result, pull_back = jax.vjp(lambda x: mix(x, weights).astype(jnp.float32), x)
+            return result, *pull_back(jnp.cos(x))
+
+        return jax.jit(run)(x, weights)
+
+    with jax.default_matmul_precision("highest"):
+        expected = with_gradient(lambda x, weights: dense(x, chosen, shares, weights, biases, layer), wide)
+
+    def tried(x, weights):
+        return mix_experts(x.astype(dtype), chosen, shares, weights, layer, jnp.multiply, backend, biases)
+
+    for actual, wanted in zip(with_gradient(tried, narrow), expected, strict=True):
+        assert_close(actual, wanted, (1e-5 if dtype == jnp.float32 else 2e-2) * np.abs(wanted).max())
+    return expert_kernel(backend, 2 * time, 3, plain.gate.shape[1:], narrow, dtype)

@@ -17,6 +17,7 @@ from jax.stages import Lowered
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.model.decoder import Decoder
 from jaxllm.spec import LatentAttentionSpec
+from jaxllm.spec.encoding import MXFP4, Encoding
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.dataflow import Dataflow, routes, sources
@@ -50,6 +51,8 @@ MODELS = {
     "mixtral": ("mixtral-8x7b", abstract_tpus("v5e", tp=16), PLAIN),
     "qwen3 experts": ("qwen3-235b-a22b", abstract_tpus("v6e", tp=32), PLAIN),
     "gpt-oss": ("gpt-oss-120b", abstract_tpus("v6e", tp=16), PLAIN),
+    "gpt-oss in MXFP4": ("gpt-oss-120b", abstract_tpus("v6e", tp=4), Storage(encoding=MXFP4)),
+    "deepseek in FP8": ("deepseek-v3", abstract_tpus("v6e", tp=32), Storage(encoding=Encoding("FP8", (128, 128)))),
     "deepseek": ("deepseek-v3", abstract_tpus("v6e", tp=64), PLAIN),
     "deepseek over fsdp": ("deepseek-v3", abstract_tpus("v6e", fsdp=8, tp=8), PLAIN),
 }
@@ -235,6 +238,18 @@ def test_megablox_reads_every_layers_experts_as_the_tpu_stores_them(case):
         # A TPU stores a matrix transposed if that saves padding. Then it is the transpose that moves nothing.
         turn = ("transpose",) if stack.shape[-1] % TPU_LANES and not stack.shape[-2] % TPU_LANES else ()
         assert routes(stack, MOVES) == {("reshape", *turn, "kernel")}
+
+
+@pytest.mark.parametrize("name", ["gpt-oss in MXFP4", "deepseek in FP8"])
+def test_encoded_experts_are_sliced_out_one_at_a_time_before_they_are_decoded(name):
+    program = program_for(name, "decode")
+    assert kernel_counts(program.flow) == {"decode_attention": 2}
+    for stack in program.block_weights(axes=4):
+        (flattening,) = stack.readers
+        assert flattening.name == "reshape"
+        assert {(read.name, read.outputs[0].shape[0]) for read in flattening.outputs[0].readers} == {
+            ("dynamic_slice", 1)
+        }
 
 
 def test_copying_a_row_keeps_its_read_apart_from_its_write():

@@ -10,6 +10,8 @@ import jax
 import pytest
 
 from jaxllm.devices.sharding import build_mesh
+from jaxllm.spec.encoding import Encoding
+from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.collectives import COLLECTIVE, exchanged_shapes
 from tests.support.full_size import cache_of, placed, trace_decode, trace_engine, trace_training_step
 from tests.support.models import shard_bytes
@@ -17,8 +19,8 @@ from tests.support.models import shard_bytes
 PERIOD = 8  # blocks in the scan's body
 
 
-def on_cpus(preset="plamo3-31b", **sizes):
-    return placed(preset, build_mesh(sizes, jax.devices()))
+def on_cpus(preset="plamo3-31b", storage=PLAIN, **sizes):
+    return placed(preset, build_mesh(sizes, jax.devices()), storage=storage)
 
 
 def parameter_count(model):
@@ -74,10 +76,11 @@ def test_experts_stay_on_their_devices():
 
 
 @pytest.mark.slow
-def test_under_fsdp_decode_moves_the_tokens_and_not_the_experts():
-    model = on_cpus("deepseek-v3", fsdp=4, tp=2)
+@pytest.mark.parametrize(("encoding", "itemsize"), [(None, 2), (Encoding("FP8", (128, 128)), 1)], ids=["BF16", "FP8"])
+def test_under_fsdp_decode_moves_the_tokens_and_not_the_experts(encoding, itemsize):
+    model = on_cpus("deepseek-v3", Storage(encoding=encoding), fsdp=4, tp=2)
     compiled = trace_decode(model).lower().compile()
-    assert shard_bytes(model) == pytest.approx(2 * parameter_count(model) / 8, rel=0.01)
+    assert shard_bytes(model) == pytest.approx(itemsize * parameter_count(model) / 8, rel=0.01)
     assert max(map(math.prod, exchanged_shapes(compiled))) == model.spec.vocab_size * model.spec.dim / 2  # the head
 
 

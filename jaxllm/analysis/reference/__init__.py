@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 
 from jaxllm.analysis.reference.decoder import History, Reference
 from jaxllm.analysis.reference.deepseek_v3 import DeepSeekV3
+from jaxllm.analysis.reference.files import Read, tensor_reader
 from jaxllm.analysis.reference.gemma3 import Gemma3
 from jaxllm.analysis.reference.gemma4 import Gemma4
 from jaxllm.analysis.reference.gemma4_vision import Gemma4Tower
@@ -22,7 +23,6 @@ from jaxllm.analysis.reference.mistral import Mistral
 from jaxllm.analysis.reference.mixtral import Mixtral
 from jaxllm.analysis.reference.plamo3 import Plamo3
 from jaxllm.analysis.reference.qwen import Qwen2, Qwen3, Qwen3Experts
-from jaxllm.analysis.reference.tensors import Read, tensor_reader
 
 _FAMILIES: dict[str, type[Reference]] = {
     "plamo3": Plamo3,

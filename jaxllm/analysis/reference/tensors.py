@@ -1,20 +1,16 @@
 """Reading source tensors by name, and the layers that every family names alike."""
 
 import itertools
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name "bfloat16")
 import numpy as np
-import safetensors
 from jaxtyping import Float
 
 from jaxllm.analysis.reference.equations import Hidden, unit_rms
+from jaxllm.analysis.reference.files import Read
 
 Config = dict[str, Any]
-Read = Callable[[str, slice], np.ndarray]  # part of a tensor's first axis, cut short at its end
 _ROWS = 2048
 
 
@@ -47,25 +43,3 @@ class Tensors:
 
     def norm(self, x: Hidden, name: str, offset: float | None = None) -> Hidden:
         return unit_rms(x, self.epsilon) * ((offset or self.offset) + self.tensor(f"{name}.weight"))
-
-
-def tensor_reader(folder: Path) -> Read:
-    index = folder / "model.safetensors.index.json"
-    sharded = index.exists() and not (folder / "model.safetensors").exists()
-    files = json.loads(index.read_bytes())["weight_map"] if sharded else {}
-
-    def is_stored(name: str) -> bool:
-        with safetensors.safe_open(folder / next(iter(files.values()), "model.safetensors"), "numpy") as file:
-            return name in (files or file.keys())
-
-    def read(name: str, rows: slice) -> np.ndarray:
-        if name.endswith("embed_tokens.weight") and not is_stored(name):  # a tied matrix may go by either name
-            name = "language_model.lm_head.weight" if name.startswith("language_model.") else "lm_head.weight"
-        if not is_stored(name):
-            raise KeyError(name)
-        with safetensors.safe_open(folder / files.get(name, "model.safetensors"), "numpy") as file:
-            tensor = file.get_slice(name)
-            count = tensor.get_shape()[0]
-            return tensor[rows.start : min(rows.stop, count)] if rows.start < count else np.zeros(0)
-
-    return read

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from jaxllm.kernels.blockwise import Attended, Tiling
+from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.ring import Ring, Span
 
 
@@ -19,6 +20,17 @@ def products(
     assert {x.dtype.name, stacks[0].dtype.name} <= {"float32", "bfloat16", "int8"}
     results = [jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), jnp.float32) for stack in stacks]
     return jax.ffi.ffi_call("jaxllm_products", results, vmap_method="sequential")(x, layer.astype(jnp.int32), *stacks)
+
+
+def encoded_product(
+    x: Float[Array, "*batch inputs"], stack: Encoded, layer: Int[Array, ""]
+) -> Float32[Array, "*batch outputs"]:
+    """`x @ stack[layer].T`, from the exactly widened values."""
+    assert stack.shape[2:] == x.shape[-1:] and x.dtype in (jnp.float32, jnp.bfloat16)
+    assert not stack.is_mxfp4 or stack.block == (1, 32)
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), jnp.float32)
+    call = jax.ffi.ffi_call("jaxllm_encoded_product", result, vmap_method="sequential")
+    return call(x, layer.astype(jnp.int32), *stack)
 
 
 def attend(

@@ -25,9 +25,18 @@ static const T* data(const ffi::AnyBuffer& array) {
   return static_cast<const T*>(array.untyped_data());
 }
 
+template <class Matrices>
+static void multiply_by(const ffi::AnyBuffer& x, const Matrices& matrices) {
+  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
+  if (x.element_type() == ffi::F32)
+    products(*threads, data<float>(x), rows, inputs, matrices);
+  else
+    products(*threads, data<Bf16>(x), rows, inputs, matrices);
+}
+
 static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs stacks,
                                 ffi::RemainingRets results) {
-  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
+  const int64_t inputs = x.dimensions().back();
   with_type(*stacks.get<ffi::AnyBuffer>(0), [&](auto type) {
     using W = decltype(type);
     std::vector<Matrix<W>> matrices;
@@ -37,11 +46,24 @@ static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::Remaining
               own = std::clamp<int64_t>(*layer.typed_data(), 0, stack.dimensions()[0] - 1);
       matrices.push_back({data<W>(stack) + own * outputs * inputs, (*results.get<Reals>(i))->typed_data(), outputs});
     }
-    if (x.element_type() == ffi::F32)
-      products(*threads, data<float>(x), rows, inputs, matrices);
-    else
-      products(*threads, data<Bf16>(x), rows, inputs, matrices);
+    multiply_by(x, matrices);
   });
+  return ffi::Error::Success();
+}
+
+static ffi::Error call_encoded_product(ffi::AnyBuffer x, Integers layer, ffi::AnyBuffer codes, ffi::AnyBuffer scales,
+                                       ffi::Result<Reals> result) {
+  const auto shape = codes.dimensions(), blocks = scales.dimensions();
+  const int64_t own = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1);
+  const int64_t first_code = own * shape[1] * shape[2], first_scale = own * blocks[1] * blocks[2];
+  if (scales.element_type() == ffi::U8) {
+    const Mxfp4 weight{data<uint8_t>(codes) + first_code, data<uint8_t>(scales) + first_scale};
+    multiply_by(x, EncodedMatrix<Mxfp4>{weight, result->typed_data(), shape[1]});
+  } else {
+    const Fp8 weight{data<int8_t>(codes) + first_code, data<float>(scales) + first_scale, shape[1] / blocks[1],
+                     shape[2] / blocks[2]};
+    multiply_by(x, EncodedMatrix<Fp8>{weight, result->typed_data(), shape[1]});
+  }
   return ffi::Error::Success();
 }
 
@@ -89,6 +111,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_products, call_products,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().RemainingRets());
 
 // clang-format off
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_encoded_product, call_encoded_product, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<Reals>());
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, call_attention, ffi::Ffi::Bind()
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
     .Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().RemainingArgs()

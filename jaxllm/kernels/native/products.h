@@ -1,6 +1,7 @@
-// x @ weight.T for several weights at once, each read where it lies, as float32, BF16 or int8.
+// x @ weight.T for several weights at once, each read where it lies, as float32, BF16, int8, MXFP4 or FP8.
 #pragma once
 
+#include "encoded.h"
 #include "threads.h"
 #include "vectors.h"
 
@@ -15,9 +16,16 @@ struct Matrix {
   int64_t outputs;
 };
 
+template <class E>
+struct EncodedMatrix {
+  E weight;
+  float* result;
+  int64_t outputs;
+};
+
 // Calls `task` with the weight, the result, its stride and the outputs of each block.
 template <class W, class Task>
-void over_blocks(Threads& threads, const std::vector<Matrix<W>>& matrices, int64_t inputs, Task task) {
+void over_blocks(Threads& threads, const std::vector<Matrix<W>>& matrices, int64_t inputs, int64_t, Task task) {
   int64_t blocks = 0;
   for (const auto& matrix : matrices) blocks += parts(matrix.outputs, kBlock);
   threads.run(blocks, [&](int64_t block) {
@@ -28,6 +36,31 @@ void over_blocks(Threads& threads, const std::vector<Matrix<W>>& matrices, int64
          std::min(kBlock, matrix->outputs - first));
   });
 }
+
+// The same for an encoded matrix, of which `at_once` rows are widened for each call, so that they stay in the cache.
+template <class E, class Task>
+void over_blocks(Threads& threads, const EncodedMatrix<E>& matrix, int64_t inputs, int64_t at_once, Task task) {
+  threads.run(parts(matrix.outputs, kBlock), [&](int64_t block) {
+    static thread_local Scratch spare;
+    float* wide = spare(at_once * inputs + kLanes);
+    const int64_t end = std::min((block + 1) * kBlock, matrix.outputs);
+    for (int64_t first = block * kBlock; first < end; first += at_once) {
+      const int64_t count = std::min(at_once, end - first);
+      for (int64_t row = 0; row < count; ++row) matrix.weight.widen_row(first + row, inputs, wide + row * inputs);
+      task(wide, matrix.result + first, matrix.outputs, count);
+    }
+  });
+}
+
+// What a task gets for each weight.
+template <class Matrices>
+struct Given {
+  using Type = float;
+};
+template <class W>
+struct Given<std::vector<Matrix<W>>> {
+  using Type = W;
+};
 
 // Dot products along the lanes. Memory bounds this, so it is read in order and fetched ahead.
 template <int kRows, int kOutputs, class W>
@@ -53,18 +86,20 @@ void dot_products(const float* x, int64_t inputs, const W* weight, int64_t outpu
   if constexpr (kOutputs > 1) dot_products<kRows, 1>(x, inputs, weight, outputs, result, stride);
 }
 
-template <int kRows = kFewRows, class W>
-void few_rows(Threads& threads, const float* x, int64_t rows, int64_t inputs, const std::vector<Matrix<W>>& matrices) {
+template <int kRows = kFewRows, class Matrices>
+void few_rows(Threads& threads, const float* x, int64_t rows, int64_t inputs, const Matrices& matrices) {
   if constexpr (kRows > 1)
     if (rows < kRows) return few_rows<kRows - 1>(threads, x, rows, inputs, matrices);
-  over_blocks(threads, matrices, inputs, [&](const W* weight, float* result, int64_t stride, int64_t outputs) {
-    dot_products<kRows, (4 * kRows < kSums ? 4 : 2)>(x, inputs, weight, outputs, result, stride);
+  constexpr int kOutputs = 4 * kRows < kSums ? 4 : 2;
+  over_blocks(threads, matrices, inputs, kOutputs, [&](auto* weight, float* result, int64_t stride, int64_t outputs) {
+    dot_products<kRows, kOutputs>(x, inputs, weight, outputs, result, stride);
   });
 }
 
 // The rows of x lie along the lanes, so only x is packed, and each block's result is transposed back.
-template <bool kPaired, class X, class W>
-void many_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const std::vector<Matrix<W>>& matrices) {
+template <bool kPaired, class X, class Matrices>
+void many_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const Matrices& matrices) {
+  using W = typename Given<Matrices>::Type;
   static thread_local Scratch packed;
   const int64_t in_word = kPaired ? 2 : 1, depth = inputs / in_word;
   const int64_t width = std::min<int64_t>(parts(rows, kLanes) * kLanes, kPanel);
@@ -74,7 +109,7 @@ void many_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const
     transpose(x + first * depth, depth, std::min(width, rows - first), depth, panels + first * depth, width);
   });
   const int64_t step = parts(parts(depth, parts(depth, kDepth)), kLanes) * kLanes;
-  over_blocks(threads, matrices, inputs, [&](const W* weight, float* result, int64_t stride, int64_t outputs) {
+  over_blocks(threads, matrices, inputs, kBlock, [&](const W* weight, float* result, int64_t stride, int64_t outputs) {
     static thread_local Scratch spare, totals;
     float* all_sums = totals(parts(rows, width) * width * kBlock);
     for (int64_t done = 0; done < depth; done += step) {
@@ -96,8 +131,8 @@ void many_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const
   });
 }
 
-template <class X, class W>
-void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const std::vector<Matrix<W>>& matrices) {
+template <class X, class Matrices>
+void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const Matrices& matrices) {
   if (rows <= kFewRows) {
     static thread_local Scratch spare;
     int64_t padded = parts(inputs, kLanes) * kLanes;
@@ -105,7 +140,7 @@ void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const 
     widen(x, rows, inputs, wide, padded);
     return few_rows(threads, wide, rows, inputs, matrices);
   }
-  if constexpr (kCanPair<X, W>)
+  if constexpr (kCanPair<X, typename Given<Matrices>::Type>)
     if (inputs % 2 == 0) return many_rows<true>(threads, reinterpret_cast<const float*>(x), rows, inputs, matrices);
   many_rows<false>(threads, x, rows, inputs, matrices);
 }

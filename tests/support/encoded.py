@@ -1,0 +1,89 @@
+"""Tiny random checkpoints in MXFP4 and block FP8, each with a float32 twin that is widened without the package."""
+
+import json
+import math
+import re
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from jaxllm.kernels.encoded import Encoded
+from tests.support.checkpoints import read_tensors, write_checkpoint
+from tests.support.routed import DEEPSEEK, GPT_OSS, QWEN3, write_routed
+
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}}
+# Most of the tiny matrices end in a short block, and most shards cut through one.
+FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [12, 16]}}
+ENCODED = {
+    "gpt_oss": GPT_OSS | MXFP4 | {"hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 2},
+    "deepseek_v3": DEEPSEEK | FP8 | {"n_routed_experts": 16, "num_experts_per_tok": 3},
+    "qwen3_moe": QWEN3 | FP8 | {"num_experts": 8, "num_experts_per_tok": 2},
+}
+FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+NEXT_TOKEN_LAYER = "model.layers.3.self_attn.o_proj.weight"  # of DeepSeek-V3, which only travels along
+
+
+def write_encoded(folder, config, *, write=write_routed, shards=1, scale_dtype=np.float32):
+    """Gives the encoded folder and its twin."""
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    tensors = read_tensors(write(folder / "wide", plain))
+    if config["model_type"] == "deepseek_v3":
+        tensors[NEXT_TOKEN_LAYER] = np.zeros((20, 40), np.float32)
+    stored, rng, settings = dict(tensors), np.random.default_rng(0), config["quantization_config"]
+    for name in sorted(tensors):
+        shape = tensors[name].shape
+        if settings["quant_method"] == "mxfp4" and name.endswith("_proj"):
+            del stored[name]
+            stored[f"{name}_blocks"], stored[f"{name}_scales"], tensors[name] = random_mxfp4(rng, shape)
+        elif settings["quant_method"] == "fp8" and re.search(r"(_proj|_mqa|\.w\d)\.weight$", name):
+            made = random_fp8(rng, shape, settings["weight_block_size"], scale_dtype)
+            stored[name], stored[f"{name}_scale_inv"], tensors[name] = made
+    wide = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
+    return write_checkpoint(folder / "encoded", config, stored, shards), write_checkpoint(folder / "wide", plain, wide)
+
+
+def random_mxfp4(rng, shape):
+    experts, inputs, outputs = shape
+    codes = rng.integers(16, size=(experts, outputs, inputs // 32, 32), dtype=np.uint8)
+    exponents = rng.integers(120, 124, size=codes.shape[:-1], dtype=np.uint8)
+    values = np.ldexp(FP4[codes], exponents[..., None].astype(int) - 127)
+    return codes[..., ::2] + 16 * codes[..., 1::2], exponents, values.reshape(experts, outputs, inputs).swapaxes(1, 2)
+
+
+def random_fp8(rng, shape, block, scale_dtype=np.float32):
+    codes = rng.normal(0, 80, shape).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    grid = [-(-size // side) for size, side in zip(shape, block, strict=True)]
+    scales = (rng.uniform(0.5, 1.5, grid) * shape[1] ** -0.5 / 80).astype(scale_dtype)
+    factors = np.kron(scales.astype(np.float32), np.ones(block, np.float32))[: shape[0], : shape[1]]
+    return codes, scales, codes.astype(np.float32) * factors
+
+
+def random_stack(form, shape, seed=0, block=(8, 16)):
+    """Matrices as devices hold them, and their values. `block` is that of FP8, and must divide them."""
+    rng, (*stack, outputs, inputs) = np.random.default_rng(seed), shape
+    if form == "FP8":
+        parts = random_fp8(rng, (math.prod(stack) * outputs, inputs), block)
+    else:
+        codes, exponents, values = random_mxfp4(rng, (1, inputs, math.prod(stack) * outputs))
+        parts = codes.reshape(-1, inputs // 2), exponents, values[0].T
+    codes, scales, values = (part.reshape(*stack, -1, part.shape[-1]) for part in parts)
+    return Encoded(codes, scales), values
+
+
+def stored_bits(folder):
+    """The safetensors library reads FP8 only as bytes."""
+    files = (safetensors.deserialize(path.read_bytes()) for path in folder.glob("*.safetensors"))
+    return {name: (x["dtype"], x["shape"], bytes(x["data"])) for file in files for name, x in file}
+
+
+def stated_encoding(folder):
+    return json.loads((folder / "config.json").read_text()).get("quantization_config")
+
+
+def stored_tensors(folder):
+    return {
+        name: np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+        for name, (dtype, shape, data) in stored_bits(folder).items()
+    }
