@@ -1,5 +1,6 @@
 """Matrices held as MXFP4 or block FP8, and the two products that read one without widening it first."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -64,18 +65,25 @@ def product_by_blocks(x: Float[Array, "rows inputs"], matrix: Encoded) -> Float3
     return (parts * matrix.row_scales().T[:, None]).sum(axis=0)
 
 
-def product_as_sum(x: Float32[Array, "*batch 1 inputs"], matrices: Encoded) -> Float32[Array, "*batch outputs"]:
-    """Each row of `x` times a matrix of its own, transposed. A GPU runs it as one kernel, which decodes as it reads."""
-    if not matrices.is_mxfp4 or matrices.block[1] % 8:
+def product_as_sum(
+    x: Float32[Array, "*batch 1 inputs"], stack: Encoded, pick: Callable[[Array], Array]
+) -> Float32[Array, "*batch outputs"]:
+    """Each row of `x` times a matrix of its own, transposed. `pick` gathers those from each array of the stack.
+
+    A GPU runs it as one kernel, which decodes as it reads.
+    """
+    matrices = Encoded(pick(stack.codes), pick(stack.scales))
+    if not stack.is_mxfp4 or stack.block[1] % 8:
         return (x * matrices.widened(jnp.float32)).sum(axis=-1)
     # Decoding bounds the speed. So a word's eight codes are read at once, decoded in pairs, and scaled once.
-    words = lax.bitcast_convert_type(matrices.codes.reshape(*matrices.shape[:-1], -1, 4), jnp.uint32)
+    # If the bytes became words only after the gather, XLA would copy them.
+    words = pick(lax.bitcast_convert_type(stack.codes.reshape(*stack.shape[:-1], -1, 4), jnp.uint32))
     total = jnp.float32(0)
     for place in range(4):
         halves = _as_halves(words >> 4 * place)
         total += _from_half(halves) * x[..., place::8]
         total += _from_half(halves >> 16) * x[..., place + 4 :: 8]
-    return (total * matrices.row_scales().repeat(matrices.block[1] // 8, axis=-1)).sum(axis=-1) * _HALF_TO_FP4
+    return (total * matrices.row_scales().repeat(stack.block[1] // 8, axis=-1)).sum(axis=-1) * _HALF_TO_FP4
 
 
 def _as_halves(words: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:

@@ -1,6 +1,5 @@
 """Experts for a few tokens, in plain XLA. Neither form sorts or loops, so a GPU never waits for the host."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -21,8 +20,9 @@ def chosen_experts(
     def multiply(inputs: Float[Array, "tokens #active inputs"], stack: Stack) -> Array:
         # XLA would copy the experts for a matrix product, but a plain sum reads them where they lie.
         rows = inputs[:, :, None].astype(jnp.float32)
-        matrices = jax.tree.map(lambda array: gathered(array, mlp.layer, chosen), stack)
-        return product_as_sum(rows, matrices) if isinstance(matrices, Encoded) else (rows * matrices).sum(axis=-1)
+        if isinstance(stack, Encoded):
+            return product_as_sum(rows, stack, lambda array: gathered(array, mlp.layer, chosen))
+        return (rows * gathered(stack, mlp.layer, chosen)).sum(axis=-1)
 
     return mlp(x[:, None], multiply, lambda vectors: gathered(vectors, chosen))
 

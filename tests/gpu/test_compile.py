@@ -170,6 +170,12 @@ def test_a_lone_rows_stride_copies_no_weight_and_never_waits():
     assert program.compiled.memory_analysis().temp_size_in_bytes < LITTLE  # so no widened matrix is kept
 
 
+@pytest.mark.parametrize(("preset", "storage"), [("gpt-oss-20b", MXFP4), ("qwen3-30b-a3b-fp8", FP8)])
+def test_a_lone_rows_stride_keeps_no_decoded_matrix(preset, storage):
+    program = engine(placed(shallow(preset, 1), storage=storage), Program("decode", 1, 4, extent=Extent(1024, True)))
+    assert program.compiled.memory_analysis().temp_size_in_bytes < 12e6  # less than one matrix of either
+
+
 @pytest.mark.parametrize(
     "program",
     [Program("decode", 4, extent=Extent(256, in_order=True)), Program("prefill", 1, 384)],

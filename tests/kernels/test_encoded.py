@@ -51,7 +51,7 @@ DECODERS = {
     "host": on_host,
     "widened": jax.jit(lambda matrix: matrix.widened(jnp.float32)),
     "by blocks": jax.jit(lambda matrix: product_by_blocks(jnp.eye(32), matrix).T),
-    "as a sum": jax.jit(lambda matrix: product_as_sum(jnp.eye(32)[:, None], matrix).T),
+    "as a sum": jax.jit(lambda matrix: product_as_sum(jnp.eye(32)[:, None], matrix, jnp.asarray).T),
     "native": natively,
 }
 
