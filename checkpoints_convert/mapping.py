@@ -26,7 +26,7 @@ class Weights:
     A subclass overrides the one reader that its format stores, and gets the other from the mapping.
     """
 
-    encoded: "Weights | None" = None  # the stored codes and scales, if some of its tensors are decoded from those
+    as_stored: "Weights | None" = None  # the stored codes and scales, if some of its tensors are decoded from those
 
     def __init__(
         self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object, *, strict: bool = True
@@ -110,7 +110,7 @@ class _Derived(Weights):
     ) -> None:
         super().__init__(leaves, ".*", tensors, where)
         self._base, self._names_in_base = base, names_in_base or {}
-        self.encoded = base.encoded
+        self.as_stored = base.as_stored
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
         stored = self._base.read_tensor(self._names_in_base.get(name, name), index)
@@ -155,7 +155,8 @@ def check_dtypes(tensors: dict[str, TensorInfo], leaves: list[Leaf], where: obje
         if info.dtype not in FLOATS and info.dtype not in ({wanted[name]} if name in wanted else codes):
             raise CheckpointError(
                 f"{where}: tensor {name} is {info.dtype}, and only {', '.join(FLOATS)} are read. "
-                "If the checkpoint is quantized, use the unquantized release."
+                "If the checkpoint is MXFP4 or FP8, its config.json needs the quantization_config that says so. "
+                "If it is quantized in another way, use the unquantized release."
             )
 
 

@@ -105,6 +105,7 @@ class LanguageModel:
 
         The weights are copied in this model's dtype, with any adapters merged in. Nothing is compiled again for a
         structure that has run before, and no prefix is reused. This model stays as it is.
+        MXFP4 and FP8 weights that have changed are held wide.
         """
         model = source if isinstance(source, Decoder) else getattr(source, "model", None)
         if not isinstance(model, Decoder):

@@ -1,6 +1,7 @@
 """Converts a synthetic checkpoint with PLaMo 3 31B's widths, beside `cp` and `sync` on the same files. Linux only.
 
-It needs twice the checkpoint in free disk: 1.1 GB, and 0.96 GB a layer.
+It needs twice the checkpoint in free disk: 1.1 GB, and 0.96 GB a layer. `--preset` takes another model's widths,
+and its MXFP4 or FP8.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from checkpoints_convert.blocks import Index, index_shape
 from checkpoints_convert.leaves import TensorInfo
 from checkpoints_convert.mapping import DTYPES, Weights, tensor_shapes
 from checkpoints_convert.safetensors_io import write_safetensors
-from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.mapping import encoded_mapping
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path
 from jaxllm.files import read_json
@@ -31,13 +32,15 @@ class Noise(Weights):
     generator = np.random.default_rng(0)
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
-        return self.generator.integers(0, 2**16, index_shape(index), np.uint16).view(DTYPES["BF16"])
+        dtype = DTYPES[self.tensors[name].dtype]
+        return self.generator.integers(0, 256**dtype.itemsize, index_shape(index), f"u{dtype.itemsize}").view(dtype)
 
 
-def write_source(folder: Path, layers: int, values: type[Noise] = Noise) -> None:
-    config = read_json(config_path("plamo3-31b")) | {"num_hidden_layers": layers}
-    leaves = tensor_mapping(describe(config, "preset"))
-    tensors = {name: TensorInfo("BF16", shape) for name, shape in tensor_shapes(leaves).items()}
+def write_source(folder: Path, layers: int, values: type[Noise] = Noise, preset: str = "plamo3-31b") -> None:
+    config = read_json(config_path(preset)) | {"num_hidden_layers": layers}
+    leaves = encoded_mapping(describe(config, "preset"))
+    shapes = tensor_shapes(leaves)
+    tensors = {name: TensorInfo(leaf.dtype or "BF16", shapes[name]) for leaf in leaves for name in leaf.tensors}
     write_safetensors(values(leaves, "", tensors, "noise"), folder, lambda _: None)
     (folder / "config.json").write_text(json.dumps(config))
 
@@ -63,12 +66,13 @@ def measure(command: list[str], source: Path, target: Path) -> tuple[float, int]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", default="plamo3-31b")
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--folder", default=".", help="on the disk to test")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         source, target = Path(folder, "source"), Path(folder, "target")
-        write_source(source, args.layers)
+        write_source(source, args.layers, preset=args.preset)
         print(f"{args.layers} layers, {sum(path.stat().st_size for path in source.iterdir()) / 1e9:.1f} GB")
         copying, _ = measure(["cp", "-r", "--reflink=never"], source, target)
         converting, peak = measure([sys.executable, "-m", "jaxllm", "convert"], source, target)

@@ -112,7 +112,7 @@ class Inspection:
 
     def _encoding_name(self, name: str) -> str | None:
         """Of a tensor that is stored encoded. Its shape and its statistics are those of the widened one."""
-        stored, encoding = self.weights.encoded, self._encoding
+        stored, encoding = self.weights.as_stored, self._encoding
         if stored and encoding and encoded_names(name, encoding)[1] in stored.tensors:
             return encoding.name
         return None

@@ -41,7 +41,6 @@ from jaxllm.checkpoints.source import Location, Origin, Source
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import ONE_DEVICE, Workload, held_bytes, parameter_count
 from jaxllm.errors import JaxLLMError
-from jaxllm.families.description import Description
 from jaxllm.progress import progress_bar
 from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.storage import Storage
@@ -147,8 +146,7 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
         if job.kind == "adapter":
             _write_adapter(job, target, source, files)
             return str(target)
-        origin = _as_written(job, source.origin, source.encoding)
-        source.download({target: _expected_bytes(origin.description, job.quantize or job.dtype)})
+        source.download({target: _expected_bytes(job, source)})
         source = with_stored_head(source)
         origin = _as_written(job, source.origin, source.encoding)
         stays_int8 = job.kind == "orbax" and bool(source.manifest.quantize) and not job.dtype
@@ -163,7 +161,7 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
 def _as_written(job: _Job, origin: Origin, held: Encoding | None) -> Origin:
     """The weights stay encoded if no dtype is asked for, and all that the config says are encoded still are."""
     if not job.dtype:
-        Storage.of(job.quantize, encoding=held)
+        Storage.of(job.quantize, encoding=held)  # which refuses to make int8 of codes
         if held == origin.description.encoding:
             return origin
     return replace(origin, description=origin.description.widened())
@@ -292,10 +290,13 @@ def _sparing_namesakes(files: list[Path], target: Path) -> list[Path]:
     return [path for path in files if path.name not in theirs]
 
 
-def _expected_bytes(description: Description, dtype: str | None) -> int:
+def _expected_bytes(job: _Job, source: Source) -> int:
     """The size that the config alone implies, which is all there is before the weights are downloaded."""
+    description, dtype = _as_written(job, source.origin, source.encoding).description, job.quantize or job.dtype
     if description.encoding:
         return held_bytes(description.spec, ONE_DEVICE, Workload(1, 1, storage=Storage(encoding=description.encoding)))
+    if source.description.encoding and not source.description.encoding.is_mxfp4:
+        dtype = dtype or "float32"  # which widened FP8 is
     config = description.portable_config
     stored = dtype or config.get("dtype") or config.get("torch_dtype")
     return parameter_count(description.spec) * (1 if stored == "int8" else 4 if stored == "float32" else 2)

@@ -25,7 +25,7 @@ class Decoded(Weights):
             if strict and info.dtype not in FLOATS:  # only a carried one can be
                 raise CheckpointError(f"{where}: tensor {name} is {info.dtype}, and has no scales that fit it.")
         super().__init__(tensor_mapping(description), description.carried, others | self._wide, where, strict=strict)
-        self.encoded = stored
+        self.as_stored = stored
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         if leaf.tensors[0] in self._wide:
@@ -45,12 +45,12 @@ class AsStored(Weights):
     """`wide`, with the codes and the scales of each encoded tensor in its place. The others may have been changed."""
 
     def __init__(self, wide: Weights, description: Description) -> None:
-        assert wide.encoded and description.encoding
+        assert wide.as_stored and description.encoding
         self._readers: dict[str, Weights] = {}
         for name in wide.tensors:
             parts = encoded_names(name, description.encoding)
-            is_encoded = all(part in wide.encoded.tensors for part in parts)
-            self._readers |= dict.fromkeys(parts, wide.encoded) if is_encoded else {name: wide}
+            is_encoded = all(part in wide.as_stored.tensors for part in parts)
+            self._readers |= dict.fromkeys(parts, wide.as_stored) if is_encoded else {name: wide}
         tensors = {name: reader.tensors[name] for name, reader in self._readers.items()}
         super().__init__(encoded_mapping(description), ".*", tensors, "The checkpoint")
 

@@ -72,9 +72,9 @@ def readers_of(weights: Weights, leaf: Leaf, empty: Any, encoding: Encoding | No
     """For each array of a parameter that has no values yet, a function that reads any part of it."""
     if not isinstance(empty, Encoded):
         return [partial(weights.read_leaf, leaf, dtype=empty.dtype)]
-    assert weights.encoded and encoding
-    matrix = EncodedMatrix.of_leaf(weights.encoded, leaf, encoding)
+    assert weights.as_stored and encoding
+    matrix = EncodedMatrix.of_leaf(weights.as_stored, leaf, encoding)
     return [
-        lambda index: matrix.codes(index).view(empty.codes.dtype),
+        lambda index: matrix.codes(index).view(np.uint8),
         lambda index: matrix.scales_in_blocks(empty.block, index).astype(empty.scales.dtype, copy=False),
     ]

@@ -75,7 +75,7 @@ class ModelWeights(Weights):
                 if isinstance(value := values[leaf.path.removeprefix(PREFIX)], Encoded):
                     held = replace(encoding, block=value.block)
                     self._matrices[leaf] = EncodedMatrix(held, value.shape, *(part.__getitem__ for part in value))
-            self.encoded = _ModelCodes(self._matrices, encoding, self._carried.encoded if self._carried else None)
+            self.as_stored = _ModelCodes(self._matrices, encoding, self._carried.as_stored if self._carried else None)
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         if leaf in self._matrices:
@@ -107,7 +107,7 @@ class _ModelCodes(Weights):
         if leaf not in self._readers:
             assert self._source
             return self._source.read_leaf(leaf, index, dtype)
-        return self._readers[leaf](index).view(dtype)  # since a CPU holds FP8 as bytes
+        return self._readers[leaf](index).view(dtype)  # since devices hold FP8 as bytes
 
 
 def unlike_source(model: Decoder, values: Mapping[str, Any], origin: Origin) -> Iterator[str]:

@@ -61,8 +61,9 @@ class Source:
         """The form in which a model holds these weights. A matrix that an adapter changes no longer has its codes."""
         if not self.adapter:
             return self.description.encoding
-        # A run's config is that of the base that it names.
-        if not (self.base or self.description.encoding) or not (encoding := self._opened_base.encoding):
+        if not self.base and not self.description.encoding:  # a run has its base's config, so that need not be opened
+            return None
+        if not (encoding := self._opened_base.encoding):
             return None
         spec, lora = self.description.spec, self.manifest.lora
         if self.changes is None:

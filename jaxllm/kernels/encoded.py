@@ -1,15 +1,17 @@
 """Matrices held as MXFP4 or block FP8, and the two products that read one without widening it first."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Shaped, UInt8, UInt32
 
+from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.blockwise import product
 
+HOW_TO_EDIT = "Put an array in its place, or edit the wide copy that `jaxllm convert --dtype` makes."
 _HALF_TO_FP4 = 2.0**14  # a code's bits, placed in a float16, give its value divided by this
 
 
@@ -17,10 +19,17 @@ class Encoded(NamedTuple):
     """The matrix is its codes' values, each times the scale of its block. Every block is whole.
 
     MXFP4 has two codes in a byte, the lower half first, and its scales are exponents. FP8 has float32 scales.
+    Its codes are bytes too, or a user's arithmetic on every float of a model would take them for weights. XLA's CPU
+    compiler would also widen a whole stack of FP8 to slice it.
     """
 
-    codes: Shaped[Any, "*stack outputs bytes"]
+    codes: UInt8[Any, "*stack outputs bytes"]
     scales: Shaped[Any, "*stack output_blocks input_blocks"]
+
+    def _refuse_arithmetic(self, _: object) -> NoReturn:
+        raise JaxLLMError(f"This weight is codes and scales, and takes no arithmetic. {HOW_TO_EDIT}")
+
+    __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _refuse_arithmetic  # type: ignore[misc]
 
     @property
     def is_mxfp4(self) -> bool:

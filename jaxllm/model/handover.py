@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from jaxllm.devices.costs import Workload
 from jaxllm.devices.encoded_shapes import encoded_shapes
+from jaxllm.devices.memory import memory_fault
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.encoded import Encoded
@@ -32,6 +34,7 @@ from jaxllm.model.soundness import check_sound
 from jaxllm.model.stacking import restacked, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec
 from jaxllm.spec.encoding import Encoding
+from jaxllm.spec.storage import Storage
 
 
 class Form(NamedTuple):
@@ -87,6 +90,8 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
     for name in ("backend", "int8_dtype", "provenance", "step_settings"):
         setattr(target, name, getattr(like, name))
     target.storage = replace(like.storage, encoding=like.storage.encoding and encoding_of(source))
+    if target.storage != like.storage:
+        _check_room_to_widen(like, target.storage)
     target.lora = None
 
     values, theirs, mesh = source.values(), like.values(), like.backend.mesh
@@ -104,6 +109,12 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
         if is_declared(node):
             node.set_metadata(out_sharding=partition(declaration(node), mesh))
     return on_its_mesh(target.with_values(converted | copies))
+
+
+def _check_room_to_widen(like: Decoder, storage: Storage) -> None:
+    work = Workload(1, 1, like.dtype.itemsize, storage=storage)
+    if fault := memory_fault([(like.spec, work)], like.backend.mesh, like.backend.head_lanes, "Free some memory"):
+        raise JaxLLMError(f"Weights that have changed cannot stay {like.storage.narrow_weights}. {fault}")
 
 
 def _form(path: str, node: Any, theirs: Any, like: Decoder, encoding: Encoding | None) -> Form:

@@ -65,7 +65,7 @@ def _encoded(entropy: UInt32[Array, "layers 2"], radius: float, encoding: Encodi
             scales = 127 + jnp.round(jnp.log2(factors * radius / _FP4_RADIUS))
         else:
             values = jax.random.uniform(for_codes, empty.shape[1:], minval=-_LARGEST_FP8, maxval=_LARGEST_FP8)
-            codes = values.astype(jnp.float8_e4m3fn).view(empty.codes.dtype)
+            codes = values.astype(jnp.float8_e4m3fn).view(jnp.uint8)
             scales = factors * radius / _LARGEST_FP8
         for axis in (-2, -1):  # from the stored blocks to those that the devices hold
             scales = scales.repeat(encoding.block[axis] // empty.block[axis], axis=axis)

@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 
 from jaxllm.devices.encoded_shapes import encoded_shapes
 from jaxllm.devices.sharding import sharding_for
-from jaxllm.kernels.backend import device_of
 from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.matmul import LowRank
@@ -55,11 +54,8 @@ def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLi
 
 def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike, storage: Storage = PLAIN) -> Any:
     if storage.encoding and (held := encoded_shapes(parameter, storage.encoding, mesh.shape)):
-        is_fp8 = not storage.encoding.is_mxfp4
-        # XLA's CPU compiler would widen a whole stack of FP8 to slice it, so there the same bits are bytes.
-        codes = jnp.float8_e4m3fn if is_fp8 and device_of(mesh).platform != "cpu" else jnp.uint8
-        scales = jnp.float32 if is_fp8 else jnp.uint8
-        return Encoded(without_values(held.codes, mesh, codes), without_values(held.scales, mesh, scales))
+        scales = jnp.uint8 if storage.encoding.is_mxfp4 else jnp.float32
+        return Encoded(without_values(held.codes, mesh, jnp.uint8), without_values(held.scales, mesh, scales))
     if storage.int8_weights and parameter.quantizes:
         return Quantized(without_values(parameter, mesh, jnp.int8), without_values(parameter.scales, mesh, jnp.float32))
     sharding = sharding_for(mesh, parameter.shape, parameter.axes)

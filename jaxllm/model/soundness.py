@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxllm.devices.mesh_rules import RULES
 from jaxllm.errors import JaxLLMError
+from jaxllm.kernels.encoded import HOW_TO_EDIT, Encoded
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import Attention
 from jaxllm.model.block import Block
@@ -96,6 +97,9 @@ def _check_stack(where: str, block: nnx.Module, stack: Stack) -> None:
 
 
 def _check_declaration(path: str, parameter: nnx.Param) -> None:
+    value = parameter.get_value()
+    if isinstance(value, Encoded) and (value.codes.dtype != "uint8" or value.scales.dtype not in ("uint8", "float32")):
+        raise JaxLLMError(f"{path} is codes and scales, and an edit has changed the dtype of one. {HOW_TO_EDIT}")
     declared = declaration(parameter)
     if declared.kind not in get_args(Kind):
         raise JaxLLMError(f"{path} has kind {declared.kind!r}. It must be one of {', '.join(get_args(Kind))}.")

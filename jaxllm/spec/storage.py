@@ -23,7 +23,10 @@ class Storage:
             if value is not None and not (isinstance(value, str) and value == "int8"):
                 raise JaxLLMError(f"{name} must be 'int8', or be left out, not {value!r}.")
         if quantize and encoding:
-            raise JaxLLMError(f"These weights are {encoding.name} already, and stay so. Leave quantize out.")
+            raise JaxLLMError(
+                f"These weights are {encoding.name} already. Leave quantize out, or give it to `jaxllm convert` "
+                "together with --dtype, which widens them first."
+            )
         return cls(quantize is not None, kv_dtype is not None, slack, encoding)
 
     @property

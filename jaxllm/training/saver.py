@@ -21,6 +21,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.model.parameters import flat_arrays
 from jaxllm.training.arrays import HostCopy, copy_to_host, write_copies
 from jaxllm.training.state import TrainState
+from jaxllm.training.structure import Arrays
 
 Keys = tuple[str, ...]  # an array's place in the Orbax tree. Joined by dots, they name its folder.
 _UNFINISHED = ".orbax-checkpoint-tmp"
@@ -30,12 +31,18 @@ _SECONDS_FOR_QUICK_FAULTS = 1  # a disk that is full or read-only says so at onc
 
 def stored_arrays(state: TrainState) -> dict[Keys, Array]:
     stored_frozen = state.changed if state.lora else state.frozen
-    params = flat_arrays({path: state.frozen[path] for path in stored_frozen}) | state.params
+    params = named_as_stored({path: state.frozen[path] for path in stored_frozen}, state) | state.params
     arrays: dict[Keys, Array] = {("step",): state.step}
     arrays |= {("params", *path.split(".")): value for path, value in params.items()}
     for path, moment in jax.tree.leaves_with_path(state.opt_state):
         arrays["optimizer", jax.tree_util.keystr(path, simple=True, separator=".") or "state"] = moment
     return arrays
+
+
+def named_as_stored(frozen: Arrays, state: TrainState) -> Arrays:
+    """An adapter's factors lie under the path of their matrix, so a frozen matrix that has some goes beside them."""
+    adapted = {path.rpartition(".")[0] for path in state.structure.adapters}
+    return {f"{path}.base" if path in adapted else path: array for path, array in flat_arrays(frozen).items()}
 
 
 class Saver:

@@ -27,9 +27,8 @@ from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Location
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
-from jaxllm.model.parameters import flat_arrays
 from jaxllm.training.arrays import as_plain, read_like
-from jaxllm.training.saver import Saver, stored_arrays
+from jaxllm.training.saver import Saver, named_as_stored, stored_arrays
 from jaxllm.training.state import TrainState
 
 
@@ -58,7 +57,7 @@ def restore(state: TrainState, folder: Location, *, step: int | None = None) -> 
             values = dict(zip(wanted, arrays, strict=True))
         run_id = read_manifest(path).run_id or ""
     params = {path: values[f"params.{path}"] for path in state.params}
-    frozen_arrays = (values.get(f"params.{path}", own) for path, own in flat_arrays(state.frozen).items())
+    frozen_arrays = (values.get(f"params.{path}", own) for path, own in named_as_stored(state.frozen, state).items())
     frozen = jax.tree.unflatten(jax.tree.structure(state.frozen), frozen_arrays)
     moments = [value for name, value in values.items() if name.startswith("optimizer.")]
     opt_state = jax.tree.unflatten(jax.tree.structure(state.opt_state), moments)

@@ -14,6 +14,7 @@ import jaxllm
 from jaxllm import training
 from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints.opening import open_config, open_source
+from jaxllm.devices import memory
 from jaxllm.devices.costs import Workload, held_bytes
 from jaxllm.devices.encoded_shapes import encoded_shapes
 from jaxllm.families import describe
@@ -165,7 +166,7 @@ def test_tensors_that_contradict_the_config_are_named(tmp_path, run, pairs, fami
 def test_codes_under_a_config_that_does_not_mention_them_are_refused(tmp_path, pairs):
     source = write_checkpoint(tmp_path, ENCODED["qwen3_moe"], stored_tensors(pairs["qwen3_moe"][0]))
     edit_json(source / "config.json", quantization_config=None)
-    with refused("is F8_E4M3"):
+    with refused("is F8_E4M3.*needs the quantization_config"):
         load(source)
 
 
@@ -241,17 +242,53 @@ def test_an_adapter_of_an_expert_has_the_experts_held_wide(tmp_path, pairs):
     assert not encoded_paths(load(adapter).model)
 
 
-def test_edited_scales_are_saved_with_the_adapters(tmp_path, pairs):
+def test_plan_of_an_adapter_counts_what_merging_it_holds(tmp_path, run, pairs):
+    write_lora_run(pairs["qwen3_moe"][0], tmp_path / "run", rank=2)
+    for source in (tmp_path / "run", jaxllm.export(tmp_path / "run", tmp_path / "peft", adapter=True)):
+        plan = json.loads(run("plan", source, "--hardware", "h100", "--json")[1])
+        assert plan["device_bytes"]["weights"] == shard_bytes(load(source, dtype="bfloat16").model)
+
+
+def test_weights_that_no_longer_fit_once_they_are_wide_are_refused(monkeypatch, pairs):
+    lm, twin = (load(folder) for folder in pairs["gpt_oss"])
+    monkeypatch.setattr(memory, "device_capacity", lambda mesh: shard_bytes(twin.model) / 2)
+    with refused("cannot stay MXFP4. The model does not fit"):
+        lm.with_weights(twin.model)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weight: weight * 2,
+        lambda weight: jax.tree.map(lambda x: x * 0.5, weight),
+        lambda weight: jax.tree.map(lambda x: x.astype("bfloat16") if x.dtype == "float32" else x, weight),
+    ],
+    ids=["the weight", "each of its arrays", "the dtype of its floats"],
+)
+def test_arithmetic_that_would_spoil_the_codes_is_refused(pairs, edit):
+    lm = load(pairs["qwen3_moe"][0])
+
+    def edit_and_generate():
+        query = lm.model.blocks[0].attention.query
+        query.set_value(edit(query.get_value()))
+        lm.generate([1, 2], max_new_tokens=1)
+
+    with refused("codes and scales.*Put an array in its place"):
+        edit_and_generate()
+
+
+def test_edited_weights_are_saved_with_the_adapters(tmp_path, pairs):
     lm, optimizer, lora = load(pairs["qwen3_moe"][0]), optax.sgd(0.1), training.Lora(2)
     gate = lm.model.blocks[0].experts.gate
     gate.set_value(Encoded(gate.get_value().codes, 2 * gate.get_value().scales))
+    lm.model.blocks[0].attention.output = np.ones((2, 32, 128), np.float32)  # which also has an adapter
     state = training.init_state(lm, optimizer, lora=lora)
-    assert state.changed == ("blocks.0.experts.gate",)
+    assert state.changed == ("blocks.0.attention.output", "blocks.0.experts.gate")
     training.save(state, tmp_path / "run")
-    blank = replace(
-        state, frozen=state.frozen | {state.changed[0]: jax.tree.map(jax.numpy.zeros_like, gate.get_value())}
-    )
-    jax.tree.map(np.testing.assert_array_equal, training.restore(blank, tmp_path / "run").frozen, state.frozen)
+    blank = replace(state, frozen=jax.tree.map(jax.numpy.zeros_like, state.frozen))
+    restored = training.restore(blank, tmp_path / "run")
+    for path in state.changed:
+        jax.tree.map(np.testing.assert_array_equal, restored.frozen[path], state.frozen[path])
 
 
 @pytest.mark.exhaustive

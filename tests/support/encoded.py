@@ -69,7 +69,7 @@ def random_stack(form, shape, seed=0, block=(8, 16)):
         codes, exponents, values = random_mxfp4(rng, (1, inputs, math.prod(stack) * outputs))
         parts = codes.reshape(-1, inputs // 2), exponents, values[0].T
     codes, scales, values = (part.reshape(*stack, -1, part.shape[-1]) for part in parts)
-    return Encoded(codes, scales), values
+    return Encoded(codes.view(np.uint8), scales), values
 
 
 def stored_bits(folder):

@@ -27,7 +27,8 @@ def encoded_product(
 ) -> Float32[Array, "*batch outputs"]:
     """`x @ stack[layer].T`, from the exactly widened values."""
     assert stack.shape[2:] == x.shape[-1:] and x.dtype in (jnp.float32, jnp.bfloat16)
-    assert not stack.is_mxfp4 or stack.block == (1, 32)
+    assert stack.codes.itemsize == 1
+    assert stack.block == (1, 32) if stack.is_mxfp4 else stack.scales.dtype == jnp.float32
     result = jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), jnp.float32)
     call = jax.ffi.ffi_call("jaxllm_encoded_product", result, vmap_method="sequential")
     return call(x, layer.astype(jnp.int32), *stack)

@@ -24,6 +24,7 @@ struct EncodedMatrix {
 };
 
 // Calls `task` with the weight, the result, its stride and the outputs of each block.
+// The unnamed count is for the overload below, since these weights need no widening.
 template <class W, class Task>
 void over_blocks(Threads& threads, const std::vector<Matrix<W>>& matrices, int64_t inputs, int64_t, Task task) {
   int64_t blocks = 0;
