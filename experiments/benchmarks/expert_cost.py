@@ -7,6 +7,7 @@ turns within each round, so that a noisy machine affects both alike.
 import argparse
 import statistics
 import time
+from typing import Any
 
 import numpy as np
 
@@ -32,16 +33,19 @@ def main() -> None:
     parser.add_argument("--experts", type=int, nargs=2, default=(16, 128), help="the two numbers to compare")
     parser.add_argument("--periods", type=int, default=2, help="each of two layers")
     parser.add_argument("--dtype")
+    parser.add_argument("--widened", action="store_true", help="hold an MXFP4 or FP8 preset's weights wide")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
 
     kinds = ["sliding_attention", "full_attention"] * args.periods
-    small = {"vocab_size": 1024, "layer_types": kinds, "num_hidden_layers": len(kinds)}
+    small: dict[str, Any] = {"vocab_size": 1024, "num_hidden_layers": len(kinds)}
     config = read_json(config_path(args.preset))
     if "text_config" in config:
-        config = config["text_config"] | {"model_type": "gemma4_text"}
+        config = config["text_config"] | {"model_type": "gemma4_text", "layer_types": kinds}
     if "first_k_dense_replace" in config:
         config |= {"first_k_dense_replace": 1}
+    if args.widened:
+        config.pop("quantization_config")
     key = next(key for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in config)
     models = [jaxllm.random_model(config | small | {key: n}, dtype=args.dtype, max_length=STEPS) for n in args.experts]
     rounds = [[seconds_a_step(lm) for lm in models] for _ in range(1 + args.rounds)][1:]  # the first one compiles

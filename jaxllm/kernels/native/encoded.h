@@ -1,4 +1,5 @@
-// Widening a row of an MXFP4 or FP8 matrix to float32, exactly. No step makes a subnormal, which XLA's threads flush.
+// Widening a row of an MXFP4 or FP8 matrix to float32, exactly. No step makes a subnormal float32,
+// which XLA's threads would flush to zero.
 #pragma once
 
 #include <cmath>
@@ -44,6 +45,26 @@ struct Mxfp4 {
   }
 };
 
+// The values of a vector of FP8 codes, each divided by 256.
+inline Floats small_fp8(const int8_t* from) {
+#if defined(__AVX2__) && defined(__F16C__)
+  // In a float16, the same bits mean that. The one code that is NaN carries into the top bit of its exponent.
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+  const auto as_float16 = [](Halves codes) {
+    const Halves bits = (codes << 7) & int16_t(0xBF80);
+    return bits | ((bits + 0x80) & 0x4000);
+  };
+#ifdef __AVX512F__
+  return _mm512_cvtph_ps((__m256i)as_float16((Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from))));
+#else
+  return _mm256_cvtph_ps((__m128i)as_float16((Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from))));
+#endif
+#else
+  const Ints codes = load_integers(from);
+  return (codes & 127) == 127 ? splat(NAN) : short_floats<7, 3>(codes) / 256;
+#endif
+}
+
 struct Fp8 {
   const int8_t* codes;
   const float* scales;
@@ -53,12 +74,17 @@ struct Fp8 {
   void widen_row(int64_t row, int64_t inputs, float* to) const {
     const int8_t* from = codes + row * inputs;
     const float* scale = scales + row / block_rows * (inputs / block_columns);
-    for (int64_t first = 0; first < inputs; first += block_columns, ++scale)
-      for (int64_t at = first; at < first + block_columns; at += kLanes) {
-        __builtin_prefetch(from + at + 2048);
-        const Ints bytes = at + kLanes <= inputs ? load_integers(from + at)
-                                                 : __builtin_convertvector(load(from + at, inputs - at), Ints);
-        store(to + at, (bytes & 127) == 127 ? splat(NAN) : short_floats<7, 3>(bytes) * *scale);
+    for (int64_t first = 0; first < inputs; first += block_columns, ++scale) {
+      prefetch(from + first + 2048, block_columns);
+      const float factor = *scale * 256;
+      const int64_t end = first + block_columns;
+      int64_t at = first;
+      for (; at + kLanes <= end; at += kLanes) store(to + at, small_fp8(from + at) * factor);
+      if (at < end) {
+        int8_t padded[kLanes] = {};
+        std::memcpy(padded, from + at, end - at);
+        store(to + at, small_fp8(padded) * factor);
       }
+    }
   }
 };
