@@ -111,7 +111,7 @@ class Inspection:
         return row | {"parts": [{"role": role, **statistics(counts[role], dtype, readers[role])} for role in readers]}
 
     def _encoding_name(self, name: str) -> str | None:
-        """Of a tensor that is stored encoded. Its shape and its statistics are those of the widened one."""
+        """The form of a tensor that is stored encoded. Its shape and statistics are those of the widened one."""
         stored, encoding = self.weights.as_stored, self._encoding
         if stored and encoding and encoded_names(name, encoding)[1] in stored.tensors:
             return encoding.name

@@ -218,7 +218,7 @@ class Ladder:
         rung = self.rungs["transformers"]
         with rung.failing_on_error("its own run"), tempfile.TemporaryDirectory() as scratch:
             folder = self._witness.folder
-            # transformers reads only safetensors, and it widens FP8 wrongly where a block is short.
+            # transformers reads only safetensors, and cannot widen FP8 where a block is short.
             if self._witness.read or self._source.description.encoding:
                 dtype = "float32" if self._source.description.encoding else None
                 folder = Path(jaxllm.export(self._source, Path(scratch) / "exported", dtype=dtype))  # type: ignore[arg-type]

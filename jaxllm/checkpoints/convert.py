@@ -126,6 +126,8 @@ def _write_once(job: _Job, source: Any, revision: str | None, window: int | None
         if job.kind == "adapter":
             raise JaxLLMError("A loaded model has its adapters merged in. Export the folder that training.save wrote.")
         write = _writer_of_model(job, source.model, source._origin)
+    elif isinstance(source, Source):  # as `verify` has it open
+        write = partial(_write_checkpoint, job, lambda: source)
     elif isinstance(source, str | os.PathLike):
         write = partial(_write_checkpoint, job, partial(open_by_config, source, revision, window, base))
     else:
@@ -159,7 +161,7 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
 
 
 def _as_written(job: _Job, origin: Origin, held: Encoding | None) -> Origin:
-    """The weights stay encoded if no dtype is asked for, and all that the config says are encoded still are."""
+    """The origin as it is to be written. It is widened for a dtype, or if an encoded matrix has changed."""
     if not job.dtype:
         Storage.of(job.quantize, encoding=held)  # which refuses to make int8 of codes
         if held == origin.description.encoding:

@@ -1,6 +1,7 @@
 """Gemma 3, Mistral, Mixtral, Qwen, gpt-oss, DeepSeek-V3 and Gemma 4 E2B and E4B against transformers."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -81,6 +82,15 @@ def test_an_encoded_checkpoint_against_the_values_that_transformers_widens(tmp_p
     expected = logits(transformers.AutoModelForCausalLM.from_pretrained(source, **options).float(), IDS)
     assert_close(run_reference(source, IDS).logits, expected)
     assert_close(load(source, mesh="tp=8").logits(IDS), expected)
+
+
+@pytest.mark.parametrize("form", ["FP8", "int8"])
+def test_verify_gives_transformers_a_wide_copy_of_what_it_cannot_read(tmp_path, run, form):
+    source, twin = write_encoded(tmp_path, ENCODED["qwen3_moe"] | {"num_hidden_layers": 1})
+    source = source if form == "FP8" else jaxllm.convert(twin, tmp_path / "int8", quantize="int8")
+    code, output, _ = run("verify", source, "--mesh", "tp=1", "--against", "transformers")
+    assert not code
+    assert re.search(r"transformers +ok", output)
 
 
 def test_gemma3_saved_under_the_names_of_its_modules(tmp_path):
