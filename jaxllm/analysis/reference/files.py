@@ -11,7 +11,14 @@ import ml_dtypes
 import numpy as np
 
 Read = Callable[[str, slice], np.ndarray]  # part of a tensor's first axis, cut short at its end
-_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "U8": "u1", "F8_E4M3": ml_dtypes.float8_e4m3fn}
+_DTYPES = {
+    "F64": "<f8",
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": ml_dtypes.bfloat16,
+    "U8": "u1",
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+}
 _FP4_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _FP4 = np.concatenate([_FP4_SIZES, -_FP4_SIZES])
 
