@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -71,7 +70,7 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
 def readers_of(weights: Weights, leaf: Leaf, empty: Any, encoding: Encoding | None) -> list[Read]:
     """For each array of a parameter that has no values yet, a function that reads any part of it."""
     if not isinstance(empty, Encoded):
-        return [partial(weights.read_leaf, leaf, dtype=empty.dtype)]
+        return [lambda index: weights.read_leaf(leaf, index, empty.dtype)]
     assert weights.as_stored and encoding
     matrix = EncodedMatrix.of_leaf(weights.as_stored, leaf, encoding)
     return [
