@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from checkpoints_convert.leaves import Leaf
-from jaxllm.checkpoints.fill import Read, readers_of
+from jaxllm.checkpoints.encoded_matrix import Read
+from jaxllm.checkpoints.fill import readers_of
 from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source

@@ -1,12 +1,13 @@
 """Reading any part of an MXFP4 or FP8 matrix on the host: as codes, as scales, or exactly widened."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from checkpoints_convert.blocks import Index, Shape, blocks_of, index_shape
+from checkpoints_convert.blocks import Index, blocks_of, index_shape
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
 from jaxllm.checkpoints.mapping import encoded_leaves, encoded_names
@@ -26,7 +27,6 @@ class EncodedMatrix(NamedTuple):
     """A matrix of [outputs, inputs], or a stack of them."""
 
     encoding: Encoding
-    shape: Shape
     codes: Read  # its last axis counts bytes
     scales: Read
 
@@ -34,8 +34,7 @@ class EncodedMatrix(NamedTuple):
     def of_tensor(cls, stored: Weights, name: str, encoding: Encoding) -> "EncodedMatrix":
         """`name` is that of the tensor in a checkpoint that is not encoded."""
         codes, scales = encoded_names(name, encoding)
-        readers = (lambda index: stored.read_tensor(codes, index), lambda index: stored.read_tensor(scales, index))
-        return cls._as_stored(encoding, stored.tensors[codes].shape, *readers)
+        return cls._as_stored(encoding, partial(stored.read_tensor, codes), partial(stored.read_tensor, scales))
 
     @classmethod
     def of_leaf(cls, stored: Weights, leaf: Leaf, encoding: Encoding) -> "EncodedMatrix":
@@ -44,19 +43,19 @@ class EncodedMatrix(NamedTuple):
             return lambda index: stored.read_leaf(part, index, dtype)
 
         codes, scales = encoded_leaves(leaf, encoding)
-        return cls._as_stored(encoding, codes.shape, reader(codes), reader(scales))
+        return cls._as_stored(encoding, reader(codes), reader(scales))
 
     @classmethod
-    def _as_stored(cls, encoding: Encoding, shape: Shape, codes: Read, scales: Read) -> "EncodedMatrix":
+    def _as_stored(cls, encoding: Encoding, codes: Read, scales: Read) -> "EncodedMatrix":
         if not encoding.is_mxfp4:
-            return cls(encoding, shape, codes, scales)
+            return cls(encoding, codes, scales)
 
         def flat_codes(index: Index) -> np.ndarray:
             blocks, within = _covering(index[-1], MXFP4_BLOCK_BYTES)
             whole = codes((*index[:-1], blocks, slice(0, MXFP4_BLOCK_BYTES)))
             return whole.reshape(*whole.shape[:-2], -1)[..., within]
 
-        return cls(encoding, (*shape[:-2], shape[-2] * encoding.block[1]), flat_codes, scales)
+        return cls(encoding, flat_codes, scales)
 
     def stored_codes(self, index: Index) -> np.ndarray:
         """A part of the codes, in the shape that a checkpoint gives them."""

@@ -1,7 +1,6 @@
 """Giving a placed model its values. Each goes straight to its shards, and is never whole on one device."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -10,10 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from checkpoints_convert.blocks import Index
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
-from jaxllm.checkpoints.encoded_matrix import EncodedMatrix
+from jaxllm.checkpoints.encoded_matrix import EncodedMatrix, Read
 from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.quantized import Narrowed, stored_leaves
 from jaxllm.checkpoints.refusals import as_refusals
@@ -25,7 +23,6 @@ from jaxllm.spec.encoding import Encoding
 
 _READERS = 4  # the host holds one shard for each
 Bounds = tuple[tuple[int, ...], ...]
-Read = Callable[[Index], np.ndarray]
 
 
 def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, only: str | None = None) -> None:

@@ -1,6 +1,6 @@
 """Reading a model that is on the devices as a checkpoint, and telling how it differs from the one that was loaded."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -13,7 +13,7 @@ from checkpoints_convert.blocks import Index
 from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import Leaf, TensorInfo
 from checkpoints_convert.mapping import DTYPES, Weights, tensor_shapes
-from jaxllm.checkpoints.encoded_matrix import EncodedMatrix
+from jaxllm.checkpoints.encoded_matrix import EncodedMatrix, Read
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.mapping import PREFIX, encoded_leaves, tensor_mapping
 from jaxllm.checkpoints.source import Origin
@@ -74,7 +74,7 @@ class ModelWeights(Weights):
             for leaf in leaves:
                 if isinstance(value := values[leaf.path.removeprefix(PREFIX)], Encoded):
                     held = replace(encoding, block=value.block)
-                    self._matrices[leaf] = EncodedMatrix(held, value.shape, *(part.__getitem__ for part in value))
+                    self._matrices[leaf] = EncodedMatrix(held, value.codes.__getitem__, value.scales.__getitem__)
             self.as_stored = _ModelCodes(self._matrices, encoding, self._carried.as_stored if self._carried else None)
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
@@ -93,7 +93,7 @@ class _ModelCodes(Weights):
 
     def __init__(self, matrices: dict[Leaf, EncodedMatrix], encoding: Encoding, source: Weights | None) -> None:
         self._source = source
-        self._readers: dict[Leaf, Callable[[Index], np.ndarray]] = {}
+        self._readers: dict[Leaf, Read] = {}
         for leaf, matrix in matrices.items():
             codes, scales = encoded_leaves(leaf, encoding)
             self._readers[codes] = matrix.stored_codes

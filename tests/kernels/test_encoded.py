@@ -39,7 +39,7 @@ def every_code(form):
 def on_host(matrix):
     encoding = MXFP4 if matrix.is_mxfp4 else Encoding("FP8", matrix.block)
     whole = tuple(slice(0, size) for size in matrix.shape)
-    return EncodedMatrix(encoding, matrix.shape, *(part.__getitem__ for part in matrix)).widened(whole, np.float32)
+    return EncodedMatrix(encoding, *(part.__getitem__ for part in matrix)).widened(whole, np.float32)
 
 
 def natively(matrix):
