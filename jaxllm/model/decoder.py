@@ -149,7 +149,8 @@ class Decoder(BaseModule):
         if rings:
             check_stateless_ends(self)
             result = run(self, *inputs)
-            check_positionwise(self)  # last, since the other checks name their faults more exactly
+            # Last, since the other checks name their faults more exactly.
+            check_positionwise(self, _longest_row(self.spec, rings))
             return result
         if settings.accumulation > 1:
             result = forward_in_parts(run, self, inputs, settings.accumulation)
@@ -181,6 +182,13 @@ class Decoder(BaseModule):
 def built_from(spec: ModelSpec) -> ModelSpec:
     """The spec without the fields that the forward pass reads afresh, and that shape no module."""
     return replace(spec, logit_cap=None, embedding_scale=1.0)
+
+
+def _longest_row(spec: ModelSpec, rings: Sequence[Ring]) -> int:
+    """Only a global layer's ring bounds it."""
+    if all(stack.block.attention.window for stack in spec.stacks):
+        return spec.context_length
+    return max(ring.keys.shape[3] for ring in rings)
 
 
 def _run(

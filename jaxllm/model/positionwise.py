@@ -5,7 +5,7 @@ pass. Each edited part is tried both ways. It gets random weights, since the mod
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxtyping import Array, Float
 
 from checkpoints_convert.errors import some_of
@@ -32,25 +33,32 @@ if TYPE_CHECKING:
     from jaxllm.model.decoder import Decoder
 
 Stream = Float[Array, "batch time dim"]
-Run = Callable[[Any, Stream, Backend], list[Array]]  # of a module, on a stream
+Apply = Callable[[list[Array], Stream], list[Array]]  # a module with those weights, on a stream
 
-_ROWS, _TIME = 2, 64
+_SHORT_BATCH = (2, 64)  # rows and time
+_MOVING = (
+    "conv_general",
+    "reduce_window",
+    "pad",
+    "scan",
+    "while",
+)  # these can shift and keep a shape
 # The relative change that is allowed of a token's result among other tokens, at another position, and alone.
 # The last has another program, in which a module's own casts to BF16 may round otherwise.
 _TOLERANCES = np.array([1e-5, 1e-3, 2e-2])
 
 
-def check_positionwise(model: "Decoder") -> None:
+def check_positionwise(model: "Decoder", max_length: int) -> None:
     for place, (block, stack) in enumerate(zip(model.blocks, model.spec.stacks, strict=True)):
         if edited := _edited_parts(block, f"blocks.{place}"):
             one_layer = jax.tree.map(lambda x: _shape(x, first_axis=1), without_sown(block))
-            _check(model, edited, _run_block, one_layer, stack.block)
+            _check(model, edited, max_length, _run_block, one_layer, stack.block)
     ends = {name: part for name, part in vars(model).items() if name in ("final_norm", "per_layer_embedding")}
     edited = [path for name, part in ends.items() for path in _edited_parts(part, name)]
     if not is_stock(model):
         edited.append(f"{type(model).__name__}'s embed or logits")
     if edited:
-        _check(model, edited, _run_ends, jax.tree.map(_shape, without_sown(model)))
+        _check(model, edited, max_length, _run_ends, jax.tree.map(_shape, without_sown(model)))
 
 
 def _edited_parts(part: Any, path: str) -> list[str]:
@@ -66,9 +74,11 @@ def _shape(array: Any, first_axis: int = 0) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(np.shape(array)[first_axis:], jax.typeof(array).dtype)
 
 
-def _check(model: "Decoder", edited: list[str], run: Callable[..., Any], shapes: nnx.Module, *arguments: Any) -> None:
+def _check(
+    model: "Decoder", edited: list[str], max_length: int, run: Callable[..., Any], shapes: nnx.Module, *arguments: Any
+) -> None:
     leaves, structure = jax.tree.flatten(shapes)
-    verdict = _mixes_positions(run, arguments, structure, tuple(leaves), model.spec.dim, model.backend)
+    verdict = _mixes_positions(run, arguments, structure, tuple(leaves), model.spec.dim, model.backend, max_length)
     if verdict is True:
         raise JaxLLMError(
             f"With {some_of(edited)}, a token's result depends on other tokens or on its position, so decoding would "
@@ -89,25 +99,62 @@ def _mixes_positions(
     shapes: tuple[jax.ShapeDtypeStruct, ...],
     dim: int,
     own: Backend,
+    max_length: int,
 ) -> bool | str:
     """Gives the reason instead, if that cannot be told."""
 
-    def differences(backend: Backend, signed: bool) -> np.ndarray:
-        compare = partial(_differences, partial(run, *arguments), structure, shapes, dim, backend, signed)
-        return np.asarray(jax.jit(compare, out_shardings=sharding_for(backend.mesh))())
+    def apply(backend: Backend, weights: list[Array], stream: Stream) -> list[Array]:
+        return [y.astype(jnp.float32) for y in run(*arguments, jax.tree.unflatten(structure, weights), stream, backend)]
 
-    reason = ""
+    def mixes(backend: Backend, signed: bool) -> bool:
+        def mixes_in(rows: int, time: int) -> bool:
+            compare = partial(_differences, partial(apply, backend), shapes, (rows, time, dim), signed)
+            differences = np.asarray(jax.jit(compare, out_shardings=sharding_for(backend.mesh))())
+            if not np.isfinite(differences).all():
+                raise FloatingPointError("its results are not finite")
+            return bool((differences > _TOLERANCES).any())
+
+        if mixes_in(*_SHORT_BATCH):
+            return True
+        # A row of full length is costly, so it is run only if the program does anything along time.
+        if max_length <= _SHORT_BATCH[1] or not _works_along_time(partial(apply, backend), shapes, dim, max_length):
+            return False
+        return mixes_in(1, max_length)
+
     # A module may run only on the model's own mesh, or only with positive weights.
     for backend, signed in itertools.product((portable_backend(build_mesh({}, [_spare_device()])), own), (True, False)):
         with ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's trace and mesh
-            trial = pool.submit(differences, backend, signed)
-        if error := trial.exception():
-            reason = f"with random weights, it raises {brief(error)}"
-        elif np.isfinite(trial.result()).all():
-            return bool((trial.result() > _TOLERANCES).any())
-        else:
-            reason = "with random weights, its results are not finite"
-    return reason
+            trial = pool.submit(mixes, backend, signed)
+        if not (error := trial.exception()):
+            return trial.result()
+    return f"with random weights, it raises {brief(error)}"
+
+
+def _works_along_time(apply: Apply, shapes: tuple[jax.ShapeDtypeStruct, ...], dim: int, max_length: int) -> bool:
+    """Whether any operation on a long row makes, removes, resizes or shifts its time axis. Nothing is computed."""
+    (time,) = jax.export.symbolic_shape("time", constraints=[f"time >= {max_length}"])
+    try:
+        program = jax.make_jaxpr(apply)(list(shapes), jax.ShapeDtypeStruct((1, time, dim), jnp.float32))
+    except Exception:  # it needs the row's length as a number
+        return True
+
+    def time_axes(values: list[Any]) -> list[Any]:
+        return [size for x in values for size in getattr(x.aval, "shape", ()) if jax.export.is_symbolic_dim(size)]
+
+    for equation in _equations(program.jaxpr):
+        before, after, name = time_axes(equation.invars), time_axes(equation.outvars), equation.primitive.name
+        if any(size != time for size in after) or (before and name.startswith(_MOVING)):
+            return True
+        if bool(before) != bool(after) and name != "broadcast_in_dim":
+            return True
+    return False
+
+
+def _equations(program: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in program.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
 
 
 def _spare_device() -> jax.Device:
@@ -119,27 +166,27 @@ def _spare_device() -> jax.Device:
 
 
 def _differences(
-    run: Run, structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...], dim: int, backend: Backend, signed: bool
+    apply: Apply, shapes: tuple[jax.ShapeDtypeStruct, ...], stream_shape: tuple[int, int, int], signed: bool
 ) -> Float[Array, "results 3"]:
     """How each result for a row's first and last token changes among other tokens, at the other end, and alone."""
     key = jax.random.key(0)
     weights = [_random_like(shape, jax.random.fold_in(key, number), signed) for number, shape in enumerate(shapes)]
-    x, others = jax.random.normal(key, (2, _ROWS, _TIME, dim))
+    x, others = jax.random.normal(key, (2, *stream_shape))
     ends = np.array([0, -1])
     tokens = x[0, ends]
 
-    def apply(stream: Stream) -> list[Array]:
-        return [y.astype(jnp.float32) for y in run(jax.tree.unflatten(structure, weights), stream, backend)]
+    def at_ends(stream: Stream) -> list[Array]:
+        return [y[0, ends] for y in apply(weights, stream)]
 
     def changes(in_rows: Array, alone: Array) -> Array:
-        plain, among_others, swapped = in_rows[:, 0, ends]
+        plain, among_others, swapped = in_rows
         changed = jnp.stack([among_others, swapped[::-1], alone[:, 0, 0]])
         changed, plain = (jnp.where(jnp.isneginf(y), 0, y) for y in (changed, plain))  # as for a masked logit
         return jnp.linalg.norm(changed - plain, axis=(1, 2)) / (jnp.linalg.norm(plain) + 1e-30)
 
     with jax.default_matmul_precision("highest"):
-        in_rows = jax.lax.map(apply, jnp.stack([x, others.at[0, ends].set(tokens), x.at[0, ends].set(tokens[::-1])]))
-        alone = jax.lax.map(apply, tokens[:, None, None])
+        in_rows = jax.lax.map(at_ends, jnp.stack([x, others.at[0, ends].set(tokens), x.at[0, ends].set(tokens[::-1])]))
+        alone = jax.lax.map(partial(apply, weights), tokens[:, None, None])
     return jnp.stack(jax.tree.map(changes, in_rows, alone))
 
 

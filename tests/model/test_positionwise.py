@@ -58,10 +58,16 @@ class RootOfWeight(jaxllm.MLP):
         return shifted(x) * jnp.sqrt(self.up[...][0])
 
 
+FAR = ((0, 0, 0), (64, -64, 0), (0, 0, 0))
 MIXING = {
     "on the model's own mesh": on_the_mesh,
     "with positive weights": lambda model: setattr(model.blocks[0].mlp, "__class__", RootOfWeight),
     "a long shift": lambda model: wrap(model.blocks[0], "mlp", lambda x: shifted(x, 40)),
+    "a shift beyond the short trial": lambda model: wrap(model.blocks[0], "mlp", lambda x: shifted(x, 200)),
+    "a roll": lambda model: wrap(model.blocks[0], "mlp", lambda x: jnp.roll(x, 128, axis=1)),
+    "a shift in one step": lambda model: wrap(model.blocks[0], "mlp", lambda x: x + jax.lax.pad(x, 0.0, FAR)),
+    "late positions": lambda model: wrap(model.blocks[0], "mlp", lambda x: x + (np.arange(x.shape[1]) > 99)[:, None]),
+    "long rows": lambda model: wrap(model.blocks[0], "mlp", lambda x: x - x.mean(axis=1) if x.shape[1] > 99 else x),
     "positions": lambda model: wrap(model.blocks[0], "mlp", lambda x: x + jnp.arange(x.shape[1])[:, None] / 5000),
     "the batch": lambda model: wrap(model.blocks[0], "pre_mlp_norm", lambda x: x - 0.1 * x.mean(axis=0)),
     "the queries": lambda model: wrap(model.blocks[0].attention, "query_norm", shifted),
@@ -75,7 +81,7 @@ def test_each_way_to_mix_is_found(lm, name):
     model = nnx.clone(lm.model)
     MIXING[name](model)
     with refused("depends on other tokens"):
-        check_positionwise(model)
+        check_positionwise(model, 256)
 
 
 @pytest.mark.parametrize("config", [DEEPSEEK, SMALL_GEMMA | SHALLOW], ids=["latent attention", "shared caches"])
@@ -84,10 +90,10 @@ def test_other_families_are_tried_too(config):
     model = jaxllm.random_model(config, mesh="tp=1", dtype="float32", max_length=16).model
     last = len(model.blocks) - 1
     wrap(model.blocks[last], "attention", jnp.tanh)
-    check_positionwise(model)
+    check_positionwise(model, 256)
     wrap(model.blocks[last], "attention", shifted)
     with refused(f"blocks.{last}.attention"):
-        check_positionwise(model)
+        check_positionwise(model, 256)
 
 
 def test_every_cached_call_refuses_and_the_plain_pass_runs(lm):
@@ -111,10 +117,25 @@ def test_an_edit_that_rounds_and_mixes_nothing_decodes(lm):
     assert_close(cached_logits(model, IDS, 4), model(IDS)[:, 3:], 0.05)
 
 
+def test_a_row_is_tried_as_long_as_the_cache(lm):
+    model = nnx.clone(lm.model)
+    wrap(model.blocks[0], "mlp", lambda x: shifted(x, 100))
+    assert_close(cached_logits(model, IDS, 4), model(IDS)[:, 3:])
+    with refused("depends on other tokens"):
+        jaxllm.prefill(model, jaxllm.init_cache(model, 1, 128), IDS)
+
+
+def test_an_ordinary_edit_needs_no_long_row(lm):
+    model = nnx.clone(lm.model)
+    wrap(model.blocks[0], "mlp", jax.nn.softmax)
+    wrap(model, "final_norm", jnp.tanh)
+    check_positionwise(model, 2**40)
+
+
 def test_a_stock_model_is_never_tried(lm, monkeypatch):
     tried = []
     monkeypatch.setattr("jaxllm.model.positionwise._mixes_positions", lambda *arguments: tried.append(arguments))
-    check_positionwise(lm.model)
+    check_positionwise(lm.model, 256)
     assert not tried
 
 
@@ -122,6 +143,6 @@ def test_an_edit_that_cannot_be_tried_must_vouch_for_itself(lm):
     model = nnx.clone(lm.model)
     wrap(model.blocks[0], "mlp", lambda x: x.reshape(1, 1, 32))
     with refused("cannot be checked that blocks.0.mlp decodes.*needs_no_cache"):
-        check_positionwise(model)
+        check_positionwise(model, 256)
     model.blocks[0].mlp.needs_no_cache = True
-    check_positionwise(model)
+    check_positionwise(model, 256)
