@@ -11,6 +11,7 @@ from jaxllm.inference.intake import Intake
 from jaxllm.inference.placement import Placement
 from jaxllm.inference.runner import Library
 from jaxllm.inference.seeing import Eyes
+from jaxllm.model.changes import with_own_settings
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.handover import on_its_mesh
 
@@ -43,7 +44,7 @@ class CurrentEngine:
 
     def get(self) -> Engine:
         with self._lock:
-            arrays, structure = jax.tree.flatten(self._model)
+            arrays, structure = jax.tree.flatten(with_own_settings(self._model))
             if not (self._engine and structure == self._structure and self._are_unchanged(arrays)):
                 self._engine = self._factory.engine_for(self._model)
                 self._arrays, self._structure = arrays, structure

@@ -27,6 +27,7 @@ from jaxllm.model.cache import (
     constrain_rings,
     with_contents,
 )
+from jaxllm.model.changes import with_own_settings
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.token_ids import check_vocabulary
 
@@ -112,7 +113,7 @@ def _call(program: Callable[..., Any], model: Decoder, cache: Cache, *inputs: An
     options = model.backend.decode_options if program is _decode else model.backend.compiler_options
     jitted = _jitted(program, () if nested else options, tuple(static))
     with on_mesh(mesh):
-        logits, cache = jitted(model, cache, *(to_mesh(x, mesh) for x in inputs), **static)
+        logits, cache = jitted(with_own_settings(model), cache, *(to_mesh(x, mesh) for x in inputs), **static)
     return to_ambient_mesh(logits), cache
 
 

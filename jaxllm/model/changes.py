@@ -1,7 +1,8 @@
 """Carrying what a module does to itself, such as `sow`, out of the scans and `jit`s that it runs in."""
 
 from collections.abc import Callable
-from functools import wraps
+from copy import copy as shallow_copy
+from functools import cache, wraps
 from typing import Any
 
 import jax
@@ -58,6 +59,47 @@ def without_sown(module: Module) -> Module:
     return copy
 
 
+def with_own_settings(module: Module) -> Module:
+    """The module, or a copy if it has attributes that can change in place, such as lists.
+
+    A `jit` keeps its argument's static attributes as its key, so it would miss a change to one that they share.
+    """
+    if not _has_mutable(module):
+        return module
+    copy = nnx.clone(module)
+    for _, part in list(nnx.iter_modules(copy)):
+        vars(part).update({name: _copied(value) for name, value in vars(part).items()})
+    return copy
+
+
+def _has_mutable(value: Any) -> bool:
+    """It runs before each call, so it goes by types, which is quicker than `nnx.iter_modules`."""
+    if _is_module(value.__class__):
+        return any(map(_has_mutable, vars(value).values()))
+    return any(map(_has_mutable, value)) if type(value) is tuple else _is_mutable(value.__class__)
+
+
+@cache
+def _is_module(kind: Any) -> bool:
+    return issubclass(kind, nnx.Module)
+
+
+@cache
+def _is_mutable(kind: Any) -> bool:
+    """Python gives no hash to what is compared by its contents and can change. Arrays are no part of a key."""
+    is_data = issubclass(kind, nnx.Pytree | nnx.Variable | jax.core.Tracer) or hasattr(kind, "__array__")
+    return kind.__hash__ is None and not is_data
+
+
+def _copied(value: Any) -> Any:
+    """Unlike a deep copy, it equals the original even if that holds functions or other objects."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return shallow_copy(value) if _is_mutable(value.__class__) else value
+
+
 def jit_keeping_changes(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit` for a function whose first argument is a model, which gets the changes that the call made."""
 
@@ -69,7 +111,7 @@ def jit_keeping_changes(function: Callable[..., Any], **options: Any) -> Callabl
     jitted = FallbackJit(watched, **options)
 
     def call(module: nnx.Module, *arguments: Any) -> Any:
-        result, changes = jitted(module, *arguments)
+        result, changes = jitted(with_own_settings(module), *arguments)
         apply_changes(module, changes)
         return result
 

@@ -16,7 +16,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.int8 import Quantized, quantized
 from jaxllm.kernels.matmul import LowRank
-from jaxllm.model.changes import without_sown
+from jaxllm.model.changes import with_own_settings, without_sown
 from jaxllm.model.decoder import Decoder, built_from
 from jaxllm.model.parameters import (
     declaration,
@@ -62,7 +62,7 @@ def check_usable(model: Decoder) -> None:
 def on_its_mesh(model: Decoder) -> Decoder:
     """A copy that later edits do not reach, with each array where it belongs. An array that is there is shared."""
     check_usable(model)
-    model = without_sown(model)
+    model = with_own_settings(without_sown(model))
     for path, value in model.values().items():
         if isinstance(main_array(value), tuple | list | dict):
             raise JaxLLMError(

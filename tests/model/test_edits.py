@@ -2,6 +2,8 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -372,3 +374,34 @@ def test_gemma_from_scratch_starts_with_neutral_block_scalars():
     state = training.init_state(jaxllm.random_model(GEMMA, mesh="tp=1"), SGD)
     assert state.frozen.keys() == {"blocks.0.scale", "blocks.1.scale"}
     assert all((scale == 1).all() for scale in state.frozen.values())
+
+
+class Scaled(nnx.Module):
+    def __init__(self, inner):
+        self.inner, self.settings = inner, {"scales": [1.0], "options": SimpleNamespace(sign=1.0), "by": partial(abs)}
+
+    def __call__(self, x):
+        return self.inner(x) * self.settings["scales"][0] * self.settings["options"].sign
+
+
+def test_a_setting_that_is_changed_in_place_takes_effect():
+    config = PLAMO | {"num_hidden_layers": 1, "sliding_window_pattern": 1}
+    lm = jaxllm.random_model(config, mesh="tp=1", dtype="float32", max_length=16, max_batch_size=1)
+    norm = lm.model.final_norm = Scaled(lm.model.final_norm)
+
+    def results():
+        return lm.logits(IDS), cached_logits(lm.model, IDS, 9), training.loss(lm.model, IDS), generated(lm, 1)
+
+    logits, cached, loss, reply = results()
+    engine, earlier, state = lm._engine, lm.with_weights(lm.model), training.init_state(lm, SGD)
+    assert lm._engine is engine
+
+    norm.settings["scales"][0] = 2.0
+    norm.settings["options"].sign = -1.0
+    now = results()
+    assert_close(now[0], -2 * logits)
+    assert_close(now[1], -2 * cached)
+    assert now[2] != loss
+    assert now[3] == [int(logits[0, -1].argmin())] != reply
+    assert_close(earlier.logits(IDS), logits)
+    assert_close(training.loss(state.model, IDS), loss)
