@@ -91,7 +91,8 @@ class Service:
         self._metrics.watch(worker.engine)
         self._card["max_model_len"] = worker.engine.intake.max_length
         self._places.limit = slots + self._settings.max_queue
-        self._preparer = Preparer(worker.engine.intake, self._settings.model_name, slots, self._places)
+        keys = self._settings.access.api_keys
+        self._preparer = Preparer(worker.engine.intake, self._settings.model_name, slots, self._places, keys)
         self._worker = worker
 
     async def _health(self) -> Response:

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import json
 import secrets
+from collections.abc import Collection
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -31,7 +32,7 @@ class _CostlyPool(Pool):
 
 
 class Preparer:
-    def __init__(self, intake: Intake, model_name: str, slots: int, places: Budget) -> None:
+    def __init__(self, intake: Intake, model_name: str, slots: int, places: Budget, keys: Collection[str]) -> None:
         self._intake, self._model_name, self._places = intake, model_name, places
         self._small_bodies = Pool(2)
         self._large_bodies = Pool(2)
@@ -43,13 +44,19 @@ class Preparer:
         self._slow_places = Budget(
             places.limit * 3 // 4, "Too many large bodies, long chats, images, videos or schemas wait."
         )
+        # And for the other keys.
+        self._places_by_key = {
+            key: Budget(places.limit * 3 // 4, "Too many requests with this API key wait.")
+            for key in (keys if len(set(keys)) > 1 else ())
+        }
         self._secret = secrets.token_bytes(32)
 
     async def prepare(
         self, kind: type[CompletionBody | ChatBody], data: bytearray, api_key: str, held: AsyncExitStack
     ) -> tuple[Asked, list[Request]]:
         """Empties `data`. What the request must keep until its reply is sent goes on `held`."""
-        places = held.enter_context(Share(self._places))
+        of_key = [self._places_by_key[api_key]] if self._places_by_key else []
+        places = held.enter_context(Share(self._places, *of_key))
         places.resize(1)
         with Share(self._slow_places) as slow_places:
             is_large = len(data) > SMALL_BODY

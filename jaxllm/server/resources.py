@@ -25,18 +25,20 @@ class Budget:
 
 
 class Share:
-    """One request's part of a budget, which goes back when the context ends."""
+    """One request's part of each of these budgets, which goes back when the context ends."""
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, *budgets: Budget) -> None:
+        self._budgets = budgets
         self.amount = 0
 
     def resize(self, amount: int) -> None:
-        others = self._budget.used - self.amount
-        if amount > self.amount and others and others + amount > self._budget.limit:
-            raise self._budget.refusal()
+        for budget in self._budgets:
+            others = budget.used - self.amount
+            if amount > self.amount and others and others + amount > budget.limit:
+                raise budget.refusal()
+        for budget in self._budgets:
+            budget.used += amount - self.amount
         self.amount = amount
-        self._budget.used = others + amount
 
     def __enter__(self) -> Self:
         return self

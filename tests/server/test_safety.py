@@ -432,6 +432,18 @@ def test_a_client_that_leaves_frees_its_slot_and_its_place(serve, engine, monkey
     until(lambda: not (engine.slots_in_use or engine._scheduler._waiting or server.places))
 
 
+def test_one_key_leaves_places_for_the_others(serve, engine, monkeypatch):
+    server, body = serve(keys=["a", "b"]), {"prompt": "a", "max_tokens": 190, "ignore_eos": True}
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: step(decode=False) or time.sleep(0.001))  # so that no reply ends
+    server.send(TEXT, body | {"n": 6}, Authorization="Bearer a")
+    until(lambda: server.places == 6)
+    refusal = server.ask(TEXT, body, Authorization="Bearer a")
+    assert (refusal.status, "this API key" in refusal.text) == (429, True)
+    server.send(TEXT, body | {"n": 2}, Authorization="Bearer b")
+    until(lambda: server.places == 8)
+
+
 @pytest.mark.parametrize("place", ["preparation", "engine", "prefill", "other host"])
 def test_a_request_that_fails_to_start_fails_alone_and_is_told_no_cause(serve, engine, monkeypatch, place):
     def fail(*_, **__):
