@@ -1,5 +1,6 @@
 """What a decoder carries besides its structure and its weights."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,11 +21,13 @@ class Provenance:
 
 
 ORIGINS: WeakKeyDictionary[nnx.Module, Any] = WeakKeyDictionary()  # of the modules that we have handed out
+CHECKPOINTS: defaultdict[Any, set[Any]] = defaultdict(set)  # those of each spec, between which a hint can err
 
 
 def attach_origin(model: Any, origin: Any) -> None:
     model.provenance = Provenance(origin)
     ORIGINS[model] = origin
+    CHECKPOINTS[origin.description.spec].add((origin.folder, origin.source and origin.source.step))
 
 
 @dataclass(frozen=True)

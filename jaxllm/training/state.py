@@ -19,7 +19,7 @@ from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import base_of
 from jaxllm.kernels.trials import checked_for_training
 from jaxllm.language_model import LanguageModel
-from jaxllm.model.attachments import ORIGINS, attach_origin
+from jaxllm.model.attachments import CHECKPOINTS, ORIGINS, attach_origin
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.embedding import looked_up
 from jaxllm.model.handover import held_like, is_deleted, on_its_mesh
@@ -109,13 +109,15 @@ def model_and_origin(given: LanguageModel | Decoder) -> tuple[Decoder, Origin]:
 
 
 def _confirmed(hinted: Origin, copy: Decoder) -> Origin:
-    """A copy of a model is known to be of a checkpoint only while it still holds one of that checkpoint's arrays."""
+    """Among several checkpoints of one spec, only an array that a copy still holds tells which it is of."""
+    if not hinted.source or len(CHECKPOINTS[hinted.description.spec]) == 1:
+        return hinted
     loaded = {id(array) for array in hinted.loaded.values()}
-    if not hinted.source or any(id(value) in loaded for value in copy.values().values()):
+    if any(id(value) in loaded for value in copy.values().values()):
         return hinted
     warnings.warn(
-        "This copy of a model cannot be traced to its checkpoint, so its run will be saved without a tokenizer. "
-        "To keep that, give init_state lm.with_weights(model).",
+        "This copy of a model cannot be traced to one of the checkpoints that were loaded, so its run will hold only "
+        "weights. To add the tokenizer of lm, give init_state lm.with_weights(model).",
         stacklevel=3,
     )
     return Origin(hinted.description)

@@ -114,6 +114,13 @@ def test_a_jit_that_has_seen_two_checkpoints_does_not_mix_up_their_files(plamo, 
     assert [small(tmp_path / name).tokenizer for name in ("own", "copy")] == [None, None]
 
 
+def test_a_copy_keeps_the_tokenizer_of_the_only_checkpoint_like_it(tmp_path):
+    lm = small(checkpoints.write_plamo(tmp_path / "source", tokenizer=True, rms_norm_eps=1.25e-6))
+    copy = jax.jit(lambda model: jax.tree.map(lambda x: x * 2, model))(lm.model)
+    training.save(training.init_state(copy, ADAM), tmp_path / "run")
+    assert jaxllm.load_tokenizer(tmp_path / "run").encode("ab") == lm.tokenizer.encode("ab")
+
+
 def test_a_run_names_the_values_of_its_edits(plamo, tmp_path):
     def state(activation, cap):
         model = small(plamo).model
