@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
+import psutil
 from etils.epath import Path
 
 from checkpoints_convert.contents import names_in
@@ -18,6 +19,7 @@ from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.paths import in_bucket
 
 _LEASE_SECONDS = 30  # where there are no locks, a writer that is silent for this long counts as killed
+_LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}  # options of NFS and Lustre
 
 
 @contextmanager
@@ -85,6 +87,7 @@ def _bucket_lease(path: Path) -> Iterator[bool]:
 @contextmanager
 def locked(file: IO[bytes], path: str | os.PathLike[str]) -> Iterator[bool]:
     """Yields False if another process holds the lock of `file`, which was opened at `path`."""
+    real = pathlib.Path(path).resolve()
     with ExitStack() as stack:
         try:
             is_ours = take_lock(file)
@@ -94,8 +97,18 @@ def locked(file: IO[bytes], path: str | os.PathLike[str]) -> Iterator[bool]:
                 f"A killed writer's lease may take {_LEASE_SECONDS} s to expire.",
                 stacklevel=2,
             )
-            is_ours = _take_lease(pathlib.Path(path).resolve(), stack)
+            is_ours = _take_lease(real, stack)
+        else:
+            if is_ours and _locks_stay_on_this_machine(real):
+                is_ours = _take_lease(real, stack)
         yield is_ours
+
+
+def _locks_stay_on_this_machine(path: pathlib.Path) -> bool:
+    """Whether other machines may share its file system and not see its locks. FUSE mounts buckets, among others."""
+    around = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    innermost = sorted(around, key=lambda mount: len(mount.mountpoint))[-1:]
+    return any(x.fstype.split(".")[0] == "fuse" or _LOCAL_LOCKS & {*x.opts.split(",")} for x in innermost)
 
 
 def take_lock(file: IO[bytes]) -> bool:

@@ -2,7 +2,7 @@
 
 import pathlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from etils.epath import Path
 
@@ -31,6 +31,10 @@ def _stamp(path: Path) -> tuple[int, float] | None:
     try:
         if in_bucket(path):
             return (remote := path.stat()).length, remote.mtime
-        return (local := pathlib.Path(path).stat()).st_size, local.st_mtime_ns  # epath has only whole seconds
+        local = pathlib.Path(path)
+        if local.is_file():
+            with suppress(OSError):
+                local.open("rb").close()  # which makes NFS ask its server, and not its cache
+        return (status := local.stat()).st_size, status.st_mtime_ns  # epath has only whole seconds
     except FileNotFoundError:
         return None

@@ -8,7 +8,9 @@ import socket
 import stat
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from etils import epath
 
@@ -233,3 +235,27 @@ def test_without_locks_a_lease_turns_a_second_writer_away(plamo, tmp_path, monke
         lease.write_text(claim.replace(socket.gethostname(), "a-killed-machine"))
         assert (jaxllm.export(plamo, tmp_path / "target") / "config.json").exists()
     assert [path.name for path in tmp_path.iterdir()] == ["target"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "is_local"),
+    [
+        ("nfs", "rw,nolock,local_lock=all", True),
+        ("lustre", "rw,localflock", True),
+        ("fuse.gcsfuse", "rw", True),
+        ("nfs4", "rw,local_lock=none", False),
+        ("fuseblk", "rw", False),
+    ],
+)
+def test_a_lease_serves_where_a_lock_stays_on_its_machine(tmp_path, monkeypatch, kind, options, is_local):
+    mounts = [("/", "fuse", "rw"), (str(tmp_path), kind, options), (f"{tmp_path}/tar", "fuse", "rw")]
+    mounts = [SimpleNamespace(mountpoint=at, fstype=kind, opts=options) for at, kind, options in mounts]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.6)
+    with locks.exclusive(tmp_path / "target"):
+        assert bool([*tmp_path.glob(".*.lease")]) == is_local
+        if is_local:
+            monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as on another machine
+        with pytest.raises(CheckpointError, match="Another process"), locks.exclusive(tmp_path / "target"):
+            pass
+    assert not [*tmp_path.iterdir()]
