@@ -78,6 +78,8 @@ def load(
         quantize = opened.description.quantize if quantize is None else quantize
         storage = Storage.of(quantize, kv_dtype, guesses, opened.encoding)
         wanted = [_wanted(each.description, each.encoding, storage) for each in sources]
+    if dtype is None and opened.manifest.merged and not quantize:
+        dtype = "float32"  # BF16 would round away part of what the adapters learnt
     hosts.check_alike("the run's step or the hub's commit", [each.revision for each in sources])
     placement = place(
         wanted,

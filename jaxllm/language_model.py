@@ -110,7 +110,8 @@ class LanguageModel:
         model = source if isinstance(source, Decoder) else getattr(source, "model", None)
         if not isinstance(model, Decoder):
             raise JaxLLMError(f"with_weights takes a TrainState or a Decoder, not a {type(source).__name__}.")
-        return LanguageModel(held_like(model, self._model), self._origin, self._factory)
+        origin = replace(self._origin, adapted=True) if model.lora else self._origin
+        return LanguageModel(held_like(model, self._model), origin, self._factory)
 
     def logits(
         self, token_ids: Int[Any, "batch time"], *, images: Any = None, videos: Any = None

@@ -199,6 +199,7 @@ def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[]
             is_adapted = any(isinstance(value, LowRank) for value in model.values().values())
             stored = "float32" if model.storage.int8_weights or is_adapted else model.dtype.name
             described = _as_written(job, _stating_dtype(origin, stored), encoding_of(model))
+            described = replace(described, adapted=is_adapted or (origin.adapted and stored == "float32"))
             stays_int8 = job.kind == "orbax" and model.storage.int8_weights and not (job.dtype or is_adapted)
             _write(job, target, weights, described, files, int8=stays_int8 or bool(job.quantize))
         return str(target)
@@ -258,6 +259,7 @@ def _write(
         weights="orbax" if job.kind == "orbax" else "safetensors",
         window=description.spec.window,
         tensors={names[name]: info for name, info in weights.tensors.items()} if job.kind == "orbax" else {},
+        merged=True if origin.adapted and not int8 and job.dtype in (None, "float32") else None,
         original=original,
     )
     if job.kind == "safetensors":

@@ -109,7 +109,7 @@ class Source:
 
     @property
     def origin(self) -> "Origin":
-        return Origin(self.description, self, self.files)
+        return Origin(self.description, self, self.files, adapted=self.adapter or bool(self.manifest.merged))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -280,6 +280,7 @@ class Origin:
     source: Source | None = None  # None for random weights
     folder: Path | None = None  # of its tokenizer and other side files
     seed: int = 0  # of random weights
+    adapted: bool = False  # whether the model has adapters, merged or not
     # The arrays as they were loaded, for as long as a model holds them. They show which weights are still the source's.
     loaded: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
 

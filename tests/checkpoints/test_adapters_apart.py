@@ -12,6 +12,7 @@ import jaxllm
 from jaxllm import training
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.opening import open_source
+from jaxllm.inference import placement
 from jaxllm.kernels.matmul import LowRank, base_of
 from jaxllm.model.parameters import plain_array
 from tests.support.adapters import kept_apart, random_factors, write_lora_run, write_peft
@@ -72,8 +73,26 @@ def test_float32_weights_take_the_adapter_in(plamo, tmp_path):
         assert all(isinstance(value, jax.Array) for value in lm.model.values().values())
 
 
-def test_trained_weights_are_not_taken_for_bf16(tmp_path):
+def test_merged_adapters_load_in_float32_where_the_default_is_bf16(plamo, tmp_path, monkeypatch):
+    state = write_lora_run(plamo, tmp_path / "run", rank=2)
+    merged = [
+        jaxllm.export(tmp_path / "run", tmp_path / "export"),
+        jaxllm.convert(tmp_path / "export", tmp_path / "converted"),
+        jaxllm.export(load(tmp_path / "run", dtype="bfloat16"), tmp_path / "from apart"),
+        jaxllm.export(load(plamo).with_weights(state), tmp_path / "from merged"),
+    ]
+    others = [
+        tmp_path / "run",
+        jaxllm.export(tmp_path / "export", tmp_path / "rounded", dtype="bfloat16"),
+        jaxllm.export(load(plamo), tmp_path / "base"),
+    ]
+    monkeypatch.setattr(placement, "_default_dtypes", lambda *_: [np.dtype("bfloat16")])
+    assert [load(source, dtype=None).model.dtype for source in merged] == ["float32"] * 4
+    assert [load(source, dtype=None).model.dtype for source in others] == ["bfloat16"] * 3
+    assert load(merged[0], dtype="bfloat16").model.dtype == "bfloat16"
 
+
+def test_trained_weights_are_not_taken_for_bf16(tmp_path):
     base = write_llama(tmp_path / "base", torch_dtype="bfloat16")
     write_lora_run(base, tmp_path / "lora", rank=2)
     training.save(training.init_state(load(base), SGD), tmp_path / "full")
