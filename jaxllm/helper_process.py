@@ -7,11 +7,13 @@ input, writes a line of JSON in answer, and imports little, to start fast.
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from queue import LifoQueue
@@ -21,19 +23,40 @@ from jaxllm.errors import JaxLLMError
 
 _MOST_HELPERS = 6  # of a program: one for each of a server's threads that may ask, so that none waits for another
 _CHECK_MILLISECONDS = 50
+_CANCELLED = ContextVar[Callable[[], bool]]("cancelled", default=lambda: False)
 
 
-def ask(program: str, job: str | bytes, check: Callable[[], None] = lambda: None) -> dict[str, Any]:
+class Cancelled(Exception):
+    """It is no JaxLLMError, which would be taken for a refusal of the input, and remembered as such."""
+
+
+@contextmanager
+def cancelled_when(condition: Callable[[], bool]) -> Iterator[None]:
+    """Once `condition()` is true, this thread's helper is ended, and `ask` and `check_cancelled` raise Cancelled."""
+    token = _CANCELLED.set(condition)
+    try:
+        yield
+    finally:
+        _CANCELLED.reset(token)
+
+
+def check_cancelled() -> None:
+    if _CANCELLED.get()():
+        raise Cancelled
+
+
+def ask(program: str, job: str | bytes) -> dict[str, Any]:
     """The answer of the program in that file. If its process ends instead, the answer has its "status".
 
-    Text is sent as a line, and bytes as they are. `check` is called during the wait, and ends the helper if it raises.
+    Text is sent as a line, and bytes as they are.
     """
+    check_cancelled()
     idle = _idle_helpers(program, os.getpid())
     helper = idle.get()
     try:
         if helper is None or not helper.is_alive:
             helper = _Helper(program)
-        return helper.ask(f"{job}\n".encode() if isinstance(job, str) else job, check)
+        return helper.ask(f"{job}\n".encode() if isinstance(job, str) else job)
     finally:
         idle.put(helper)
 
@@ -70,7 +93,7 @@ class _Helper:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, job: bytes, check: Callable[[], None]) -> dict[str, Any]:
+    def ask(self, job: bytes) -> dict[str, Any]:
         jobs, answers, answer = self._process.stdin, self._process.stdout, b""
         assert jobs and answers
         try:
@@ -80,7 +103,7 @@ class _Helper:
                 waiting = select.poll()
                 waiting.register(answers, select.POLLIN)
                 while not waiting.poll(_CHECK_MILLISECONDS):
-                    check()
+                    check_cancelled()
                 answer = answers.readline()
         finally:
             if not answer.endswith(b"\n"):  # after Ctrl-C too, or the next job would get this one's answer
@@ -90,4 +113,5 @@ class _Helper:
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
     with suppress(BrokenPipeError), process:  # leaving closes its pipes, and waits for it
-        process.kill()
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)  # with what it has forked

@@ -1,6 +1,6 @@
 """What decoding one request's images and videos may take. A server sets it, and a user's own files have none."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,13 +23,13 @@ class Spent:
     video_pixels: int = 0
 
 
-_BUDGET = ContextVar[tuple[Spent, Callable[[], bool]] | None]("media budget", default=None)
+_BUDGET = ContextVar[Spent | None]("media budget", default=None)
 
 
 @contextmanager
-def media_budget(cancelled: Callable[[], bool]) -> Iterator[Spent]:
-    """Bounds what this thread decodes within, and stops it with a JaxLLMError soon after `cancelled()` is true."""
-    token = _BUDGET.set((spent := Spent(), cancelled))
+def media_budget() -> Iterator[Spent]:
+    """Bounds what this thread decodes within."""
+    token = _BUDGET.set(spent := Spent())
     try:
         yield spent
     finally:
@@ -41,16 +41,13 @@ def is_bounded() -> bool:
 
 
 def seconds_left() -> float:
-    return MAX_CPU_SECONDS - (budget[0].seconds if (budget := _BUDGET.get()) else 0)
+    return MAX_CPU_SECONDS - (spent.seconds if (spent := _BUDGET.get()) else 0)
 
 
 def spend(*, seconds: float = 0, tokens: int = 0, image_bytes: int = 0, video_pixels: int = 0) -> None:
-    """Refuses what is over the budget. With no amount, it only checks for cancellation."""
-    if (budget := _BUDGET.get()) is None:
+    """Refuses what is over the budget."""
+    if (spent := _BUDGET.get()) is None:
         return
-    spent, cancelled = budget
-    if cancelled():
-        raise JaxLLMError("The request was cancelled.")
     spent.seconds += seconds
     spent.tokens += tokens
     spent.image_bytes = max(spent.image_bytes, image_bytes)

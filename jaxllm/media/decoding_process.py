@@ -33,9 +33,8 @@ def decode(decoder: Callable[..., Any], file: BinaryIO, *arguments: Any) -> Any:
     """`decoder(file, *arguments)`, which gives JSON data and arrays of uint8. Under a budget, a helper runs it."""
     if not budget.is_bounded():
         return decoder(file, *arguments)
-    budget.spend()
     job = pickle.dumps((budget.seconds_left(), budget.MAX_DECODING_BYTES, decoder, file.read(), arguments))
-    answer = helper_process.ask(decoding_program.__file__, job, check=budget.spend)
+    answer = helper_process.ask(decoding_program.__file__, job)
     if answer.get("status") == -signal.SIGPROF:
         budget.spend(seconds=float("inf"))
     if "status" in answer:
@@ -87,7 +86,7 @@ def _answer(seconds: float, memory: int, decoder: Callable[..., Any], data: byte
     started = time.process_time()
     signal.setitimer(signal.ITIMER_PROF, max(seconds, 1e-3))  # 0 would mean no limit
     try:
-        with budget.media_budget(lambda: False) as spent, memory_limit(memory):
+        with budget.media_budget() as spent, memory_limit(memory):
             result = decoder(io.BytesIO(data), *arguments)
     except JaxLLMError as error:
         return {"fault": str(error)}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxllm.errors import JaxLLMError, blaming
+from jaxllm.helper_process import check_cancelled
 from jaxllm.inference.intake import NO_MEDIA, Intake
 from jaxllm.inference.options import OPTION_NAMES, SamplingOptions
 from jaxllm.inference.replies import PLAIN_TEXT, Encoded
@@ -30,11 +31,9 @@ from jaxllm.server.protocol import (
     ChatBody,
     CompletionBody,
 )
-from jaxllm.server.resources import Cancelled
 from jaxllm.text.chat_prompts import tool_form
 from jaxllm.text.cuts import BLOCK
 from jaxllm.text.reply_form import ReplyForm
-from jaxllm.text.template_process import abandoned_when
 
 # A text with more characters than this for each token of the context is refused unread: tokenizing it would take long.
 CHARACTERS_A_TOKEN = 32
@@ -98,32 +97,30 @@ class Asked:
         return self.orders[0].options.is_constrained or self.orders[0].form.enforces_tools
 
 
-def read(
-    body: CompletionBody | ChatBody, intake: Intake, cache_scope: int = 0, cancelled: Cancelled = lambda: False
-) -> Asked:
+def read(body: CompletionBody | ChatBody, intake: Intake, cache_scope: int = 0) -> Asked:
     """Does all that is quick. `decode_media` and `requests_of` do the rest."""
     if body.stream_options and not body.stream:
         raise ApiError(400, "stream_options needs stream to be true.", param="stream_options")
-    with _refusing("messages" if isinstance(body, ChatBody) else "prompt"), abandoned_when(cancelled):
-        asked = _chat(body, intake) if isinstance(body, ChatBody) else _completion(body, intake, cancelled)
+    with _refusing("messages" if isinstance(body, ChatBody) else "prompt"):
+        asked = _chat(body, intake) if isinstance(body, ChatBody) else _completion(body, intake)
     return replace(asked, orders=[order._replace(cache_scope=cache_scope) for order in asked.orders])
 
 
-def decode_media(asked: Asked, intake: Intake, cancelled: Cancelled) -> Asked:
+def decode_media(asked: Asked, intake: Intake) -> Asked:
     (order,) = asked.orders
-    with _refusing("messages"), media_budget(cancelled):
+    with _refusing("messages"), media_budget():
         shown = intake.plain(order.ids, asked.media, replies=False)
     _check_tokens(len(shown.ids), asked.max_tokens, intake)
     return replace(asked, orders=[order._replace(ids=shown.ids, pictures=shown.pictures)], media=NO_MEDIA)
 
 
-def requests_of(asked: Asked, intake: Intake, cancelled: Cancelled) -> list[Request]:
+def requests_of(asked: Asked, intake: Intake) -> list[Request]:
     """This compiles the grammar, so that the engine's loop need not."""
     with _refusing(None):
-        return [order.request(intake) for order in _until(cancelled, asked.orders)]
+        return [order.request(intake) for order in _until_cancelled(asked.orders)]
 
 
-def _completion(body: CompletionBody, intake: Intake, cancelled: Cancelled) -> Asked:
+def _completion(body: CompletionBody, intake: Intake) -> Asked:
     prompts, orders = _prompts(body), []
     if (count := body.n * len(prompts)) > MAX_CHOICES:
         raise JaxLLMError(f"The prompts times n make {count} choices, and the limit is {MAX_CHOICES}.")
@@ -131,7 +128,7 @@ def _completion(body: CompletionBody, intake: Intake, cancelled: Cancelled) -> A
     options = _options(body, intake, limit, body.logprobs)
     seeds = SharedSeed(options.seed or 0)
     scored = body.echo and body.logprobs is not None
-    for number, prompt in enumerate(_until(cancelled, prompts), 1):
+    for number, prompt in enumerate(_until_cancelled(prompts), 1):
         with blaming(f"Prompt {number}" if len(prompts) > 1 else None):
             if isinstance(prompt, str):
                 _check_text(prompt, intake)
@@ -234,10 +231,9 @@ def _options(body: Body, intake: Intake, limit: int, logprobs: int | None) -> Sa
         return SamplingOptions().updated(options)
 
 
-def _until(cancelled: Cancelled, items: Iterable[_Item]) -> Iterator[_Item]:
+def _until_cancelled(items: Iterable[_Item]) -> Iterator[_Item]:
     for item in items:
-        if cancelled():
-            raise JaxLLMError("The request was cancelled.")
+        check_cancelled()
         yield item
 
 

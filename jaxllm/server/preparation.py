@@ -13,7 +13,7 @@ from jaxllm.inference.request import Request
 from jaxllm.server import orders, protocol
 from jaxllm.server.orders import Asked
 from jaxllm.server.protocol import CLIENT_FIELDS, SMALL_BODY, ApiError, ChatBody, CompletionBody
-from jaxllm.server.resources import Budget, Cancelled, Pool, Share
+from jaxllm.server.resources import Budget, Pool, Share
 
 AHEAD = 4  # requests beyond the slots that may hold images, and as many for videos and for grammars
 SHORT_CHAT = 64  # items
@@ -85,15 +85,7 @@ class Preparer:
             pool = self._grammars if asked.has_grammar else self._small_bodies
             return asked, await pool.run(partial(orders.requests_of, asked, self._intake))
 
-    def _read(
-        self,
-        kind: type[CompletionBody | ChatBody],
-        data: bytearray,
-        api_key: str,
-        cancelled: Cancelled,
-        *,
-        short_only: bool,
-    ) -> Asked:
+    def _read(self, kind: type[CompletionBody | ChatBody], data: bytearray, api_key: str, *, short_only: bool) -> Asked:
         body = protocol.parse(kind, data)
         if short_only and isinstance(body, ChatBody) and body.item_count > SHORT_CHAT:
             raise _LongChat
@@ -102,4 +94,4 @@ class Preparer:
         # With a secret, so that no client can search for a name whose scope is another's.
         client = json.dumps([api_key, *(getattr(body, name) for name in CLIENT_FIELDS)])
         scope = int.from_bytes(hmac.digest(self._secret, client.encode(), "sha256")[:8]) >> 1
-        return orders.read(body, self._intake, scope, cancelled)
+        return orders.read(body, self._intake, scope)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
+from jaxllm.helper_process import cancelled_when
 from jaxllm.server.protocol import ApiError
 
 WORK_SECONDS = 120  # for one request in a thread
 Result = TypeVar("Result")
-Cancelled = Callable[[], bool]
 
 
 class Budget:
@@ -54,11 +54,11 @@ class Pool:
         self._executor = ThreadPoolExecutor(threads)
         self._free = asyncio.Semaphore(threads)  # the executor's own queue would keep the bodies of clients that left
 
-    async def run(self, work: Callable[[Cancelled], Result]) -> Result:
+    async def run(self, work: Callable[[], Result]) -> Result:
         """If this is cancelled, `work` is told, and is waited for: its memory is in use until it ends."""
         async with self._free:
             stop = threading.Event()
-            outcome = asyncio.wrap_future(self._executor.submit(work, stop.is_set))
+            outcome = asyncio.wrap_future(self._executor.submit(cancelled_when(stop.is_set)(work)))
             try:
                 async with asyncio.timeout(WORK_SECONDS):
                     return await asyncio.shield(outcome)

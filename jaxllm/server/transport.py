@@ -87,7 +87,7 @@ async def send_stream(reply: Reply, news: AsyncIterator[list[Progress]], send: S
 async def _rendered(render: Callable[[list[Progress]], bytes], news: list[Progress], pool: Pool) -> bytes:
     if sum(progress.logprob_count for progress in news) <= _QUICK_LOGPROBS:
         return render(news)
-    return await pool.run(lambda _: render(news))
+    return await pool.run(lambda: render(news))
 
 
 async def _send_body(data: bytes, send: Send, *, is_last: bool) -> None:

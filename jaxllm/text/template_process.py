@@ -6,9 +6,7 @@ or comparison can do either.
 
 import json
 import signal
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any
 
 from jaxllm import helper_process
@@ -17,29 +15,13 @@ from jaxllm.text import template_program
 from jaxllm.text.template_program import Allowance
 
 BASE_ALLOWANCE = Allowance(seconds=2, memory=2**29, characters=2**20)
-_CANCELLED = ContextVar[Callable[[], bool]]("cancelled", default=lambda: False)
-
-
-class Abandoned(Exception):
-    """It is no JaxLLMError, which would be taken for the template's own refusal, and remembered as such."""
-
-
-@contextmanager
-def abandoned_when(cancelled: Callable[[], bool]) -> Iterator[None]:
-    """Once `cancelled()` is true, this thread's template is stopped, and `render` raises Abandoned."""
-    token = _CANCELLED.set(cancelled)
-    try:
-        yield
-    finally:
-        _CANCELLED.reset(token)
 
 
 def render(template: str, variables: Mapping[str, Any]) -> str:
     """`variables` are JSON data, and include the `messages`."""
-    _check_is_wanted()
     job = json.dumps([template, variables])
     allowance = _allowance(len(job), len(variables["messages"]))
-    answer = helper_process.ask(template_program.__file__, f"{json.dumps(allowance)}\n{job}", _check_is_wanted)
+    answer = helper_process.ask(template_program.__file__, f"{json.dumps(allowance)}\n{job}")
     if "text" in answer:
         return answer["text"]
     if answer.get("status") == -signal.SIGPROF:
@@ -47,11 +29,6 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
     else:
         fault = answer["fault"] if "fault" in answer else f"its process ended with status {answer['status']}."
     raise JaxLLMError(f"The chat template failed: {fault}")
-
-
-def _check_is_wanted() -> None:
-    if _CANCELLED.get()():
-        raise Abandoned
 
 
 def _allowance(size: int, messages: int) -> Allowance:

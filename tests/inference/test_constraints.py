@@ -1,14 +1,17 @@
 """Random walks through grammars, without a model."""
 
+import itertools
 import json
 import random
 import sys
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 
 import jaxllm
+from jaxllm.helper_process import Cancelled, cancelled_when
 from jaxllm.inference import constraints
 from jaxllm.inference.constraints import Constraints
 from jaxllm.inference.options import SamplingOptions
@@ -232,6 +235,23 @@ def test_compiling_that_runs_away_is_stopped_and_the_next_grammar_compiles(token
     with monkeypatch.context() as patch, refused(r"too complex to compile within (0.1 s|16 MiB)"):
         patch.setattr(constraints, *limit.popitem())
         start(tokenizer, json_schema=schema)
+    assert replies(tokenizer, {"const": 1}, 1) == [1]
+
+
+def test_a_cancelled_grammar_leaves_no_process_at_work(tokenizer):
+    compiling, polls = [], itertools.count()
+
+    def has_begun():
+        if not next(polls):  # an earlier job's process may still be ending
+            return False
+        helpers = [x for x in psutil.Process().children() if "grammar_program" in str(x.as_dict(["cmdline"]))]
+        compiling.extend(x for helper in helpers for x in helper.children())
+        return bool(compiling)
+
+    with pytest.raises(Cancelled), cancelled_when(has_begun):
+        start(tokenizer, json_schema={"allOf": [{"pattern": f"a.{{{n}}}b"} for n in range(40)]})
+    _, left = psutil.wait_procs(compiling, timeout=0.5)
+    assert all(x.status() == psutil.STATUS_ZOMBIE for x in left)
     assert replies(tokenizer, {"const": 1}, 1) == [1]
 
 

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from jaxllm.checkpoints.opening import open_config
+from jaxllm.helper_process import Cancelled, cancelled_when
 from jaxllm.media import budget, images, sources, videos
 from jaxllm.media.images import read_image, token_grid
 from jaxllm.media.videos import read_video
@@ -177,7 +178,7 @@ def test_a_budget_bounds_a_request_and_nothing_else(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(budget, name, limit)
             read()
-            with refused(message), budget.media_budget(lambda: False):
+            with refused(message), budget.media_budget():
                 read()
 
 
@@ -187,7 +188,7 @@ def test_a_helper_decodes_as_this_process_does():
     def read():
         return repr([read_image(image, SPEC, 70), read_video(clip, SPEC, 70, 4)])  # which shows their digests
 
-    with budget.media_budget(lambda: False) as spent:
+    with budget.media_budget() as spent:
         in_helper = read()
     assert in_helper == read()
     assert spent.seconds > 0
@@ -198,7 +199,7 @@ def test_a_header_that_lies_is_stopped_at_the_limit_on_memory(monkeypatch):
     struct.pack_into(">II", data, data.rfind(b"stsz") + 8, 1, samples)
     struct.pack_into(">I", data, data.rfind(b"stts") + 12, samples)
     struct.pack_into(">I", data, data.rfind(b"stsc") + 16, samples)
-    with budget.media_budget(lambda: False):
+    with budget.media_budget():
         with refused("empty|takes over 256 MiB"):  # FFmpeg drops an index that it has no memory for
             read_video(bytes(data), SPEC, 70, 4)
         monkeypatch.setattr(budget, "MAX_DECODING_BYTES", 2**24)
@@ -212,14 +213,14 @@ def test_a_helper_is_ended_when_cancelled_or_out_of_time(monkeypatch):
         return {x for x in psutil.Process().children() if "decoding_program" in str(x.as_dict(["cmdline"]))}
 
     slow, polls = saved(Image.new("1", (8000, 8000))), itertools.count()
-    with budget.media_budget(lambda: False):
+    with budget.media_budget():
         read_image(saved(halves()), SPEC, 70)
     before = helpers()
-    with refused("cancelled"), budget.media_budget(lambda: next(polls) > 0):
+    with pytest.raises(Cancelled), cancelled_when(lambda: next(polls) > 0), budget.media_budget():
         read_image(slow, SPEC, 70)
     assert helpers() < before
     monkeypatch.setattr(budget, "MAX_CPU_SECONDS", 0.01)
-    with refused("takes over 0.01 s"), budget.media_budget(lambda: False):
+    with refused("takes over 0.01 s"), budget.media_budget():
         read_image(slow, SPEC, 70)
     assert helpers() < before
 
@@ -227,7 +228,7 @@ def test_a_helper_is_ended_when_cancelled_or_out_of_time(monkeypatch):
 def test_a_clients_image_writes_nothing_to_the_log(capfd, recwarn):
     tags = b"".join(struct.pack("<HHII", 1000 + at, 7, 10_000, 8) for at in range(100))  # which overlap
     data = saved(halves(), exif=(b"II*\0" + struct.pack("<IH", 8, 100) + tags).ljust(10_008, b"\0"))
-    with budget.media_budget(lambda: False):
+    with budget.media_budget():
         read_image(data, SPEC, 70)
     assert not (recwarn.list or capfd.readouterr().err)
     with pytest.warns(UserWarning):

@@ -16,8 +16,9 @@ import uvicorn
 from starlette.datastructures import Headers
 
 from jaxllm.devices import hosts
+from jaxllm.helper_process import check_cancelled
 from jaxllm.inference.constraints import Constraints
-from jaxllm.media import budget, layout
+from jaxllm.media import layout
 from jaxllm.media.images import Picture
 from jaxllm.server import app, connections, orders, preparation, protocol, resources, running
 from jaxllm.server.access import Access
@@ -318,13 +319,13 @@ def test_replies_hold_only_so_many_logprobs(serve, engine, monkeypatch):
 
 @pytest.fixture
 def decoding(monkeypatch):
-    """Has an entry for each image or video being decoded, which goes on until its budget stops it."""
+    """Has an entry for each image or video being decoded, which goes on until it is cancelled."""
     running = []
 
     def endless(*_):
         running.append(1)
         try:
-            until(budget.spend)
+            until(check_cancelled)
         finally:
             running.pop()
 

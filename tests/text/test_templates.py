@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm import load_tokenizer
+from jaxllm.helper_process import Cancelled, cancelled_when
 from jaxllm.text import template_process
 from jaxllm.text.template_process import BASE_ALLOWANCE, render
 from tests.support.models import refused
@@ -88,9 +89,9 @@ def test_an_interrupted_chat_leaves_nothing_for_the_next():
     assert render("a", CHAT) == "a"
 
 
-def test_an_abandoned_chat_is_not_taken_for_one_that_the_template_refuses(plamo):
+def test_a_cancelled_chat_is_not_taken_for_one_that_the_template_refuses(plamo):
     template = load_tokenizer(plamo).template(has_tools=False)
-    with template_process.abandoned_when(lambda: True), pytest.raises(template_process.Abandoned):
+    with cancelled_when(lambda: True), pytest.raises(Cancelled):
         _ = template.plain_turns
     assert template.plain_turns
 
