@@ -5,8 +5,9 @@ import shutil
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib.metadata import version
+from unittest import mock
 
 import pytest
 
@@ -28,6 +29,7 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
         if version("jaxlib").startswith("0.10."):  # later ones lack the older emitters, which compile sooner
             os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+        os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # only profiles read a program's source lines
         gc.set_threshold(50_000, 50, 100)  # tracing makes millions of short-lived objects
     if not hasattr(config, "workerinput"):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(kept_programs())
@@ -49,6 +51,27 @@ def kept_programs():
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--checkpoint"):
         items[:] = [item for item in items if item.path.name == "test_checkpoint.py"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """An engine compiles every shape at its first request, and most tests run few. Here each waits until it is run."""
+    from jaxllm.inference.runner import Runner
+
+    def compile_when_run(runner, programs, compile_now=Runner.compile):
+        compile_now(runner, programs if len(programs) == 1 else [])
+
+    is_eager = item.get_closest_marker("warm_up") or item.get_closest_marker("accelerator")
+    with nullcontext() if is_eager else mock.patch.object(Runner, "compile", compile_when_run):
+        return (yield)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """JAX's caches outlive a module. Each full collection would walk them for seconds, as would the exit."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

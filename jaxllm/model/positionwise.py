@@ -169,7 +169,7 @@ def _differences(
     apply: Apply, shapes: tuple[jax.ShapeDtypeStruct, ...], stream_shape: tuple[int, int, int], signed: bool
 ) -> Float[Array, "results 3"]:
     """How each result for a row's first and last token changes among other tokens, at the other end, and alone."""
-    key = jax.random.key(0)
+    key = jax.random.key(0, impl="unsafe_rbg")  # which compiles far sooner than the default
     weights = [_random_like(shape, jax.random.fold_in(key, number), signed) for number, shape in enumerate(shapes)]
     x, others = jax.random.normal(key, (2, *stream_shape))
     ends = np.array([0, -1])

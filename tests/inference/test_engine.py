@@ -56,7 +56,9 @@ def test_repetition_penalty_counts_the_prompt_and_the_reply(plamo, lm):
         assert completion.token_ids[step] == logits[:TOKENIZER_SIZE].argmax()
 
 
-def test_nothing_compiles_after_the_first_request(lm):
+@pytest.mark.warm_up
+def test_nothing_compiles_after_the_first_request(plamo):
+    lm = load(plamo, **SIZE)
     lm.generate("a", max_new_tokens=1)
     events = []
 

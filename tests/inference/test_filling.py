@@ -121,7 +121,6 @@ def test_prompts_that_share_a_prefix_wait_for_it_and_then_share_steps(chip):
 def test_each_reply_equals_running_alone(chip, plamo, monkeypatch):
     """The replies end at different times, so on a GPU the rows move, and the longer ones pass a bound."""
     lm, alone = load_as(chip, plamo, monkeypatch, max_batch_size=64, max_length=600), load(plamo, max_batch_size=1)
-    lm._engine.compile(1, 1)  # and the rest only if they are used
     for length, most in ((40, 8), (500, 40)):
         prompts, before = prompts_of([length] * 64), lm._engine.statistics.prefill_steps
         common = {"temperature": 1.0, "repetition_penalty": 1.3, "top_p": 0.9, "ignore_eos": True, "logprobs": 0}
@@ -144,7 +143,6 @@ def test_the_gpus_settings_with_other_options(plamo, monkeypatch, options):
     prompts = prompts_of([3, 40, 41, 100, 7, 12, 64, 65, 30])
     prompts.append(prompts[3] + [5])
     lm, alone = load_as("gpu", plamo, monkeypatch, max_length=128, **options), load(plamo, max_batch_size=1)
-    lm._engine.compile(1, 1)
     settings = {"max_new_tokens": 25, "ignore_eos": True}
     assert lm.generate(prompts, **settings) == alone.generate(prompts, **settings)
     for actual, expected in zip(lm.score(prompts), alone.score(prompts), strict=True):

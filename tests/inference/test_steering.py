@@ -155,7 +155,9 @@ def test_no_stop_cuts_json_short(lm):
     assert lm.generate("a", json_schema={"const": "x. y"}, **stops).text == '"x. y"'
 
 
-def test_a_mixed_batch_equals_each_alone_and_compiles_nothing_more(lm, caplog):
+@pytest.mark.warm_up
+def test_a_mixed_batch_equals_each_alone_and_compiles_nothing_more(plamo, caplog):
+    lm = load(plamo, **SIZE)
     alone = [lm.generate(record) for record in MIXED]
     with jax.log_compiles():
         assert lm.generate(MIXED) == alone
@@ -170,7 +172,6 @@ def test_speculation_prefix_reuse_and_a_gpus_shapes_change_no_reply(plamo, lm, m
         other = load_as("gpu", plamo, monkeypatch, mesh="dp=2", **options | {"max_batch_size": 8})
     else:
         other = load(plamo, draft=plamo if kind == "draft" else kind, **options)
-    other._engine.compile(1, 1)  # and the rest only if they are used
     expected = lm.generate(MIXED)
     assert other.generate(MIXED * 2) == expected * 2
     assert kind == "gpu" or other._engine.statistics.guessed_tokens
