@@ -1,7 +1,8 @@
 """Carrying what a module does to itself, such as `sow`, out of the scans and `jit`s that it runs in."""
 
+import gc
 from collections.abc import Callable
-from copy import copy as shallow_copy
+from copy import deepcopy
 from functools import cache, wraps
 from typing import Any
 
@@ -68,15 +69,24 @@ def with_own_settings(module: Module) -> Module:
         return module
     copy = nnx.clone(module)
     for _, part in list(nnx.iter_modules(copy)):
-        vars(part).update({name: _copied(value) for name, value in vars(part).items()})
+        vars(part).update({name: _copied(value) for name, value in vars(part).items() if _is_mutable(value)})
     return copy
 
 
-def _has_mutable(value: Any) -> bool:
-    """It runs before each call, so it goes by types, which is quicker than `nnx.iter_modules`."""
-    if _is_module(value.__class__):
-        return any(map(_has_mutable, vars(value).values()))
-    return any(map(_has_mutable, value)) if type(value) is tuple else _is_mutable(value.__class__)
+def _has_mutable(module: nnx.Module) -> bool:
+    """It runs before each call, and `nnx.iter_modules` takes milliseconds."""
+    return any(_has_mutable(x) if _is_module(x.__class__) else _is_mutable(x) for x in vars(module).values())
+
+
+def _is_mutable(value: Any) -> bool:
+    """Python gives no hash to what is compared by its contents and can change, nor to what holds such a thing."""
+    if not _is_setting(value.__class__):
+        return False
+    try:
+        hash(value)
+    except TypeError:
+        return True
+    return False
 
 
 @cache
@@ -85,19 +95,22 @@ def _is_module(kind: Any) -> bool:
 
 
 @cache
-def _is_mutable(kind: Any) -> bool:
-    """Python gives no hash to what is compared by its contents and can change. Arrays are no part of a key."""
+def _is_setting(kind: Any) -> bool:
+    """Whether it could be one of a user's. Arrays are no part of a key, and the libraries' own values never change."""
     is_data = issubclass(kind, nnx.Pytree | nnx.Variable | jax.core.Tracer) or hasattr(kind, "__array__")
-    return kind.__hash__ is None and not is_data
+    return not is_data and not kind.__module__.startswith(("jaxllm.", "flax."))
 
 
 def _copied(value: Any) -> Any:
-    """Unlike a deep copy, it equals the original even if that holds functions or other objects."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return shallow_copy(value) if _is_mutable(value.__class__) else value
+    """A deep copy of only the mutable parts, so that it equals the original even if that holds functions."""
+    shared, seen, parts = {}, set(), [value]
+    while parts:
+        if not _is_mutable(part := parts.pop()):
+            shared[id(part)] = part
+        elif id(part) not in seen:
+            seen.add(id(part))
+            parts += gc.get_referents(part)
+    return deepcopy(value, shared)
 
 
 def jit_keeping_changes(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

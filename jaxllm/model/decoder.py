@@ -19,6 +19,7 @@ from jaxllm.kernels.matmul import base_of, in_place, linear
 from jaxllm.kernels.ring import Ring, Span
 from jaxllm.model.attachments import ActivationSizes, Provenance, StepSettings
 from jaxllm.model.block import Block
+from jaxllm.model.changes import with_own_settings
 from jaxllm.model.context import Context, document_starts, whole_rows
 from jaxllm.model.embedding import looked_up
 from jaxllm.model.layer import Layer
@@ -81,7 +82,7 @@ class Decoder(BaseModule):
 
     def __deepcopy__(self, memo: Any = None) -> Self:
         """NNX would try to copy the devices too."""
-        return self.with_values(deepcopy(self.values(), memo))
+        return with_own_settings(self.with_values(deepcopy(self.values(), memo)))
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -150,7 +151,7 @@ class Decoder(BaseModule):
             check_stateless_ends(self)
             result = run(self, *inputs)
             # Last, since the other checks name their faults more exactly.
-            check_positionwise(self, _longest_row(self.spec, rings))
+            check_positionwise(self, max(ring.keys.shape[3] for ring in rings))
             return result
         if settings.accumulation > 1:
             result = forward_in_parts(run, self, inputs, settings.accumulation)
@@ -182,13 +183,6 @@ class Decoder(BaseModule):
 def built_from(spec: ModelSpec) -> ModelSpec:
     """The spec without the fields that the forward pass reads afresh, and that shape no module."""
     return replace(spec, logit_cap=None, embedding_scale=1.0)
-
-
-def _longest_row(spec: ModelSpec, rings: Sequence[Ring]) -> int:
-    """Only a global layer's ring bounds it."""
-    if all(stack.block.attention.window for stack in spec.stacks):
-        return spec.context_length
-    return max(ring.keys.shape[3] for ring in rings)
 
 
 def _run(

@@ -117,7 +117,7 @@ def _mixes_positions(
         if mixes_in(*_SHORT_BATCH):
             return True
         # A row of full length is costly, so it is run only if the program does anything along time.
-        if max_length <= _SHORT_BATCH[1] or not _works_along_time(partial(apply, backend), shapes, dim, max_length):
+        if max_length <= _SHORT_BATCH[1] or not _works_along_time(partial(apply, backend), shapes, dim):
             return False
         return mixes_in(1, max_length)
 
@@ -130,12 +130,12 @@ def _mixes_positions(
     return f"with random weights, it raises {brief(error)}"
 
 
-def _works_along_time(apply: Apply, shapes: tuple[jax.ShapeDtypeStruct, ...], dim: int, max_length: int) -> bool:
+def _works_along_time(apply: Apply, shapes: tuple[jax.ShapeDtypeStruct, ...], dim: int) -> bool:
     """Whether any operation on a long row makes, removes, resizes or shifts its time axis. Nothing is computed."""
-    (time,) = jax.export.symbolic_shape("time", constraints=[f"time >= {max_length}"])
+    (time,) = jax.export.symbolic_shape("time", constraints=[f"time >= {_SHORT_BATCH[1]}"])
     try:
         program = jax.make_jaxpr(apply)(list(shapes), jax.ShapeDtypeStruct((1, time, dim), jnp.float32))
-    except Exception:  # it needs the row's length as a number
+    except Exception:  # it needs the row's length as a number, or branches on it
         return True
 
     def time_axes(values: list[Any]) -> list[Any]:

@@ -20,6 +20,7 @@ from jaxllm.kernels.matmul import base_of
 from jaxllm.kernels.trials import checked_for_training
 from jaxllm.language_model import LanguageModel
 from jaxllm.model.attachments import CHECKPOINTS, ORIGINS, attach_origin
+from jaxllm.model.changes import with_own_settings
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.embedding import looked_up
 from jaxllm.model.handover import held_like, is_deleted, on_its_mesh
@@ -54,7 +55,7 @@ class TrainState:
         Each access builds a new module. To train an edit of it, give that module to `init_state`.
         """
         self.check_unconsumed()
-        model = self.structure.assemble(self.params, self.frozen)
+        model = with_own_settings(self.structure.assemble(self.params, self.frozen))
         model.backend = self.backend
         attach_origin(model, self.origin)
         return model
@@ -90,7 +91,7 @@ def init_state(
     """
     model, origin = model_and_origin(lm)
     if lm is model and model not in ORIGINS:
-        origin = _confirmed(origin, model)
+        origin = _confirmed(origin, model, lora)
     if model.storage.int8_weights:
         raise JaxLLMError("Training needs weights that are not quantized. Load the original, without quantize.")
     model = held_like(model, model) if model.lora else on_its_mesh(model)  # a step consumes `lora`'s arrays
@@ -108,18 +109,18 @@ def model_and_origin(given: LanguageModel | Decoder) -> tuple[Decoder, Origin]:
     )
 
 
-def _confirmed(hinted: Origin, copy: Decoder) -> Origin:
+def _confirmed(hinted: Origin, copy: Decoder, lora: Lora | None) -> Origin:
     """Among several checkpoints of one spec, only an array that a copy still holds tells which it is of."""
     if not hinted.source or len(CHECKPOINTS[hinted.description.spec]) == 1:
         return hinted
     loaded = {id(array) for array in hinted.loaded.values()}
     if any(id(value) in loaded for value in copy.values().values()):
         return hinted
-    warnings.warn(
-        "This copy of a model cannot be traced to one of the checkpoints that were loaded, so its run will hold only "
-        "weights. To add the tokenizer of lm, give init_state lm.with_weights(model).",
-        stacklevel=3,
-    )
+    untraced = "This copy of a model cannot be traced to one of the checkpoints that were loaded"
+    advice = "Give init_state lm.with_weights(model), with the lm that it is a copy of."
+    if lora:  # which would be refused only when it is saved
+        raise JaxLLMError(f"{untraced}, and adapters need a base. {advice}")
+    warnings.warn(f"{untraced}, so its run will have no tokenizer or vision tower. {advice}", stacklevel=3)
     return Origin(hinted.description)
 
 

@@ -1,7 +1,7 @@
 """An edit to the model takes effect everywhere, or is refused by name."""
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -376,12 +376,18 @@ def test_gemma_from_scratch_starts_with_neutral_block_scalars():
     assert all((scale == 1).all() for scale in state.frozen.values())
 
 
+@dataclass(frozen=True)
+class Options:
+    signs: list
+    function: object = partial(abs)
+
+
 class Scaled(nnx.Module):
     def __init__(self, inner):
-        self.inner, self.settings = inner, {"scales": [1.0], "options": SimpleNamespace(sign=1.0), "by": partial(abs)}
+        self.inner, self.scales, self.options = inner, {"all": SimpleNamespace(by=[1.0])}, Options([1.0])
 
     def __call__(self, x):
-        return self.inner(x) * self.settings["scales"][0] * self.settings["options"].sign
+        return self.inner(x) * self.scales["all"].by[0] * self.options.signs[0]
 
 
 def test_a_setting_that_is_changed_in_place_takes_effect():
@@ -395,13 +401,20 @@ def test_a_setting_that_is_changed_in_place_takes_effect():
     logits, cached, loss, reply = results()
     engine, earlier, state = lm._engine, lm.with_weights(lm.model), training.init_state(lm, SGD)
     assert lm._engine is engine
+    step = training.make_step(SGD, loss=lambda _, batch: batch["other"].final_norm(jnp.ones(32)).sum())
+    of_other = step.evaluate(state, {"other": lm.model})["loss"]
 
-    norm.settings["scales"][0] = 2.0
-    norm.settings["options"].sign = -1.0
+    for other in (copy.deepcopy(lm.model), state.model):
+        other.final_norm.scales["all"].by[0] = 5.0
+    assert_close(lm.logits(IDS), logits)
+
+    norm.scales["all"].by[0] = 2.0
+    norm.options.signs[0] = -1.0
     now = results()
     assert_close(now[0], -2 * logits)
     assert_close(now[1], -2 * cached)
     assert now[2] != loss
+    assert_close(step.evaluate(state, {"other": lm.model})["loss"], -2 * of_other)
     assert now[3] == [int(logits[0, -1].argmin())] != reply
     assert_close(earlier.logits(IDS), logits)
     assert_close(training.loss(state.model, IDS), loss)

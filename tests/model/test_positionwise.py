@@ -67,7 +67,7 @@ MIXING = {
     "a roll": lambda model: wrap(model.blocks[0], "mlp", lambda x: jnp.roll(x, 128, axis=1)),
     "a shift in one step": lambda model: wrap(model.blocks[0], "mlp", lambda x: x + jax.lax.pad(x, 0.0, FAR)),
     "late positions": lambda model: wrap(model.blocks[0], "mlp", lambda x: x + (np.arange(x.shape[1]) > 99)[:, None]),
-    "long rows": lambda model: wrap(model.blocks[0], "mlp", lambda x: x - x.mean(axis=1) if x.shape[1] > 99 else x),
+    "long rows": lambda model: wrap(model.blocks[0], "mlp", lambda x: 2 * x if x.shape[1] > 99 else x),
     "positions": lambda model: wrap(model.blocks[0], "mlp", lambda x: x + jnp.arange(x.shape[1])[:, None] / 5000),
     "the batch": lambda model: wrap(model.blocks[0], "pre_mlp_norm", lambda x: x - 0.1 * x.mean(axis=0)),
     "the queries": lambda model: wrap(model.blocks[0].attention, "query_norm", shifted),

@@ -111,6 +111,8 @@ def test_a_jit_that_has_seen_two_checkpoints_does_not_mix_up_their_files(plamo, 
     training.save(training.init_state(second.model, ADAM), tmp_path / "own")
     with pytest.warns(UserWarning, match="cannot be traced"):
         training.save(training.init_state(copy, ADAM), tmp_path / "copy")
+    with refused("cannot be traced.*adapters need a base"):
+        training.init_state(copy, ADAM, lora=training.Lora(2))
     assert [small(tmp_path / name).tokenizer for name in ("own", "copy")] == [None, None]
 
 
