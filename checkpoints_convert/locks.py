@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import psutil
 from etils.epath import Path
@@ -17,6 +17,9 @@ from etils.epath import Path
 from checkpoints_convert.contents import names_in
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.paths import in_bucket
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _LEASE_SECONDS = 30  # where there are no locks, a writer that is silent for this long counts as killed
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}  # options of NFS and Lustre
@@ -99,12 +102,12 @@ def locked(file: IO[bytes], path: str | os.PathLike[str]) -> Iterator[bool]:
             )
             is_ours = _take_lease(real, stack)
         else:
-            if is_ours and _locks_stay_on_this_machine(real):
+            if is_ours and has_local_locks(real):
                 is_ours = _take_lease(real, stack)
         yield is_ours
 
 
-def _locks_stay_on_this_machine(path: pathlib.Path) -> bool:
+def has_local_locks(path: pathlib.Path) -> bool:
     """Whether other machines may share its file system and not see its locks. FUSE mounts buckets, among others."""
     around = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     innermost = sorted(around, key=lambda mount: len(mount.mountpoint))[-1:]
@@ -120,13 +123,18 @@ def take_lock(file: IO[bytes]) -> bool:
     return True
 
 
+def lease_on(path: pathlib.Path) -> "BaseFileLock":
+    import filelock
+
+    return filelock.SoftFileLease(path.with_name(f".{path.name.lstrip('.')}.lease"), lease_duration=_LEASE_SECONDS)
+
+
 def _take_lease(path: pathlib.Path, stack: ExitStack) -> bool:
     """Its holder keeps renewing it, so only watching it for a whole term tells a live writer from a killed one."""
     import filelock
 
-    lease = filelock.SoftFileLease(path.with_name(f".{path.name.lstrip('.')}.lease"), lease_duration=_LEASE_SECONDS)
     try:
-        stack.enter_context(lease.acquire(timeout=1.5 * _LEASE_SECONDS))
+        stack.enter_context(lease_on(path).acquire(timeout=1.5 * _LEASE_SECONDS))
     except filelock.Timeout:
         return False
     return True

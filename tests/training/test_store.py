@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxllm.training.data import corpus, packing, tokenizing
+from jaxllm.training.data import cache, corpus, packing, tokenizing
 from jaxllm.training.data.batches import training_batches
 from tests.support.chats import assistant, user
 from tests.support.checkpoints import edit_json
@@ -97,6 +97,17 @@ def test_the_cache_drops_what_is_outdated_or_past_its_limit_unless_in_use(plamo,
     monkeypatch.setenv("JAXLLM_TOKEN_CACHE_GIB", "lots")
     with refused("JAXLLM_TOKEN_CACHE_GIB must be a number"):
         job("a")
+
+
+def test_where_locks_are_local_a_build_takes_a_lease_and_nothing_is_deleted(plamo, tmp_path, builds, monkeypatch):
+    root, leases, tokenized = tmp_path / "tokens", [], corpus.tokenized
+    monkeypatch.setattr(cache, "has_local_locks", lambda _: True)
+    monkeypatch.setattr(corpus, "tokenized", lambda *x: leases.extend(root.glob(".*.lease")) or tokenized(*x))
+    monkeypatch.setenv("JAXLLM_TOKEN_CACHE_GIB", "0")
+    for text in ("a", "b"):
+        job_for(plamo, tmp_path, {"text": text})
+        files = token_files(root)
+    assert (len(files), len(leases)) == (2, 2)
 
 
 def test_a_refusal_leaves_nothing_in_the_cache(plamo, tmp_path, builds):

@@ -23,8 +23,9 @@ from typing import Any
 
 import numpy as np
 from etils.epath import Path
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
+from checkpoints_convert.locks import has_local_locks, lease_on
 from checkpoints_convert.paths import as_path, in_bucket
 from checkpoints_convert.staging import sync
 from jaxllm import data, files, text
@@ -105,6 +106,8 @@ def trim(root: pathlib.Path, limit: float) -> None:
 
     Nothing is lost but time: a run that resumes reads its data in any case, and makes the same tokens again.
     """
+    if has_local_locks(root.resolve()):  # an entry that another machine uses would look unused
+        return
     sizes, used = {}, {}
     for folder in _entries(root):
         with suppress(OSError):
@@ -137,8 +140,8 @@ def _default_root() -> pathlib.Path | None:
     return root if os.access(root, os.W_OK) else None
 
 
-def _build_lock(folder: pathlib.Path) -> FileLock:
-    return FileLock(folder.with_name(f".{folder.name}.lock"))
+def _build_lock(folder: pathlib.Path) -> BaseFileLock:
+    return lease_on(folder) if has_local_locks(folder.resolve()) else FileLock(folder.with_name(f".{folder.name}.lock"))
 
 
 def _built(folder: pathlib.Path, build: Callable[[pathlib.Path], Summary]) -> Entry:
