@@ -114,4 +114,5 @@ class _Helper:
 def _stop(process: subprocess.Popen[bytes]) -> None:
     with suppress(BrokenPipeError), process:  # leaving closes its pipes, and waits for it
         if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)  # with what it has forked
+            with suppress(ProcessLookupError, PermissionError):  # it has just ended
+                os.killpg(process.pid, signal.SIGKILL)  # with what it has forked

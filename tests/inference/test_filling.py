@@ -12,6 +12,7 @@ from jaxllm.devices.sharding import build_mesh
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.prefixes import Rows
 from jaxllm.inference.request import Request
+from jaxllm.inference.runner import Runner
 from jaxllm.inference.scheduler import Scheduler
 from jaxllm.inference.step_shapes import STRIDE, StepShapes, is_light
 from jaxllm.media.layout import Shown
@@ -114,6 +115,16 @@ def test_prompts_that_share_a_prefix_wait_for_it_and_then_share_steps(chip):
     steps = [x for x in planned(chip, [system + own for own in questions], [4] * 8, reuse=True) if x.prefill]
     assert sum(entry.length for step in steps for entry in step.entries) == 256 + 8 * (44 + 20)
     assert len(steps) <= 5
+
+
+@each_chip
+def test_the_first_request_asks_for_every_program_that_later_ones_run(chip, plamo, monkeypatch):
+    lm, asked = load_as(chip, plamo, monkeypatch, max_batch_size=2, max_length=64), []
+    compile_when_run = Runner.compile
+    monkeypatch.setattr(Runner, "compile", lambda runner, x: asked.append(x) or compile_when_run(runner, x))
+    lm.generate(prompts_of([3, 40, 5]), max_new_tokens=6, ignore_eos=True)
+    warm_up, *when_run = asked
+    assert when_run and {program for (program,) in when_run} <= set(warm_up)
 
 
 @pytest.mark.exhaustive

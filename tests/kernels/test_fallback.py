@@ -49,6 +49,7 @@ def falls_back(kernel):
     return pytest.warns(RuntimeWarning, match=f"the {kernel} kernel failed to compile. JAXLLM_SKIP_KERNELS={kernel} ")
 
 
+@pytest.mark.warm_up
 def test_the_engine_falls_back(sound, broken):
     options = {"max_new_tokens": 4, "ignore_eos": True}
     with falls_back("pallas"):
