@@ -37,6 +37,8 @@ from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.storage import Storage
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
 
+_MERGED = "Loading in float32, since BF16 would round its merged adapters (their run or --adapter export loses nothing)"
+
 
 def load(
     source: Location,
@@ -78,19 +80,19 @@ def load(
         quantize = opened.description.quantize if quantize is None else quantize
         storage = Storage.of(quantize, kv_dtype, guesses, opened.encoding)
         wanted = [_wanted(each.description, each.encoding, storage) for each in sources]
-    if dtype is None and opened.manifest.merged and not quantize:
-        dtype = "float32"  # BF16 would round away part of what the adapters learnt
     hosts.check_alike("the run's step or the hub's commit", [each.revision for each in sources])
-    placement = place(
-        wanted,
-        dtype=dtype,
-        mesh=mesh,
-        max_length=max_length,
-        max_batch_size=max_batch_size,
-        unstacked=unstacked,
-        prefix_cache_gib=prefix_cache_gib,
-        stored_as_bfloat16=opened.is_bfloat16,
-    )
+    stays_wide = dtype is None and opened.description.merged and not quantize
+    with blaming(_MERGED if stays_wide else None):
+        placement = place(
+            wanted,
+            dtype="float32" if stays_wide else dtype,
+            mesh=mesh,
+            max_length=max_length,
+            max_batch_size=max_batch_size,
+            unstacked=unstacked,
+            prefix_cache_gib=prefix_cache_gib,
+            stored_as_bfloat16=opened.is_bfloat16,
+        )
     with hosts.together():
         weights = [each.open_weights() for each in sources]
     with hosts.together():  # apart, so that a host that lacks a file is heard of before the others read theirs

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any, Protocol, overload
 
@@ -32,7 +33,7 @@ from jaxllm.inference.records import (
 )
 from jaxllm.inference.request import Completion, Request, Scores
 from jaxllm.media.parts import listed_media
-from jaxllm.model.attachments import attach_origin
+from jaxllm.model.attachments import ORIGINS, attach_origin
 from jaxllm.model.changes import jit_keeping_changes
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.handover import check_usable, held_like
@@ -100,6 +101,11 @@ class LanguageModel:
     def _engine(self) -> Engine:
         return self._current.get()
 
+    @cached_property
+    def _adapted_origin(self) -> Origin:
+        """There is only one, since a step compiles again for each origin."""
+        return self._origin if self._origin.adapted else replace(self._origin, adapted=True)
+
     def with_weights(self, source: Decoder | HasModel) -> "LanguageModel":
         """A LanguageModel like this one, with the weights and the edits of a training state or of a model.
 
@@ -110,7 +116,8 @@ class LanguageModel:
         model = source if isinstance(source, Decoder) else getattr(source, "model", None)
         if not isinstance(model, Decoder):
             raise JaxLLMError(f"with_weights takes a TrainState or a Decoder, not a {type(source).__name__}.")
-        origin = replace(self._origin, adapted=True) if model.lora else self._origin
+        is_adapted = model.lora or (model in ORIGINS and ORIGINS[model].adapted)
+        origin = self._adapted_origin if is_adapted else self._origin
         return LanguageModel(held_like(model, self._model), origin, self._factory)
 
     def logits(

@@ -43,7 +43,7 @@ class Manifest(BaseModel):
     tensors: dict[str, TensorInfo] = {}  # of Orbax weights: those that export writes
     files: dict[str, str] | None = None  # a checksum of each side file written with it, for --overwrite
     quantize: Literal["int8"] | None = None
-    merged: bool | None = None  # true if adapters are merged into these float32 weights
+    merged: bool | None = None  # true if adapters are merged into these float32 weights, or into a run's base
     original: Original | None = None  # if the weights are its own, bit for bit
     lora: Lora | None = None
     base: Base | None = None

@@ -148,6 +148,7 @@ def _open_peft(folder: Path, hub_id: str | None, window: int | None, given_base:
     unchanged: Guard = nullcontext if hub_id else watch(folder / ADAPTER_FILE)
     with blaming(str(hub_id or folder)), unchanged():
         description, changes = read_peft(folder, config, base)
+    description = replace(description, merged=base.description.merged)
     files = merged_side_files(base.files, folder, description.portable_config)
     own = Manifest(weights="safetensors", window=description.spec.window, quantize=base.manifest.quantize)
     return Source(folder, hub_id, own, description, unchanged, base=base, changes=changes, side_folder=files)
@@ -163,7 +164,8 @@ def _open(folder: Path, hub_id: str | None, window: int | None) -> Source:
     if hub_id and manifest.weights != "safetensors":
         raise JaxLLMError(f"{hub_id} is in jaxllm's own format. Fetch it with `hf download`, and give its folder.")
     description = describe(read_json(config), str(config), folder, manifest.window if window is None else window)
-    return Source(folder, hub_id, manifest, replace(description, quantize=manifest.quantize), unchanged)
+    description = replace(description, quantize=manifest.quantize, merged=bool(manifest.merged))
+    return Source(folder, hub_id, manifest, description, unchanged)
 
 
 def find_folder(

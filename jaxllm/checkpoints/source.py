@@ -109,7 +109,7 @@ class Source:
 
     @property
     def origin(self) -> "Origin":
-        return Origin(self.description, self, self.files, adapted=self.adapter or bool(self.manifest.merged))
+        return Origin(self.description, self, self.files, adapted=self.adapter or self.description.merged)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -36,30 +36,31 @@ def plan(
     from jaxllm.spec.lora import Lora
     from jaxllm.spec.storage import Storage
 
-    if (dtype := loading.get("dtype", "bfloat16")) not in _ITEMSIZES:
-        raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
+    if (given := loading.get("dtype")) not in (None, *_ITEMSIZES):
+        raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {given!r}.")
     lora = Lora(lora_rank) if lora_rank else None
     training, storage = train or lora_rank is not None, Storage.of(loading.get("quantize"), loading.get("kv_dtype"))
     if training and storage != Storage():
         raise JaxLLMError("--quantize and --kv-dtype are for inference. Training takes neither.")
-    devices, plans = Hardware.parse(hardware), {}
+    devices, plans, dtypes = Hardware.parse(hardware), {}, {}
     for name in models:
         description = open_config(name, loading.get("revision"), loading.get("window"))
         length = description.spec.checked_length(loading.get("max_length"))
         encoding = description.encoding if lora or not training else None  # training every weight widens them all
         quantize = loading.get("quantize") or (None if training else description.quantize)
         own = Storage.of(quantize, loading.get("kv_dtype"), encoding=encoding)
+        dtype = dtypes[name] = given or ("float32" if description.merged and not (training or quantize) else "bfloat16")
         work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], training, lora, storage=own)
         plans[name] = Plan.of(description, devices, work, loading.get("mesh"))
     if plot:
         plot_caches({name: each.description.spec for name, each in plans.items()}, work, plot)
-    reports = [{"model": name, "dtype": dtype, **each.figures()} for name, each in plans.items()]
+    reports = [{"model": name, "dtype": dtypes[name], **each.figures()} for name, each in plans.items()]
     if run_compiler:
         stay_on_cpu()
         from jaxllm.analysis.compiling import compiler_figures
 
         for report, each in zip(reports, plans.values(), strict=True):
-            report["compiler"] = compiler_figures(each, dtype, loading.get("unstacked"))
+            report["compiler"] = compiler_figures(each, report["dtype"], loading.get("unstacked"))
     if as_json:
         print(json.dumps(reports[0] if len(reports) == 1 else reports))
     else:

@@ -39,6 +39,7 @@ class Description:
     beyond_peft: tuple[str, ...] = ()  # the endings of the names of matrices that PEFT has no LoRA layer for
     vocabulary_keys: tuple[str, ...] = ("vocab_size",)  # the config's keys that grow with the vocabulary
     quantize: str | None = None  # "int8" if the checkpoint was converted to that
+    merged: bool = False  # whether adapters are merged into the weights, so that BF16 would round their training away
     encoding: Encoding | None = None  # if its config says that it is MXFP4 or FP8
     switched: tuple[str, ...] = ()  # names the overrides that make the spec differ from what the config says
 

@@ -167,7 +167,7 @@ class Job:
         dtype = jnp.dtype(recipe.dtype or default_dtype(preferred_backend(meshes[0])))
         work = replace(work, itemsize=dtype.itemsize)
         teacher = self.teacher.description.spec if self.teacher else None
-        teaching = Workload(1, 1, dtype.itemsize, storage=_storage_of(self.teacher))
+        teaching = Workload(1, 1, self._teacher_dtype(dtype).itemsize, storage=_storage_of(self.teacher))
 
         def needed(mesh: Mesh) -> int:
             taught = device_memory(teacher, mesh.shape, teaching).weights if teacher else 0
@@ -182,6 +182,11 @@ class Job:
             f"{needed(best) / GIB:.1f} GiB and can use {usable / GIB:.1f}. Use more devices, raise accumulation, "
             f"lower seq_length{'' if self.lora else ', or set lora_rank'}."
         )
+
+    def _teacher_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
+        """That of the step, unless a default would round adapters that are merged into the teacher."""
+        stays_wide = self.teacher and self.teacher.description.merged and not self.recipe.dtype
+        return jnp.dtype(jnp.float32) if stays_wide else dtype
 
     def start(self, mesh: Mesh, dtype: jnp.dtype) -> tuple[TrainState, Step]:
         recipe, optimizer, teacher = self.recipe, self.optimizer(), None
@@ -202,7 +207,7 @@ class Job:
         if weights and self.lora and (self.beginning.factors or self.lora.tokens):
             state = with_start_values(state, weights, self.beginning.factors)
         if self.teacher:
-            model = api.load(self.teacher, dtype=dtype, **common).model  # type: ignore[arg-type]
+            model = api.load(self.teacher, dtype=self._teacher_dtype(dtype), **common).model  # type: ignore[arg-type]
             teacher = Teacher(model, recipe.teacher_weight, recipe.teacher_temperature, spare_rows=True)
         return state, make_step(
             optimizer, dtype=dtype, accumulation=recipe.accumulation, remat=recipe.remat, teacher=teacher

@@ -174,6 +174,7 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
         if not source or source.step:
             raise JaxLLMError("Adapters are saved without their base, which must be a checkpoint, not a run or random.")
         manifest.lora = state.lora
+        manifest.merged = description.merged or None
         manifest.base = Base(
             source=source.name,
             revision=source.revision,

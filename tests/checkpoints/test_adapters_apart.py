@@ -73,23 +73,28 @@ def test_float32_weights_take_the_adapter_in(plamo, tmp_path):
         assert all(isinstance(value, jax.Array) for value in lm.model.values().values())
 
 
-def test_merged_adapters_load_in_float32_where_the_default_is_bf16(plamo, tmp_path, monkeypatch):
+def test_merged_adapters_load_in_float32_where_the_default_is_bf16(plamo, tmp_path, monkeypatch, run):
     state = write_lora_run(plamo, tmp_path / "run", rank=2)
     merged = [
         jaxllm.export(tmp_path / "run", tmp_path / "export"),
         jaxllm.convert(tmp_path / "export", tmp_path / "converted"),
         jaxllm.export(load(tmp_path / "run", dtype="bfloat16"), tmp_path / "from apart"),
         jaxllm.export(load(plamo).with_weights(state), tmp_path / "from merged"),
+        jaxllm.export(load(plamo).with_weights(load(tmp_path / "run")), tmp_path / "handed over"),
     ]
+    write_lora_run(merged[0], tmp_path / "on top", rank=2)
+    merged += [tmp_path / "on top", jaxllm.export(tmp_path / "on top", tmp_path / "peft", adapter=True)]
     others = [
         tmp_path / "run",
         jaxllm.export(tmp_path / "export", tmp_path / "rounded", dtype="bfloat16"),
         jaxllm.export(load(plamo), tmp_path / "base"),
     ]
     monkeypatch.setattr(placement, "_default_dtypes", lambda *_: [np.dtype("bfloat16")])
-    assert [load(source, dtype=None).model.dtype for source in merged] == ["float32"] * 4
+    assert [load(source, dtype=None).model.dtype for source in merged] == ["float32"] * 7
     assert [load(source, dtype=None).model.dtype for source in others] == ["bfloat16"] * 3
     assert load(merged[0], dtype="bfloat16").model.dtype == "bfloat16"
+    plans = json.loads(run("plan", merged[0], others[0], "--json", "--hardware", "h100")[1])
+    assert [plan["dtype"] for plan in plans] == ["float32", "bfloat16"]
 
 
 def test_trained_weights_are_not_taken_for_bf16(tmp_path):
