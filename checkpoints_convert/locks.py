@@ -110,8 +110,10 @@ def locked(file: IO[bytes], path: str | os.PathLike[str]) -> Iterator[bool]:
 def has_local_locks(path: pathlib.Path) -> bool:
     """Whether other machines may share its file system and not see its locks. FUSE mounts buckets, among others."""
     around = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    innermost = sorted(around, key=lambda mount: len(mount.mountpoint))[-1:]
-    return any(x.fstype.split(".")[0] == "fuse" or _LOCAL_LOCKS & {*x.opts.split(",")} for x in innermost)
+    if not around:
+        return False
+    mount = max(reversed(around), key=lambda x: len(x.mountpoint))  # of two at one place, the later hides the other
+    return mount.fstype.split(".")[0] == "fuse" or not _LOCAL_LOCKS.isdisjoint(mount.opts.split(","))
 
 
 def take_lock(file: IO[bytes]) -> bool:

@@ -21,7 +21,8 @@ class Provenance:
 
 
 ORIGINS: WeakKeyDictionary[nnx.Module, Any] = WeakKeyDictionary()  # of the modules that we have handed out
-CHECKPOINTS: defaultdict[Any, set[Any]] = defaultdict(set)  # those of each spec, between which a hint can err
+# The checkpoints that were loaded, by spec. A provenance can be wrong only where there are several.
+CHECKPOINTS: defaultdict[Any, set[Any]] = defaultdict(set)
 
 
 def attach_origin(model: Any, origin: Any) -> None:

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 from copy import deepcopy
 from functools import cache, wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
@@ -14,6 +14,7 @@ from jaxllm.kernels.fallback import FallbackJit
 from jaxllm.model.attachments import ActivationSizes
 from jaxllm.model.parameters import Module, assign, named_arrays, value_of
 
+Tree = TypeVar("Tree")
 Changes = dict[str, Any]  # variables that are new or have a new value, by path
 
 
@@ -60,13 +61,22 @@ def without_sown(module: Module) -> Module:
     return copy
 
 
-def with_own_settings(module: Module) -> Module:
-    """The module, or a copy if it has attributes that can change in place, such as lists.
+def with_own_settings(tree: Tree) -> Tree:
+    """Copies a module, or each in a tree, if it has attributes that can change in place, such as lists.
 
     A `jit` keeps its argument's static attributes as its key, so it would miss a change to one that they share.
     """
-    if not _has_mutable(module):
-        return module
+
+    def is_module(node: Any) -> bool:
+        return _is_module(node.__class__)
+
+    def own(node: Any) -> Any:
+        return _with_copied_settings(node) if is_module(node) and _has_mutable(node) else node
+
+    return jax.tree.map(own, tree, is_leaf=is_module)
+
+
+def _with_copied_settings(module: Module) -> Module:
     copy = nnx.clone(module)
     for _, part in list(nnx.iter_modules(copy)):
         vars(part).update({name: _copied(value) for name, value in vars(part).items() if _is_mutable(value)})

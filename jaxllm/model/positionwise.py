@@ -36,13 +36,8 @@ Stream = Float[Array, "batch time dim"]
 Apply = Callable[[list[Array], Stream], list[Array]]  # a module with those weights, on a stream
 
 _SHORT_BATCH = (2, 64)  # rows and time
-_MOVING = (
-    "conv_general",
-    "reduce_window",
-    "pad",
-    "scan",
-    "while",
-)  # these can shift and keep a shape
+# The primitives that can shift an array and keep its shape.
+_SHIFTING = ("conv_general", "reduce_window", "pad", "scan", "while")
 # The relative change that is allowed of a token's result among other tokens, at another position, and alone.
 # The last has another program, in which a module's own casts to BF16 may round otherwise.
 _TOLERANCES = np.array([1e-5, 1e-3, 2e-2])
@@ -106,28 +101,31 @@ def _mixes_positions(
     def apply(backend: Backend, weights: list[Array], stream: Stream) -> list[Array]:
         return [y.astype(jnp.float32) for y in run(*arguments, jax.tree.unflatten(structure, weights), stream, backend)]
 
-    def mixes(backend: Backend, signed: bool) -> bool:
-        def mixes_in(rows: int, time: int) -> bool:
-            compare = partial(_differences, partial(apply, backend), shapes, (rows, time, dim), signed)
-            differences = np.asarray(jax.jit(compare, out_shardings=sharding_for(backend.mesh))())
-            if not np.isfinite(differences).all():
-                raise FloatingPointError("its results are not finite")
-            return bool((differences > _TOLERANCES).any())
-
-        if mixes_in(*_SHORT_BATCH):
-            return True
-        # A row of full length is costly, so it is run only if the program does anything along time.
-        if max_length <= _SHORT_BATCH[1] or not _works_along_time(partial(apply, backend), shapes, dim):
-            return False
-        return mixes_in(1, max_length)
-
     # A module may run only on the model's own mesh, or only with positive weights.
     for backend, signed in itertools.product((portable_backend(build_mesh({}, [_spare_device()])), own), (True, False)):
         with ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's trace and mesh
-            trial = pool.submit(mixes, backend, signed)
+            trial = pool.submit(_trial, partial(apply, backend), shapes, dim, max_length, backend, signed)
         if not (error := trial.exception()):
             return trial.result()
     return f"with random weights, it raises {brief(error)}"
+
+
+def _trial(
+    apply: Apply, shapes: tuple[jax.ShapeDtypeStruct, ...], dim: int, max_length: int, backend: Backend, signed: bool
+) -> bool:
+    """Whether positions are mixed. Raises if the module does not run with such weights."""
+
+    def mixes_in(rows: int, time: int) -> bool:
+        compare = partial(_differences, apply, shapes, (rows, time, dim), signed)
+        differences = np.asarray(jax.jit(compare, out_shardings=sharding_for(backend.mesh))())
+        if not np.isfinite(differences).all():
+            raise FloatingPointError("its results are not finite")
+        return bool((differences > _TOLERANCES).any())
+
+    if mixes_in(*_SHORT_BATCH):
+        return True
+    # A row of full length is costly, so it is run only if the program does anything along time.
+    return max_length > _SHORT_BATCH[1] and _works_along_time(apply, shapes, dim) and mixes_in(1, max_length)
 
 
 def _works_along_time(apply: Apply, shapes: tuple[jax.ShapeDtypeStruct, ...], dim: int) -> bool:
@@ -143,7 +141,7 @@ def _works_along_time(apply: Apply, shapes: tuple[jax.ShapeDtypeStruct, ...], di
 
     for equation in _equations(program.jaxpr):
         before, after, name = time_axes(equation.invars), time_axes(equation.outvars), equation.primitive.name
-        if any(size != time for size in after) or (before and name.startswith(_MOVING)):
+        if any(size != time for size in after) or (before and name.startswith(_SHIFTING)):
             return True
         if bool(before) != bool(after) and name != "broadcast_in_dim":
             return True

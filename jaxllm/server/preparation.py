@@ -40,13 +40,10 @@ class Preparer:
         self._images = _CostlyPool(1, slots)
         self._videos = _CostlyPool(1, slots)
         self._grammars = _CostlyPool(2, slots)
-        # The rest of the queue is left for plain text.
-        self._slow_places = Budget(
-            places.limit * 3 // 4, "Too many large bodies, long chats, images, videos or schemas wait."
-        )
-        # And for the other keys.
+        most = places.limit * 3 // 4  # the rest of the queue is left for plain text, and for other API keys
+        self._slow_places = Budget(most, "Too many large bodies, long chats, images, videos or schemas wait.")
         self._places_by_key = {
-            key: Budget(places.limit * 3 // 4, "Too many requests with this API key wait.")
+            key: Budget(most, "Too many requests with this API key wait.")
             for key in (keys if len(set(keys)) > 1 else ())
         }
         self._secret = secrets.token_bytes(32)

@@ -19,7 +19,6 @@ from jaxllm.kernels.backend import Backend, CompilerOptions, default_precision_f
 from jaxllm.kernels.fallback import FallbackJit
 from jaxllm.model.attachments import StepSettings
 from jaxllm.model.changes import with_own_settings
-from jaxllm.model.decoder import Decoder
 from jaxllm.spec.lora import Lora
 from jaxllm.training.batch import Given
 from jaxllm.training.by_layer import layer_norms
@@ -103,7 +102,7 @@ class Step:
         """
         with on_mesh(state.backend.mesh):
             update, checked = self._update(_compiler_options(state, batch)), self._checked(state, batch)
-            teacher = _with_own_settings(self._teacher)
+            teacher = with_own_settings(self._teacher)
             # The frozen weights travel apart, since the loaded model shares them and they must not be donated.
             # The id is left out, so that another run does not compile the step again.
             new, metrics = update(replace(state, frozen={}, run_id=""), state.frozen, checked, teacher)
@@ -113,7 +112,7 @@ class Step:
         """Gives the metrics that need no gradient. Nothing is updated or consumed."""
         with on_mesh(state.backend.mesh):
             evaluate = self._evaluate(_compiler_options(state, batch))
-            return evaluate(replace(state, run_id=""), self._checked(state, batch), _with_own_settings(self._teacher))
+            return evaluate(replace(state, run_id=""), self._checked(state, batch), with_own_settings(self._teacher))
 
     def lower(self, state: TrainState, batch: Any) -> Lowered:
         return self.trace(state, batch).lower()
@@ -128,7 +127,7 @@ class Step:
             raise JaxLLMError(f"A step takes the state that init_state returned, not a {type(state).__name__}.")
         state.check_unconsumed()
         batch = self._objective.checked(given, state.origin.description.spec, self._accumulation)
-        return jax.tree.map(lambda x: to_mesh(x, state.backend.mesh), _with_own_settings(batch))
+        return jax.tree.map(lambda x: to_mesh(x, state.backend.mesh), with_own_settings(batch))
 
     def _updated(
         self, state: TrainState, frozen: Arrays, batch: Any, teacher: Teacher | None
@@ -184,12 +183,3 @@ def _reported(measured: Measured) -> Metrics:
     if measured.mean_squares is not None:
         metrics["layer_activation_norms"] = jnp.sqrt(measured.mean_squares)
     return metrics
-
-
-def _with_own_settings(tree: Any) -> Any:
-    """For a teacher, or a reference model in a batch."""
-
-    def is_model(node: Any) -> bool:
-        return isinstance(node, Decoder)
-
-    return jax.tree.map(lambda x: with_own_settings(x) if is_model(x) else x, tree, is_leaf=is_model)
