@@ -260,6 +260,7 @@ def _reader(
         pad_id=pad_id if type(pad_id := config.get("pad_token_id")) is int else None,
         needs_bos=version >= 3 and needs_bos(config),
         strict_chats=version >= 3,
+        group_chats=version >= 3,
         old_csv=version < 3,
     )
     return Reader(tokenizer, rules)

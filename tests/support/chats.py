@@ -57,6 +57,14 @@ def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
 
 
+def numbered_chats(count):
+    """Records of one to three turns, whose questions are the record's number."""
+    return [
+        {"messages": [x for turn in range(1 + number % 3) for x in (user(str(number)), assistant(str(turn)))]}
+        for number in range(count)
+    ]
+
+
 def call(arguments, name="weather"):
     return assistant(
         None, tool_calls=[{"id": "c1", "type": "function", "function": {"name": name, "arguments": arguments}}]

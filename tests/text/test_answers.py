@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -98,13 +99,21 @@ def test_a_system_message_that_only_a_prompt_has_is_trained_as_chat_would_send_i
     )
     reader = reader_for(tmp_path, template)
     chat = [{"role": "system", "content": "S"}, *[user("Q"), assistant("A")] * turns, *LOOP[:4]]
-    reading = reader.read({"messages": chat})
+    reading = reader.read({"messages": chat[:-2]})
     prompts = [reader.tokenizer.encode_chat(chat[:at]) for at in range(2, len(chat) - 1, 2)]
-    with refused("whose role is system"):  # after the result
+    assert [before for before, _ in spans(reading)] == prompts
+    assert said(reader, chat[:-2]) == [*[" A<eos>"] * turns, f"{CALL}<eos>"]
+    # The answer after the result would not see it.
+    with refused("whose role is system"):
         reader.tokenizer.encode_chat(chat[:-1])
+    with refused("whose role is system"):
+        reader.read({"messages": chat})
+
+    earlier = Reader(reader.tokenizer, replace(reader.rules, strict_chats=False))  # of a run of data version 2
+    reading = earlier.read({"messages": chat})
     prompts.append(reader.tokenizer.encode_chat([{"role": "system", "content": ""}, *chat[1:-1]]))
     assert [before for before, _ in spans(reading)] == prompts
-    assert said(reader, chat) == [*[" A<eos>"] * turns, f"{CALL}<eos>", " Cold.<eos>"]
+    assert said(earlier, chat)[-1] == " Cold.<eos>"
     assert any("system message" in note for note in reading.notes)
 
 

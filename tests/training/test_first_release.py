@@ -7,9 +7,9 @@ import pytest
 
 from jaxllm.checkpoints.manifest import Manifest
 from tests.support.adapters import random_factors, write_peft
-from tests.support.chats import TEMPLATES, TOOLS, assistant, call, result, user, write_chat_tokenizer
+from tests.support.chats import TEMPLATES, TOOLS, assistant, call, numbered_chats, result, user, write_chat_tokenizer
 from tests.support.checkpoints import PLAMO, edit_json, write_gemma
-from tests.support.jobs import examples, job_on, targets, write_jsonl
+from tests.support.jobs import examples, job_for, job_on, targets, write_jsonl
 from tests.support.models import refused
 from tests.support.tokenizers import random_text
 
@@ -112,6 +112,16 @@ def test_a_run_of_data_version_2_keeps_its_tokens(tmp_path):
     for output in (run, None):
         job = job_on(model, both, output=output, seq_length=64)
         assert ("Well." in job.tokenizer.decode(job.samples()[0].examples[0].ids)) == (output is None)
+
+
+def test_a_run_of_data_version_2_holds_out_single_examples_of_a_chat(folder, tmp_path):
+    """The values are those of the release that wrote such runs."""
+    (folder / "chat_template.jinja").write_text(TEMPLATES["qwen"])
+    run = begun(tmp_path / "run", folder, "", data_version=2)
+    data = job_for(folder, tmp_path, *numbered_chats(40), seq_length=160, validation_split=0.25, output=run).data
+    assert data.digest == "669c0e3a0880de47debbe7797470d1da6cb9d88118fe0383375ca2d6a6e0ff80"
+    assert data.rows.spans["start"][:4].tolist() == [2393, 7241, 1260, 4211]
+    assert data.validation_rows.spans["start"][:4].tolist() == [2111, 7847, 2648, 847]
 
 
 def test_a_template_that_writes_the_date_keeps_to_the_day_on_which_the_run_began(folder, tmp_path):

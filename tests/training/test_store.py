@@ -3,8 +3,10 @@
 import gc
 import os
 import random
+import re
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 
 from jaxllm.training.data import cache, corpus, packing, tokenizing
 from jaxllm.training.data.batches import training_batches
-from tests.support.chats import assistant, user
+from tests.support.chats import TEMPLATES, assistant, numbered_chats, user
 from tests.support.checkpoints import edit_json
 from tests.support.jobs import examples, job_for, job_on, write_jsonl
 from tests.support.models import refused
@@ -168,6 +170,19 @@ def test_each_example_comes_once_a_pass(plamo, tmp_path, builds, monkeypatch, wi
         assert np.bincount([*ids, *held]).tolist() == lengths
     assert len(passes[0]) > 0.85 * 32 * len(rows)
     assert batches[0]["loss_mask"].sum() == rows.total("targets") == len(passes[0]) - 180
+
+
+@pytest.mark.parametrize("window", [packing.WINDOW, 7])
+def test_a_chat_of_several_examples_is_held_out_whole(folder, tmp_path, builds, monkeypatch, window):
+    monkeypatch.setattr(packing, "WINDOW", window)
+    (folder / "chat_template.jinja").write_text(TEMPLATES["qwen"])
+    job = job_for(folder, tmp_path, *numbered_chats(40), seq_length=256, validation_split=0.25)
+    trained, held = (
+        Counter(int(re.search(r"\d+", job.tokenizer.decode(ids))[0]) for ids, _ in examples(rows))
+        for rows in (job.data.rows, job.data.validation_rows)
+    )
+    assert (len(trained), len(held)) == (30, 10)
+    assert trained + held == {number: 1 + number % 3 for number in range(40)}
 
 
 @pytest.mark.parametrize("shortest", [2, 12])

@@ -43,11 +43,12 @@ def chat_examples(
     if date:
         chat.variables[CLOCK] = date
     for dropped in template.dropped(chat, prompt=False, thorough=strict):
-        if not _is_system_in_prompts(template, chat, dropped, thorough=strict):
+        if not _is_system_in_prompts(template, chat, dropped, numbers, strict=strict):
             raise JaxLLMError(
                 f"{dropped.described(chat)}. Remove that, or give a --chat-template that has a place for it."
             )
-        reading.notes.add(_SYSTEM_IN_PROMPTS)
+        if not strict:
+            reading.notes.add(_SYSTEM_IN_PROMPTS)
     if strict:
         template.check_forges_no_turn(chat, prompt=False)
     answers = Answers(template, chat, numbers, tokenizer.whole_tokens)
@@ -61,13 +62,19 @@ def chat_examples(
     return reading
 
 
-def _is_system_in_prompts(template: ChatTemplate, chat: Chat, dropped: Dropped, *, thorough: bool) -> bool:
+def _is_system_in_prompts(
+    template: ChatTemplate, chat: Chat, dropped: Dropped, answers: list[int], *, strict: bool
+) -> bool:
     """Mistral's templates drop a system message from a finished chat, but write it in one that ends in a question."""
     roles = [message["role"] for message in chat.messages]
     if dropped.part != "content" or roles[dropped.number] != "system" or "user" not in roles[dropped.number :]:
         return False
-    question = chat._replace(messages=chat.messages[: roles.index("user", dropped.number) + 1])
-    return dropped not in template.dropped(question, prompt=True, thorough=thorough)
+    if strict:  # one prompt for each role that a trained answer follows
+        ends = list({roles[at - 1]: at for at in answers if at > dropped.number}.values())
+    else:
+        ends = [roles.index("user", dropped.number) + 1]
+    prompts = (chat._replace(messages=chat.messages[:end]) for end in ends)
+    return all(dropped not in template.dropped(prompt, prompt=True, thorough=strict) for prompt in prompts)
 
 
 def _is_trained(number: int, message: Message) -> bool:

@@ -5,6 +5,7 @@ import pathlib
 import shutil
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
@@ -27,7 +28,8 @@ from jaxllm.training.data.tokenizing import TRAINED, Place, Tokenized, spelled, 
 
 SHARD_TOKENS = 2**28
 # A sequence is a document or an example, before any is split. `start` counts tokens over all the shards.
-SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i8"), ("targets", "<i8"), ("can_split", "?")])
+_DIGESTED = [("start", "<i8"), ("length", "<i8"), ("targets", "<i8"), ("can_split", "?")]  # stored runs depend on it
+SEQUENCE = np.dtype([*_DIGESTED, ("chat_offset", "<i8")])
 _SEQUENCES = "sequences.bin"
 _SECONDS_BETWEEN_LINES = 10
 
@@ -74,7 +76,7 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        """It covers the tokens and the targets, and not how the files spell them."""
+        """It covers the tokens, the targets and which examples are of one chat, and not how the files spell them."""
         return self.entry.summary["digest"]
 
     @property
@@ -130,7 +132,7 @@ class _Writer:
         self.place: Place = (0, "")
         self._folder = folder
         self._start = 0  # of the sequence that is being written
-        self._digests = hashlib.sha256(), hashlib.sha256()
+        self._digests = defaultdict(hashlib.sha256, sequences=hashlib.sha256(), tokens=hashlib.sha256())
         self._notes: dict[str, tuple[int, Place]] = {}
         self._stops: set[int | str] = set()
         self._inner_ids: set[int] = set()
@@ -145,7 +147,7 @@ class _Writer:
         self._inner_ids |= part.inner_ids
         targets_before = np.concatenate([[0], np.cumsum(part.tokens >= TRAINED)])
         entries, at = [], 0
-        for length, is_whole, can_split, self.place in part.sequences:
+        for length, is_whole, can_split, self.place, chat_offset in part.sequences:
             at += length
             if not is_whole:
                 continue
@@ -155,22 +157,24 @@ class _Writer:
                 self._count(NOTHING_TO_TRAIN, self.place)
                 continue
             targets = end - start - 1 if can_split else targets_before[at] - targets_before[at - length]
-            entries.append((start, end - start, targets, can_split))
+            entries.append((start, end - start, targets, can_split, chat_offset))
+            if chat_offset:
+                self._digests["chats"].update(f"{start} ".encode())
             longest = self._longest[can_split]
             if not longest or end - start > longest[-1][0]:
                 longest.append((end - start, self.place))
         sequences = np.array(entries, SEQUENCE)
         self._append(_SEQUENCES, sequences)
-        self._digests[0].update(sequences.tobytes())
+        self._digests["sequences"].update(np.array([entry[:-1] for entry in entries], _DIGESTED).tobytes())
         self._add_tokens(part.tokens.astype("<u4"))
 
     def summary(self) -> Summary:
-        digest = hashlib.sha256(b"".join(part.digest() for part in self._digests)).hexdigest()
+        digest = hashlib.sha256(b"".join(part.digest() for part in self._digests.values())).hexdigest()
         stops = sorted(self._stops - self._inner_ids, key=str)
         return {"digest": digest, "notes": self._notes, "stops": stops, "longest": self._longest}
 
     def _add_tokens(self, tokens: np.ndarray) -> None:
-        self._digests[1].update(tokens.tobytes())
+        self._digests["tokens"].update(tokens.tobytes())
         while len(tokens):
             shard, at = divmod(self.written, SHARD_TOKENS)
             fitting, tokens = np.split(tokens, [SHARD_TOKENS - at])

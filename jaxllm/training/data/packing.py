@@ -7,15 +7,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from heapq import heappop, heappush
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, UInt32
+from jaxtyping import Bool, Int, UInt32
 
 from jaxllm.training.data.cache import Entry, Summary, cached, mapped
 from jaxllm.training.data.corpus import Corpus, Tokens
 
 SPAN = np.dtype([("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])  # an example's place among the tokens
+# A group is held out whole. It is a chat's examples, which repeat each other, or else one span. Its start names it.
+_GROUPED = np.dtype([("span", SPAN), ("group", "<i8")])
 WINDOW = 2**16  # examples that may share rows. The order of stored runs depends on it.
 _PARTS = ("training", "held")
 
@@ -44,7 +47,7 @@ class Rows:
 
 
 def arranged(corpus: Corpus, length: int, share: float, seed: int, *, pack: bool) -> tuple[Rows, Rows, list[str]]:
-    """The rows to train on, those of a `share` of the examples to validate on, and a report of the long ones."""
+    """The rows to train on, those of a `share` of the groups to validate on, and a report of the long ones."""
     key = [corpus.digest, length, share, seed, pack]
     entry = cached(corpus.entry.folder.parent, key, corpus.files, partial(_arrange, corpus, length, share, seed, pack))
 
@@ -96,23 +99,40 @@ def in_rows(spans: np.ndarray, length: int, *, pack: bool) -> tuple[np.ndarray, 
 
 def _arrange(corpus: Corpus, length: int, share: float, seed: int, pack: bool, folder: pathlib.Path) -> Summary:
     counts, scratch = Counter[str](), folder / "shuffled.bin"
-    with scratch.open("wb") as file:
-        for sequences in _windows(corpus.sequences):
-            file.writelines(spans.tobytes() for spans in _fitted(sequences, length, counts))
-    shuffled = mapped(scratch, SPAN, writable=True)
+    fitted = (spans for sequences in _windows(corpus.sequences) for spans in _fitted(sequences, length, counts))
+    shuffled = _stored(scratch, fitted, _GROUPED)
     np.random.default_rng(seed).shuffle(shuffled)
-    held = int(share * len(shuffled))
-    for name, part in zip(_PARTS, (shuffled[held:], shuffled[:held]), strict=True):
-        with (
-            (folder / f"{name}-spans.bin").open("wb") as spans_file,
-            (folder / f"{name}-ends.bin").open("wb") as ends_file,
-        ):
+    held = _first_groups(shuffled, share)
+    for name in _PARTS:
+        chosen = (window["span"][_among(held, window["group"]) == (name == "held")] for window in _windows(shuffled))
+        part = _stored(folder / f"{name}-spans.bin", chosen, SPAN)
+        with (folder / f"{name}-ends.bin").open("wb") as file:
             for number, window in enumerate(_windows(part)):
-                spans, ends = in_rows(window, length, pack=pack)
-                spans_file.write(spans.tobytes())
-                ends_file.write((ends + number * WINDOW).astype("<i8").tobytes())
+                window[:], ends = in_rows(window, length, pack=pack)
+                file.write((ends + number * WINDOW).astype("<i8").tobytes())
     scratch.unlink()
     return dict(counts)
+
+
+def _first_groups(shuffled: np.ndarray, share: float) -> Int[np.ndarray, " groups"]:
+    """That share of them, sorted. Each counts where its first span lies, so a long chat is no likelier."""
+
+    def groups() -> Iterator[np.ndarray]:
+        return (window["group"][window["group"] == window["span"]["start"]] for window in _windows(shuffled))
+
+    count = int(share * sum(map(len, groups())))
+    return np.sort(np.fromiter(chain.from_iterable(groups()), np.int64, count))
+
+
+def _among(ordered: Int[np.ndarray, " known"], values: Int[np.ndarray, " values"]) -> Bool[np.ndarray, " values"]:
+    """`np.isin` would sort `ordered` again for each window."""
+    return np.searchsorted(ordered, values, side="right") > np.searchsorted(ordered, values)
+
+
+def _stored(path: pathlib.Path, parts: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    with path.open("wb") as file:
+        file.writelines(part.tobytes() for part in parts)
+    return mapped(path, dtype, writable=True)
 
 
 def _fitted(sequences: np.ndarray, length: int, counts: Counter[str]) -> Iterator[np.ndarray]:
@@ -127,11 +147,13 @@ def _fitted(sequences: np.ndarray, length: int, counts: Counter[str]) -> Iterato
         piece = np.arange(numbers.start, numbers.stop)
         owner = np.searchsorted(piece_ends, piece, side="right")
         own, offsets = kept[owner], (piece - (piece_ends - pieces)[owner]) * (length - 1)
-        spans = np.empty(len(piece), SPAN)
+        grouped = np.empty(len(piece), _GROUPED)
+        spans = grouped["span"]
         spans["start"] = own["start"] + offsets
         spans["length"] = np.minimum(own["length"] - offsets, length)
         spans["targets"] = np.where(own["can_split"], spans["length"] - 1, own["targets"])
-        yield spans
+        grouped["group"] = spans["start"] - own["chat_offset"]
+        yield grouped
 
 
 def _windows(values: Any) -> Iterator[Any]:

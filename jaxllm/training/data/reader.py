@@ -35,9 +35,10 @@ class Rules:
     encoding: str | None = None
     pad_id: int | None = None  # the config's, which serves if the tokenizer names none
     old_csv: bool = False  # for a run of data version 2
-    # Runs that began before data version 3 have neither of these, and must keep their tokens.
+    # Runs that began before data version 3 have none of these, and must keep their tokens.
     needs_bos: bool = False  # even if the tokenizer's files add none
     strict_chats: bool = True  # refuses a forged turn, and dropped tools or documents
+    group_chats: bool = True  # holds out all of a chat's examples, or none
 
 
 class Reader:

@@ -38,6 +38,7 @@ class Sequence(NamedTuple):
     is_whole: bool  # false for a block of a document that goes on
     can_split: bool  # whether all of it is trained
     place: Place
+    chat_offset: int = 0  # the tokens of its chat's earlier examples
 
 
 @dataclass
@@ -122,10 +123,15 @@ def _tokenize(task: Task, reader: Reader, names: list[Any]) -> Tokenized:
         if item.note:
             reading.notes.add(item.note)
         useful = [example for example in reading.examples if example.trained[1:].any()]
+        offset = 0
         for example in useful:
             parts.append(flagged(example))
             can_split = example.turn is None and bool(example.trained[1:].all())
-            result.sequences.append(Sequence(len(example.ids), is_whole=True, can_split=can_split, place=place))
+            result.sequences.append(
+                Sequence(len(example.ids), is_whole=True, can_split=can_split, place=place, chat_offset=offset)
+            )
+            if example.turn is not None and reader.rules.group_chats:
+                offset += len(example.ids)
         result.notes += [(note, place) for note in sorted(reading.notes) + [NOTHING_TO_TRAIN] * (not useful)]
         result.stops |= reading.stops
         result.inner_ids |= reading.inner_ids
