@@ -18,6 +18,8 @@ from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints.manifest import saved_steps
 from jaxllm.training.step import Step
 from tests.support import checkpoints
+from tests.support.adapters import write_lora_run
+from tests.support.jobs import job_for
 from tests.support.models import assert_close, load, refused
 
 pytestmark = pytest.mark.slow
@@ -134,6 +136,15 @@ def test_show_masks_trains_nothing(train, tmp_path):
         '  trained  "c<|plamo:bos|>"',
     ]
     assert not (tmp_path / "run").exists()
+
+
+def test_a_teacher_with_merged_adapters_stays_in_float32_beside_a_bf16_step(source, tmp_path):
+    write_lora_run(source, tmp_path / "run", rank=2)
+    merged, mesh = jaxllm.export(tmp_path / "run", tmp_path / "merged"), load(source).mesh
+    for teacher, dtype in ((source, "bfloat16"), (merged, "float32")):
+        state, step = job_for(source, tmp_path, {"text": "a"}, teacher=teacher).start(mesh, np.dtype("bfloat16"))
+        assert step._teacher.model.dtype == dtype
+    assert step(state, IDS)[1]["finite"]
 
 
 def test_from_scratch_with_muon_and_a_teacher_then_generate(train, run, source, tmp_path):
