@@ -113,7 +113,7 @@ def test_a_system_message_that_only_a_prompt_has_is_trained_as_chat_would_send_i
     reading = earlier.read({"messages": chat})
     prompts.append(reader.tokenizer.encode_chat([{"role": "system", "content": ""}, *chat[1:-1]]))
     assert [before for before, _ in spans(reading)] == prompts
-    assert said(earlier, chat)[-1] == " Cold.<eos>"
+    assert said(earlier, chat) == [*[" A<eos>"] * turns, f"{CALL}<eos>", " Cold.<eos>"]
     assert any("system message" in note for note in reading.notes)
 
 
