@@ -5,7 +5,6 @@ import pathlib
 import shutil
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
@@ -14,6 +13,7 @@ from functools import partial
 import numpy as np
 from etils.epath import Path
 from jaxtyping import UInt32
+from numpy.lib.recfunctions import repack_fields
 
 from checkpoints_convert.contents import checksum
 from checkpoints_convert.paths import in_bucket
@@ -28,8 +28,10 @@ from jaxllm.training.data.tokenizing import TRAINED, Place, Tokenized, spelled, 
 
 SHARD_TOKENS = 2**28
 # A sequence is a document or an example, before any is split. `start` counts tokens over all the shards.
-_DIGESTED = [("start", "<i8"), ("length", "<i8"), ("targets", "<i8"), ("can_split", "?")]  # stored runs depend on it
-SEQUENCE = np.dtype([*_DIGESTED, ("chat_offset", "<i8")])
+SEQUENCE = np.dtype(
+    [("start", "<i8"), ("length", "<i8"), ("targets", "<i8"), ("can_split", "?"), ("chat_offset", "<i8")]
+)
+_DIGESTED = ["start", "length", "targets", "can_split"]  # stored runs depend on these fields and their order
 _SEQUENCES = "sequences.bin"
 _SECONDS_BETWEEN_LINES = 10
 
@@ -132,7 +134,8 @@ class _Writer:
         self.place: Place = (0, "")
         self._folder = folder
         self._start = 0  # of the sequence that is being written
-        self._digests = defaultdict(hashlib.sha256, sequences=hashlib.sha256(), tokens=hashlib.sha256())
+        # Stored runs depend on this order. "chats" is added only by a chat of several examples.
+        self._digests = {"sequences": hashlib.sha256(), "tokens": hashlib.sha256()}
         self._notes: dict[str, tuple[int, Place]] = {}
         self._stops: set[int | str] = set()
         self._inner_ids: set[int] = set()
@@ -159,13 +162,13 @@ class _Writer:
             targets = end - start - 1 if can_split else targets_before[at] - targets_before[at - length]
             entries.append((start, end - start, targets, can_split, chat_offset))
             if chat_offset:
-                self._digests["chats"].update(f"{start} ".encode())
+                self._digests.setdefault("chats", hashlib.sha256()).update(f"{start} ".encode())
             longest = self._longest[can_split]
             if not longest or end - start > longest[-1][0]:
                 longest.append((end - start, self.place))
         sequences = np.array(entries, SEQUENCE)
         self._append(_SEQUENCES, sequences)
-        self._digests["sequences"].update(np.array([entry[:-1] for entry in entries], _DIGESTED).tobytes())
+        self._digests["sequences"].update(repack_fields(sequences[_DIGESTED]).tobytes())
         self._add_tokens(part.tokens.astype("<u4"))
 
     def summary(self) -> Summary:

@@ -17,7 +17,8 @@ from jaxllm.training.data.cache import Entry, Summary, cached, mapped
 from jaxllm.training.data.corpus import Corpus, Tokens
 
 SPAN = np.dtype([("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])  # an example's place among the tokens
-# A group is held out whole. It is a chat's examples, which repeat each other, or else one span. Its start names it.
+# The split into training and validation is by group: all the examples of one chat, or else a single span.
+# A group's id is the `start` of its first span.
 _GROUPED = np.dtype([("span", SPAN), ("group", "<i8")])
 WINDOW = 2**16  # examples that may share rows. The order of stored runs depends on it.
 _PARTS = ("training", "held")
@@ -99,13 +100,14 @@ def in_rows(spans: np.ndarray, length: int, *, pack: bool) -> tuple[np.ndarray, 
 
 def _arrange(corpus: Corpus, length: int, share: float, seed: int, pack: bool, folder: pathlib.Path) -> Summary:
     counts, scratch = Counter[str](), folder / "shuffled.bin"
-    fitted = (spans for sequences in _windows(corpus.sequences) for spans in _fitted(sequences, length, counts))
-    shuffled = _stored(scratch, fitted, _GROUPED)
+    with scratch.open("wb") as file:
+        for sequences in _windows(corpus.sequences):
+            file.writelines(spans.tobytes() for spans in _fitted(sequences, length, counts))
+    shuffled = mapped(scratch, _GROUPED, writable=True)
     np.random.default_rng(seed).shuffle(shuffled)
-    held = _first_groups(shuffled, share)
+    _write_split(shuffled, share, folder)
     for name in _PARTS:
-        chosen = (window["span"][_among(held, window["group"]) == (name == "held")] for window in _windows(shuffled))
-        part = _stored(folder / f"{name}-spans.bin", chosen, SPAN)
+        part = mapped(folder / f"{name}-spans.bin", SPAN, writable=True)
         with (folder / f"{name}-ends.bin").open("wb") as file:
             for number, window in enumerate(_windows(part)):
                 window[:], ends = in_rows(window, length, pack=pack)
@@ -114,8 +116,17 @@ def _arrange(corpus: Corpus, length: int, share: float, seed: int, pack: bool, f
     return dict(counts)
 
 
-def _first_groups(shuffled: np.ndarray, share: float) -> Int[np.ndarray, " groups"]:
-    """That share of them, sorted. Each counts where its first span lies, so a long chat is no likelier."""
+def _write_split(shuffled: np.ndarray, share: float, folder: pathlib.Path) -> None:
+    groups = _validation_groups(shuffled, share)
+    with (folder / "training-spans.bin").open("wb") as training, (folder / "held-spans.bin").open("wb") as held:
+        for window in _windows(shuffled):
+            is_held = _among(groups, window["group"])
+            training.write(window["span"][~is_held].tobytes())
+            held.write(window["span"][is_held].tobytes())
+
+
+def _validation_groups(shuffled: np.ndarray, share: float) -> Int[np.ndarray, " groups"]:
+    """The sorted ids of the first `share` of the groups. Only first spans count, so long chats are not favoured."""
 
     def groups() -> Iterator[np.ndarray]:
         return (window["group"][window["group"] == window["span"]["start"]] for window in _windows(shuffled))
@@ -127,12 +138,6 @@ def _first_groups(shuffled: np.ndarray, share: float) -> Int[np.ndarray, " group
 def _among(ordered: Int[np.ndarray, " known"], values: Int[np.ndarray, " values"]) -> Bool[np.ndarray, " values"]:
     """`np.isin` would sort `ordered` again for each window."""
     return np.searchsorted(ordered, values, side="right") > np.searchsorted(ordered, values)
-
-
-def _stored(path: pathlib.Path, parts: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    with path.open("wb") as file:
-        file.writelines(part.tobytes() for part in parts)
-    return mapped(path, dtype, writable=True)
 
 
 def _fitted(sequences: np.ndarray, length: int, counts: Counter[str]) -> Iterator[np.ndarray]:
