@@ -1,6 +1,8 @@
 """lm-eval's model `jaxllm`. Import this module to register it, or run lm-eval as `python -m jaxllm.harness`."""
 
+import hashlib
 import inspect
+import json
 import logging
 import math
 import sys
@@ -10,9 +12,13 @@ from typing import Any
 import jaxllm
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError, optional_import
+from jaxllm.inference.replies import Encoded
 from jaxllm.inference.seeds import SharedSeed
 from jaxllm.media.layout import Shown
 from jaxllm.progress import progress_bar
+from jaxllm.text.chat_prompts import reply_form
+from jaxllm.text.chats import read_chat, read_template_kwargs
+from jaxllm.text.reply_form import ReplyForm
 
 try:
     optional_import("lm_eval", "eval")
@@ -34,7 +40,15 @@ _LOAD_OPTIONS = tuple(inspect.signature(jaxllm.load).parameters)[1:]
 
 @register_model("jaxllm")
 class JaxLLM(TemplateLM):
-    def __init__(self, pretrained: Any, batch_size: Any = None, device: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        pretrained: Any,
+        batch_size: Any = None,
+        device: Any = None,
+        chat_template_kwargs: Any = None,
+        enable_thinking: bool | None = None,
+        **options: Any,
+    ) -> None:
         """`pretrained` is a loaded model, or a source with the options of `load`.
 
         lm-eval passes `batch_size` and `device` to every model. Here `max_batch_size` and `mesh` decide those.
@@ -50,6 +64,9 @@ class JaxLLM(TemplateLM):
         spec, length = self._lm.model.spec, self._lm.max_length
         is_chosen = options.get("max_length") is not None or (is_loaded and length != spec.checked_length(None))
         self._may_cut = is_chosen or length == spec.context_length
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._template_kwargs = read_template_kwargs(chat_template_kwargs) | thinking
+        self._is_chat = False  # until lm-eval asks for the template
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> "JaxLLM":
@@ -68,6 +85,31 @@ class JaxLLM(TemplateLM):
     @classmethod
     def create_from_arg_string(cls, arg_string: str, additional_config: dict[str, Any] | None = None) -> "JaxLLM":
         return cls.create_from_arg_obj(utils.simple_parse_args_string(arg_string), additional_config)
+
+    @property
+    def tokenizer_name(self) -> str:
+        """It names lm-eval's cache of rendered prompts."""
+        settings = json.dumps([self.chat_template(True), self._template_kwargs, self._tokenizer.named_tokens])
+        return "jaxllm-" + hashlib.sha256(settings.encode()).hexdigest()[:16]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise JaxLLMError(f"--apply_chat_template takes no name, such as {chat_template!r}. The default is used.")
+        self._is_chat = bool(chat_template)
+        return self._tokenizer.template(has_tools=False).source if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Without a generation prompt, the last message is the task's beginning of an answer."""
+        self._is_chat = True
+        chat = read_chat(chat_history, chat_template_kwargs=self._template_kwargs)
+        texts: list[str] = []
+
+        def keep(text: str) -> list[int]:
+            texts.append(self._tokenizer.guard.unmarked(text))
+            return []
+
+        self._tokenizer.encode_read_chat(chat, add_generation_prompt, keep, continues=not add_generation_prompt)
+        return texts[0]
 
     @property
     def eot_token_id(self) -> int | None:
@@ -113,9 +155,16 @@ class JaxLLM(TemplateLM):
             for prompt, own in zip(prompts, options, strict=True):
                 if (seed := own.get("seed")) is not None:
                     own["seed"] = shared.setdefault(seed, SharedSeed(seed)).next_for(Shown(prompt))
-            with engine.running(started := engine.intake.prepare(prompts, options)):
+            with engine.running(started := engine.intake.prepare(list(map(self._with_form, prompts)), options)):
                 texts += [engine.wait(request).text for request in started]
         return texts
+
+    def _with_form(self, ids: list[int]) -> Any:
+        """A chat's reply ends with its turn, and its thought is no part of what the task reads."""
+        if not self._is_chat:
+            return ids
+        chat = read_chat([{"role": "user", "content": ""}], chat_template_kwargs=self._template_kwargs)
+        return Encoded(self._lm._intake.plain(ids), reply_form(self._tokenizer, chat, ids, ReplyForm()))
 
     def _fitted(self, context: list[Any], following: int) -> list[int]:
         """Cut from the left, as lm-eval's other models do, but only to the context or to the user's length."""

@@ -69,6 +69,7 @@ SAMPLING = {
     "seed": Annotated[int | None, _sampling("Makes sampling repeatable.")],
     "stop": Annotated[list[str] | None, _sampling("Stop at this text. May be repeated.")],
     "ignore_eos": Annotated[bool | None, _sampling("Run past the checkpoint's stop ids.")],
+    "skip_special_tokens": Annotated[bool | None, _sampling("Leave special tokens out of the text.")],
     "stop_token_ids": Annotated[list[str] | None, _sampling("Stop at these ids too, like 13,42. May be repeated.")],
     "num_beams": Annotated[int | None, _sampling("Search for the likeliest reply with this many beams.")],
     "length_penalty": Annotated[float | None, _sampling("A beam's score is divided by its length to this power.")],

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 import jaxllm
-from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, PREFIXES, SEEING, Model, with_flags
-from jaxllm.cli.process import join_hosts
+from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, PREFIXES, SEEING, Model, TemplateKwargs, with_flags
+from jaxllm.cli.process import join_hosts, note
 from jaxllm.errors import JaxLLMError, optional_import, positive_int
 
 
@@ -31,6 +31,7 @@ def serve(
     max_queue: Annotated[int, Option(help="Choices that may wait for a slot. More get a 429.", min=0)] = 256,
     max_body_mib: Annotated[int, Option(help="A larger request gets a 413.")] = 32,
     text_only: Annotated[bool, Option("--text-only", help="Leave a vision tower unloaded.")] = False,
+    chat_template_kwargs: TemplateKwargs = None,
     loading: dict[str, Any],
     joining: dict[str, Any],
 ) -> None:
@@ -46,8 +47,10 @@ def serve(
     from jaxllm.inference.intake import open_model
     from jaxllm.server import app, running
     from jaxllm.server.access import Access
+    from jaxllm.text.chats import Chat, read_template_kwargs
     from jaxllm.text.tokenizer import NO_TOKENIZER
 
+    template_kwargs = read_template_kwargs(chat_template_kwargs)
     access = Access(host, api_key or [], allow_origin or [], allow_host or [])
 
     def load() -> jaxllm.LanguageModel:
@@ -58,10 +61,14 @@ def serve(
                     optional_import(module, "vision")
             if intake.tokenizer is None:
                 raise JaxLLMError(f"{model} {NO_TOKENIZER}, and the API answers in text.")
+            for name in template_kwargs:
+                template = intake.tokenizer.template(has_tools=False)
+                if template.unread(template.prepared(Chat([], {"tools": None, name: template_kwargs[name]}))):
+                    note(f"The chat template never reads {name}, which --chat-template-kwargs sets.")
         if text_only:
             blind = replace(source.description, tower=None, why_blind="the server was started with --text-only")
             source = replace(source, description=blind)
         return jaxllm.load(source, **{"prefix_cache_gib": 1, **loading})
 
     join_hosts(joining)
-    running.serve(load, host, port, app.Settings(model_name or model, access, max_queue, body_bytes))
+    running.serve(load, host, port, app.Settings(model_name or model, access, max_queue, body_bytes, template_kwargs))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxllm.errors import JaxLLMError
 from jaxllm.inference.request import NOT_FINITE, Request, Scored
 from jaxllm.inference.steering import Steering
-from jaxllm.text.streaming import TextStream
+from jaxllm.text.reply_reader import ReplyReader
 
 
 class Candidate(NamedTuple):
@@ -19,14 +19,14 @@ class Beam(NamedTuple):
     score: float  # the sum over its tokens
     reply: list[Scored]
     steering: Steering
-    text: TextStream | None  # if there are stop strings to look for
+    text: ReplyReader | None  # if there are stop strings or calls to look for
     lane: int  # whose row holds all its tokens but the last
 
 
 class BeamSearch:
     """The requests are its lanes. They take their replies, the best first, only when the search ends."""
 
-    def __init__(self, lanes: Sequence[Request], text: TextStream | None) -> None:
+    def __init__(self, lanes: Sequence[Request], text: ReplyReader | None) -> None:
         assert lanes[0].steering
         self._lanes = lanes
         self._options, self._start = lanes[0].options, lanes[0].steering
@@ -85,9 +85,8 @@ class BeamSearch:
         steering, text = parent.steering.fork(), parent.text and parent.text.fork()
         steering.advance(token.id)
         if text:
-            if len(parent.reply) == self._options.min_new_tokens:
-                text.stop_at(self._options.stop)
             text.push(token.id)
+            steering.open_call(text.opened_call)
         return Beam(score, [*parent.reply, token], steering, text, lane)
 
     def _ends(self, beam: Beam) -> bool:

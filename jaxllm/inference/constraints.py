@@ -7,22 +7,23 @@ import re
 import signal
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
 
 from jaxllm import helper_process
-from jaxllm.errors import JaxLLMError, blaming, optional_import
+from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.text import grammar_program
 from jaxllm.text.grammar_rules import json_rule
-from jaxllm.text.grammars import EXTRA, reply_grammar
+from jaxllm.text.grammars import call_grammar, reply_grammar
 from jaxllm.text.reply_form import ReplyForm
-from jaxllm.text.schemas import check_counts, enforceable, subschemas, unwrapped
+from jaxllm.text.schemas import check_counts, enforceable, loosened, subschemas, unwrapped
 from jaxllm.text.tokenizer import Tokenizer
 
 MAX_SCHEMAS_LENGTH = 2**20  # characters, in all those of a request
@@ -33,6 +34,7 @@ _LEAST_BYTES = 2**21  # that a grammar counts for, since the trial does not see 
 # A state of the lexer takes up to about 1 kB. A string with a "maxLength" needs some 20 for each of its tokens.
 _STATES_OF_A_PROMPT, _FEWEST_STATES, _MOST_STATES = 1_000_000, 50_000, 250_000
 _ONE_OF_FUEL = 100_000  # steps
+_ANY_OBJECT = {"type": "object"}
 # llguidance names most keywords that it cannot enforce. These words of its messages point to the others.
 _KEYWORDS = [("regex parse", "pattern"), ("lookarounds", "pattern"), ("Resource", "$ref"), ("Pointer", "$ref")]
 _KEYWORDS += [("regex", bound) for bound in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")]
@@ -45,8 +47,10 @@ class DeadEnd(JaxLLMError):
 class Constraint:
     """A place in a grammar. `mask` has a bit for each id that can go on from it, the lowest first."""
 
-    def __init__(self, matcher: Any, vocab_size: int) -> None:
-        self._matcher, self._vocab_size = matcher, vocab_size
+    def __init__(self, matcher: Any, spelling: "_Spelling") -> None:
+        self._matcher = matcher
+        self._spelling = spelling
+        self._vocab_size = spelling.eos_token_id
         self._is_shared = False  # a fork copies the matcher only when it has to move it
         self.mask = self._next_mask()
         self.may_end: bool = matcher.is_accepting()
@@ -58,6 +62,13 @@ class Constraint:
     def fork(self) -> "Constraint":
         self._is_shared = True
         return copy.copy(self)
+
+    def after(self, text: str) -> "Constraint | None":
+        """The place that the text leads to, if the grammar allows it."""
+        if not text:
+            return self.fork()
+        matcher, ids = self._matcher.deep_copy(), self._spelling.with_special_tokens(text)
+        return Constraint(matcher, self._spelling) if matcher.try_consume_tokens(ids) == len(ids) else None
 
     def advance(self, token: int) -> None:
         if not self.mask[token // 8] >> token % 8 & 1:
@@ -84,15 +95,17 @@ class Constraints:
         self._lock = threading.Lock()
 
     def start(self, form: ReplyForm, options: SamplingOptions, cache_scope: int = 0) -> Constraint:
-        """Each scope compiles its own, or a quick answer would tell one client of another's schema."""
-        _llguidance()  # first, so that its absence is not blamed on a schema
+        """The grammar of the whole reply if it is constrained from its start, and otherwise that of an opened call.
+
+        Each scope compiles its own, or a quick answer would tell one client of another's schema.
+        """
         # Each reply builds tables of its own as it goes, so many replies get smaller ones.
         states = min(max(_STATES_OF_A_PROMPT // options.rows, _FEWEST_STATES), _MOST_STATES)
         given = json.dumps([vars(form), options.json_schema, options.regex, states, cache_scope])
         if len(given) > MAX_SCHEMAS_LENGTH:
             raise JaxLLMError(f"The schemas to enforce are over the limit of {MAX_SCHEMAS_LENGTH:,} characters.")
         key = hashlib.sha256(given.encode()).digest()
-        entry = self._cache.get(key) or self._compile(_grammar(form, options, self._tokenizer), states)
+        entry = self._cache.get(key) or self._compile_for(form, options, states)
         with self._lock:
             self._cache[key] = entry
             self._cache.move_to_end(key)
@@ -100,23 +113,36 @@ class Constraints:
                 self._cache.popitem(last=False)
         return entry[0].fork()
 
+    def _compile_for(self, form: ReplyForm, options: SamplingOptions, states: int) -> tuple[Constraint, int]:
+        try:
+            return self._compile(_grammar(form, options, self._tokenizer), states)
+        except JaxLLMError:
+            bare = {name: own if name in form.strict else _ANY_OBJECT for name, own in form.tools.items()}
+            if bare == form.tools:
+                raise
+        return self._compile(_grammar(replace(form, tools=bare), options, self._tokenizer), states)
+
     def _compile(self, grammar: str, states: int) -> tuple[Constraint, int]:
         """Gives its size too. A helper process compiles it first, since nothing could stop that here."""
+        import llguidance
+
         size = _trial([re.sub(r"<\[\d+\]>", f"<[{grammar_program.END_ID}]>", grammar)], starts=True)["bytes"]
-        limits = _llguidance().LLParserLimits(max_lexer_states=states, verbose_errors=False)
-        matcher = _llguidance().LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        limits = llguidance.LLParserLimits(max_lexer_states=states, verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._spelling.vocabulary, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise JaxLLMError(f"The regex or schema cannot be enforced: {_reason(matcher.get_error())}.")
-        constraint = Constraint(matcher, self._tokenizer.vocab_size)
+        constraint = Constraint(matcher, self._spelling)
         if constraint.is_complete:
             raise JaxLLMError("The regex allows no text.")
         return constraint, max(size, _LEAST_BYTES)
 
     @cached_property
-    def _vocabulary(self) -> Any:
+    def _spelling(self) -> "_Spelling":
+        import llguidance
+
         spelling = _Spelling(self._tokenizer)
-        spelling.vocabulary = _llguidance().LLTokenizer(_llguidance().TokenizerWrapper(spelling))
-        return spelling.vocabulary
+        spelling.vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling))
+        return spelling
 
 
 class _Spelling:
@@ -140,31 +166,46 @@ class _Spelling:
                 return ids
         return self.vocabulary.greedy_tokenize(text.decode()) if self.vocabulary else []
 
-
-def _llguidance() -> ModuleType:
-    return optional_import("llguidance", EXTRA)
+    def with_special_tokens(self, text: str) -> list[int]:
+        parts = self._tokenizer.guard.parts(text)
+        return [id_ for x in parts for id_ in ([x] if isinstance(x, int) else self.vocabulary.greedy_tokenize(x))]
 
 
 def _grammar(form: ReplyForm, options: SamplingOptions, tokenizer: Tokenizer) -> str:
-    """Refuses, by its name, a schema that cannot be enforced."""
-    fuel, schemas = iter(range(_ONE_OF_FUEL)), dict[str, Any]()
-
-    def checked(whose: str, schema: Any) -> Any:
-        if schema is None:
-            return None
-        with blaming(f"{whose} cannot be enforced"):
-            schemas[whose] = enforceable(schema, fuel)
-        return schemas[whose]
-
-    tools = {name: checked(f"The schema of the tool {name}", schema) for name, schema in form.tools.items()}
-    answer = checked("The JSON schema", unwrapped(options.json_schema))
-    grammars = [f"start: {json_rule(schema)}" for schema in schemas.values()]
-    for whose, faults in zip(schemas, _trial(grammars, starts=False)["faults"] if schemas else (), strict=True):
-        if faults:
-            raise JaxLLMError(f"{whose} cannot be enforced: {_with_keyword(_reason(faults[0]), schemas[whose])}.")
+    fuel = iter(range(_ONE_OF_FUEL))
+    # Only a strict tool must be enforced whole. Any other gets the first of these that can be.
+    wishes = {}
+    for name, schema in form.tools.items():
+        whole = [schema] if form.must_call or name in form.strict else []
+        lesser = [] if name in form.strict else [loosened(schema), _ANY_OBJECT]
+        wishes[f"The schema of the tool {name}"] = whole + lesser
+    if options.json_schema is not None:
+        wishes["The JSON schema"] = [unwrapped(options.json_schema)]
+    schemas = _enforceable(wishes, fuel)
+    form = replace(form, tools=dict(zip(form.tools, schemas.values(), strict=False)))
+    if not (form.must_call or options.is_constrained):
+        return call_grammar(form, tokenizer)
     with blaming("The constraint cannot be met"):
         check_counts(options.regex or "")
-    return reply_grammar(replace(form, tools=tools), answer, options.regex, tokenizer)
+    return reply_grammar(form, schemas.get("The JSON schema"), options.regex, tokenizer)
+
+
+def _enforceable(wishes: dict[str, list[Any]], fuel: Iterator[int]) -> dict[str, Any]:
+    """The first schema of each list that llguidance can enforce. If none can be, the refusal has the list's key."""
+    schemas: dict[str, Any] = dict.fromkeys(wishes)
+    while untried := [whose for whose, schema in schemas.items() if schema is None]:
+        tried = {}
+        for whose in untried:
+            schema = wishes[whose].pop(0)
+            with suppress(JaxLLMError) if wishes[whose] else blaming(f"{whose} cannot be enforced"):
+                tried[whose] = enforceable(schema, fuel)
+        grammars = [f"start: {json_rule(schema)}" for schema in tried.values()]
+        for whose, faults in zip(tried, _trial(grammars, starts=False)["faults"] if tried else (), strict=True):
+            if not faults:
+                schemas[whose] = tried[whose]
+            elif not wishes[whose]:
+                raise JaxLLMError(f"{whose} cannot be enforced: {_with_keyword(_reason(faults[0]), tried[whose])}.")
+    return schemas
 
 
 def _trial(grammars: list[str], *, starts: bool) -> dict[str, Any]:

@@ -194,6 +194,8 @@ class Engine:
                 for token in _listed(sampled, row, request):
                     if token.id != NO_TOKEN:
                         request.accept(token)
+                    if request.steering and request.steering.is_in_call:  # the rest were sampled without its grammar
+                        break
             count += length if step.prefill else len(request.ids) - before
             if self._dispatcher.speculates and not step.prefill:
                 request.fed = len(request.ids) - 1  # which rolls the wrong guesses back

@@ -16,12 +16,14 @@ from jaxllm.inference.replies import Encoded, requests_for
 from jaxllm.inference.request import Request
 from jaxllm.inference.seeds import SharedSeed
 from jaxllm.media.layout import Shown, Sight
-from jaxllm.media.parts import Media, listed_media, split_messages
+from jaxllm.media.parts import Media, in_order, listed_media, split_messages
 from jaxllm.model.token_ids import checked_prompt
 from jaxllm.spec import ModelSpec
 from jaxllm.text.chat_prompts import encode_for_reply
+from jaxllm.text.chats import read_chat
 from jaxllm.text.reply_form import ReplyForm
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer
+from jaxllm.text.tool_rounds import message_order
 
 NO_MEDIA = listed_media(None, None)
 
@@ -116,6 +118,8 @@ class Intake:
         if any(media.values()):
             self.need_sight()
         ids, form = encode_for_reply(self.need_tokenizer(), messages, **fields)
+        if any(len(sources) > 1 for sources in media.values()):  # results follow their calls, with their pictures
+            media = in_order(media, messages, message_order(read_chat(messages, pictures=True).messages))
         return ChatPrompt(ids, media, form)
 
     def chat(self, messages: Any, media: Media = NO_MEDIA, **fields: Any) -> Encoded:

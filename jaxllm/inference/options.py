@@ -108,6 +108,7 @@ class SamplingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     stop: StopStrings = ()
     stop_token_ids: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool | None = None  # None leaves it to the chat
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     n: int | None = Field(default=None, ge=1, le=MAX_REPLIES)  # None gives one reply, and not a list
     num_beams: int = Field(default=1, ge=1, le=MAX_BEAMS)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # "prompt" or "messages", any options of its own, and notes, which a batch job copies to its result.
 Record = dict[str, Any]
 MEDIA_KEYS = ("images", "videos")
-_CHOICE_KEYS = ("tool_choice", "parallel_tool_calls")
+_CHOICE_KEYS = ("tool_choice", "parallel_tool_calls", "continue_final_message", "add_generation_prompt")
 CHAT_FIELDS = (*CHAT_KEYS, *_CHOICE_KEYS)
 RECORD_KEYS = frozenset({"prompt", "messages", *SHAREGPT_KEYS, *CHAT_FIELDS, *MEDIA_KEYS, *OPTION_NAMES})
 
@@ -52,10 +52,10 @@ _OTHER_NAMES = {
 # Their options that it lacks, with the values that switch them off. A dataset may well mean "constraints" as a note.
 _LACKING = {name: off for name, off in UNSUPPORTED.items() if name not in (*OPTION_NAMES, *_OTHER_NAMES, "constraints")}
 _LACKING |= CONFIG_ONLY | {"best_of": 1, "guided_grammar": None, "allowed_token_ids": [], "bad_words": []}
-_LACKING |= {"add_generation_prompt": True, "echo": False, "early_stopping": False, "diversity_penalty": 0}
+_LACKING |= {"echo": False, "early_stopping": False, "diversity_penalty": 0}
 _LACKING |= {"include_stop_str_in_output": False, "truncate_prompt_tokens": None, "prompt_logprobs": None}
 # Keys that may be meant either as an option or as a note.
-_DOUBTFUL = {"schema", "grammar", "max_length", "suffix", "skip_special_tokens"}
+_DOUBTFUL = {"schema", "grammar", "max_length", "suffix"}
 _OPTION_GROUPS = ("sampling_params", "generation_kwargs")
 _READ_KEYS = frozenset({*RECORD_KEYS, *_OTHER_NAMES, *_LACKING, *_OPTION_GROUPS})
 _TEXT_KEYS = ("prompt", "system", "system_prompt", "regex", "reasoning_effort")

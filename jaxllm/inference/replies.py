@@ -11,10 +11,8 @@ from jaxllm.inference.request import Request
 from jaxllm.inference.seeds import noise_seed
 from jaxllm.inference.steering import Steering, steers_throughout
 from jaxllm.media.layout import Shown
-from jaxllm.text.harmony import parser_for
-from jaxllm.text.harmony_stream import HarmonyStream
 from jaxllm.text.reply_form import ReplyForm
-from jaxllm.text.streaming import TextStream
+from jaxllm.text.reply_reader import ReplyReader
 from jaxllm.text.tokenizer import NO_TOKENIZER
 
 if TYPE_CHECKING:
@@ -41,30 +39,39 @@ def requests_for(intake: "Intake", prompt: Encoded, options: SamplingOptions, *,
     rules = intake.defaults.rules
     is_steered = constraint or (rules and limit) or fewest or steers_throughout(options)
 
-    def stream() -> TextStream | None:
-        return (HarmonyStream if form.is_harmony else TextStream)(tokenizer, shown.ids, ()) if tokenizer else None
+    is_free = not (options.is_constrained or form.must_call)  # but for the calls that it opens
+
+    def reader(seed: int) -> ReplyReader | None:
+        if not tokenizer:
+            return None
+        skips = form.hides_special_tokens if options.skip_special_tokens is None else options.skip_special_tokens
+        return ReplyReader(
+            tokenizer,
+            shown.ids,
+            form,
+            stop=options.stop,
+            min_tokens=fewest,
+            skip_special_tokens=skips,
+            id_seed=(seed, shown.ids),
+        )
 
     def request(choice: int) -> Request:
         # Far apart, so that one prompt's second reply is not the first reply of the next seed.
         seed = noise_seed(((options.seed or 0) + (choice << 48)) % 2**64, shown)
+        text, steering = reader(seed), None
+        if is_steered:
+            whole, calls = (None, constraint) if is_free else (constraint and constraint.fork(), None)
+            steering = Steering(options, stop_ids, whole, rules, shown.ids, calls=calls)
+            steering.open_call(text.opened_call if text else None)
+        own = options.model_copy(update={"seed": seed})
         return Request(
-            shown,
-            options.model_copy(update={"seed": seed}),
-            limit,
-            stop_ids,
-            stream(),
-            scored=scored,
-            cache_scope=prompt.cache_scope,
-            parser=parser_for(form, (seed, shown.ids)) if form.thought or form.calls else None,
-            steering=Steering(options, stop_ids, constraint and constraint.fork(), rules, shown.ids)
-            if is_steered
-            else None,
+            shown, own, limit, stop_ids, text, scored=scored, cache_scope=prompt.cache_scope, steering=steering
         )
 
     requests = list(map(request, range(options.rows)))
     requests[0].others = requests[1:]
     if options.num_beams > 1:
-        search = BeamSearch(requests, stream() if options.stop else None)
+        search = BeamSearch(requests, reader(0) if options.stop or form.tools else None)
         for lane in requests:
             lane.search = search
     return requests[0]
@@ -76,10 +83,11 @@ def check_options(
     """Refuses what this model cannot do. Gives the form of the reply under these options, its stop ids and grammar."""
     stop_ids = stop_ids_for(intake, form, options)
     _check_limits(intake, options, stop_ids)
-    # Given the choice, a model that was not asked to think could put off a constrained answer for ever.
-    if (options.is_constrained or form.must_call) and not (form.starts_in_thought or form.asks_for_thought):
+    form = replace(form, is_verbatim=options.json_schema is not None)
+    # Given the choice, a model that does not usually think could put off a constrained answer for ever.
+    if (options.is_constrained or form.must_call) and not (form.starts_in_thought or form.may_think):
         form = replace(form, thought_format=None)
-    if not (options.is_constrained or form.enforces_tools):
+    if not (options.is_constrained or form.tools):
         return form, stop_ids, None
     if intake.constraints is None:
         raise JaxLLMError(f"A schema or a regex needs a tokenizer, and this model {NO_TOKENIZER}.")
@@ -89,7 +97,7 @@ def check_options(
 def stop_ids_for(intake: "Intake", form: ReplyForm, options: SamplingOptions) -> frozenset[int]:
     if options.ignore_eos:
         return frozenset(options.stop_token_ids)
-    # A checkpoint's configs do not always list the token with which a model waits for its tools.
+    # A checkpoint's configs do not always list the tokens with which a model ends its turn or waits for its tools.
     ends = map(intake.need_tokenizer().codec.whole_tokens.get, form.ends) if form.ends else ()
     return intake.defaults.stop_ids.union(options.stop_token_ids, (id_ for id_ in ends if id_ is not None))
 
@@ -98,7 +106,9 @@ def _stop_strings(intake: "Intake", form: ReplyForm, options: SamplingOptions) -
     """JSON ends where it is whole, and a cut would leave it broken. A regex is cut only by the user's own."""
     if options.json_schema is not None or form.must_call:
         return ()
-    return tuple(x for x in options.stop if options.regex is None or x not in intake.defaults.options.stop)
+    if options.regex is not None:
+        return tuple(x for x in options.stop if x not in intake.defaults.options.stop)
+    return (*options.stop, form.turn_end_text) if form.turn_end_text and not options.ignore_eos else options.stop
 
 
 def _check_limits(intake: "Intake", options: SamplingOptions, stop_ids: frozenset[int]) -> None:

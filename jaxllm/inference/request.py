@@ -13,8 +13,8 @@ from jaxllm.inference.options import SamplingOptions
 from jaxllm.inference.steering import Steering
 from jaxllm.media.images import Picture
 from jaxllm.media.layout import Shown
-from jaxllm.text.reply_parser import Delta, ReplyParser, ToolCall, joined
-from jaxllm.text.streaming import TextStream
+from jaxllm.text.reply_parser import Delta, ToolCall, joined
+from jaxllm.text.reply_reader import ReplyReader
 
 if TYPE_CHECKING:
     from jaxllm.inference.beams import BeamSearch
@@ -71,11 +71,10 @@ class Request:
         options: SamplingOptions,
         limit: int,
         stop_ids: frozenset[int],
-        text: TextStream | None,
+        reader: ReplyReader | None,
         *,
         scored: bool = False,
         cache_scope: int = 0,
-        parser: ReplyParser | None = None,
         steering: Steering | None = None,
     ) -> None:
         """`limit` is the most tokens to generate, which a nearly full context makes fewer than was asked."""
@@ -93,7 +92,8 @@ class Request:
         self.unread: deque[Delta] = deque()  # for a stream to take
         self.finish_reason: FinishReason | None = None if limit or (scored and len(prompt) > 1) else "length"
         self.error: JaxLLMError | None = None
-        self._stream, self._parser, self._deltas = text, parser, list[Delta]()
+        self._reader = reader
+        self._deltas: list[Delta] = []
         self._is_prefilled = False
         self._ids = np.empty(len(prompt) + limit, np.int64)
         self._ids[: len(prompt)] = prompt
@@ -112,7 +112,18 @@ class Request:
     @property
     def needs_steering(self) -> bool:
         """Whether the host has a say in the next token to be sampled."""
-        return bool(self.steering and (self.steering.is_lasting or self.sampled < self.options.min_new_tokens))
+        steering = self.steering
+        is_short = self.sampled < self.options.min_new_tokens
+        return bool(steering and (steering.is_lasting or steering.is_in_call or is_short))
+
+    @property
+    def may_open_call(self) -> bool:
+        """If so, the device must not run ahead of the host, which constrains the token after the opening."""
+        return bool(self.steering and self.steering.may_open_call)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens if self._reader else 0
 
     @property
     def ids(self) -> Int[np.ndarray, " time"]:
@@ -180,10 +191,15 @@ class Request:
         is_stop_id = self.steering.has_stopped if self.steering else token.id in self.stop_ids
         stopped = is_stop_id or bool(self.steering and self.steering.is_complete)
         last = stopped or len(self.reply) == self.limit
-        if self._stream:
-            stopped |= self._add_text(self._stream, None if is_stop_id else token.id, last=last)
+        if reader := self._reader:
+            if delta := reader.push(None if is_stop_id else token.id, last=last, cut=last and not stopped):
+                self._deltas.append(delta)
+                self.unread.append(delta)
+            if self.steering:
+                self.steering.open_call(reader.opened_call)
+            stopped |= reader.stopped
         if stopped:
-            self._end("tool_calls" if self._parser and self._parser.call_count else "stop")
+            self._end("tool_calls" if reader and reader.call_count else "stop")
         elif last:
             self._end("length")
 
@@ -215,18 +231,6 @@ class Request:
     def scores(self) -> Scores:
         own = self.prompt_scores
         return Scores(self.prompt, [x.logprob for x in own], [x.logprob >= max(x.top.values()) for x in own])
-
-    def _add_text(self, stream: TextStream, token: int | None, *, last: bool) -> bool:
-        """Tells whether the text itself ends the reply."""
-        if len(self.reply) == self.options.min_new_tokens + 1:
-            stream.stop_at(self.options.stop)
-        piece = "" if token is None else stream.push(token)
-        piece += stream.finish() if last else ""
-        delta = self._parser.push(piece, last=last or stream.stopped) if self._parser else Delta(piece)
-        if delta:
-            self._deltas.append(delta)
-            self.unread.append(delta)
-        return stream.stopped or bool(self._parser and self._parser.is_done)
 
     def _end(self, reason: FinishReason) -> None:
         self.finish_reason = reason

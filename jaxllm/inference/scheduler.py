@@ -174,7 +174,7 @@ class Scheduler:
         if self._shapes.bounds:
             slots = self._move_to_front(slots, rows)
         # The other rows share the step of those that are steered, unless they would lose their speculation by it.
-        steered = [slot for slot in slots if self.running[slot].needs_steering]
+        steered = [slot for slot in slots if self._is_steered(self.running[slot])]
         if steered:
             lengths = dict.fromkeys(steered if self._speculates else slots, 1)
             slots = [slot for slot in slots if slot not in lengths]
@@ -184,6 +184,10 @@ class Scheduler:
             is_cut_short = prompts_wait and not self._shapes.is_lone_loop(rows)
             lengths = {x: 1 if is_cut_short else self.running[x].limit - self.running[x].sampled for x in slots}
             yield self._step(lengths, Shape(rows, self._shapes.stride_for(rows)), prefill=False)
+
+    def _is_steered(self, request: Request) -> bool:
+        """A step that speculates is read at once, and can be taken back to where a call opens."""
+        return request.needs_steering or (request.may_open_call and not self._speculates)
 
     def _move_to_front(self, slots: list[int], rows: int) -> list[int]:
         """Brings each of these into the first `rows` of its group, and gives where they then are."""

@@ -24,8 +24,14 @@ class Steering:
         constraint: Constraint | None,
         rules: TokenRules = NO_RULES,
         prompt: Sequence[int] = (),
+        *,
+        calls: Constraint | None = None,
     ) -> None:
+        """`constraint` holds for the whole reply. In a reply without one, `calls` holds for each call that it opens."""
         self.is_lasting = bool(constraint or rules) or steers_throughout(options)  # or else it ends at min_new_tokens
+        # Draft tokens that are dropped where a call opens would still count as seen.
+        self.is_lasting |= bool(calls) and options.repetition_penalty != 1
+        self._calls = calls
         self._options, self._stop_ids, self._constraint = options, stop_ids, constraint
         self._rules = rules
         self._ids = list(prompt) if rules else []  # and then the reply
@@ -45,6 +51,20 @@ class Steering:
         """Whether the constraint allows nothing more, which ends the reply without a stop id."""
         return bool(self._constraint and self._constraint.is_complete)
 
+    @property
+    def may_open_call(self) -> bool:
+        return self._calls is not None
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._calls is not None and self._constraint is not None
+
+    def open_call(self, begun: str | None) -> None:
+        """`begun` is the text since the opening of a call, if the last token opened one."""
+        if self._calls and begun is not None and not self._constraint:
+            self._constraint = self._calls.after(begun)
+            self._leave_whole_call()
+
     def fork(self) -> "Steering":
         fork = copy.copy(self)
         fork._counts, fork._offsets, fork._ids = self._counts.copy(), self._offsets.copy(), self._ids.copy()
@@ -62,6 +82,7 @@ class Steering:
         self.has_stopped = token in self._stop_ids and self._is_whole
         if self._constraint and not self.has_stopped:
             self._constraint.advance(token)
+            self._leave_whole_call()
 
     def restrict(self, mask: UInt8[np.ndarray, " bytes"]) -> None:
         """Clears the bit of each id that may not come next. The lowest bit of a byte is its first id."""
@@ -75,6 +96,10 @@ class Steering:
                 mask[byte] = mask[byte] | bit if may_stop else mask[byte] & ~bit
         if self._rules:
             self._apply_rules(mask)
+
+    def _leave_whole_call(self) -> None:
+        if self._calls and self.is_complete:
+            self._constraint = None
 
     def _apply_rules(self, mask: UInt8[np.ndarray, " bytes"]) -> None:
         allowed = np.ones(8 * len(mask), bool)
@@ -92,4 +117,4 @@ class Steering:
 
     def release(self) -> None:
         """Frees the grammar's tables, since a finished request may be kept for long."""
-        self._constraint = None
+        self._constraint = self._calls = None

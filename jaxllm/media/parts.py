@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxllm.errors import JaxLLMError
+from jaxllm.errors import JaxLLMError, brief
 from jaxllm.media.sources import is_data_url
 
 KINDS = ("image", "video")
+_HINTS = ("detail", "cache_control", "prompt_cache_breakpoint", "uuid", "format", "mime_type")
 Media = dict[str, list[Any]]  # sources, by kind
 
 
@@ -23,7 +24,7 @@ def split_messages(messages: Any, given: Media, *, data_only: bool = False) -> t
     """
     if not isinstance(messages, Sequence) or not messages or not all(isinstance(x, Mapping) for x in messages):
         return messages, given  # for the template's own checks to refuse
-    contents = [_without_null_keys(message.get("content")) for message in messages]
+    contents = [_without_idle_keys(message.get("content")) for message in messages]
     bare = [
         part["type"] for x in contents if isinstance(x, list) for part in x if picture_kind(part) and len(part) == 1
     ]
@@ -46,12 +47,23 @@ def split_messages(messages: Any, given: Media, *, data_only: bool = False) -> t
     return [{**message, "content": content} for message, content in zip(messages, contents, strict=True)], found
 
 
-def _without_null_keys(content: Any) -> Any:
-    """A table gives each part the keys of all the others."""
+def in_order(media: Media, messages: Sequence[Mapping[str, Any]], order: Sequence[int]) -> Media:
+    """The sources that `split_messages` gave, for the messages in another order."""
+    places = {number: place for place, number in enumerate(order)}
+    parts = [(at, x) for at, each in enumerate(messages) if isinstance(each["content"], list) for x in each["content"]]
+    moved = {}
+    for kind, sources in media.items():
+        own = [places[at] for at, part in parts if picture_kind(part) == kind]
+        moved[kind] = [sources[at] for at in sorted(range(len(own)), key=own.__getitem__)]
+    return moved
+
+
+def _without_idle_keys(content: Any) -> Any:
+    """A table gives each part the keys of all the others, and clients add hints about cost and caching."""
     if not isinstance(content, list):
         return content
     return [
-        {k: v for k, v in x.items() if v is not None} if isinstance(x, Mapping) and picture_kind(x) else x
+        {key: value for key, value in x.items() if value is not None and key not in _HINTS} if picture_kind(x) else x
         for x in content
     ]
 
@@ -67,8 +79,8 @@ def _source(part: Mapping[str, Any], kind: str, *, data_only: bool) -> Any:
     if len(keys) != 1 or keys[0] not in (f"{kind}_url", kind, "url", "path"):
         raise JaxLLMError(f'A part of type {kind} takes just one of "{kind}_url", "{kind}", "url" and "path".')
     if isinstance(source := part[keys[0]], Mapping):
-        if source.keys() - {"url", "detail"} or source.get("detail") not in (None, "auto"):
-            raise JaxLLMError(f'{keys[0]} takes a "url". "detail" is not supported: image_tokens sets it for all.')
+        if unknown := [key for key in source if key not in ("url", *_HINTS)]:
+            raise JaxLLMError(f'{keys[0]} takes a "url", and no {brief(unknown[0])}.')
         source = source.get("url")
     if data_only and not is_data_url(source):
         raise JaxLLMError(f"The {kind} must be a data URL, like data:image/png;base64,... No URL or path is opened.")

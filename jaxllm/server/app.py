@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -21,10 +22,19 @@ from jaxllm.server.connections import STALL_SECONDS
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.orders import Asked
 from jaxllm.server.preparation import Preparer
-from jaxllm.server.protocol import SMALL_BODY, ApiError, ChatBody, CompletionBody, check_model
-from jaxllm.server.replies import Json, Reply
+from jaxllm.server.protocol import (
+    SMALL_BODY,
+    ApiError,
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+    check_model,
+)
+from jaxllm.server.replies import Json, Reply, tokens_reply
 from jaxllm.server.resources import Budget, Pool, Share
-from jaxllm.server.transport import Deferred, as_json, send_stream, send_whole, while_connected
+from jaxllm.server.transport import Deferred, as_json, send_json, send_stream, send_whole, while_connected
 from jaxllm.server.worker import Progress, Worker
 
 LARGEST_BODIES_AT_ONCE = 8
@@ -39,6 +49,7 @@ class Settings:
     access: Access
     max_queue: int  # choices that may wait for a slot
     max_body_bytes: int
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for every chat
 
 
 class Service:
@@ -66,6 +77,9 @@ class Service:
         guarded.get("/v1/models/{name:path}")(self._model)
         guarded.post("/v1/completions")(self._completion)
         guarded.post("/v1/chat/completions")(self._chat)
+        for prefix in ("", "/v1"):  # vLLM has them at the root, and a client's base URL ends in /v1
+            guarded.post(f"{prefix}/tokenize")(self._tokenize)
+            guarded.post(f"{prefix}/detokenize")(self._detokenize)
         routes.include_router(guarded)
         self._routes = CORSMiddleware(
             routes,
@@ -91,8 +105,10 @@ class Service:
         self._metrics.watch(worker.engine)
         self._card["max_model_len"] = worker.engine.intake.max_length
         self._places.limit = slots + self._settings.max_queue
-        keys = self._settings.access.api_keys
-        self._preparer = Preparer(worker.engine.intake, self._settings.model_name, slots, self._places, keys)
+        own = self._settings
+        self._preparer = Preparer(
+            worker.engine.intake, own.model_name, slots, self._places, own.access.api_keys, own.template_kwargs
+        )
         self._worker = worker
 
     async def _health(self) -> Response:
@@ -115,7 +131,13 @@ class Service:
     async def _chat(self, request: Request) -> Response:
         return await self._answer(ChatBody, request)
 
-    async def _answer(self, kind: type[CompletionBody | ChatBody], request: Request) -> Response:
+    async def _tokenize(self, request: Request) -> Response:
+        return await self._answer(TokenizeBody, request)
+
+    async def _detokenize(self, request: Request) -> Response:
+        return await self._answer(DetokenizeBody, request)
+
+    async def _answer(self, kind: type[Body], request: Request) -> Response:
         check_content_type(request.headers)
         worker, arrived = self._ready(), time.monotonic()
         # A slow body must not hold a place, but a full queue need not wait for the body to say so.
@@ -126,6 +148,10 @@ class Service:
             async with AsyncExitStack() as held:
                 asked, requests = await self._preparer.prepare(kind, data, bearer_token(request.headers), held)
                 body_bytes.resize(0)
+                if not requests:
+                    await send_json(lambda: tokens_reply(asked, worker.engine.intake), send, self._rendering)
+                    self._count(request, 200)
+                    return
                 reply = Reply(asked, worker.engine.intake, self._settings.model_name)
                 news = await held.enter_async_context(aclosing(self._progress(worker, asked, requests, arrived, held)))
                 del requests  # so that each is freed when it ends

@@ -3,9 +3,9 @@
 import base64
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.helper_process import check_cancelled
-from jaxllm.inference.intake import NO_MEDIA, Intake
+from jaxllm.inference.intake import NO_MEDIA, ChatPrompt, Intake
 from jaxllm.inference.options import OPTION_NAMES, SamplingOptions
 from jaxllm.inference.replies import PLAIN_TEXT, Encoded
 from jaxllm.inference.request import Request
@@ -30,15 +30,23 @@ from jaxllm.server.protocol import (
     Body,
     ChatBody,
     CompletionBody,
+    Conversation,
+    DetokenizeBody,
+    GeneratingBody,
+    StreamOptions,
+    TokenizeBody,
 )
-from jaxllm.text.chat_prompts import tool_form
+from jaxllm.text.chat_prompts import ToolsRefused
 from jaxllm.text.cuts import BLOCK
 from jaxllm.text.reply_form import ReplyForm
+from jaxllm.text.template_traits import THINKING_SWITCHES
 
 # A text with more characters than this for each token of the context is refused unread: tokenizing it would take long.
 CHARACTERS_A_TOKEN = 32
 _SURPLUS_TOKENS = 2**17  # by which a rough count may pass the context: a template may leave earlier thoughts out
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_CHAT_FIELDS = {"tools", "tool_choice", "parallel_tool_calls", "documents"}
+_CHAT_FIELDS |= {"add_generation_prompt", "continue_final_message"}
 _Item = TypeVar("_Item")
 
 
@@ -79,14 +87,17 @@ class Asked:
     """What a reply needs of its body, so that the body itself can be freed."""
 
     orders: list[Order]
-    texts: list[str | None]  # of each order's prompt, if it came as text
-    media: Media  # a chat's, until they are decoded
-    max_tokens: int | None  # if it was given
-    n: int
-    is_chat: bool
-    echo: bool
-    stream: bool
-    include_usage: bool
+    texts: Sequence[str | None] = (None,)  # of each order's prompt, if it came as text
+    media: Media = field(default_factory=NO_MEDIA.copy)  # a chat's, until they are decoded
+    max_tokens: int | None = None  # if it was given
+    n: int = 1
+    is_chat: bool = False
+    echo: bool = False
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage: bool = False
+    return_token_ids: bool = False
+    return_token_strs: bool = False
 
     @property
     def has_media(self) -> bool:
@@ -94,15 +105,24 @@ class Asked:
 
     @property
     def has_grammar(self) -> bool:
-        return self.orders[0].options.is_constrained or self.orders[0].form.enforces_tools
+        return self.orders[0].options.is_constrained or bool(self.orders[0].form.tools)
 
 
-def read(body: CompletionBody | ChatBody, intake: Intake, cache_scope: int = 0) -> Asked:
-    """Does all that is quick. `decode_media` and `requests_of` do the rest."""
-    if body.stream_options and not body.stream:
+def read(body: Body, intake: Intake, cache_scope: int = 0, template_kwargs: Mapping[str, Any] | None = None) -> Asked:
+    """Does all that is quick. `decode_media` and `requests_of` do the rest. `template_kwargs` are the server's own."""
+    if isinstance(body, GeneratingBody) and body.stream_options and not body.stream:
         raise ApiError(400, "stream_options needs stream to be true.", param="stream_options")
-    with _refusing("messages" if isinstance(body, ChatBody) else "prompt"):
-        asked = _chat(body, intake) if isinstance(body, ChatBody) else _completion(body, intake)
+    param = "tokens" if isinstance(body, DetokenizeBody) else "messages" if getattr(body, "messages", ()) else "prompt"
+    with _refusing(param):
+        if isinstance(body, ChatBody):
+            asked = _chat(body, intake, template_kwargs or {})
+        elif isinstance(body, CompletionBody):
+            asked = _completion(body, intake)
+        elif isinstance(body, TokenizeBody):
+            asked = _tokenized(body, intake, template_kwargs or {})
+        else:
+            assert isinstance(body, DetokenizeBody)
+            asked = _detokenized(body, intake)
     return replace(asked, orders=[order._replace(cache_scope=cache_scope) for order in asked.orders])
 
 
@@ -131,8 +151,7 @@ def _completion(body: CompletionBody, intake: Intake) -> Asked:
     for number, prompt in enumerate(_until_cancelled(prompts), 1):
         with blaming(f"Prompt {number}" if len(prompts) > 1 else None):
             if isinstance(prompt, str):
-                _check_text(prompt, intake)
-                ids = intake.need_tokenizer().encode_prompt(prompt) if prompt else []
+                ids = _encode_prompt(prompt, intake, add_special_tokens=body.add_special_tokens) if prompt else []
             elif isinstance(prompt, list) and all(type(id_) is int for id_ in prompt):
                 ids = prompt
             else:
@@ -146,29 +165,14 @@ def _completion(body: CompletionBody, intake: Intake) -> Asked:
     return _asked(body, orders, texts, NO_MEDIA, body.max_tokens)
 
 
-def _chat(body: ChatBody, intake: Intake) -> Asked:
+def _chat(body: ChatBody, intake: Intake, template_kwargs: Mapping[str, Any]) -> Asked:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     limits = {body.max_tokens, body.max_completion_tokens} - {None}
     if len(limits) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one of them.", param="max_tokens")
-    if len(body.messages) > intake.max_length:
-        raise _too_long(f"The chat has {len(body.messages)} messages.", intake)
-    messages = [message.model_dump(exclude_defaults=True) for message in body.messages]
-    fields = body.model_dump(
-        include={"tools", "tool_choice", "parallel_tool_calls", "documents", "chat_template_kwargs"}
-    )
-    if body.reasoning_effort:
-        with _refusing("reasoning_effort"):
-            fields["chat_template_kwargs"] = _with_effort(body, intake)
-    _check_text("".join(_texts([*map(_without_pictures, messages), *fields.values()])), intake)
-    with _refusing("tools" if body.tools else "tool_choice"):
-        tool_form(intake.need_tokenizer(), body.tools or None, body.tool_choice, body.parallel_tool_calls)
     given, logprobs = next(iter(limits), None), body.top_logprobs or 0 if body.logprobs else None
-    encode = partial(_encode_rendered, limit=given, intake=intake)
-    ids, media, form = intake.chat_ids(messages, data_only=True, encode=encode, **fields)
-    if not all(source.isascii() for sources in media.values() for source in sources):
-        raise JaxLLMError("A data URL must be ASCII.")  # one wide character makes Python's string four times as large
+    ids, media, form = _conversation(body, intake, template_kwargs, partial(_check_tokens, limit=given, intake=intake))
     if not any(media.values()):
         ids = intake.plain(ids, replies=False).ids
     most = intake.max_length
@@ -180,16 +184,69 @@ def _chat(body: ChatBody, intake: Intake) -> Asked:
     return _asked(body, [order], [None], media, given)
 
 
-def _encode_rendered(text: str, limit: int | None, intake: Intake) -> list[int]:
-    """A template may write far more than it was given, as when it indents a deeply nested tool."""
-    tokenizer = intake.need_tokenizer()
+def _tokenized(body: TokenizeBody, intake: Intake, template_kwargs: Mapping[str, Any]) -> Asked:
+    """A text may be longer than the context, since clients count its tokens to find that out."""
+    if (body.prompt is None) == (not body.messages):
+        raise JaxLLMError("Give either a prompt or messages.")
+    if body.prompt is None:
+        ids, media, _ = _conversation(body, intake, template_kwargs, lambda _: None)
+    else:
+        ids, media = _encode_prompt(body.prompt, intake, add_special_tokens=body.add_special_tokens), NO_MEDIA
+    order = Order(ids, SamplingOptions(), PLAIN_TEXT, scored=False)
+    return Asked([order], media=media, max_tokens=0, return_token_strs=body.return_token_strs)
+
+
+def _detokenized(body: DetokenizeBody, intake: Intake) -> Asked:
+    if len(body.tokens) > (most := intake.max_length + _SURPLUS_TOKENS):
+        raise JaxLLMError(f"There are {len(body.tokens):,} tokens, and the limit is {most:,}.")
+    text = intake.need_tokenizer().decode(body.tokens)
+    return Asked([Order([], SamplingOptions(), PLAIN_TEXT, scored=False)], [text])
+
+
+def _encode_prompt(text: str, intake: Intake, *, add_special_tokens: bool) -> list[int]:
     _check_text(text, intake)
-    ids = tokenizer.with_one_prefix(tokenizer.encode_rendered(text))
-    _check_tokens(len(ids), limit, intake)
-    return ids
+    tokenizer = intake.need_tokenizer()
+    return tokenizer.encode_prompt(text) if add_special_tokens else tokenizer.encode(text, add_special_tokens=False)
 
 
-def _asked(body: Body, orders: list[Order], texts: list[str | None], media: Media, max_tokens: int | None) -> Asked:
+def _conversation(
+    body: Conversation, intake: Intake, template_kwargs: Mapping[str, Any], check_count: Callable[[int], None]
+) -> ChatPrompt:
+    if len(body.messages) > intake.max_length:
+        raise _too_long(f"The chat has {len(body.messages)} messages.", intake)
+    messages = [message.model_dump(exclude_defaults=True) for message in body.messages]
+    fields = body.model_dump(include=_CHAT_FIELDS) | {"chat_template_kwargs": _template_kwargs(body, template_kwargs)}
+    _check_text("".join(_texts([*map(_without_pictures, messages), *fields.values()])), intake)
+
+    def encode(text: str) -> list[int]:
+        """A template may write far more than it was given, as when it indents a deeply nested tool."""
+        tokenizer = intake.need_tokenizer()
+        _check_text(text, intake)
+        ids = tokenizer.with_one_prefix(tokenizer.encode_rendered(text))
+        check_count(len(ids))
+        return ids
+
+    with _refusing("tools" if body.tools else "tool_choice", ToolsRefused):
+        prompt = intake.chat_ids(messages, data_only=True, encode=encode, **fields)
+    if not all(source.isascii() for sources in prompt.media.values() for source in sources):
+        raise JaxLLMError("A data URL must be ASCII.")  # one wide character makes Python's string four times as large
+    return prompt
+
+
+def _template_kwargs(body: Conversation, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's own win. If it says anything about thinking, none of the defaults about that apply."""
+    own = {name: value for name, value in (body.chat_template_kwargs or {}).items() if value is not None}
+    if body.reasoning_effort and own.setdefault("reasoning_effort", body.reasoning_effort) != body.reasoning_effort:
+        message = "reasoning_effort differs from the one in chat_template_kwargs. Give one of them."
+        raise ApiError(400, message, param="reasoning_effort")
+    overruled = THINKING_SWITCHES if own.keys() & {"reasoning_effort", *THINKING_SWITCHES} else ()
+    return {name: value for name, value in defaults.items() if name not in overruled} | own
+
+
+def _asked(
+    body: GeneratingBody, orders: list[Order], texts: list[str | None], media: Media, max_tokens: int | None
+) -> Asked:
+    streaming = body.stream_options or StreamOptions()
     return Asked(
         orders,
         texts,
@@ -199,27 +256,22 @@ def _asked(body: Body, orders: list[Order], texts: list[str | None], media: Medi
         is_chat=isinstance(body, ChatBody),
         echo=isinstance(body, CompletionBody) and body.echo,
         stream=body.stream,
-        include_usage=bool(body.stream_options and body.stream_options.include_usage),
+        include_usage=streaming.include_usage,
+        continuous_usage=streaming.continuous_usage_stats,
+        return_token_ids=body.return_token_ids,
     )
 
 
-def _with_effort(body: ChatBody, intake: Intake) -> dict[str, Any]:
-    """OpenAI's field is a variable of the template."""
-    if not intake.need_tokenizer().template(has_tools=bool(body.tools)).mentions("reasoning_effort"):
-        raise JaxLLMError("reasoning_effort would change nothing, since the chat template never reads it.")
-    kwargs = body.chat_template_kwargs or {}
-    if kwargs.get("reasoning_effort") not in (None, body.reasoning_effort):
-        raise JaxLLMError("reasoning_effort differs from the one in chat_template_kwargs. Give one of them.")
-    return kwargs | {"reasoning_effort": body.reasoning_effort}
-
-
-def _options(body: Body, intake: Intake, limit: int, logprobs: int | None) -> SamplingOptions:
+def _options(body: GeneratingBody, intake: Intake, limit: int, logprobs: int | None) -> SamplingOptions:
     for name in ("response_format", "json_schema"):
         if sum(map(len, _texts(getattr(body, name)))) > MAX_CONSTRAINT_LENGTH:
             raise ApiError(400, f"{name} is over the limit of {MAX_CONSTRAINT_LENGTH} characters.", param=name)
+    if body.min_tokens and body.min_new_tokens not in (0, body.min_tokens):
+        raise ApiError(400, "min_tokens and min_new_tokens differ. Give one of them.", param="min_tokens")
     is_greedy = not body.top_p or (body.num_beams > 1 and "temperature" not in body.model_fields_set)
     options = body.model_dump(include=set(OPTION_NAMES)) | {
         "max_new_tokens": limit,
+        "min_new_tokens": body.min_tokens or body.min_new_tokens,
         "logprobs": logprobs,
         "temperature": 0 if is_greedy else body.temperature,
         "top_k": max(body.top_k, 0),
@@ -238,10 +290,10 @@ def _until_cancelled(items: Iterable[_Item]) -> Iterator[_Item]:
 
 
 @contextmanager
-def _refusing(param: str | None) -> Iterator[None]:
+def _refusing(param: str | None, kind: type[JaxLLMError] = JaxLLMError) -> Iterator[None]:
     try:
         yield
-    except JaxLLMError as error:
+    except kind as error:
         raise ApiError(400, str(error)[:1000], param=param) from None
 
 

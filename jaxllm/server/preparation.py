@@ -4,15 +4,16 @@ import asyncio
 import hmac
 import json
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import Any
 
 from jaxllm.inference.intake import Intake
 from jaxllm.inference.request import Request
 from jaxllm.server import orders, protocol
 from jaxllm.server.orders import Asked
-from jaxllm.server.protocol import CLIENT_FIELDS, SMALL_BODY, ApiError, ChatBody, CompletionBody
+from jaxllm.server.protocol import CLIENT_FIELDS, SMALL_BODY, ApiError, Body, Conversation, GeneratingBody
 from jaxllm.server.resources import Budget, Pool, Share
 
 AHEAD = 4  # requests beyond the slots that may hold images, and as many for videos and for grammars
@@ -32,7 +33,16 @@ class _CostlyPool(Pool):
 
 
 class Preparer:
-    def __init__(self, intake: Intake, model_name: str, slots: int, places: Budget, keys: Collection[str]) -> None:
+    def __init__(
+        self,
+        intake: Intake,
+        model_name: str,
+        slots: int,
+        places: Budget,
+        keys: Collection[str],
+        template_kwargs: Mapping[str, Any],
+    ) -> None:
+        self._template_kwargs = template_kwargs
         self._intake, self._model_name, self._places = intake, model_name, places
         self._small_bodies = Pool(2)
         self._large_bodies = Pool(2)
@@ -49,7 +59,7 @@ class Preparer:
         self._secret = secrets.token_bytes(32)
 
     async def prepare(
-        self, kind: type[CompletionBody | ChatBody], data: bytearray, api_key: str, held: AsyncExitStack
+        self, kind: type[Body], data: bytearray, api_key: str, held: AsyncExitStack
     ) -> tuple[Asked, list[Request]]:
         """Empties `data`. What the request must keep until its reply is sent goes on `held`."""
         of_key = [self._places_by_key[api_key]] if self._places_by_key else []
@@ -77,18 +87,20 @@ class Preparer:
                 pool = self._videos if asked.media["video"] else self._images
                 await held.enter_async_context(pool.turns)
                 asked = await pool.run(partial(orders.decode_media, asked, self._intake))
+            if not issubclass(kind, GeneratingBody):
+                return asked, []
             if asked.has_grammar:
                 await held.enter_async_context(self._grammars.turns)
             pool = self._grammars if asked.has_grammar else self._small_bodies
             return asked, await pool.run(partial(orders.requests_of, asked, self._intake))
 
-    def _read(self, kind: type[CompletionBody | ChatBody], data: bytearray, api_key: str, *, short_only: bool) -> Asked:
+    def _read(self, kind: type[Body], data: bytearray, api_key: str, *, short_only: bool) -> Asked:
         body = protocol.parse(kind, data)
-        if short_only and isinstance(body, ChatBody) and body.item_count > SHORT_CHAT:
+        if short_only and isinstance(body, Conversation) and body.item_count > SHORT_CHAT:
             raise _LongChat
         data.clear()
         protocol.check_model(body.model, self._model_name)
         # With a secret, so that no client can search for a name whose scope is another's.
         client = json.dumps([api_key, *(getattr(body, name) for name in CLIENT_FIELDS)])
         scope = int.from_bytes(hmac.digest(self._secret, client.encode(), "sha256")[:8]) >> 1
-        return orders.read(body, self._intake, scope)
+        return orders.read(body, self._intake, scope, self._template_kwargs)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt
 from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import describe_fault
 from jaxllm.inference.options import MAX_LOGPROBS
+from jaxllm.text.chats import THOUGHT_KEYS
 
 SMALL_BODY = 2**16  # bytes
 MAX_VALUES = 2**21  # in a body
@@ -32,14 +33,24 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "store": (False,),
+    "verbosity": ("medium",),
+    # vLLM's
+    "use_beam_search": (False,),
+    "include_stop_str_in_output": (False,),
+    "include_reasoning": (True,),
+    "spaces_between_special_tokens": (True,),
+    "return_tokens_as_token_ids": (False,),
+    "bad_words": ([],),
+    "priority": (0,),
 }
 _OFF_WITHOUT_A_CHAT: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
 }
-_NO_BEARING = ("metadata", "service_tier")
+_OFF_IN_A_CHAT: dict[str, tuple[Any, ...]] = {"echo": (False,)}
+_NO_BEARING = {"metadata", "service_tier", "store", "prediction", "request_id"}
+_NO_BEARING |= {"prompt_cache_options", "prompt_cache_retention"}
 CLIENT_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")  # each keeps prefixes apart
 
 
@@ -75,13 +86,21 @@ def _few_ids(value: Any) -> Any:
 
 class StreamOptions(_Strict):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # which would only pad the chunks
 
 
 class Body(_Strict):
+    model: str | None = None
+    user: _ClientName = None
+    safety_identifier: _ClientName = None
+    prompt_cache_key: _ClientName = None
+    cache_salt: _ClientName = None
+
+
+class GeneratingBody(Body):
     """The defaults are OpenAI's, not the checkpoint's."""
 
-    model: str | None = None
     n: int = Field(default=1, ge=1, le=MAX_N)
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, ge=0, le=1)
@@ -98,24 +117,24 @@ class Body(_Strict):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: Annotated[dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_ids)] = {}
     response_format: dict[str, Any] | None = None
-    user: _ClientName = None
-    safety_identifier: _ClientName = None
-    prompt_cache_key: _ClientName = None
     # Beyond OpenAI's own.
-    cache_salt: _ClientName = None
     top_k: int = Field(default=0, ge=-1, lt=2**31)
     min_p: float = Field(default=0.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=1e-6, le=1e6)
     ignore_eos: bool = False
     stop_token_ids: _List[NonNegativeInt] = Field(default=[], max_length=MAX_IDS)
     min_new_tokens: NonNegativeInt = 0
+    min_tokens: NonNegativeInt = 0  # vLLM's name for it
+    add_special_tokens: bool = True
+    skip_special_tokens: bool | None = None
+    return_token_ids: bool = False
     num_beams: int = Field(default=1, ge=1, le=MAX_N)
     length_penalty: float = 1.0
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
 
 
-class CompletionBody(Body):
+class CompletionBody(GeneratingBody):
     prompt: str | list[Any]
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
@@ -126,28 +145,36 @@ class Message(_Strict):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]  # a free choice could forge a turn
     content: str | _List[dict[str, Any]] | None = None
-    name: str | None = Field(default=None, pattern=r"^[\w-]{1,64}$")
+    name: str | None = Field(default=None, pattern=r"^[^\x00-\x1f]{0,256}$")
     tool_calls: _List[dict[str, Any]] = []
     function_call: dict[str, Any] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking: str | None = None
     refusal: str | None = None
-    parsed: Any = Field(default=None, exclude=True)  # the official client's own reading of the content
-    annotations: list[Any] = Field(default=[], max_length=0)  # clients send it back, empty, with an answer
+    images: list[Any] = Field(default=[], max_length=0)  # where Ollama's clients put pictures, which would be lost
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: Any) -> Any:
+        """Clients keep notes of their own on a message, and no template gets them."""
+        if not isinstance(values, dict):
+            return values
+        known = {key: values[key] for key in cls.model_fields if values.get(key) is not None}
+        return {key: value for key, value in known.items() if key not in THOUGHT_KEYS or isinstance(value, str)}
 
 
-class ChatBody(Body):
-    messages: _List[Message] = Field(min_length=1)
+class Conversation(Body):
+    messages: _List[Message] = []
     tools: _List[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     documents: _List[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: Literal["low", "medium", "high"] | None = None
-    max_completion_tokens: int | None = Field(default=None, ge=0)
-    logprobs: bool = False
-    top_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     @property
     def item_count(self) -> int:
@@ -155,6 +182,23 @@ class ChatBody(Body):
         parts = sum(len(x.content) for x in self.messages if isinstance(x.content, list))
         calls = sum(len(x.tool_calls) for x in self.messages)
         return len(self.messages) + parts + calls + len(self.documents or ())
+
+
+class ChatBody(GeneratingBody, Conversation):
+    messages: _List[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+
+
+class TokenizeBody(Conversation):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: _List[NonNegativeInt]
 
 
 Kind = TypeVar("Kind", bound=Body)
@@ -168,7 +212,7 @@ def parse(kind: type[Kind], data: bytes | bytearray) -> Kind:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(values, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    for key, off in (_OFF if kind is ChatBody else _OFF | _OFF_WITHOUT_A_CHAT).items():
+    for key, off in (_OFF | (_OFF_IN_A_CHAT if issubclass(kind, Conversation) else _OFF_WITHOUT_A_CHAT)).items():
         if (
             (value := values.pop(key, None)) is not None
             and value not in off

@@ -14,9 +14,19 @@ from jaxllm.inference.request import Scored
 from jaxllm.server.orders import Asked
 from jaxllm.server.worker import Progress
 from jaxllm.text.reply_parser import Delta, joined
+from jaxllm.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def tokens_reply(asked: Asked, intake: Intake) -> Json:
+    """In vLLM's shapes: the text of /detokenize, or else the ids of /tokenize."""
+    if (text := asked.texts[0]) is not None:
+        return {"prompt": text}
+    ids, tokenizer = asked.orders[0].ids, intake.need_tokenizer()
+    spelled = [_spelled(tokenizer, id_) for id_ in ids] if asked.return_token_strs else None
+    return {"count": len(ids), "max_model_len": intake.max_length, "tokens": ids, "token_strs": spelled}
 
 
 class Reply:
@@ -37,6 +47,7 @@ class Reply:
         self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
         self._orders = [order for order in asked.orders for _ in range(asked.n)]  # of each choice
         self._cached: dict[int, int] = {}
+        self._reasoning: dict[int, int] = {}
         self._calls = Counter[int]()  # that each choice has made
         self._generated = 0
 
@@ -50,6 +61,7 @@ class Reply:
             "completion_tokens": self._generated,
             "total_tokens": prompt + self._generated,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.get(choice, 0) for choice in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(self._reasoning.values())},
         }
 
     def whole_choice(self, news: list[Progress]) -> Json:
@@ -58,13 +70,22 @@ class Reply:
 
     def without_choices(self) -> Json:
         """The rest of a whole reply, once every choice has been made."""
-        return self._head | {"usage": self.usage}
+        return self._head | {"usage": self.usage} | self._prompt_ids(self._chat)
 
     def chunks(self, progress: Progress) -> list[Json]:
         """A chat's choice opens with only its role, since the official client counts a first chunk's scores twice."""
         opens = self._chat and progress.choice not in self._offsets
-        parts = [progress._replace(delta=Delta(), tokens=[], finish_reason=None)] * opens + [progress]
-        return [self._head | {"choices": [self._choice(x)]} | ({"usage": None} if self._counted else {}) for x in parts]
+        parts = [progress._replace(delta=Delta(), tokens=[], reasoning_tokens=0, finish_reason=None)] * opens + [
+            progress
+        ]
+        chunks = []
+        for part in parts:
+            prompt_ids = self._prompt_ids(self._chat and part.choice not in self._offsets)
+            chunk = self._head | {"choices": [self._choice(part)]} | prompt_ids
+            if self._counted or self._asked.continuous_usage:
+                chunk["usage"] = self.usage if self._asked.continuous_usage else None
+            chunks.append(chunk)
+        return chunks
 
     def last_chunks(self) -> list[Json]:
         return [self._head | {"choices": [], "usage": self.usage}] if self._counted else []
@@ -75,7 +96,11 @@ class Reply:
         self._offsets.setdefault(index, _Offsets())
         self._cached[index] = progress.cached_tokens
         self._generated += len(progress.tokens)
-        choice = {"index": index, "finish_reason": progress.finish_reason}
+        self._reasoning[index] = progress.reasoning_tokens
+        choice: Json = {"index": index, "finish_reason": progress.finish_reason}
+        if self._asked.return_token_ids:
+            choice["token_ids"] = [token.id for token in progress.tokens]
+            choice |= self._prompt_ids(first and not self._chat, index)
         if self._chat:
             message = ({"role": "assistant"} if first else {}) | self._message(progress)
             logprobs = self._chat_logprobs(progress.tokens) if scored else None
@@ -83,6 +108,10 @@ class Reply:
         echo = first and self._asked.echo
         logprobs = self._text_logprobs(progress, first=first, echo=echo) if scored else None
         return choice | {"text": (self._prompt_text(index) if echo else "") + progress.delta.text, "logprobs": logprobs}
+
+    def _prompt_ids(self, is_due: bool, choice: int = 0) -> Json:
+        """vLLM gives a chat's once, beside its choices, and a completion's in each choice."""
+        return {"prompt_token_ids": self._orders[choice].ids} if is_due and self._asked.return_token_ids else {}
 
     def _message(self, progress: Progress) -> Json:
         delta, calls = progress.delta, []
@@ -114,17 +143,17 @@ class Reply:
         # The likeliest go last, so that they win where two ids are spelled alike.
         tops = ([(x.id, x.logprob)] * (x.id not in x.top) + [*x.top.items()][::-1] for x in scored)
         return {
-            "tokens": [self._spelled(id_) for id_ in (*prompt[:echo], *(x.id for x in scored))],
+            "tokens": [_spelled(self._tokenizer, id_) for id_ in (*prompt[:echo], *(x.id for x in scored))],
             "token_logprobs": unscored + [max(x.logprob, _LOWEST) for x in scored],
             "top_logprobs": unscored
-            + [{self._spelled(id_): max(value, _LOWEST) for id_, value in top} for top in tops],
+            + [{_spelled(self._tokenizer, id_): max(value, _LOWEST) for id_, value in top} for top in tops],
             "text_offset": starts + offsets.of(self._tokenizer.token_bytes(x.id) for x in progress.tokens),
         }
 
     def _chat_logprobs(self, tokens: list[Scored]) -> Json:
         def entry(id_: int, logprob: float) -> Json:
             return {
-                "token": self._spelled(id_),
+                "token": _spelled(self._tokenizer, id_),
                 "logprob": max(logprob, _LOWEST),
                 "bytes": [*self._tokenizer.token_bytes(id_)],
             }
@@ -133,11 +162,12 @@ class Reply:
         content = [entry(x.id, x.logprob) | {"top_logprobs": [entry(*other) for other in x.top.items()]} for x in shown]
         return {"content": content, "refusal": None}
 
-    def _spelled(self, id_: int) -> str:
-        try:
-            return (data := self._tokenizer.token_bytes(id_)).decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+def _spelled(tokenizer: Tokenizer, id_: int) -> str:
+    try:
+        return (data := tokenizer.token_bytes(id_)).decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class _Offsets:

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
-from importlib.util import find_spec
 
 import uvicorn
 
@@ -46,7 +45,7 @@ def serve(load: Callable[[], LanguageModel], host: str, port: int, settings: Set
     if listener:
         threading.Thread(target=answer, daemon=True).start()
     # Process 0 accepts a constraint for all the hosts.
-    hosts.check_alike("its version of llguidance", find_spec("llguidance") and version("llguidance"))
+    hosts.check_alike("its version of llguidance", version("llguidance"))
     lm = load()
     lm._engine.compile(serving=True)
     worker = server.worker = Worker(lm._engine)

@@ -60,11 +60,18 @@ async def send_whole(reply: Reply, news: AsyncIterator[list[Progress]], send: Se
                 own = running.pop(progress.choice)
                 finished[progress.choice] = await _rendered(lambda x: _encoded(reply.whole_choice(x)), own, pool)
     opening = _encoded(reply.without_choices()).removesuffix(b"}") + b',"choices":['
-    data = opening + b",".join(map(finished.pop, sorted(finished))) + b"]}"
+    await _send_all(opening + b",".join(map(finished.pop, sorted(finished))) + b"]}", send)
+    return 200
+
+
+async def send_json(make: Callable[[], Json], send: Send, pool: Pool) -> None:
+    await _send_all(await pool.run(lambda: _encoded(make())), send)
+
+
+async def _send_all(data: bytes, send: Send) -> None:
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await _send_body(data, send, is_last=True)
-    return 200
 
 
 async def send_stream(reply: Reply, news: AsyncIterator[list[Progress]], send: Send, pool: Pool) -> int:

@@ -23,6 +23,7 @@ class Progress(NamedTuple):
     tokens: list[Scored]
     prompt_scores: list[Scored]  # all of them, in a choice's first report
     cached_tokens: int
+    reasoning_tokens: int  # so far
     finish_reason: FinishReason | None
     error: JaxLLMError | None
 
@@ -135,7 +136,8 @@ def _report(job: _Job) -> None:
         if request.done or len(request.reply) > job.reported.get(choice, 0):
             delta, tokens = joined(request.unread), request.reply[job.reported.get(choice, 0) :]
             scores, error = [] if choice in job.reported else request.prompt_scores, request.error
-            news.append(Progress(choice, delta, tokens, scores, request.cached_tokens, request.finish_reason, error))
+            counts = request.cached_tokens, request.reasoning_tokens
+            news.append(Progress(choice, delta, tokens, scores, *counts, request.finish_reason, error))
             request.unread.clear()
             job.reported[choice] = len(request.reply)
         if request.done:

@@ -5,7 +5,7 @@ becomes one or more passages, in each of which every answer follows exactly its 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -46,8 +46,17 @@ class Passage(NamedTuple):
 class Answers:
     """The `numbers` are those of the messages to find in a chat that the `template` has prepared."""
 
-    def __init__(self, template: ChatTemplate, chat: Chat, numbers: list[int], tokens: re.Pattern[str]) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        chat: Chat,
+        numbers: list[int],
+        tokens: re.Pattern[str],
+        sources: Sequence[int] = (),
+    ) -> None:
+        """If messages were moved or split, `sources` has the number by which the user knows each."""
         self.notes: set[str] = set()
+        self._sources = sources or range(len(chat.messages))
         self._template = template
         self._messages, self._variables = chat
         self._numbers = numbers
@@ -104,7 +113,7 @@ class Answers:
         if not any(self._template.thoughts(self._messages[number])):
             raise JaxLLMError(_UNFOUND)
         raise JaxLLMError(
-            f"messages[{number}] has a thought, but the chat template's prompt leaves no room for one. "
+            f"messages[{self._sources[number]}] has a thought, but the chat template's prompt leaves no room for one. "
             'Remove it, or give "chat_template_kwargs": {"enable_thinking": true}.'
         )
 
@@ -123,8 +132,8 @@ class Answers:
             return
         if number == self._numbers[-1]:
             raise JaxLLMError(
-                f"The chat template drops the thought of messages[{number}], which is the answer to train. "
-                "Remove the thought, or give a --chat-template that keeps it."
+                f"The chat template drops the thought of messages[{self._sources[number]}], which is the answer to "
+                "train. Remove the thought, or give a --chat-template that keeps it."
             )
         self.notes.add(LOST_THOUGHT)
 

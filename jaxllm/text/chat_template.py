@@ -1,7 +1,5 @@
 """A chat template: giving it a chat in the form that it expects, and refusing one that it would get wrong."""
 
-import json
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,13 +7,16 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from jaxllm.errors import JaxLLMError, brief
+from jaxllm.text import second_release
 from jaxllm.text.chats import ANSWER_ROLES, RESULT_ROLES, THOUGHT_KEYS, Chat, Message, is_json_result
-from jaxllm.text.guard import Guard, any_of, secret_word
-from jaxllm.text.harmony import parser_for
-from jaxllm.text.reply_form import ReplyForm
-from jaxllm.text.reply_formats import FORMATS, HARMONY
+from jaxllm.text.fitting import is_fixed_text, render_fitted
+from jaxllm.text.guard import any_of, secret_word
+from jaxllm.text.respelling import respelled_chat
+from jaxllm.text.template_layout import Layout
 from jaxllm.text.template_process import render
 from jaxllm.text.template_program import CLOCK
+from jaxllm.text.template_traits import CALL_ID, QUESTION, Traits, as_json
+from jaxllm.text.tool_rounds import function_of, with_function
 from jaxllm.text.turn_markers import THOUGHT_WORD, TurnMarkers
 
 # A template drops a thought by cutting at its markers, as in `content.split('</think>')`.
@@ -24,11 +25,6 @@ _LISTS = ("tools", "documents")
 _TEXT_KEYS = ("text", "content", "contents", "page_content", "snippet", "body")  # of a document
 _ADDRESS_KEY = re.compile(r"(^|_)(id|url|uri|link|source|path)$", re.IGNORECASE)
 _URL = re.compile(r"\w+://\S+")
-_QUESTION = {"role": "user", "content": "a"}
-_ANSWER = {"role": "assistant", "content": "b"}
-_OBJECT = {"trial_key": "value"}
-_LONG_ENOUGH = 12  # characters, to be no coincidence
-_CALL_ID = "123456789"  # some templates insist on nine characters
 
 
 class Dropped(NamedTuple):
@@ -43,32 +39,44 @@ class Dropped(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(
-        self, source: str, named_tokens: Mapping[str, Any], guard: Guard, added_tokens: Collection[str]
-    ) -> None:
-        self.source = source
-        self._named_tokens = named_tokens
-        self._guard = guard
+    def __init__(self, traits: Traits, added_tokens: Collection[str], *, has_tools: bool, fits: bool) -> None:
+        """Unless it `fits` chats to the template, it gives them as the second release did."""
+        self.source = traits.source
+        self.traits = traits
+        self.layout = Layout(traits, has_tools=has_tools)
+        self._fits = fits
+        self._guard = traits.guard
         self._added_tokens = added_tokens
-        self._words = frozenset(re.findall(r"\w+", source))
 
     def mentions(self, word: str) -> bool:
-        return word in self._words
+        return self.traits.mentions(word)
 
     def prepared(self, chat: Chat) -> Chat:
         """The chat in this template's spellings, and guarded. The other methods take it so."""
-        variables = self._guard.hidden(chat.variables)
-        if isinstance(variables.get("tools"), list) and self._needs_descriptions:
-            variables["tools"] = list(map(_described, variables["tools"]))
-        return Chat([self._guarded(self._respelled(x)) for x in chat.messages], variables)
+        messages, variables = (respelled_chat if self._fits else second_release.respelled_chat)(self.traits, chat)
+        return Chat(list(map(self._guarded, messages)), self._guard.hidden(variables))
 
     def render(self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool = False) -> str:
         """With `prompt`, the text ends by opening the assistant's turn."""
-        given = {**self._named_tokens, **variables, "messages": messages, "add_generation_prompt": prompt}
         try:
-            return render(self.source, given)
+            if self._fits:
+                return render_fitted(self.layout, messages, variables, prompt=prompt)
+            return self.traits.render(messages, variables, prompt=prompt)
         except JaxLLMError as error:
             raise JaxLLMError(self._guard.unmarked(str(error))) from None
+
+    def render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """The text ends with the words of the last message, for the model to go on from."""
+        *before, last = messages
+        if "tool_calls" in last or not isinstance(last["content"], str):
+            raise JaxLLMError("continue_final_message needs a last message of text, with no calls or pictures.")
+        word = secret_word()
+        text, is_found, _ = self.render([*before, last | {"content": last["content"] + word}], variables).partition(
+            word
+        )
+        if not is_found:
+            raise JaxLLMError("continue_final_message cannot be used, since the chat template cuts the last message.")
+        return text
 
     def render_if_possible(
         self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool = False
@@ -84,7 +92,8 @@ class ChatTemplate:
 
     def unread(self, chat: Chat) -> list[str]:
         """Those of the chat's variables that the template never names."""
-        return [name for name, value in chat.variables.items() if value is not None and not self.mentions(name)]
+        given = (name for name, value in chat.variables.items() if value is not None)
+        return [name for name in given if not (self.mentions(name) or (name == "tools" and self._fits))]
 
     def check_is_shown(self, chat: Chat, *, prompt: bool) -> None:
         """Refuses a chat of which the model would not see all. Only thoughts may be dropped."""
@@ -131,7 +140,8 @@ class ChatTemplate:
             cut = [x for at, x in enumerate(parts) if str(at) in found and x in missing and x.part == "content"]
             for part in set(cut) - set(self._not_verbatim(chat, cut, prompt=prompt)):
                 del missing[part]
-        return [x for x in missing if not _is_fixed(chat, x, self.plain_turns if thorough else text)]
+        own_text = self.traits.plain_turns if thorough else text
+        return [x for x in missing if not (x.part == "content" and is_fixed_text(chat.messages[x.number], own_text))]
 
     def _dropped_untraced(self, chat: Chat, parts: list[Dropped], *, prompt: bool) -> list[Dropped]:
         texts = [x for x in parts if x.part == "content" and isinstance(chat.messages[x.number]["content"], str)]
@@ -146,7 +156,7 @@ class ChatTemplate:
             return []
 
         def is_held(content: Any) -> bool:
-            return isinstance(content, str) and (content.strip() in text or _as_json(content.strip())[1:-1] in text)
+            return isinstance(content, str) and (content.strip() in text or as_json(content.strip())[1:-1] in text)
 
         return [x for x in contents if not is_held(chat.messages[x.number]["content"])]
 
@@ -189,53 +199,16 @@ class ChatTemplate:
         return [piece.strip() for piece in pieces]
 
     @cached_property
-    def plain_turns(self) -> str:
-        """An ordinary finished chat, which shows how the template marks turns."""
-        turns = [_QUESTION, _ANSWER, _QUESTION]
-        with_system = self.render_if_possible([{"role": "system", "content": "c"}, *turns], {})
-        return with_system or self.render_if_possible(turns, {}) or ""
-
-    @cached_property
-    def call_format(self) -> str | None:
-        """The key in FORMATS of the one that reads a trial call back as this template writes it."""
-        function = {"name": "trial_tool", "arguments": _OBJECT}
-        schema = {"type": "object", "properties": {"trial_key": {"type": "string", "description": "d"}}}
-        tools = [{"type": "function", "function": {"name": "tool", "description": "d", "parameters": schema}}]
-        call = {"id": _CALL_ID, "type": "function", "function": function}
-        answer = self._respelled({"role": "assistant", "content": "", "tool_calls": [call]})
-        prompt = self.render_if_possible([_QUESTION], {"tools": tools}, prompt=True) or ""
-        text = self.render_if_possible([_QUESTION, answer], {"tools": tools}) or ""
-        if "trial_tool" not in text:  # some templates ask for a format, and expect earlier calls in the content
-            asked = (name for name, own in FORMATS.items() if own.closing and own.closing in prompt)
-            return next(asked, None)
-        for name, own in FORMATS.items():
-            start = text.rfind(own.opening) if own.closing else len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-            reply = parser_for(ReplyForm(call_format=name, tools={"trial_tool": None}), 0).push(text[start:], last=True)
-            if [call["function"] for call in reply.tool_calls] == [function]:
-                return name
-        return None
-
-    @cached_property
-    def thought_format(self) -> str | None:
-        """The key in FORMATS of the one whose markers of a thought, or else of a call, the template has."""
-        if "<|channel|>final" in self.source:
-            return "Harmony"
-        thinking = {name: own for name, own in FORMATS.items() if own.thought and own is not HARMONY}
-        markers = [(name, marker) for name, own in thinking.items() for marker in own.thought or ()]
-        markers += [(name, own.closing) for name, own in thinking.items()]
-        return next((name for name, marker in markers if marker in self.source), None)
-
-    @cached_property
     def _markers(self) -> TurnMarkers:
         return TurnMarkers(self._edges, self._gaps_between_turns, self._guard.pattern, self._added_tokens)
 
     @cached_property
     def _markers_with_tools(self) -> TurnMarkers:
-        call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {}}}
-        asking = self._respelled({"role": "assistant", "content": "", "tool_calls": [call, call]})
-        result = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID}
+        call = {"id": CALL_ID, "type": "function", "function": {"name": "f", "arguments": {}}}
+        asking = self.traits.respelled({"role": "assistant", "content": "", "tool_calls": [call, call]})
+        result = {"role": "tool", "name": "f", "tool_call_id": CALL_ID}
         # Some templates take one call at a time.
-        openings = ([_QUESTION, asking], [_QUESTION, asking | {"tool_calls": asking["tool_calls"][:1]}])
+        openings = ([QUESTION, asking], [QUESTION, asking | {"tool_calls": asking["tool_calls"][:1]}])
         gaps = next(filter(None, (self._gaps(x, [result, result, {"role": "assistant"}]) for x in openings)), [])
         return TurnMarkers(self._edges, [*self._gaps_between_turns, *gaps], self._guard.pattern, self._added_tokens)
 
@@ -254,120 +227,30 @@ class ChatTemplate:
         """What the template writes before the first content and after the last, where alone some markers stand."""
         word, edges = secret_word(), list[str]()
         for roles in (["system", "user"], ["developer", "user"], ["user"]):
-            text = self.render_if_possible([{"role": role, "content": word} for role in roles], {}, prompt=True) or ""
+            text = self.traits.trial([{"role": role, "content": word} for role in roles], prompt=True) or ""
             if word in text:
                 first, *_, last = text.split(word)
-                edges += [first.lstrip().removeprefix(self._named_tokens.get("bos_token", "")), last]
+                edges += [first.lstrip().removeprefix(self.traits.named_tokens.get("bos_token", "")), last]
         return edges
 
     def _gaps(self, opening: list[Message], turns: list[Message]) -> list[str]:
         """What the template writes between the contents of the turns. It is nothing if it refuses such a chat."""
         word = secret_word()
-        text = self.render_if_possible([*opening, *(turn | {"content": word} for turn in turns)], {})
+        text = self.traits.trial([*opening, *(turn | {"content": word} for turn in turns)])
         return (text or "").split(word)[1:-1]
 
     @cached_property
     def _thought_markers(self) -> list[str]:
         cut_at = {match[2] for match in _CUT_AT.finditer(self.source)}
-        return sorted(marker for marker in cut_at if marker not in self.plain_turns or THOUGHT_WORD.search(marker))
+        return sorted(
+            marker for marker in cut_at if marker not in self.traits.plain_turns or THOUGHT_WORD.search(marker)
+        )
 
     def _guarded(self, message: Message) -> Message:
         guarded = self._guard.hidden(message) | {"role": self._guard.hidden_name(message["role"])}
         if message["role"] in ANSWER_ROLES and isinstance(message["content"], str) and self._thought_markers:
             guarded["content"] = self._guard.hidden_except(message["content"], self._thought_markers)
         return guarded
-
-    def _respelled(self, given: Message) -> Message:
-        message = dict(given)
-        if message["role"] == "developer" and not self.mentions("developer"):
-            message["role"] = "system"
-        if "tool_calls" in message and isinstance(message["content"], str) and self._writes_calls_after_thought_only:
-            pieces = (message.get("reasoning_content"), message["content"])
-            message |= {"reasoning_content": "\n\n".join(str(piece) for piece in pieces if piece), "content": ""}
-        if thought := message.pop("reasoning_content", None):
-            message |= dict.fromkeys(filter(self.mentions, THOUGHT_KEYS), thought) or {"reasoning_content": thought}
-        if is_json_result(message) and not self._writes_results[type(message["content"])]:
-            message["content"] = _as_json(message["content"])
-        if "tool_calls" in message:
-            message["tool_calls"] = list(map(self._respelled_call, message["tool_calls"]))
-            if message["content"] == "" and self._needs_null_beside_calls:
-                message["content"] = None
-        return message
-
-    def _respelled_call(self, call: Any) -> Any:
-        if not isinstance(call, dict):
-            return call
-        is_nested = isinstance(call.get("function"), dict)
-        function = dict(call["function"] if is_nested else call)
-        if not isinstance(function["arguments"], str) and self._needs_arguments_as_text:
-            function["arguments"] = _as_json(function["arguments"])
-        if is_nested:
-            return call | {"function": function}
-        if not self.mentions("function"):
-            return function
-        outer = {key: function.pop(key) for key in ("id", "type") if key in function}
-        return {"type": "function", **outer, "function": function}
-
-    @cached_property
-    def _writes_calls_after_thought_only(self) -> bool:
-        """gpt-oss's template writes any text before a call as a thought, and refuses a message that has both."""
-        call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {}}}
-        answer = {"role": "assistant", "tool_calls": [call], **dict.fromkeys(THOUGHT_KEYS, "trial_thought")}
-        alone, both = (self.render_if_possible([_QUESTION, answer | {"content": text}], {}) for text in ("", "b"))
-        return both is None and "trial_thought" in (alone or "")
-
-    @cached_property
-    def _needs_descriptions(self) -> bool:
-        tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}
-        bare, described = (self.render_if_possible([_QUESTION], {"tools": [x]}) for x in (tool, _described(tool)))
-        return bare is None and described is not None
-
-    @cached_property
-    def _needs_null_beside_calls(self) -> bool:
-        return not self._writes_call("") and self._writes_call(None)
-
-    @cached_property
-    def _needs_arguments_as_text(self) -> bool:
-        content = None if self._needs_null_beside_calls else ""
-        return not self._writes_object(content, _OBJECT) and self._writes_object(content, _as_json(_OBJECT))
-
-    @cached_property
-    def _writes_results(self) -> dict[type, bool]:
-        content, arguments = (
-            None if self._needs_null_beside_calls else "",
-            "{}" if self._needs_arguments_as_text else {},
-        )
-        return {type(result): self._writes_object(content, arguments, result) for result in (_OBJECT, [_OBJECT])}
-
-    def _writes_call(self, content: str | None) -> bool:
-        return self._writes_object(content, _OBJECT) or self._writes_object(content, _as_json(_OBJECT))
-
-    def _writes_object(self, content: str | None, arguments: Any, result: Any = "") -> bool:
-        """Whether a trial object comes out of a call and its result, and not as Python would print it."""
-        function = {"name": "f", "arguments": arguments}
-        call = {"id": _CALL_ID, "type": "function", "function": function, **function}
-        messages: list[Message] = [_QUESTION, {"role": "assistant", "content": content, "tool_calls": [call]}]
-        messages.append({"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": result})
-        text = self.render_if_possible(messages, {"tools": []}) or ""
-        return "trial_key" in text and str(_OBJECT) not in text
-
-
-def _described(tool: Any) -> Any:
-    """Clients may leave out a tool's description, or its outer object, and some templates need both."""
-    if not isinstance(tool, dict):
-        return tool
-    is_nested = isinstance(tool.get("function"), dict)
-    function = dict(tool["function"] if is_nested else tool)
-    function.setdefault("description", "")
-    return (tool if is_nested else {"type": "function"}) | {"function": function}
-
-
-def _is_fixed(chat: Chat, part: Dropped, own_text: str) -> bool:
-    """Some templates write a fixed text for any system message, which may be just what this one says."""
-    if part.part != "content" or chat.messages[part.number]["role"] != "system":
-        return False
-    content = str(chat.messages[part.number]["content"]).strip()
-    return len(content) >= _LONG_ENOUGH and content in own_text
 
 
 def _traced(
@@ -385,8 +268,8 @@ def _traced(
     if "tool_calls" in own:
         own["tool_calls"] = [_renamed(call, stand_in("tool_calls")) for call in own["tool_calls"]]
         for call in own["tool_calls"] if thorough else ():
-            function = call.get("function", call) if isinstance(call, dict) else None
-            if isinstance(function, dict) and isinstance(function["arguments"], dict) and function["arguments"]:
+            function = function_of(call)
+            if isinstance(function.get("arguments"), dict) and function["arguments"]:
                 function["arguments"] = dict.fromkeys(function["arguments"], stand_in("tool_calls"))
     return own
 
@@ -412,12 +295,4 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 def _renamed(call: Any, name: str) -> Any:
-    if not isinstance(call, dict):
-        return name
-    if isinstance(call.get("function"), dict):
-        return call | {"function": call["function"] | {"name": name}}
-    return call | {"name": name}
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return with_function(call, name=name) if isinstance(call, dict) else name

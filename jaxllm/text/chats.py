@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from checkpoints_convert.parsing import parse_json
@@ -12,6 +13,7 @@ Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
 
 NOT_A_CHAT = 'messages must be a list like [{"role": "user", "content": "Hello"}], and not empty.'
+SYSTEM_ROLES = ("system", "developer")
 ANSWER_ROLES = ("assistant", "model")
 RESULT_ROLES = ("tool", "ipython")
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -27,8 +29,7 @@ CHAT_KEYS = (
     "reasoning_effort",
 )
 SHAREGPT_KEYS = ("conversations", "conversation")  # in place of "messages"
-_UNFOLLOWED_KEYS = ("chat_template", "continue_final_message")
-_OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", *_UNFOLLOWED_KEYS)
+_OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", "chat_template", "continue_final_message")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PICTURE_PARTS = ({"type": "image"}, {"type": "video"})
@@ -47,8 +48,12 @@ def read_chat(
     documents: Any = None,
     chat_template_kwargs: Any = None,
     pictures: bool = False,
+    keeps_call_keys: bool = False,
 ) -> Chat:
-    """With `pictures`, a bare part such as {"type": "image"} may stand for one."""
+    """With `pictures`, a bare part such as {"type": "image"} may stand for one.
+
+    Some templates print a call whole, so a client's own keys are taken out of it, unless it `keeps_call_keys`.
+    """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise JaxLLMError(NOT_A_CHAT)
     messages, tools, documents, kwargs = _as_data([list(messages), tools, documents, chat_template_kwargs])
@@ -57,6 +62,8 @@ def read_chat(
     for number, message in enumerate(messages):
         with blaming(f"messages[{number}]"):
             read.append(_read_message(without_nulls(message) if padded else message, pictures=pictures))
+        if "tool_calls" in read[-1] and not keeps_call_keys:
+            read[-1]["tool_calls"] = list(map(_bare_call, read[-1]["tool_calls"]))
     variables = read_template_kwargs(kwargs)
     tools = from_json_text("tools", tools)
     meant = without_nulls(tools, keep=_NULL_IS_A_VALUE)
@@ -68,9 +75,8 @@ def read_chat(
 
 def chat_arguments(messages: Any, record: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The messages of a line of a file, and the keyword arguments of `read_chat` that its other keys make."""
-    for key in _UNFOLLOWED_KEYS:
-        if record.get(key):
-            raise JaxLLMError(f'"{key}" would change the prompt, and is not supported. Remove it.')
+    if record.get("chat_template"):
+        raise JaxLLMError('"chat_template" would change the prompt, and is not supported. Remove it.')
     tools = record.get("tools")
     if functions := from_json_text("functions", record.get("functions")):
         if tools or not isinstance(functions, list):
@@ -162,7 +168,11 @@ def _read_message(given: Any, *, pictures: bool) -> Message:
         message["reasoning_content"] = thought
     if message.get("images"):
         raise JaxLLMError('"images" is not read. Give each picture as a part of the content.')
-    content = _with_refusal(message.get("content", "" if calls else None), message.pop("refusal", None))
+    # A reply that ends in its thought has no content, and a tool may return nothing.
+    may_be_empty = calls or message["role"] in (*ANSWER_ROLES, *RESULT_ROLES)
+    content = _with_refusal(message.get("content", "" if may_be_empty else None), message.pop("refusal", None))
+    if message["role"] in ANSWER_ROLES and isinstance(content, list):
+        content = _without_thoughts(message, content)
     message["content"] = _read_content(content, is_result=message["role"] in RESULT_ROLES, pictures=pictures)
     return message
 
@@ -177,6 +187,19 @@ def _with_refusal(content: Any, refusal: Any) -> Any:
         raise JaxLLMError(f'its "refusal" must be text, not {brief(refusal)}.')
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
     return [*parts, {"type": "text", "text": f"\n\n{refusal}"}]
+
+
+def _without_thoughts(message: Message, parts: list[Any]) -> list[Any]:
+    """Some clients keep an answer's thought or refusal as a part of its content. The thought moves to the message."""
+    kept = []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in ("thinking", "reasoning", "redacted_thinking"):
+            if isinstance(thought := part.get(kind) or part.get("text"), str):
+                message.setdefault("reasoning_content", thought)
+        else:
+            kept.append({"type": "text", "text": part.get("refusal")} if kind == "refusal" else part)
+    return kept
 
 
 def _from_sharegpt(message: Message) -> Message:
@@ -196,9 +219,19 @@ def _read_call(given: Any) -> Any:
         raise JaxLLMError(f"a tool call must have a function with a name and arguments, not {brief(given)}.")
     arguments = function.get("arguments")
     if isinstance(arguments, str) and arguments.lstrip()[:1] in ("{", ""):
-        arguments = from_json_text("arguments", arguments)
+        with suppress(JaxLLMError):  # a call that was cut off stays in a client's history
+            arguments = from_json_text("arguments", arguments)
     function["arguments"] = {} if arguments is None else arguments
     return call
+
+
+def _bare_call(call: Any) -> Any:
+    if not isinstance(call, dict):
+        return call
+    is_nested = isinstance(call.get("function"), dict)
+    function = {key: (call["function"] if is_nested else call)[key] for key in ("name", "arguments")}
+    outer = {key: call[key] for key in call if key in ("id", "type")}
+    return outer | ({"type": "function", "function": function} if is_nested else function)
 
 
 def is_json_result(message: Message) -> bool:

@@ -1,6 +1,8 @@
 """The pieces of a grammar in llguidance's dialect of Lark."""
 
 import json
+import re
+from functools import cached_property
 from typing import Any
 
 from jaxllm.errors import JaxLLMError
@@ -47,16 +49,27 @@ class Rules:
         parts = self._tokenizer.guard.parts(text)
         return " ".join(f"<[{part}]>" if isinstance(part, int) else literal(part) for part in parts)
 
-    def text_without(self, marker: str, length: str = "*") -> str:
-        """Plain tokens could spell the marker too, and the reply's parser could not tell."""
-        spelled = "".join(f"\\x{{{ord(character):x}}}" for character in marker)
-        return self.add(f"/(?s:.{length})/ & ~/(?s:.*{spelled}.*)/", name="TEXT")
+    def spaced(self, text: str) -> str:
+        """As `marker`, with each run of whitespace optional."""
+        return f" {self.space} ".join(map(self.marker, re.split(r"\s+", text)))
+
+    @cached_property
+    def space(self) -> str:
+        return self.add(r"/[ \n]/", name="SPACE") + "?"
+
+    def text_without(self, *markers: str, length: str = "*") -> str:
+        """Plain tokens could spell a marker too. `length` is a regex's count for the characters."""
+        spelled = "|".join("".join(f"\\x{{{ord(character):x}}}" for character in marker) for marker in markers)
+        return self.add(f"/(?s:.{length})/ & ~/(?s:.*({spelled}).*)/", name="TEXT")
 
     def text_through(self, marker: str, length: str = "*") -> str:
-        """`length` is a regex's count for the characters before the marker."""
-        if marker in self._tokenizer.codec.special_tokens:
-            return f"{self.text_without(marker, length)} {self.marker(marker)}"
-        return self.add(f"{self.text_without(marker, length)} {literal(marker)}", attributes="[lazy]")
+        if self.is_special(marker):
+            return f"{self.text_without(marker, length=length)} {self.marker(marker)}"
+        return self.add(f"{self.text_without(marker.strip(), length=length)} {literal(marker)}", attributes="[lazy]")
+
+    def is_special(self, marker: str) -> bool:
+        """Whether it begins with a special token."""
+        return bool(self._tokenizer.guard.pattern.match(marker))
 
 
 def literal(text: str) -> str:

@@ -1,80 +1,109 @@
-"""The grammar that a constrained reply must follow, in llguidance's dialect of Lark."""
+"""The grammars that a reply or a tool call must follow, in llguidance's dialect of Lark."""
 
+from collections.abc import Collection
 from typing import Any
 
-from jaxllm.errors import JaxLLMError, optional_import
-from jaxllm.text.grammar_rules import Rules, json_rule, literal
-from jaxllm.text.harmony import BODY, END, NEXT
-from jaxllm.text.quoted_grammar import quoted_arguments
+from jaxllm.errors import JaxLLMError
+from jaxllm.text.argument_grammar import arguments_rule
+from jaxllm.text.grammar_rules import Rules, json_rule
+from jaxllm.text.harmony import BODY, CHANNEL, CONSTRAIN, END, NEXT, START
 from jaxllm.text.reply_form import ReplyForm
-from jaxllm.text.reply_formats import HARMONY, NAME, ReplyFormat
+from jaxllm.text.reply_formats import ID, NAME, ReplyFormat
 from jaxllm.text.tokenizer import Tokenizer
 
-EXTRA = "constraints"
+# A model knows its own format, so it may divide fixed text into the tokens that it was trained on.
+_ANY_TOKENS = '%llguidance {"no_forcing": true}'
 
 
 def reply_grammar(form: ReplyForm, json_schema: Any, regex: str | None, tokenizer: Tokenizer) -> str:
+    """The whole of a reply that must call a tool, or whose answer must fit the schema or the regex."""
     rules = Rules(tokenizer)
     answer = None if json_schema is None else rules.add(json_rule(json_schema))
     if regex is not None:
+        import llguidance
+
         if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
             raise JaxLLMError("The regex ends in a lone backslash.")
-        answer = f"/{optional_import('llguidance', EXTRA).regex_to_lark(regex, '')}/"
-    if form.is_harmony:
-        start = _in_channels(rules, form, answer)
+        answer = f"/{llguidance.regex_to_lark(regex, '')}/"
+    answers = [] if form.must_call or not answer else [answer]
+    if form.is_harmony and not form.continues:
+        finals = [f"{rules.marker(f'{CHANNEL}final{BODY}')} {answer}" for answer in answers]
+        thought = f"{rules.marker(f'{CHANNEL}analysis{BODY}')} {rules.text_without(END)} {rules.marker(NEXT)}"
+        start = f"({thought})? ({' | '.join([*finals, *_harmony_calls(rules, form)])})"
     else:
-        body = _with_calls(rules, form, form.calls, answer) if form.calls else answer
-        start = f"{_thought(rules, form)} ({body})"
-    return "\n".join([f"start: {start}", *rules.lines])
+        has_calls = form.calls and (form.starts_in_thought or not form.continues)
+        start = _after_thought(rules, form, answers, _only_calls(rules, form) if has_calls else None)
+    return _grammar(start, rules, form)
 
 
-def _in_channels(rules: Rules, form: ReplyForm, answer: str | None) -> str:
-    """Harmony's reply is perhaps a thought, and then one call or the final message."""
-    text = rules.text_without(END)
-
-    def optional_message(channel: str) -> str:
-        return f"({rules.marker(f'<|channel|>{channel}{BODY}')} {text} {rules.marker(NEXT)})?"
-
-    endings = [] if form.must_call else [f"{rules.marker(f'<|channel|>final{BODY}')} {answer or text}"]
-    for name, schema in form.tools.items():
-        recipient = HARMONY.head.replace(NAME, name)
-        as_the_model_writes = rules.marker(f"{HARMONY.opening}{recipient} <|constrain|>json{BODY}")
-        as_the_template_writes = rules.marker(f"{recipient}{HARMONY.opening} json{BODY}")
-        arguments = rules.add(json_rule(schema or {"type": "object"}))
-        endings.append(f"({as_the_model_writes} | {as_the_template_writes}) {arguments}")
-    # The user sees a commentary, so it would spoil a constrained answer.
-    preamble = "" if answer or form.must_call else optional_message("commentary")
-    return f"{optional_message('analysis')} {preamble} ({' | '.join(endings)})"
+def call_grammar(form: ReplyForm, tokenizer: Tokenizer) -> str:
+    """What follows the opening of a call in a reply that is otherwise free. In Harmony, that is any header."""
+    rules = Rules(tokenizer)
+    if not form.is_harmony:
+        return _grammar(_opened_calls(rules, form), rules, form)
+    headers = [rules.marker(f"{CHANNEL}{name}{BODY}") for name in ("analysis", "commentary", "final")]
+    # A call may be followed by a stop id, or by the next message.
+    calls = f"({' | '.join(_harmony_calls(rules, form))}) ({rules.marker(END)})?"
+    return _grammar(f"({rules.marker(f'{START}assistant')})? ({' | '.join([*headers, calls])})", rules, form)
 
 
-def _thought(rules: Rules, form: ReplyForm) -> str:
-    if not form.thought:
-        return ""
-    opening, closing = form.thought
-    rest = f"{rules.text_through(closing)} /\\n{{1,2}}/?"
-    return rest if form.starts_in_thought else f"({rules.marker(opening)} {rest})?"
+def _grammar(start: str, rules: Rules, form: ReplyForm) -> str:
+    return "\n".join([*[_ANY_TOKENS] * bool(form.tools), f"start: {start}", *rules.lines])
 
 
-def _with_calls(rules: Rules, form: ReplyForm, calls: ReplyFormat, answer: str | None) -> str:
-    """Without an `answer` that the text must match, it is free."""
-    each = []
-    for name, own in form.tools.items():
-        schema = own or {"type": "object"}
-        arguments = quoted_arguments(rules, schema, calls.quote) if calls.quote else rules.add(json_rule(schema))
-        each.append(f"{literal(calls.head.replace(NAME, name))} {arguments}")
-    opened = rules.add(f"({' | '.join(each)}) {literal(calls.tail)} {rules.marker(calls.closing)}")
-    if calls.listed:
-        others = "" if form.one_call else f"({literal(calls.separator)} {opened})*"
-        opened = rules.add(f'" "? "[" {opened} {others} "]"')
-    call = rules.add(f"({rules.marker(calls.opening)}){'?' if calls.may_be_bare else ''} {opened}")
-    is_single = form.one_call or not calls.closing
-    only_calls = call if is_single else f"{call} ({literal(calls.separator)} {call})*"
-    if form.must_call:
-        return only_calls
-    if answer:
-        return f"{only_calls} | {answer}"
-    if calls.may_be_bare:
-        return only_calls + r" | /\s*([^{\s](?s:.*))?/"
-    after_text = f"{rules.text_through(calls.opening)} {opened}"
-    text = rules.text_without(calls.opening)
-    return f"{after_text} | {text}" if calls.listed else f"({after_text})* {text}"
+def _after_thought(rules: Rules, form: ReplyForm, answers: Collection[str], calls: str | None) -> str:
+    body = rules.add(" | ".join([*answers, *filter(None, [calls])]))
+    if not form.thought or (form.continues and not form.starts_in_thought):
+        return body
+    opener, closer = form.thought
+    rest = f"{rules.text_through(closer)} /\\n{{1,2}}/? {body}"
+    if calls and form.calls and rules.is_special(closer) and rules.is_special(form.calls.opening):
+        rest = f"{rules.text_without(closer)} ({rules.marker(closer)} /\\n{{1,2}}/? {body} | {calls})"
+    return rest if form.starts_in_thought else f"{rules.marker(opener)} {rest} | {body}"
+
+
+def _only_calls(rules: Rules, form: ReplyForm) -> str:
+    calls = _format(form)
+    first = rules.add(f"({rules.marker(calls.opening)}){'?' * calls.may_be_bare} {_opened_calls(rules, form)}")
+    return first if form.one_call or calls.separator is not None else rules.add(f"{first} ({rules.space} {first})*")
+
+
+def _opened_calls(rules: Rules, form: ReplyForm) -> str:
+    calls, each = _format(form), []
+    for name, arguments in _arguments(rules, form).items():
+        heads = (f" {rules.marker(name)} ".join(map(rules.spaced, head.split(NAME))) for head in calls.heads)
+        each.append(f"({' | '.join(heads)}) {arguments}")
+    tails = (" /[A-Za-z0-9]{9}/ ".join(map(rules.spaced, tail.split(ID))).strip() or '""' for tail in calls.tails)
+    call = rules.add(f"({' | '.join(each)}) ({' | '.join(tails)})")
+    others = "" if form.one_call or calls.separator is None else f"({rules.spaced(calls.separator)} {call})*"
+    return rules.add(f"{rules.spaced(calls.lead)} {call} {others} {rules.marker(calls.closing)}")
+
+
+def _harmony_calls(rules: Rules, form: ReplyForm) -> list[str]:
+    """The model puts the recipient after the channel, and the template puts it before."""
+    channel = f'{rules.marker(CHANNEL)} ("commentary" | "analysis")'
+    content_type = f'({rules.space} {rules.marker(CONSTRAIN)} "json" | " json" | " code")?'
+    calls = []
+    for name, arguments in _arguments(rules, form).items():
+        recipient = rules.marker(f" to=functions.{name}")
+        calls.append(f"({channel} {recipient} | {recipient} {channel}) {content_type} {rules.marker(BODY)} {arguments}")
+    return calls
+
+
+def _arguments(rules: Rules, form: ReplyForm) -> dict[str, str]:
+    """The rule for each tool. A forced call has no line breaks, of which a weak model could write too many."""
+    return {
+        name: arguments_rule(
+            rules,
+            schema,
+            _format(form).syntax,
+            is_exact=form.must_call or name in form.strict,
+            may_indent=not form.must_call,
+        )
+        for name, schema in form.tools.items()
+    }
+
+
+def _format(form: ReplyForm) -> ReplyFormat:
+    assert form.calls
+    return form.calls

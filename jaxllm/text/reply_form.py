@@ -8,9 +8,9 @@ from typing import Any
 from jaxllm.errors import JaxLLMError, brief
 from jaxllm.text.reply_formats import FORMATS, HARMONY, ReplyFormat
 from jaxllm.text.schemas import unwrapped
+from jaxllm.text.tool_schemas import SCHEMA_KEYS, lists_its_keys
 
 _TOOL_NAME = re.compile(r'[^\s{}"\\]([^{}"\\\x00-\x1f]*[^\s{}"\\])?')
-_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # of OpenAI, Anthropic and MCP
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
@@ -20,16 +20,28 @@ class ReplyForm:
 
     thought_format: str | None = None  # this and the next are keys of FORMATS
     call_format: str | None = None
+    special_tokens: list[str] = field(default_factory=list)  # among the markers of those formats
+    hides_special_tokens: bool = False  # the others, unless the request says otherwise
     starts_in_thought: bool = False  # the prompt has opened one
-    asks_for_thought: bool = False
-    # The tools that may be called. One whose arguments are to be enforced has their schema, and any other has None.
-    tools: dict[str, Any] = field(default_factory=dict)
+    continues: bool = False  # the prompt ends inside the reply
+    may_think: bool = False  # whether the model usually does, after this prompt
+    is_verbatim: bool = False  # the answer is JSON, so nothing in it is a marker
+    tools: dict[str, Any] = field(default_factory=dict)  # those that may be called, with their parameters' schemas
+    strict: list[str] = field(default_factory=list)  # the tools whose schemas must be enforced whole
     must_call: bool = False
     one_call: bool = False
+    turn_end_tokens: list[str] = field(
+        default_factory=list
+    )  # with which the template ends the turn, or begins the next
+    turn_end_text: str | None = None  # if it ends the turn with plain text
 
     @property
     def thought(self) -> tuple[str, str] | None:
         return FORMATS[self.thought_format].thought if self.thought_format else None
+
+    @property
+    def thought_label(self) -> str:
+        return FORMATS[self.thought_format].thought_label if self.thought_format else ""
 
     @property
     def is_harmony(self) -> bool:
@@ -37,14 +49,9 @@ class ReplyForm:
 
     @property
     def ends(self) -> tuple[str, ...]:
-        """The tokens with which the model waits for a tool. gpt-oss may call one that it was not given."""
-        if self.is_harmony:
-            return HARMONY.ends
-        return self.calls.ends if self.calls else ()
-
-    @property
-    def enforces_tools(self) -> bool:
-        return any(self.tools.values())
+        """The tokens that end the reply, or with which the model waits for a tool. gpt-oss may call one unasked."""
+        waiting = HARMONY if self.is_harmony else self.calls
+        return (*self.turn_end_tokens, *(waiting.ends if waiting else ()))
 
     @property
     def calls(self) -> ReplyFormat | None:
@@ -56,21 +63,34 @@ def with_tools(tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> ReplyF
     if not isinstance(parallel_tool_calls, bool | None):
         raise JaxLLMError(f"parallel_tool_calls must be true or false, not {brief(parallel_tool_calls)}.")
     functions = _functions(tools)
-    if tool_choice in (None, "auto", "none"):
-        strict = {name: _parameters(own) if own.get("strict") else None for name, own in functions.items()}
-        return ReplyForm(tools={} if tool_choice == "none" else strict, one_call=parallel_tool_calls is False)
-    if not functions:
+    if isinstance(tool_choice, Mapping) and isinstance(allowed := tool_choice.get("allowed_tools"), Mapping):
+        if allowed.get("mode") not in ("auto", "required") or not isinstance(allowed.get("tools"), list):
+            raise JaxLLMError('allowed_tools must have a "mode" of "auto" or "required", and a list of "tools".')
+        names, must_call = [_chosen(x, functions) for x in allowed["tools"]], allowed["mode"] == "required"
+    elif tool_choice in (None, "auto", "none", "required"):
+        names, must_call = [] if tool_choice == "none" else [*functions], tool_choice == "required"
+    else:
+        names, must_call, parallel_tool_calls = [_chosen(tool_choice, functions)], True, False
+    if must_call and not names:
         raise JaxLLMError(f"tool_choice is {brief(tool_choice)}, and there are no tools.")
-    if tool_choice == "required":
-        schemas = {name: _parameters(own) for name, own in functions.items()}
-        return ReplyForm(tools=schemas, must_call=True, one_call=parallel_tool_calls is False)
-    name = _function_of(tool_choice).get("name") if isinstance(tool_choice, Mapping) else tool_choice
+    return ReplyForm(
+        tools={name: _parameters(functions[name], must_call=must_call) for name in names},
+        strict=[name for name in names if functions[name].get("strict")],
+        must_call=must_call,
+        one_call=parallel_tool_calls is False,
+    )
+
+
+def _chosen(choice: Any, functions: Mapping[str, Any]) -> str:
+    if not functions:
+        raise JaxLLMError(f"tool_choice is {brief(choice)}, and there are no tools.")
+    name = _function_of(choice).get("name") if isinstance(choice, Mapping) else choice
     if not isinstance(name, str) or name not in functions:
         raise JaxLLMError(
             f'tool_choice must be "auto", "none", "required" or one of the tools {brief([*functions])}, '
-            f"not {brief(tool_choice)}."
+            f"not {brief(choice)}."
         )
-    return ReplyForm(tools={name: _parameters(functions[name])}, must_call=True, one_call=True)
+    return name
 
 
 def _functions(tools: Any) -> dict[str, Mapping[str, Any]]:
@@ -102,18 +122,11 @@ def _function_of(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     return {key: tool[key] for key in ("strict", "parameters") if key in tool} | dict(tool["function"])
 
 
-def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
-    schema = next((unwrapped(function[key]) for key in _SCHEMA_KEYS if function.get(key)), _NO_ARGUMENTS)
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+def _parameters(function: Mapping[str, Any], *, must_call: bool) -> dict[str, Any]:
+    schema = next((unwrapped(function[key]) for key in SCHEMA_KEYS if function.get(key)), _NO_ARGUMENTS)
+    is_exact = must_call or function.get("strict")
+    if not isinstance(schema, dict) or (is_exact and schema.get("type", "object") != "object"):
         raise JaxLLMError(f"The parameters of {function['name']} must be an object's schema, not {brief(schema)}.")
     # JSON Schema allows keys that are not listed, but the caller of a function does not expect them.
-    return {"type": "object", **({"additionalProperties": False} if lists_its_keys(schema) else {}), **schema}
-
-
-def lists_its_keys(schema: Mapping[str, Any]) -> bool:
-    """Whether the schema is met by an object that has only keys of its `properties`."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list):
-        return False
-    adds_keys = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
-    return not adds_keys and all(isinstance(key, str) and key in properties for key in required)
+    is_closed = lists_its_keys(schema) and (is_exact or schema["properties"])
+    return {**({"additionalProperties": False} if is_closed else {}), **schema, "type": "object"}

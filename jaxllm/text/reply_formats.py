@@ -1,147 +1,129 @@
 """How each family of chat templates has a model write its thoughts and its tool calls."""
 
-import json
-import re
-import sys
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from checkpoints_convert.parsing import within_limits
-
-NAME = "NAME"  # stands for the tool's name in a format's `head`
+NAME = "NAME"  # stands for the tool's name in a head
+ID = "ID"  # stands for the call's id in a tail
+QUOTE = '<|"|>'  # around a string in the "quoted" syntax
+PARAMETER = ("<parameter=", "</parameter>")  # around a key, ">" and a value in the "tags" syntax
+Syntax = Literal["json", "quoted", "tags"]
 
 
 class ReplyFormat(NamedTuple):
-    """A call is `opening`, `head`, the arguments, `tail` and `closing`."""
+    """Calls are `opening`, `lead`, one or more of a head, the arguments and a tail, and then `closing`.
 
-    thought: tuple[str, str] | None  # the markers around one
+    A model may leave out any whitespace in these. Of several heads or tails, the first is the usual one.
+    """
+
     opening: str
-    head: str
-    tail: str
-    closing: str  # if there is none, the calls end the reply
-    separator: str = ""  # between two calls
-    quote: str = ""  # around strings, where the arguments are not JSON
+    heads: tuple[str, ...]
+    tails: tuple[str, ...] = ("",)
+    closing: str = ""
+    lead: str = ""
+    separator: str | None = None  # between calls that share an opening. If it is None, each has its own.
+    syntax: Syntax = "json"  # of the arguments
+    may_be_bare: bool = False  # whether calls may begin the reply without their opening
     ends: tuple[str, ...] = ()  # tokens with which the model hands over to the tools
-    listed: bool = False  # whether one opening serves all the calls, which then stand in a JSON list
     id_pattern: str = "call_{:.24}"  # makes a call's id of some random digits
+    thought: tuple[str, str] | None = None  # the markers around one
+    thought_label: str = ""  # a word that usually follows the first of them
+    call_ends_thought: bool = False  # or else a call in a thought that goes on is only a draft
+    vocabulary_sign: str = ""  # a token that shows this format, even if the template has none of its markers
 
     @property
-    def may_be_bare(self) -> bool:
-        """Whether a call may be the whole reply, with no marker at all."""
-        return not (self.closing or self.listed)
+    def markers(self) -> tuple[str, ...]:
+        """All the fixed text of its thoughts and calls."""
+        quote = QUOTE if self.syntax == "quoted" else ""
+        texts = (self.opening + self.lead, *self.heads, *self.tails, self.closing, quote, *(self.thought or ()))
+        return tuple(filter(None, texts))
+
+    def written(self, name: str, arguments: str) -> str:
+        return self.opening + self.lead + self.heads[0].replace(NAME, name) + arguments + self.tails[0] + self.closing
 
 
+def _begin(name: str) -> str:
+    return f"<|plamo:begin_{name}:plamo|>"
+
+
+def _end(name: str) -> str:
+    return f"<|plamo:end_{name}:plamo|>"
+
+
+_THINK = ("<think>", "</think>")
+_PLAMO_HEAD = _begin("tool_request") + _begin("tool_name") + NAME + _end("tool_name") + _begin("tool_arguments")
+_DEEPSEEK = ReplyFormat(
+    opening="<｜tool▁calls▁begin｜>",
+    heads=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",),
+    tails=("<｜tool▁call▁end｜>",),
+    closing="<｜tool▁calls▁end｜>",
+    separator="",
+    thought=_THINK,
+)
 # Its replies have a parser and a grammar of their own, which put the channel before or after the tool's name.
 HARMONY = ReplyFormat(
-    thought=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     opening="<|channel|>commentary",
-    head=" to=functions.NAME",
-    tail="",
-    closing="",
+    heads=(" to=functions.NAME <|constrain|>json<|message|>",),
     ends=("<|call|>",),
+    thought=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
 )
 FORMATS = {
+    "PLaMo 3": ReplyFormat(
+        opening="<|plamo:begin_tool",  # so that any marker of a call leads to the right one
+        lead="_requests:plamo|>",
+        heads=(_PLAMO_HEAD + "<|plamo:constrain|>json<|plamo:msg|>", _PLAMO_HEAD + "<|plamo:msg|>"),
+        tails=(_end("tool_arguments") + _end("tool_request"),),
+        closing=_end("tool_requests"),
+        separator="",
+        thought=(_begin("think"), _end("think")),
+        call_ends_thought=True,
+        vocabulary_sign="<|plamo:begin_",
+    ),
     "Gemma 4": ReplyFormat(
-        thought=("<|channel>thought", "<channel|>"),
         opening="<|tool_call>",
-        head="call:NAME",
-        tail="",
+        heads=("call:NAME",),
         closing="<tool_call|>",
-        quote='<|"|>',
+        syntax="quoted",
         ends=("<|tool_response>",),
+        thought=("<|channel>", "<channel|>"),
+        thought_label="thought",
     ),
     "Hermes": ReplyFormat(
-        thought=("<think>", "</think>"),
         opening="<tool_call>",
-        head='\n{"name": "NAME", "arguments": ',
-        tail="}\n",
+        heads=('\n{"name": "NAME", "arguments": ',),
+        tails=("}\n",),
         closing="</tool_call>",
+        thought=_THINK,
+    ),
+    "Qwen3-Coder": ReplyFormat(
+        opening="<tool_call>",
+        heads=("\n<function=NAME>\n",),
+        tails=("</function>\n",),
+        closing="</tool_call>",
+        syntax="tags",
+        thought=_THINK,
+    ),
+    "DeepSeek V3.1": _DEEPSEEK,
+    "DeepSeek V3": _DEEPSEEK._replace(
+        heads=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n",),
+        tails=("\n```<｜tool▁call▁end｜>",),
         separator="\n",
     ),
     "Llama 3.1": ReplyFormat(
-        thought=None,
         opening="<|python_tag|>",
-        head='{"name": "NAME", "parameters": ',
-        tail="}",
-        closing="",
+        heads=('{"name": "NAME", "parameters": ', '{"type": "function", "name": "NAME", "parameters": '),
+        tails=("}",),
+        separator="; ",
+        may_be_bare=True,
         ends=("<|eom_id|>",),
     ),
     "Mistral": ReplyFormat(
-        thought=None,
         opening="[TOOL_CALLS]",
-        head='{"name": "NAME", "arguments": ',
-        tail="}",
-        closing="",
+        lead=" [",
+        heads=('{"name": "NAME", "arguments": ',),
+        tails=("}", ', "id": "ID"}'),
+        closing="]",
         separator=", ",
-        listed=True,
         id_pattern="{:.9}",  # the templates refuse any other length
     ),
     "Harmony": HARMONY,
 }
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-
-
-def read_calls(text: str, format_: ReplyFormat) -> list[Call]:
-    """The calls that are written between a format's markers, or none if any of them is malformed."""
-    try:
-        if format_.quote:
-            found = [_read_quoted(text.strip(), format_)]
-        else:
-            value = _parsed(text)
-            found = [_read_json(call) for call in (value if format_.listed and isinstance(value, list) else [value])]
-    except (ValueError, RecursionError):
-        return []
-    are_sound = all(name and isinstance(name, str) and isinstance(arguments, dict) for name, arguments in found)
-    return [Call(name, arguments) for name, arguments in found] if are_sound else []
-
-
-def read_arguments(text: str) -> dict[str, Any] | None:
-    """Reads arguments that stand alone, as a JSON object. It gives None if they are malformed."""
-    try:
-        value = _parsed(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def _parsed(text: str) -> Any:
-    """The result can be written as JSON again. So NaN is malformed, and 1e999 becomes the largest float."""
-
-    def finite(number: str) -> float:
-        return max(min(float(number), sys.float_info.max), -sys.float_info.max)
-
-    return within_limits(json.loads(text, parse_float=finite, parse_constant=int))
-
-
-def _read_json(call: Any) -> tuple[Any, Any]:
-    """Models mix up the two names for the arguments, and sometimes put them in a string."""
-    if not isinstance(call, dict) or len(call.keys() - {"name", "type", "id"}) > 1:
-        return None, None
-    arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
-    return call.get("name"), _parsed(arguments) if isinstance(arguments, str) else arguments
-
-
-def _read_quoted(text: str, format_: ReplyFormat) -> tuple[Any, Any]:
-    """Reads `call:name{city:<|"|>Tokyo<|"|>}`. Any value in it may also be JSON."""
-    prefix, quote = format_.head.removesuffix(NAME), re.escape(format_.quote)
-    name, brace, rest = text.partition("{")
-    if not name.startswith(prefix):
-        return None, None
-    parts = (
-        rf"{quote}(?P<string>.*?){quote}",
-        r'"(?:[^"\\]|\\.)*"',  # a JSON string, which stays as it is
-        r'(?<=[{,])(?P<key>[^][{},:"<]*[^][{},:"<\s])\s*(?=:)',
-        r"(?P<null>None)",  # as the template prints it
-    )
-
-    def as_json(match: re.Match[str]) -> str:
-        if match.lastgroup == "string":
-            return json.dumps(match["string"])
-        if match.lastgroup == "key":
-            return json.dumps(match["key"].strip())
-        return "null" if match.lastgroup == "null" else match[0]
-
-    return name.removeprefix(prefix).strip(), _parsed(re.sub("|".join(parts), as_json, brace + rest, flags=re.S))

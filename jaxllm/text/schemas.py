@@ -14,6 +14,8 @@ MAX_PROPERTIES = 2**10  # of one object
 # llguidance follows references on the native stack, and overflowing that ends the process.
 MAX_REFERENCE_LEVELS = 800
 _LARGEST_EXACT = 2**53  # it holds numbers as float64
+_LONGEST_COUNTED = 2**10  # characters or items, in a schema that need not be enforced whole
+_UNSUPPORTED_IN_REGEX = re.compile(r"\(\?<?[=!]|\\[bB1-9]")
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _DATA = ("const", "enum", "default", "examples", "example")
@@ -30,6 +32,14 @@ ENFORCED = {"type", "enum", "const", "anyOf", "allOf", "oneOf", "$ref"}.union(*K
 _REFUSED = {"not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "propertyNames"}
 _REFUSED |= {"dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef"}
 _OF_OTHER_DRAFTS = ("dependencies", "$recursiveRef", "divisibleBy", "disallow", "extends")
+_IDLE: dict[str, tuple[Any, ...]] = {
+    "propertyNames": (True, {}, {"type": "string"}),
+    "uniqueItems": (False,),
+    "not": (False,),
+    "format": ("password", "binary", "path", "file-path", "directory-path", "textarea"),
+    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (True, {})),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas", "dependencies"), ({},)),
+}
 _KEYWORDS = ENFORCED | _REFUSED
 _SURE_SIGNS = {"type", "properties", "enum", "const", "anyOf", "allOf", "oneOf", "$ref"}  # of a schema
 DEFINITIONS = ("$defs", "definitions")
@@ -70,6 +80,7 @@ def enforceable(schema: Mapping[str, Any], fuel: Iterator[int]) -> dict[str, Any
     targets = {key for reference in references for key in reference.split("/")}
     parts = list(subschemas(copy, in_notes=False))
     for part in parts:
+        _drop_idle_keywords(part)
         _check_keys(part, targets)
         _check_restricts(part, None if part is copy else targets)
     _to_latest_draft(parts)
@@ -83,6 +94,48 @@ def enforceable(schema: Mapping[str, Any], fuel: Iterator[int]) -> dict[str, Any
     # A type inside a `oneOf` could part cases that overlap as they were written.
     _infer_types(parts[:1] if any("oneOf" in part for part in parts) else parts)
     return copy
+
+
+def loosened(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that allows no less, without what llguidance refuses or could run out of states for."""
+    copy = json.loads(json.dumps(schema))
+    for part in list(subschemas(copy, in_notes=False)):
+        kinds = part["type"] if isinstance(part.get("type"), list) else [part.get("type")]
+        if not all(kind in _TYPES for kind in kinds):
+            part.pop("type", None)
+        elif (part.get("nullable") is True or part.get("default", ...) is None) and "null" not in kinds:
+            part["type"] = [*kinds, "null"]
+        if "oneOf" in part:
+            part.setdefault("anyOf", part.pop("oneOf"))
+        for key, value in list(part.items()):
+            if not _is_cheap(key, value):
+                del part[key]
+    return copy
+
+
+def _is_cheap(key: str, value: Any) -> bool:
+    if key in ("minLength", "maxLength", "minItems", "maxItems"):
+        return isinstance(value, int) and value <= _LONGEST_COUNTED
+    if key in KEYWORDS_BY_TYPE["number"]:
+        return type(value) in (int, float) and abs(value) <= _LARGEST_EXACT
+    if key == "required":
+        return isinstance(value, list)
+    if key == "pattern":
+        return not _UNSUPPORTED_IN_REGEX.search(str(value))
+    return key in DEFINITIONS or (key in ENFORCED and key not in ("format", "minProperties", "maxProperties"))
+
+
+def _drop_idle_keywords(part: dict[str, Any]) -> None:
+    """Every value meets these, and llguidance would refuse them all the same."""
+    idle = [key for key, values in _IDLE.items() if key in part and any(part[key] == x for x in values)]
+    if "contains" not in part or (part.get("minContains") == 0 and "maxContains" not in part):
+        idle += ["contains", "minContains", "maxContains"]
+    if "if" not in part or part.keys().isdisjoint(("then", "else")):
+        idle += ["if", "then", "else"]
+    for key in idle:
+        part.pop(key, None)
+    if isinstance(part.get("anyOf"), list):  # zod writes an optional value as "never, or that"
+        part["anyOf"] = [case for case in part["anyOf"] if case != {"not": {}}] or part["anyOf"]
 
 
 def _to_latest_draft(parts: list[dict[str, Any]]) -> None:

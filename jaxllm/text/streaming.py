@@ -12,45 +12,80 @@ _LONGEST_REDECODED = 8  # pending tokens
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
+class StopStrings:
+    """Cuts text at the first of them, and holds back what may yet turn out to begin one."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
+        self.stop = stop
+        self.stopped = False
+        self.held = ""
+
+    def release(self, new: str) -> str:
+        text = self.held + new
+        if (position := self.position_in(text)) is not None:
+            self.stopped, self.held = True, ""
+            return text[:position]
+        starts = (
+            start
+            for stop in self.stop
+            for start in range(max(len(text) - len(stop), 0), len(text))
+            if stop.startswith(text[start:])
+        )
+        position = min(starts, default=len(text))
+        self.held = text[position:]
+        return text[:position]
+
+    def finish(self) -> str:
+        held, self.held = self.held, ""
+        return held
+
+    def position_in(self, text: str) -> int | None:
+        return min((text.index(stop) for stop in self.stop if stop in text), default=None)
+
+
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
-        self.stopped = False
-        self._tokenizer, self._stop = tokenizer, stop
+        self._tokenizer = tokenizer
+        self._stops = StopStrings(stop)
         # Some tokenizers drop a text's first space, so new tokens are decoded after the ones before them.
         self._context = self._whole_characters_at_end(prompt)
         self._pending: list[int] = []
-        self._held = ""  # text that may yet turn out to begin a stop string
         self._unfinished: _UnfinishedText | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped
 
     def push(self, token: int) -> str:
         """The text that is now certain. At a stop string, that is what came before it, and `stopped` is set."""
         self._pending.append(token)
         if self._unfinished and self._unfinished.stays_so(token):
             return ""
-        text = self._pending_text()
+        text, stops = self._pending_text(), self._stops
         if text.endswith(_INCOMPLETE):
             if not self._unfinished and len(self._pending) >= _LONGEST_REDECODED:
-                self._unfinished = _UnfinishedText(self._tokenizer, self._stop, self._held, self._pending)
+                self._unfinished = _UnfinishedText(self._tokenizer, stops.stop, stops.held, self._pending)
             whole = text.rstrip(_INCOMPLETE)
-            return self._release(whole) if self._stop_position(self._held + whole) is not None else ""
+            return stops.release(whole) if stops.position_in(stops.held + whole) is not None else ""
         self._context, self._pending = self._pending, []
         self._unfinished = None
-        return self._release(text)
+        return stops.release(text)
 
     def fork(self) -> "TextStream":
         fork = copy.copy(self)
         fork._pending, fork._unfinished = self._pending.copy(), None
+        fork._stops = copy.copy(self._stops)
         return fork
 
     def stop_at(self, stop: Sequence[str]) -> None:
         """Sets the stop strings for the text from here on."""
-        self._stop, self._unfinished = stop, None
+        self._stops.stop, self._unfinished = stop, None
 
     def finish(self) -> str:
         """What was held back."""
         if self.stopped:
             return ""
-        return self._release(self._pending_text()) + self._held
+        return self._stops.release(self._pending_text()) + self._stops.finish()
 
     def _pending_text(self) -> str:
         before, after = (
@@ -58,24 +93,6 @@ class TextStream:
             self._tokenizer.decode(self._context + self._pending),
         )
         return after[len(before) :] if after.startswith(before) else self._tokenizer.decode(self._pending)
-
-    def _release(self, new: str) -> str:
-        text = self._held + new
-        if (position := self._stop_position(text)) is not None:
-            self.stopped, self._held = True, ""
-            return text[:position]
-        starts = (
-            start
-            for stop in self._stop
-            for start in range(max(len(text) - len(stop), 0), len(text))
-            if stop.startswith(text[start:])
-        )
-        position = min(starts, default=len(text))
-        self._held = text[position:]
-        return text[:position]
-
-    def _stop_position(self, text: str) -> int | None:
-        return min((text.index(stop) for stop in self._stop if stop in text), default=None)
 
     def _whole_characters_at_end(self, prompt: Sequence[int]) -> list[int]:
         for count in range(1, _MAX_CONTEXT + 1):

@@ -23,9 +23,12 @@ from jaxllm.text.codec import Codec, JsonCodec
 from jaxllm.text.guard import Guard, any_of
 from jaxllm.text.jsonl_codec import JsonlCodec
 from jaxllm.text.template_files import DEFAULT, TOOL_USE, find_templates
+from jaxllm.text.template_traits import Traits
 
 NO_TOKENIZER = "has no tokenizer.json or tokenizer.jsonl (a SentencePiece tokenizer.model is not read)"
 _FURTHER_TOKENS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
+_KEPT_TEMPLATES = 256  # one for each value of the variables that a template needs
+_KEPT_VARIABLES_LENGTH = 2**12  # characters
 
 Token = Annotated[str | None, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)]
 _RunLength = Annotated[int, Field(gt=0, le=2**12)]
@@ -73,7 +76,7 @@ class Tokenizer:
         if config.unnamed_tokens:
             self.named_tokens["additional_special_tokens"] = config.unnamed_tokens
         self._tool_template = templates.get(TOOL_USE)
-        self._templates: dict[str, ChatTemplate] = {}
+        self._templates: dict[tuple[bool, bool, str, str], ChatTemplate] = {}
         # As in transformers, what tokenizer.json itself adds wins over the config's flags.
         self._own_prefix = codec.prefix or _added(config.add_bos_token, self.bos_id)
         self._prefix = self._own_prefix
@@ -114,19 +117,27 @@ class Tokenizer:
         return self.with_one_prefix(self.encode(text, add_special_tokens=False))
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **options: Any) -> list[int]:
-        """Ids of a rendered chat. A message cannot forge a turn, and what the template would drop is refused.
+        """Ids of a chat that is fitted to the template. A message cannot forge a turn, and nothing is dropped.
 
-        The options are `tools`, `documents` and `chat_template_kwargs`.
+        The options are `tools`, `documents`, `chat_template_kwargs` and `continue_final_message`.
         """
-        return self.encode_read_chat(read_chat(messages, **options), add_generation_prompt)
+        continues = bool(options.pop("continue_final_message", False))
+        chat = read_chat(messages, **options)
+        return self.encode_read_chat(chat, add_generation_prompt and not continues, continues=continues)
 
     def encode_read_chat(
-        self, chat: Chat, add_generation_prompt: bool = True, encode: Callable[[str], list[int]] | None = None
+        self,
+        chat: Chat,
+        add_generation_prompt: bool = True,
+        encode: Callable[[str], list[int]] | None = None,
+        *,
+        continues: bool = False,
     ) -> list[int]:
         """`encode` stands for `encode_rendered`. It can refuse a long text before the checks render the chat again."""
-        template = self.template(has_tools=chat.variables["tools"] is not None)
+        template = self.template_for(chat)
         chat = template.prepared(chat)
-        ids = (encode or self.encode_rendered)(template.render(*chat, prompt=add_generation_prompt))
+        text = template.render_unfinished(*chat) if continues else template.render(*chat, prompt=add_generation_prompt)
+        ids = (encode or self.encode_rendered)(text)
         template.check_is_shown(chat, prompt=add_generation_prompt)
         template.check_forges_no_turn(chat, prompt=add_generation_prompt)
         if template.unread(chat):  # it has no name of the user's, since Python keeps each warning that it has shown
@@ -151,23 +162,38 @@ class Tokenizer:
 
     @cached_property
     def whole_tokens(self) -> re.Pattern[str]:
-        """Finds the special and added tokens, of which a checkpoint may have thousands. Only training needs it."""
+        """Finds the special and added tokens, of which a checkpoint may have thousands."""
         return any_of(text for text in self.codec.whole_tokens if text.strip())
 
     @property
     def reads_clock(self) -> bool:
         return any("strftime_now" in (source or "") for source in (self.chat_template, self._tool_template))
 
-    def template(self, *, has_tools: bool) -> ChatTemplate:
+    def template_for(self, chat: Chat, *, fits: bool = True) -> ChatTemplate:
+        """A template that cannot do without some of the chat's variables gets them in its trial chats too."""
+        has_tools = chat.variables["tools"] is not None
+        template = self.template(has_tools=has_tools, fits=fits)
+        kwargs = {name: value for name, value in chat.variables.items() if name not in ("tools", "documents")}
+        if fits and kwargs and template.traits.needs_variables:
+            return self.template(has_tools=has_tools, needed=self.guard.hidden(kwargs))
+        return template
+
+    def template(self, *, has_tools: bool, fits: bool = True, needed: Mapping[str, Any] | None = None) -> ChatTemplate:
         source = self._tool_template if has_tools and self._tool_template else self.chat_template
         if source is None:
             raise JaxLLMError(
                 "This checkpoint has no chat template, so it takes plain prompts and not messages. "
                 "`jaxllm train --chat-template FILE` can give it one."
             )
-        if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self.named_tokens, self.guard, self.codec.whole_tokens)
-        return self._templates[source]
+        key = (has_tools, fits, source, json.dumps(needed))
+        if (template := self._templates.get(key)) is None:
+            traits = Traits(source, self.named_tokens, self.guard, needed or {})
+            template = ChatTemplate(traits, self.codec.whole_tokens, has_tools=has_tools, fits=fits)
+            if len(self._templates) >= _KEPT_TEMPLATES:
+                self._templates.clear()
+            if len(key[-1]) <= _KEPT_VARIABLES_LENGTH:
+                self._templates[key] = template
+        return template
 
     def reads_like(self, other: "Tokenizer", ids: list[int]) -> bool:
         known = [id_ for id_ in ids if id_ < self.vocab_size]

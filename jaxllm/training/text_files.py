@@ -41,7 +41,7 @@ def set_template(folder: Path, location: str) -> Tokenizer:
 def add_tokens(folder: Path, tokenizer: Tokenizer, texts: list[str]) -> Tokenizer:
     """Each new one gets the next id. A marker of the chat template's turns is special, so no message can forge it."""
     template = tokenizer.template(has_tools=False) if tokenizer.chat_template else None
-    turns = template.plain_turns if template else ""
+    turns = template.traits.plain_turns if template else ""
     tokens, next_id = dict(tokenizer.codec.added), tokenizer.vocab_size
     for text in dict.fromkeys(texts):
         if not text.strip() or not tokenizer.encode(text, add_special_tokens=False):

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import sys
 
 import jsonschema
 import numpy as np
@@ -15,9 +14,14 @@ from jaxllm.helper_process import Cancelled, cancelled_when
 from jaxllm.inference import constraints
 from jaxllm.inference.constraints import Constraints
 from jaxllm.inference.options import SamplingOptions
+from jaxllm.text.chat_prompts import encode_for_reply
 from jaxllm.text.harmony import parser_for
 from jaxllm.text.reply_form import ReplyForm, with_tools
 from jaxllm.text.reply_formats import FORMATS
+from jaxllm.text.reply_parser import joined
+from jaxllm.text.reply_reader import ReplyReader
+from tests.support.chat_families import write_family
+from tests.support.chats import user
 from tests.support.models import refused
 from tests.support.steering import PLACE, SCHEMAS, write_calling_plamo
 from tests.support.tokenizers import KINDS, TAG, write_kind
@@ -39,12 +43,16 @@ ARGUMENTS = {
 CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(2500)} | {"2500": {}}
 
 
-def walk(tokenizer, constraint, rng):
-    """It favours the tokens that close things, so that it ends."""
+def walk(tokenizer, constraint, rng, ending=""):
+    """It favours the tokens that close things, and a longer `ending`, so that it ends."""
     closing = {id_ for id_ in range(tokenizer.vocab_size) if tokenizer.token_bytes(id_) in (b'"', b"]", b"}")}
     closing |= tokenizer.marker_ids
     ids = []
     while not constraint.is_complete and not (constraint.may_end and rng.random() < 0.3):
+        if ending and rng.random() < 0.1 and (after := constraint.after(ending)):
+            constraint = after
+            ids += tokenizer.encode(ending, add_special_tokens=False)
+            continue
         allowed = np.flatnonzero(np.unpackbits(constraint.mask, bitorder="little")).tolist()
         ids.append(rng.choice((rng.random() < 0.3 and sorted(closing.intersection(allowed))) or allowed))
         constraint.advance(ids[-1])
@@ -74,23 +82,31 @@ def test_every_walk_fits_its_schema_and_has_no_special_token(tmp_path, kind):
 @pytest.mark.parametrize("format_", FORMATS)
 @pytest.mark.parametrize("must_call", [True, False])
 def test_every_call_that_a_grammar_allows_is_parsed_and_fits(tmp_path, format_, must_call):
-    tokenizer = jaxllm.load_tokenizer(write_calling_plamo(tmp_path, format_))
-    tools = {"find": ARGUMENTS, "find_all": SCHEMAS[1], "now": {"type": "object", "additionalProperties": False}}
-    thinks = format_ if FORMATS[format_].thought else None
-    form = ReplyForm(thinks, format_, asks_for_thought=True, tools=tools, must_call=must_call)
+    tokenizer = jaxllm.load_tokenizer(write_family(tmp_path, format_))
+    schemas = {"find": ARGUMENTS, "find_all": SCHEMAS[1], "now": {"type": "object", "additionalProperties": False}}
+    schemas["map"] = {"properties": {"a": {"type": "boolean"}}, "additionalProperties": {"type": "integer"}}
+    tools = [{"name": name, "parameters": schema, "strict": True} for name, schema in schemas.items()]
+    _, form = encode_for_reply(tokenizer, [user("a")], tools=tools, tool_choice="required" if must_call else "auto")
     first, rng, called = Constraints(tokenizer).start(form, SamplingOptions()), random.Random(0), set()
-    marker = FORMATS[format_].opening + (" to=" if form.is_harmony else "")
-    opening = [] if must_call else tokenizer.encode(marker, add_special_tokens=False)
-    for id_ in opening:  # a walk would seldom choose to call
-        first.advance(id_)
-    for _ in range(40):
-        text = tokenizer.decode(opening + walk(tokenizer, first.fork(), rng))
-        reply = parser_for(form, 0).push(text, last=True)
-        assert reply.tool_calls and not (must_call and reply.text), text
+    opening = "" if must_call or form.is_harmony else FORMATS[format_].opening
+    if form.is_harmony and not must_call:  # a walk would seldom choose to call
+        first, opening = first.after(" to="), " to="
+    ending = "\n</parameter>" * (format_ == "Qwen3-Coder")
+    for _ in range(50):
+        reader = ReplyReader(tokenizer, [1], form)
+        ids = tokenizer.encode(opening, add_special_tokens=False) + walk(tokenizer, first.fork(), rng, ending)
+        reply = joined([*map(reader.push, ids), reader.push(None, last=True)])
+        assert reply.tool_calls and not reply.text, tokenizer.decode(ids)
         for call in reply.tool_calls:
-            jsonschema.validate(call["function"]["arguments"], tools[call["function"]["name"]])
+            jsonschema.validate(call["function"]["arguments"], schemas[call["function"]["name"]])
             called.add(call["function"]["name"])
-    assert called == set(tools)
+    assert called == set(schemas)
+
+
+def test_keywords_that_restrict_nothing_are_not_refused(tokenizer):
+    idle = {"propertyNames": {"type": "string"}, "uniqueItems": False, "unevaluatedProperties": True, "then": False}
+    idle |= {"dependentRequired": {}, "maxContains": 1, "format": "password"}
+    assert replies(tokenizer, {"anyOf": [{"not": {}}, {"const": "a", **idle}]}, 3) == ["a"] * 3
 
 
 @pytest.mark.parametrize(
@@ -256,10 +272,11 @@ def test_a_cancelled_grammar_leaves_no_process_at_work(tokenizer):
 
 
 def test_a_tool_cannot_make_a_grammar_many_times_its_size(tokenizer):
-    properties = {str(n): {"$ref": "#/$defs/a", "minimum": 0} for n in range(100)}
-    schema = {"type": "object", "properties": properties, "$defs": {"a": {"type": "integer", "title": "a" * 30_000}}}
+    properties = {str(n): {"$ref": "#/$defs/a", "minimum": 0} for n in range(60)}
+    schema = {"type": "object", "properties": properties, "$defs": {"a": {"type": "integer", "title": "a" * 50_000}}}
     with refused("grammar of over 2,097,152 characters"):
-        Constraints(tokenizer).start(ReplyForm(None, "Gemma 4", tools={"f": schema}), SamplingOptions())
+        Constraints(tokenizer).start(ReplyForm(None, "Gemma 4", tools={"f": schema}, strict=["f"]), SamplingOptions())
+    assert Constraints(tokenizer).start(ReplyForm(None, "Gemma 4", tools={"f": schema}), SamplingOptions())
 
 
 def test_the_cache_keeps_the_latest_grammars_that_fit(tokenizer, monkeypatch):
@@ -279,26 +296,17 @@ def test_the_cache_keeps_the_latest_grammars_that_fit(tokenizer, monkeypatch):
 
 def test_gemma_may_write_ordinary_arguments_in_its_own_syntax(tokenizer):
     schema = {"$defs": {"all": ARGUMENTS}, "type": "object", "properties": {"in": {"$ref": "#/$defs/all"}}}
-    first = Constraints(tokenizer).start(ReplyForm(None, "Gemma 4", tools={"f": schema, "g": None}), SamplingOptions())
+    first = Constraints(tokenizer).start(ReplyForm(None, "Gemma 4", tools={"f": schema, "g": {}}), SamplingOptions())
     for call in ("f{in:{any:[1,{a:''}],at:[{floor:1,県:'東京都'}],kind:'x\x7f',short:'ab'}}", "g{a:'b',c:true}"):
-        constraint, text = first.fork(), "<|tool_call>call:" + call.replace("'", '<|"|>') + "<tool_call|>"
-        for id_ in tokenizer.encode(text, add_special_tokens=False):
-            constraint.advance(id_)
-        assert constraint.may_end
+        assert first.after("call:" + call.replace("'", '<|"|>') + "<tool_call|>").is_complete
 
 
 def test_in_harmony_only_the_final_message_must_fit_the_schema(tmp_path):
     tokenizer, rng = jaxllm.load_tokenizer(write_calling_plamo(tmp_path, "Harmony")), random.Random(0)
-    form = ReplyForm("Harmony", asks_for_thought=True)
+    form = ReplyForm("Harmony", may_think=True, is_verbatim=True)
     first = Constraints(tokenizer).start(form, SamplingOptions().updated({"json_schema": PLACE}))
     texts = [tokenizer.decode(walk(tokenizer, first.fork(), rng)) for _ in range(20)]
     replies = [parser_for(form, 0).push(text, last=True) for text in texts]
     for reply in replies:
         jsonschema.validate(json.loads(reply.text), PLACE)
     assert {bool(reply.reasoning) for reply in replies} == {True, False}
-
-
-def test_a_missing_extra_is_named(tokenizer, monkeypatch):
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    with refused(r'^This needs llguidance.*"\.\[constraints\]"'):
-        start(tokenizer, json_schema={})

@@ -139,7 +139,7 @@ def test_a_failure_spares_the_other_requests(lm, monkeypatch, place):
         engine.step()
         with engine.running([bad, waiting]):
             with monkeypatch.context() as patch, pytest.raises(MemoryError) if place == "device" else nullcontext():
-                patch.setattr(*((bad._stream, "push") if place == "text" else (runner, "prefill")), fail)
+                patch.setattr(*((bad._reader, "push") if place == "text" else (runner, "prefill")), fail)
                 while not bad.done:
                     engine.step()
             assert engine.wait(waiting) == expected

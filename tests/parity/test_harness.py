@@ -5,7 +5,10 @@ import sys
 
 import pytest
 
+from jaxllm import load_tokenizer
 from jaxllm.spec.models import DEFAULT_MAX_LENGTH
+from tests.support.chat_families import write_family
+from tests.support.chats import assistant, user
 from tests.support.checkpoints import edit_json
 from tests.support.models import refused
 
@@ -42,6 +45,25 @@ def test_a_prompt_is_cut_only_to_a_length_that_was_chosen(create, folder):
     with refused("by default. Give a max_length"):
         create(arguments)._fitted(prompt, 2)
     assert create(f"{arguments},max_length={DEFAULT_MAX_LENGTH}")._fitted(prompt, 2) == prompt[2:]
+
+
+def test_a_task_is_scored_and_answered_through_the_chat_template(create, tmp_path):
+    from lm_eval.api.instance import Instance
+
+    folder, question = write_family(tmp_path, "Hermes"), [user("Q")]
+    tokenizer = load_tokenizer(folder)
+    said = tokenizer.encode("\n<think>a\n\nb</think>Yes.<|im_end|>", add_special_tokens=False)
+    biases = [[said[: at + 1], 100.0 * at] for at in range(1, len(said))]
+    edit_json(folder / "generation_config.json", sequence_bias=biases)
+    model, silent = (create(f"pretrained={folder},mesh=tp=1,max_length=128{x}") for x in ("", ",enable_thinking=False"))
+    assert model.tokenizer_name != silent.tokenizer_name
+    prompt = model.apply_chat_template(question)
+    assert model.tok_encode(prompt) == tokenizer.encode_chat(question)
+    assert silent.apply_chat_template(question) == prompt + "<think>\n\n</think>\n\n"
+    assert model.apply_chat_template([*question, assistant("So:")], add_generation_prompt=False) == prompt + "So:"
+    assert model.generate_until(
+        [Instance("generate_until", {}, (prompt, {"until": ["\n\n"], "max_gen_toks": 32}), 0)]
+    ) == ["Yes."]
 
 
 def test_the_command_ends_in_one_line(plamo, tmp_path):

@@ -8,7 +8,6 @@ import pydantic
 import pytest
 
 import jaxllm
-from jaxllm.text.reply_formats import FORMATS
 from tests.support.checkpoints import FIRST_BYTE_ID
 from tests.support.jobs import write_jsonl
 from tests.support.models import load
@@ -111,7 +110,7 @@ def test_every_route_gives_the_same_replies(client, source, run, tmp_path):
         ({"frequency_penalty": 3}, "frequency_penalty"),
         ({"extra_body": {"regex": "a" * 70_000}}, "at most 8192"),
         ({"extra_body": {"num_beams": 3}}, "max_batch_size"),
-        ({"reasoning_effort": "low"}, "the chat template never reads it"),
+        ({"verbosity": "low"}, "verbosity is not supported"),
     ],
     ids=range(8),
 )
@@ -122,14 +121,13 @@ def test_refusals(client, fields, cause):
 
 def test_a_forced_call_in_each_format_from_python(source):
     lm = load(source, **SIZE)
-    for format_ in [name for name in FORMATS if name != "Harmony"]:  # which has other tokens, and a test of its own
+    for format_ in [name for name in TEMPLATES if name != "Harmony"]:  # which has other tokens, and a test of its own
         lm.tokenizer.chat_template = TEMPLATES[format_]
         options = {"tools": TOOLS, "tool_choice": "weather", "temperature": 1, "seed": 0}
         reply = lm.chat(QUESTION, **options)
         (call,) = reply.tool_calls
         assert (reply.text, reply.finish_reason, call["function"]["name"]) == ("", "tool_calls", "weather")
         assert call["function"]["arguments"]["city"] in WEATHER["properties"]["city"]["enum"]
-        assert FORMATS[format_].head.replace("NAME", "weather") in lm.tokenizer.decode(reply.token_ids)
         assert list(lm.stream_chat(QUESTION, **options)) == [jaxllm.Delta(tool_calls=[call])]
 
 

@@ -93,8 +93,12 @@ def test_an_answer_has_its_channel_though_the_template_then_drops_the_thoughts_b
 def test_a_system_message_that_only_a_prompt_has_is_trained_as_chat_would_send_it(tmp_path, turns):
     """Mistral's templates put it into the last message, if that is the user's."""
     template = (
-        "{% for m in messages[1:] %}{% if m.role == 'assistant' %}" + CALLS + "{{ ' ' ~ m.content if m.content }}<eos>"
-        "{% else %}<|turn>{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}<turn|>"
+        "{% set has_system = messages[0].role == 'system' %}"
+        "{% for m in messages[has_system:] %}{% if m.role == 'assistant' %}"
+        + CALLS
+        + "{{ ' ' ~ m.content if m.content }}<eos>"
+        "{% else %}<|turn>{{ messages[0].content ~ '\n\n' if has_system and loop.last and m.role == 'user' }}"
+        "{{ m.content }}<turn|>"
         "{% endif %}{% endfor %}"
     )
     reader = reader_for(tmp_path, template)
@@ -103,18 +107,34 @@ def test_a_system_message_that_only_a_prompt_has_is_trained_as_chat_would_send_i
     prompts = [reader.tokenizer.encode_chat(chat[:at]) for at in range(2, len(chat) - 1, 2)]
     assert [before for before, _ in spans(reading)] == prompts
     assert said(reader, chat[:-2]) == [*[" A<eos>"] * turns, f"{CALL}<eos>"]
-    # The answer after the result would not see it.
-    with refused("whose role is system"):
-        reader.tokenizer.encode_chat(chat[:-1])
-    with refused("whose role is system"):
-        reader.read({"messages": chat})
+    after_result = reader.tokenizer.encode_chat(chat[:-1])
+    assert "<|turn>S\n\nQ<turn|>" + CALL in reader.tokenizer.decode(after_result)
+    assert [before for before, _ in spans(reader.read({"messages": chat}))] == [*prompts, after_result]
 
     earlier = Reader(reader.tokenizer, replace(reader.rules, strict_chats=False))  # of a run of data version 2
     reading = earlier.read({"messages": chat})
-    prompts.append(reader.tokenizer.encode_chat([{"role": "system", "content": ""}, *chat[1:-1]]))
+    prompts.append(reader.tokenizer.encode_chat(chat[1:-1]))
     assert [before for before, _ in spans(reading)] == prompts
     assert said(earlier, chat) == [*[" A<eos>"] * turns, f"{CALL}<eos>", " Cold.<eos>"]
     assert any("system message" in note for note in reading.notes)
+
+
+def test_a_run_of_data_version_2_keeps_its_chats_as_they_were_given(tmp_path):
+    tokenizer = load_tokenizer(steering.write_calling_plamo(tmp_path, "Harmony"))
+    reader = Reader(tokenizer, Rules(tokenizer.vocab_size, tokenizer.eos_id, limit=10**6, strict_chats=False))
+    chat = [user("Q"), call({}) | {"content": "Wait.", "reasoning": "Hm."}]
+    assert said(reader, chat)[0].startswith("<|channel|>analysis<|message|>Hm.\n\nWait.<|end|>")
+    reader.tokenizer.chat_template = steering.TEMPLATES["Hermes"]
+    chat[1] = assistant("", tool_calls=[{"function": {"arguments": {}, "name": "f", "own": 1}}])
+    assert '{"arguments": {}, "name": "f", "own": 1}' in said(reader, chat)[0]
+
+
+def test_a_broken_call_may_be_context_and_is_never_trained(tmp_path):
+    reader, chat = reader_for(tmp_path, "stable"), [user("Q"), call('{"city": '), result("Bad."), assistant("Oh.")]
+    with refused(r'messages\[1\]: "arguments" is text, and not valid JSON'):
+        reader.read({"messages": chat})
+    chat[1]["weight"] = 0
+    assert said(reader, chat) == ["Oh.<turn|>"]
 
 
 @pytest.mark.parametrize("off", [{"weight": 0}, {"train": False}, {"loss": False}, {"masked": True}])
@@ -139,7 +159,6 @@ def test_thoughts_are_trained_where_the_template_keeps_them(tmp_path):
     [
         ("{{ m.content }}", r'"tool_calls" of messages\[2\]'),
         ("{{ m.tool_calls }}{{ m.content if m.role != 'tool' }}", r'"content" of messages\[3\], whose role is tool'),
-        ("{{ m.tool_calls }}{{ m.content if m.role != 'system' }}", "role is system"),
         ("{{ m.tool_calls or m.content }}", r'"content" of messages\[2\]'),
     ],
 )

@@ -90,8 +90,6 @@ def test_a_template_gets_what_transformers_gives_it(tmp_path):
     for options, message in (({"messages": []}, "cannot set messages"), ([1], "must be like"), ("{", "not valid JSON")):
         with refused(message):
             tokenizer.encode_chat([user("a")], chat_template_kwargs=options)
-    with refused(r'messages\[0\]: "arguments" is text, and not valid JSON'):
-        tokenizer.encode_chat([call('{"city": ')])
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -92,8 +92,8 @@ def test_an_interrupted_chat_leaves_nothing_for_the_next():
 def test_a_cancelled_chat_is_not_taken_for_one_that_the_template_refuses(plamo):
     template = load_tokenizer(plamo).template(has_tools=False)
     with cancelled_when(lambda: True), pytest.raises(Cancelled):
-        _ = template.plain_turns
-    assert template.plain_turns
+        _ = template.traits.plain_turns
+    assert template.traits.plain_turns
 
 
 def test_a_template_reads_objects_too(plamo):

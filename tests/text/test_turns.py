@@ -102,7 +102,7 @@ def test_the_marker_of_a_result_counts_only_beside_tools(tmp_path):
 @pytest.mark.parametrize(
     ("before", "turn", "options", "cause"),
     [
-        ("", "{{ m.content if m.role != 'system' }}", {}, r'"content" of messages\[0\], whose role is system'),
+        ("", "{{ m.content if loop.last }}", {}, r'"content" of messages\[0\], whose role is system'),
         ("", "{{ m.content[:2] }}", {}, r'"content" of messages\[0\]'),
         ("", "{{ m.content.split('\n')[-1] }}", {}, r'"content" of messages\[0\]'),
         ("", "{{ m.content }}", {"tools": TOOLS}, r"drops tools\[0\]"),
@@ -127,10 +127,10 @@ def with_turn(folder, turn, before=""):
 @pytest.mark.parametrize("check", ["", "m.content | length > 60", "m.content[0].isdigit()"])
 def test_a_drop_is_not_hidden_by_a_quotation_or_by_a_template_that_checks_texts(tmp_path, check):
     checking = "{{ raise_exception('no') if " + (check or "false") + " }}"
-    tokenizer = with_turn(tmp_path, checking + "{{ m.content if m.role != 'system' }}")
+    tokenizer = with_turn(tmp_path, checking + "{{ m.content if m.role != 'tool' }}")
     assert tokenizer.encode_chat([user("a"), assistant("b")])
-    with refused("role is system"):
-        tokenizer.encode_chat([system("Answer in French."), user("a" if check else "Why Answer in French.?")])
+    with refused("role is tool"):
+        tokenizer.encode_chat([result("Answer in French."), user("a" if check else "Why Answer in French.?")])
 
 
 @pytest.mark.parametrize("cut", ["[:60]", "[-60:]", ".splitlines()[0]"])

@@ -1,16 +1,18 @@
 """The examples of a chat. Each trained answer follows exactly the ids that `chat` would send for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxllm.errors import JaxLLMError
+from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.text.answers import Answer, Answers, Passage
 from jaxllm.text.chat_template import ChatTemplate, Dropped
-from jaxllm.text.chats import ANSWER_ROLES, RESULT_ROLES, Chat, Message
+from jaxllm.text.chats import ANSWER_ROLES, RESULT_ROLES, Chat, Message, from_json_text
 from jaxllm.text.cuts import continued, tokens_before
+from jaxllm.text.fitting import in_answers
 from jaxllm.text.template_program import CLOCK
 from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.tool_rounds import function_of
 from jaxllm.training.data.examples import Example, Reading
 
 _ROLES = (*ANSWER_ROLES, "system", "developer", "user", *RESULT_ROLES)
@@ -34,27 +36,29 @@ def chat_examples(
     strict: bool,
 ) -> Reading:
     """Messages before `first_trained` are context. After an example of over `limit` tokens, no more are made."""
-    numbers = [at for at, message in enumerate(chat.messages) if _is_trained(at, message) and at >= first_trained]
-    template = tokenizer.template(has_tools=chat.variables["tools"] is not None)
-    reading = Reading(notes={f'have "{name}", which the chat template never reads' for name in template.unread(chat)})
-    if not numbers:
-        return reading
+    chosen = {at for at, message in enumerate(chat.messages) if _is_trained(at, message) and at >= first_trained}
+    template = tokenizer.template_for(chat, fits=strict)
+    if not chosen:
+        return Reading()
     chat = template.prepared(chat)
+    reading = Reading(notes={f'have "{name}", which the chat template never reads' for name in template.unread(chat)})
     if date:
         chat.variables[CLOCK] = date
-    for dropped in template.dropped(chat, prompt=False, thorough=strict):
-        if not _is_system_in_prompts(template, chat, dropped, numbers, strict=strict):
-            raise JaxLLMError(
-                f"{dropped.described(chat)}. Remove that, or give a --chat-template that has a place for it."
-            )
-        if not strict:
-            reading.notes.add(_SYSTEM_IN_PROMPTS)
+    sources: Sequence[int] = range(len(chat.messages))
     if strict:
+        _check_is_shown(template.dropped(chat, prompt=False), chat)
         template.check_forges_no_turn(chat, prompt=False)
-    answers = Answers(template, chat, numbers, tokenizer.whole_tokens)
+        sources, messages = zip(*in_answers(template.layout, chat.messages, chosen), strict=True)
+        chat = chat._replace(messages=list(messages))
+    else:
+        dropped = template.dropped(chat, prompt=False, thorough=False)
+        _check_is_shown([x for x in dropped if not _is_system_in_prompts(template, chat, x)], chat)
+        reading.notes |= {_SYSTEM_IN_PROMPTS} if dropped else set()
+    numbers = [at for at, x in enumerate(chat.messages) if sources[at] in chosen and x["role"] in ANSWER_ROLES]
+    answers = Answers(template, chat, numbers, tokenizer.whole_tokens, sources)
     encoder = _Encoder(tokenizer, end_id, reading)
     for example, number in (pair for passage in answers.passages() for pair in encoder.examples(passage)):
-        turn = max((at for at in range(number) if chat.messages[at]["role"] == "user"), default=0)
+        turn = max((sources[at] for at in range(number) if chat.messages[at]["role"] == "user"), default=0)
         reading.examples.append(example._replace(turn=turn))
         if len(example.ids) > limit:
             break
@@ -62,19 +66,18 @@ def chat_examples(
     return reading
 
 
-def _is_system_in_prompts(
-    template: ChatTemplate, chat: Chat, dropped: Dropped, answers: list[int], *, strict: bool
-) -> bool:
+def _check_is_shown(dropped: list[Dropped], chat: Chat) -> None:
+    for part in dropped:
+        raise JaxLLMError(f"{part.described(chat)}. Remove that, or give a --chat-template that has a place for it.")
+
+
+def _is_system_in_prompts(template: ChatTemplate, chat: Chat, dropped: Dropped) -> bool:
     """Mistral's templates drop a system message from a finished chat, but write it in one that ends in a question."""
     roles = [message["role"] for message in chat.messages]
     if dropped.part != "content" or roles[dropped.number] != "system" or "user" not in roles[dropped.number :]:
         return False
-    if strict:  # one prompt for each role that a trained answer follows
-        ends = list({roles[at - 1]: at for at in answers if at > dropped.number}.values())
-    else:
-        ends = [roles.index("user", dropped.number) + 1]
-    prompts = (chat._replace(messages=chat.messages[:end]) for end in ends)
-    return all(dropped not in template.dropped(prompt, prompt=True, thorough=strict) for prompt in prompts)
+    prompt = chat._replace(messages=chat.messages[: roles.index("user", dropped.number) + 1])
+    return dropped not in template.dropped(prompt, prompt=True, thorough=False)
 
 
 def _is_trained(number: int, message: Message) -> bool:
@@ -95,7 +98,13 @@ def _is_trained(number: int, message: Message) -> bool:
             raise JaxLLMError(f'"{key}" in messages[{number}] must be 0 or 1, not {message[key]!r:.40}.')
         if is_on[key] and key in _SWITCHES and not is_answer:
             raise JaxLLMError(f'"{key}" asks to train messages[{number}], but only an assistant\'s can be. Remove it.')
-    return is_answer and all(is_on.values())
+    if not (is_answer and all(is_on.values())):
+        return False
+    for call in message.get("tool_calls", ()):
+        if isinstance(arguments := function_of(call).get("arguments"), str) and arguments.lstrip().startswith("{"):
+            with blaming(f"messages[{number}]"):  # a broken call may be context, but is not to be learned
+                from_json_text("arguments", arguments)
+    return True
 
 
 class _Encoder:

@@ -37,7 +37,7 @@ class Rules:
     old_csv: bool = False  # for a run of data version 2
     # Runs that began before data version 3 have none of these, and must keep their tokens.
     needs_bos: bool = False  # even if the tokenizer's files add none
-    strict_chats: bool = True  # refuses a forged turn, and dropped tools or documents
+    strict_chats: bool = True  # fits a chat to its template, and refuses a forged turn or a dropped part
     group_chats: bool = True  # holds out all of a chat's examples, or none
 
 
@@ -106,12 +106,14 @@ class Reader:
 
     def _chat(self, messages: Any, trained: int | None, record: Record) -> Reading:
         """If `trained` is given, only that many of the last messages can be."""
+        if record.get("continue_final_message"):
+            raise JaxLLMError('"continue_final_message" would change the targets, and is not supported. Remove it.')
         messages, arguments = chat_arguments(messages, record)
         common = read_template_kwargs(self.rules.chat_template_kwargs)
         arguments["chat_template_kwargs"] = common | arguments["chat_template_kwargs"]
         if not self.rules.strict_chats and isinstance(messages, list):  # a refusal then took the content's place
             messages = [x | {"content": ""} if isinstance(x, dict) and x.get("refusal") else x for x in messages]
-        chat, rules = read_chat(messages, **arguments), self.rules
+        chat, rules = read_chat(messages, keeps_call_keys=not self.rules.strict_chats, **arguments), self.rules
         first = 0 if trained is None else len(chat.messages) - trained
         return chat_examples(
             self._need_tokenizer(),
