@@ -19,6 +19,7 @@ _TASKS = {
     "include_path": Annotated[Path | None, Option(help="A folder of more tasks.", exists=True, file_okay=False)],
     "num_fewshot": Annotated[int | None, Option(help="Examples before each question.", min=0)],
     "limit": Annotated[int | None, Option(help="Only the first so many questions of each task.", min=1)],
+    "apply_chat_template": Annotated[bool | None, Option("--apply-chat-template", help="Ask each question as a chat.")],
 }
 
 
