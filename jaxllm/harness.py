@@ -147,6 +147,7 @@ class JaxLLM(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts, engine = [], self._lm._engine
+        is_chat, self._is_chat = self._is_chat, False  # the next evaluation asks for the template anew, if it uses it
         shared: dict[int, SharedSeed] = {}  # a task's `repeats` of one prompt must differ
         for some in _in_parts("Generating", requests):
             options = [_sampling(dict(request.args[1])) for request in some]
@@ -155,14 +156,13 @@ class JaxLLM(TemplateLM):
             for prompt, own in zip(prompts, options, strict=True):
                 if (seed := own.get("seed")) is not None:
                     own["seed"] = shared.setdefault(seed, SharedSeed(seed)).next_for(Shown(prompt))
-            with engine.running(started := engine.intake.prepare(list(map(self._with_form, prompts)), options)):
+            given = [self._with_form(ids) if is_chat else ids for ids in prompts]
+            with engine.running(started := engine.intake.prepare(given, options)):
                 texts += [engine.wait(request).text for request in started]
         return texts
 
-    def _with_form(self, ids: list[int]) -> Any:
+    def _with_form(self, ids: list[int]) -> Encoded:
         """A chat's reply ends with its turn, and its thought is no part of what the task reads."""
-        if not self._is_chat:
-            return ids
         chat = read_chat([{"role": "user", "content": ""}], chat_template_kwargs=self._template_kwargs)
         return Encoded(self._lm._intake.plain(ids), reply_form(self._tokenizer, chat, ids, ReplyForm()))
 

@@ -39,6 +39,7 @@ parser.add_argument("--validated", type=int, default=200, help="how many whole r
 args = parser.parse_args()
 
 lm = jaxllm.load(args.model, max_batch_size=args.batch_size, max_length=512)
+assert lm.tokenizer
 lm.tokenizer.chat_template = TEMPLATE
 prompts = [f"Trip {number}, as JSON:\n" for number in range(args.batch_size)]
 CASES: dict[str, dict[str, Any]] = {

@@ -7,11 +7,11 @@ import re
 import signal
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
@@ -21,7 +21,7 @@ from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.inference.options import SamplingOptions
 from jaxllm.text import grammar_program
 from jaxllm.text.grammar_rules import json_rule
-from jaxllm.text.grammars import call_grammar, reply_grammar
+from jaxllm.text.grammars import arguments_grammar, call_grammar, reply_grammar
 from jaxllm.text.reply_form import ReplyForm
 from jaxllm.text.schemas import check_counts, enforceable, loosened, subschemas, unwrapped
 from jaxllm.text.tokenizer import Tokenizer
@@ -42,6 +42,11 @@ _KEYWORDS += [("regex", bound) for bound in ("minimum", "maximum", "exclusiveMin
 
 class DeadEnd(JaxLLMError):
     """A reply cannot go on under its constraint. That is the request's fault, and not the engine's."""
+
+
+class _Wish(NamedTuple):
+    schemas: list[Any]  # the best first
+    grammar: Callable[[Any], str]  # of one of them
 
 
 class Constraint:
@@ -101,7 +106,7 @@ class Constraints:
         """
         # Each reply builds tables of its own as it goes, so many replies get smaller ones.
         states = min(max(_STATES_OF_A_PROMPT // options.rows, _FEWEST_STATES), _MOST_STATES)
-        given = json.dumps([vars(form), options.json_schema, options.regex, states, cache_scope])
+        given = json.dumps([vars(form) | {"begun": ""}, options.json_schema, options.regex, states, cache_scope])
         if len(given) > MAX_SCHEMAS_LENGTH:
             raise JaxLLMError(f"The schemas to enforce are over the limit of {MAX_SCHEMAS_LENGTH:,} characters.")
         key = hashlib.sha256(given.encode()).digest()
@@ -111,7 +116,8 @@ class Constraints:
             self._cache.move_to_end(key)
             while sum(size for _, size in self._cache.values()) > CACHE_BYTES:
                 self._cache.popitem(last=False)
-        return entry[0].fork()
+        begun = form.begun if options.is_constrained else ""
+        return entry[0].after(begun) or entry[0].fork()
 
     def _compile_for(self, form: ReplyForm, options: SamplingOptions, states: int) -> tuple[Constraint, int]:
         try:
@@ -126,7 +132,7 @@ class Constraints:
         """Gives its size too. A helper process compiles it first, since nothing could stop that here."""
         import llguidance
 
-        size = _trial([re.sub(r"<\[\d+\]>", f"<[{grammar_program.END_ID}]>", grammar)], starts=True)["bytes"]
+        size = _trial([grammar], starts=True)["bytes"]
         limits = llguidance.LLParserLimits(max_lexer_states=states, verbose_errors=False)
         matcher = llguidance.LLMatcher(self._spelling.vocabulary, grammar, log_level=0, limits=limits)
         if matcher.is_error():
@@ -173,14 +179,15 @@ class _Spelling:
 
 def _grammar(form: ReplyForm, options: SamplingOptions, tokenizer: Tokenizer) -> str:
     fuel = iter(range(_ONE_OF_FUEL))
-    # Only a strict tool must be enforced whole. Any other gets the first of these that can be.
     wishes = {}
     for name, schema in form.tools.items():
+        # Only a strict tool must be enforced whole. Any other gets the first of these that can be.
         whole = [schema] if form.must_call or name in form.strict else []
         lesser = [] if name in form.strict else [loosened(schema), _ANY_OBJECT]
-        wishes[f"The schema of the tool {name}"] = whole + lesser
+        grammar = partial(arguments_grammar, form, name, tokenizer=tokenizer)
+        wishes[f"The schema of the tool {name}"] = _Wish(whole + lesser, grammar)
     if options.json_schema is not None:
-        wishes["The JSON schema"] = [unwrapped(options.json_schema)]
+        wishes["The JSON schema"] = _Wish([unwrapped(options.json_schema)], lambda x: f"start: {json_rule(x)}")
     schemas = _enforceable(wishes, fuel)
     form = replace(form, tools=dict(zip(form.tools, schemas.values(), strict=False)))
     if not (form.must_call or options.is_constrained):
@@ -190,25 +197,36 @@ def _grammar(form: ReplyForm, options: SamplingOptions, tokenizer: Tokenizer) ->
     return reply_grammar(form, schemas.get("The JSON schema"), options.regex, tokenizer)
 
 
-def _enforceable(wishes: dict[str, list[Any]], fuel: Iterator[int]) -> dict[str, Any]:
-    """The first schema of each list that llguidance can enforce. If none can be, the refusal has the list's key."""
+def _enforceable(wishes: dict[str, _Wish], fuel: Iterator[int]) -> dict[str, Any]:
+    """The first schema of each wish that llguidance can enforce. If none can be, the refusal has the wish's key."""
     schemas: dict[str, Any] = dict.fromkeys(wishes)
     while untried := [whose for whose, schema in schemas.items() if schema is None]:
-        tried = {}
+        tried, grammars = {}, []
         for whose in untried:
-            schema = wishes[whose].pop(0)
-            with suppress(JaxLLMError) if wishes[whose] else blaming(f"{whose} cannot be enforced"):
-                tried[whose] = enforceable(schema, fuel)
-        grammars = [f"start: {json_rule(schema)}" for schema in tried.values()]
+            left, grammar = wishes[whose]
+            schema = left.pop(0)
+            with suppress(JaxLLMError) if left else blaming(f"{whose} cannot be enforced"):
+                schema = enforceable(schema, fuel)
+                grammars.append(_own_grammar(grammar, schema))
+                tried[whose] = schema
         for whose, faults in zip(tried, _trial(grammars, starts=False)["faults"] if tried else (), strict=True):
             if not faults:
                 schemas[whose] = tried[whose]
-            elif not wishes[whose]:
+            elif not wishes[whose].schemas:
                 raise JaxLLMError(f"{whose} cannot be enforced: {_with_keyword(_reason(faults[0]), tried[whose])}.")
     return schemas
 
 
+def _own_grammar(grammar: Callable[[Any], str], schema: Any) -> str:
+    """It is built before llguidance has checked the types of the schema's keywords."""
+    try:
+        return grammar(schema)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise JaxLLMError("a keyword has a value of the wrong type.") from None
+
+
 def _trial(grammars: list[str], *, starts: bool) -> dict[str, Any]:
+    grammars = [re.sub(r"<\[\d+\]>", f"<[{grammar_program.END_ID}]>", grammar) for grammar in grammars]
     job = {"seconds": COMPILE_SECONDS, "memory": COMPILE_BYTES, "grammars": grammars, "starts": starts}
     answer = helper_process.ask(grammar_program.__file__, json.dumps(job))
     if answer.get("status", 0) > 0:

@@ -37,6 +37,9 @@ def requests_for(intake: "Intake", prompt: Encoded, options: SamplingOptions, *,
     fewest = options.min_new_tokens or min(max(intake.defaults.min_length - len(shown.ids), 0), limit)
     options = options.model_copy(update={"stop": _stop_strings(intake, form, options), "min_new_tokens": fewest})
     rules = intake.defaults.rules
+    if form.banned_token:
+        banned = intake.need_tokenizer().codec.whole_tokens[form.banned_token]
+        rules = replace(rules, bad_words=(*rules.bad_words, (banned,)))
     is_steered = constraint or (rules and limit) or fewest or steers_throughout(options)
 
     is_free = not (options.is_constrained or form.must_call)  # but for the calls that it opens

@@ -1,6 +1,7 @@
 """What the host does to a reply's logits before each token: it forbids some ids, and adds to others."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -60,9 +61,9 @@ class Steering:
         return self._calls is not None and self._constraint is not None
 
     def open_call(self, begun: str | None) -> None:
-        """`begun` is the text since the opening of a call, if the last token opened one."""
+        """`begun` is the text of a call so far, if the last token opened one."""
         if self._calls and begun is not None and not self._constraint:
-            self._constraint = self._calls.after(begun)
+            self._constraint = self._calls.after(begun) or self._calls.after(re.sub(r"\s+", " ", begun))
             self._leave_whole_call()
 
     def fork(self) -> "Steering":

@@ -268,6 +268,8 @@ def _options(body: GeneratingBody, intake: Intake, limit: int, logprobs: int | N
             raise ApiError(400, f"{name} is over the limit of {MAX_CONSTRAINT_LENGTH} characters.", param=name)
     if body.min_tokens and body.min_new_tokens not in (0, body.min_tokens):
         raise ApiError(400, "min_tokens and min_new_tokens differ. Give one of them.", param="min_tokens")
+    if body.min_tokens > limit:
+        raise ApiError(400, f"min_tokens is {body.min_tokens}, and the reply may have {limit}.", param="min_tokens")
     is_greedy = not body.top_p or (body.num_beams > 1 and "temperature" not in body.model_fields_set)
     options = body.model_dump(include=set(OPTION_NAMES)) | {
         "max_new_tokens": limit,

@@ -14,10 +14,16 @@ from jaxllm.text.calls import PYTHON_CONSTANTS
 from jaxllm.text.grammar_rules import Rules, json_rule, literal
 from jaxllm.text.reply_formats import PARAMETER, QUOTE, Syntax
 from jaxllm.text.schemas import DEFINITIONS, ENFORCED, subschemas
-from jaxllm.text.tool_schemas import alternatives, lists_its_keys
+from jaxllm.text.tool_schemas import DEFINED, alternatives, lists_its_keys, with_defined_references
 
-_REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
-_BARE_KEY = r"[\w.-]+"
+_KEY_EDGE = r'[^\]\[{},:"<\s\x00-\x1f]'
+_BARE_KEY = rf"{_KEY_EDGE}(({_KEY_EDGE}| )*{_KEY_EDGE})?"
+_JSON_KEY = r'"([^"\\\x00-\x1f]|\\["\\bfnrt])*"'
+# llguidance's own takes no escape that JSON does not need. A surrogate comes only in a pair.
+_ESCAPE = r'\\(["\\\/bfnrt]|u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}\\(?-i:u)d[c-f][0-9a-f]{2}))'
+_JSON_STRING = rf'/"([^"\\\x00-\x1f]|{_ESCAPE})*"/'
+# A value that held these would swallow what follows it, if the model left out its closing tag.
+_AFTER_A_VALUE = ("\n<parameter", "\n</function")
 _LINE_BREAK = literal("\n")
 _TRACKED_KEYS = 64  # of an object, since llguidance gives a rule so many bits
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -32,18 +38,18 @@ def arguments_rule(rules: Rules, schema: dict[str, Any], syntax: Syntax, *, is_e
 class _JsonValues:
     """Each method gives the name or the body of a rule."""
 
-    free_key = r'/"[^"\\\x00-\x1f]*":/'
+    free_key = f"/{_JSON_KEY}:/"
 
     def __init__(self, rules: Rules, root: dict[str, Any], *, is_exact: bool, may_indent: bool) -> None:
         self._rules = rules
-        self._root = root
+        self._root = root = with_defined_references(root)
         self._is_exact = is_exact
         self._may_indent = may_indent
         self._names: dict[str, str] = {}  # of the rule for each reference
         self._undefined: list[str] = []
         # Other kinds of reference would lose their targets if the schema were taken apart.
         self._is_separable = all(
-            "$id" not in part and ("$ref" not in part or _REFERENCE.fullmatch(str(part["$ref"])))
+            "$id" not in part and ("$ref" not in part or DEFINED.fullmatch(str(part["$ref"])))
             for part in subschemas(root)
         )
 
@@ -56,7 +62,10 @@ class _JsonValues:
         return name
 
     def _arguments(self) -> str:
-        return self._value(self._root) if self._is_separable else self._rules.add(self._other(self._root))
+        if not self._is_separable:
+            return self._rules.add(self._other(self._root))
+        cases = [self._root] if self._is_exact else alternatives(self._root, self._root)
+        return self._rules.add(" | ".join(map(self._value, cases)))
 
     def _value(self, schema: Any) -> str:
         own = _keywords(schema)
@@ -83,13 +92,19 @@ class _JsonValues:
         return None
 
     def _typed(self, own: dict[str, Any]) -> str | None:
+        if own == {"type": "string"}:
+            return self._string
         if own.get("type") == "array" and own.keys() <= {"type", "items", "minItems", "maxItems"}:
             is_simple = isinstance(own.get("items", {}), dict) and own.get("maxItems") != 0
             return self._array(own) if is_simple else None
-        if own.get("type") == "object" and _is_simple_object(own):
+        if own.get("type") == "object" and self._is_simple_object(own):
             members = self._members(own, self._key, self.free_key, self._after_key, f'"," {self._gap}')
             return f'"{{" {self._gap} ({members} {self._gap}){"" if own.get("required") else "?"} "}}"'
         return None
+
+    def _is_simple_object(self, own: dict[str, Any]) -> bool:
+        counted = {*own.get("required", ()), *(own.get("properties", ()) if self._is_exact else ())}
+        return own.keys() <= _OBJECT_KEYWORDS and len(counted) <= _TRACKED_KEYS
 
     def _array(self, own: dict[str, Any]) -> str:
         item, fewest, most = self._value(own.get("items", {})), own.get("minItems", 0), own.get("maxItems")
@@ -107,11 +122,13 @@ class _JsonValues:
         first, rest = rules.declare(), rules.declare()
         cases = []
         for bit, (name, schema) in enumerate(schemas.items()):
-            if schema is not False:
+            if schema is not False and _keywords(schema).get("enum") != []:
                 member = rules.add(f"{literal(key(name))} {value(schema)}")
-                cases.append(f"{member} {rest}::set_bit({bit}) %if bit_clear({bit})")
+                state = f"set_bit({bit}) %if bit_clear({bit})" if bit < _TRACKED_KEYS else "_"
+                cases.append(f"{member} {rest}::{state}")
         if others is not False:
-            unlisted = f" & ~({' | '.join(literal(key(name)) for name in schemas)})" if schemas else ""
+            spellings = [literal(x) for name in schemas for x in (key(name), _JsonValues._key(self, name))]
+            unlisted = f" & ~({' | '.join(spellings)})" if schemas else ""
             member = rules.add(f"{rules.add(free_key + unlisted, name='KEY')} {value(others)}")
             cases.append(f"{member} {rest}::_")
         if not cases:
@@ -133,14 +150,19 @@ class _JsonValues:
 
     @cached_property
     def _anything(self) -> str:
-        return self._rules.add(json_rule({}))
+        self._anything = name = self._rules.declare()  # first, since it refers to itself
+        self._rules.define(name, self._value({"type": _types({})}))
+        return name
+
+    @cached_property
+    def _string(self) -> str:
+        return self._rules.add(_JSON_STRING, name="STRING")
 
 
 class _QuotedValues(_JsonValues):
     """Gemma's syntax, which has bare keys and a marker around each string."""
 
-    free_key = f"/{_BARE_KEY}:/"
-    _gap = ""
+    free_key = f"/({_BARE_KEY}|{_JSON_KEY}):/"
 
     def _choice(self, own: dict[str, Any]) -> str | None:
         if own.keys() - {"type"} not in ({"enum"}, {"const"}):
@@ -170,19 +192,13 @@ class _QuotedValues(_JsonValues):
     def _key(self, name: str) -> str:
         return f"{name}:" if re.fullmatch(_BARE_KEY, name) else super()._key(name)
 
-    @cached_property
-    def _anything(self) -> str:
-        self._anything = name = self._rules.declare()  # first, since it refers to itself
-        self._rules.define(name, self._value({"type": _types({})}))
-        return name
-
 
 class _TagValues(_JsonValues):
     """Qwen3-Coder's syntax. Each argument is a tag that holds bare text if it is a string, and JSON otherwise."""
 
     def _arguments(self) -> str:
         cases = [_keywords(case) for case in alternatives(self._root, self._root)]
-        if not (self._is_separable and cases and all(map(_is_simple_object, cases))):
+        if not (self._is_separable and cases and all(map(self._is_simple_object, cases))):
             if self._is_exact:
                 raise JaxLLMError("In this model's format, a strict tool's schema must simply list its properties.")
             cases = [{}]
@@ -190,7 +206,7 @@ class _TagValues(_JsonValues):
 
     def _tags(self, own: dict[str, Any]) -> str:
         opening = PARAMETER[0]
-        members = self._members(own, lambda name: f"{opening}{name}>", f"/{opening}{_BARE_KEY}>/", self._content, "")
+        members = self._members(own, lambda name: f"{opening}{name}>", rf"/{opening}[^>\n]+>/", self._content, "")
         return f"({members}){'' if own.get('required') else '?'}"
 
     def _content(self, schema: Any) -> str:
@@ -207,8 +223,8 @@ class _TagValues(_JsonValues):
                 constants = {"boolean": ("True", "False"), "null": ("None",)}.get(case.get("type", ""), ())
                 values += [literal(x) for x in PYTHON_CONSTANTS if x in constants and not choices]
         if "{0,}" in texts:  # which covers every other case, and forgives a missing line break
-            return f"{rules.text_through(closing)} {rules.space}"
-        bodies = [rules.text_through("\n" + closing, length) for length in texts]
+            return f"{rules.text_through(closing, without=_AFTER_A_VALUE)} {rules.space}"
+        bodies = [rules.text_through("\n" + closing, length, _AFTER_A_VALUE) for length in texts]
         bodies += [f"({' | '.join(values)}) {_LINE_BREAK}? {literal(closing)}"] if values else []
         return f"{_LINE_BREAK} ({' | '.join(bodies)}) {rules.space}"
 
@@ -221,12 +237,6 @@ def _keywords(schema: Any) -> dict[str, Any]:
 def _types(own: dict[str, Any]) -> list[str]:
     kinds = own.get("type", ["object", "array", "string", "number", "boolean", "null"])
     return kinds if isinstance(kinds, list) else [kinds]
-
-
-def _is_simple_object(own: dict[str, Any]) -> bool:
-    return (
-        own.keys() <= _OBJECT_KEYWORDS and len({*own.get("properties", ()), *own.get("required", ())}) <= _TRACKED_KEYS
-    )
 
 
 def _length(own: dict[str, Any], *, is_exact: bool) -> str | None:

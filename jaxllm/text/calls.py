@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from checkpoints_convert.parsing import within_limits
 from jaxllm.text.reply_formats import NAME, PARAMETER, QUOTE, ReplyFormat
-from jaxllm.text.tool_schemas import alternatives, argument_schema, json_type
+from jaxllm.text.schemas import is_nullable
+from jaxllm.text.tool_schemas import alternatives, argument_schema, surely_fits
 
 # It stands inside the text of a special token that the model spelled in plain tokens, so that this is no marker.
 SPELLED = "\ufdd0"
@@ -30,7 +31,7 @@ class Call(NamedTuple):
 
 def read_call(text: str, format_: ReplyFormat, tools: Mapping[str, Any]) -> tuple[Call, int] | None:
     """The call to one of the tools that begins `text`, after any lead or separator, and where it ends."""
-    start = re.match(rf"\s*(?:{_spaced(format_.lead)})?(?:{_spaced(format_.separator or '')})?\s*", text)
+    start = re.match(rf"\s*(?:{spaced_pattern(format_.lead)})?(?:{spaced_pattern(format_.separator or '')})?\s*", text)
     assert start
     read = _read_object if format_.heads[0].lstrip().startswith("{") else _read_between_markers
     with suppress(ValueError, RecursionError):
@@ -59,6 +60,11 @@ def may_begin_call(text: str, format_: ReplyFormat) -> bool:
     return any(own.startswith(start) or start.startswith(own) for start in _starts(format_))
 
 
+def has_begun_head(text: str, format_: ReplyFormat) -> bool:
+    """Two characters after an opening tell a call from a mention of its marker."""
+    return _squeezed(text[:200]).startswith(tuple(start[:2] for start in _starts(format_)))
+
+
 def has_reached_name(text: str, format_: ReplyFormat) -> bool:
     return _squeezed(text[:200]).startswith(_starts(format_))
 
@@ -72,7 +78,7 @@ def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def _spaced(marker: str) -> str:
+def spaced_pattern(marker: str) -> str:
     """A pattern in which the marker's whitespace is optional."""
     return r"\s*".join(map(re.escape, re.split(r"\s+", marker)))
 
@@ -89,14 +95,14 @@ def _read_between_markers(
     text: str, start: int, format_: ReplyFormat, tools: Mapping[str, Any]
 ) -> tuple[Any, Any, int]:
     names = "|".join(map(re.escape, sorted(tools, key=len, reverse=True)))
-    heads = (re.compile(_spaced(head).replace(NAME, f"({names})")) for head in format_.heads)
+    heads = (re.compile(spaced_pattern(head).replace(NAME, f"({names})")) for head in format_.heads)
     if not (head := next(filter(None, (pattern.match(text, start) for pattern in heads)), None)):
         raise ValueError
     if format_.syntax == "tags":
         arguments, end = _read_tags(text, head.end(), tools[head[1]])
     else:
         arguments, end = (_read_quoted if format_.syntax == "quoted" else read_json)(text, head.end())
-    if not (tail := re.compile(r"\s*" + _spaced(format_.tails[0])).match(text, end)):
+    if not (tail := re.compile(r"\s*" + spaced_pattern(format_.tails[0])).match(text, end)):
         raise ValueError
     return head[1], arguments, tail.end()
 
@@ -124,14 +130,15 @@ def _read_tags(text: str, start: int, schema: dict[str, Any]) -> tuple[dict[str,
     arguments = {}
     while parameter := _PARAMETER.match(text, start):
         key, value = (part.replace(SPELLED, "") for part in parameter.groups())
-        arguments[key] = _typed(value, alternatives(argument_schema(schema, key), schema))
+        arguments[key] = _typed(value, argument_schema(schema, key), schema)
         start = parameter.end()
     return arguments, start
 
 
-def _typed(text: str, cases: list[dict[str, Any]]) -> Any:
+def _typed(text: str, schema: Any, root: dict[str, Any]) -> Any:
     """A value is bare text, so only its schema tells 5 from "5"."""
-    if any(text in case.get("enum", ()) for case in cases):
+    cases = alternatives(schema, root)
+    if any(isinstance(case.get("enum"), list) and text in case["enum"] for case in cases):
         return text
     as_json = PYTHON_CONSTANTS.get(text.strip(), text.strip())
     try:
@@ -141,6 +148,6 @@ def _typed(text: str, cases: list[dict[str, Any]]) -> Any:
     if isinstance(value, str):  # only a string with such rules is written as JSON
         fits = any(case.keys() & {"pattern", "format"} for case in cases)
     else:
-        kinds = {None, json_type(value)} | ({"number"} if json_type(value) == "integer" else set())
-        fits = any(case.get("type") in kinds for case in cases) or all(case.get("type") != "string" for case in cases)
+        may_be_text = any(case.get("type") == "string" for case in cases)
+        fits = not may_be_text or surely_fits(value, schema, root) or (value is None and any(map(is_nullable, cases)))
     return value if fits and end == len(as_json) else text

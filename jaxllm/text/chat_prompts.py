@@ -44,12 +44,8 @@ def encode_for_reply(
     if not form.tools:
         chat.variables["tools"] = None
     ids = tokenizer.encode_read_chat(chat, opens_turn, encode, continues=continues)
-    form = reply_form(tokenizer, chat, ids, replace(form, continues=continues))
-    if form.starts_in_thought and not continues and chat.variables.get("reasoning_effort") == "none":
-        assert form.thought  # the template has no switch, so the prompt closes the thought that it opens
-        ids = ids + tokenizer.encode(form.thought[1], add_special_tokens=False)
-        form = replace(form, starts_in_thought=False, may_think=False)
-    return ids, form
+    begun = chat.messages[-1]["content"] if continues else ""
+    return ids, reply_form(tokenizer, chat, ids, replace(form, continues=continues, begun=begun))
 
 
 def reply_form(tokenizer: Tokenizer, chat: Chat, ids: list[int], form: ReplyForm) -> ReplyForm:
@@ -80,7 +76,7 @@ def reply_form(tokenizer: Tokenizer, chat: Chat, ids: list[int], form: ReplyForm
     ending = tokenizer.decode(ids[-_LAST_TOKENS:]).rstrip()
     is_open = ending.removesuffix(form.thought_label).endswith(opener)
     if form.continues:
-        said = chat.messages[-1]["content"].lstrip()
+        said = form.begun.lstrip()
         return replace(form, starts_in_thought=is_open or (said.startswith(opener) and closer not in said))
     return replace(form, starts_in_thought=is_open, may_think=_thinks(template, chat) and not ending.endswith(closer))
 
@@ -101,9 +97,12 @@ def _tool_form(tokenizer: Tokenizer, chat: Chat, tool_choice: Any, parallel_tool
         form = with_tools(chat.variables["tools"], tool_choice, parallel_tool_calls)
     except JaxLLMError as error:
         raise ToolsRefused(str(error)) from None
-    if not form.tools:
+    if chat.variables["tools"] is None:
         return form
     template = tokenizer.template_for(chat)
+    if not form.tools:  # a model that has seen calls in the history may well make another
+        opening = FORMATS[name].opening if (name := template.traits.call_format) else None
+        return replace(form, banned_token=opening if opening in tokenizer.codec.whole_tokens else None)
     if not (call_format := template.traits.call_format):
         template.render(*template.prepared(chat), prompt=True)  # its own complaint is the likelier cause
         raise ToolsRefused(

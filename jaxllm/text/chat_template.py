@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxllm.errors import JaxLLMError, brief
 from jaxllm.text import second_release
 from jaxllm.text.chats import ANSWER_ROLES, RESULT_ROLES, THOUGHT_KEYS, Chat, Message, is_json_result
-from jaxllm.text.fitting import is_fixed_text, render_fitted
+from jaxllm.text.fitting import NO_THOUGHT, is_fixed_text, render_fitted
 from jaxllm.text.guard import any_of, secret_word
 from jaxllm.text.respelling import respelled_chat
 from jaxllm.text.template_layout import Layout
@@ -63,13 +63,23 @@ class ChatTemplate:
                 return render_fitted(self.layout, messages, variables, prompt=prompt)
             return self.traits.render(messages, variables, prompt=prompt)
         except JaxLLMError as error:
-            raise JaxLLMError(self._guard.unmarked(str(error))) from None
+            asking = next((at for at, message in enumerate(messages) if "tool_calls" in message), None)
+            has_no_place = self._fits and asking is not None and not self.traits.call_format and self.traits.plain_turns
+            cause = f' It may have no place for the "tool_calls" of messages[{asking}].' if has_no_place else ""
+            raise JaxLLMError(self._guard.unmarked(str(error)) + cause) from None
 
     def render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """The text ends with the words of the last message, for the model to go on from."""
         *before, last = messages
         if "tool_calls" in last or not isinstance(last["content"], str):
             raise JaxLLMError("continue_final_message needs a last message of text, with no calls or pictures.")
+        opener, closer = self.traits.thought or ("", "")
+        said = self._guard.unmarked(last["content"]).lstrip()
+        if before and opener and said.startswith(opener) and closer not in said:  # a finished chat has no open thought
+            switch = {self.traits.thinking_switch: True} if self.traits.thinking_switch else {}
+            prompt = self.render(before, switch | dict(variables), prompt=True)
+            start = re.sub(rf"{re.escape(opener)}\w*\s*\Z", "", prompt)
+            return start + opener + self._guard.hidden(said.removeprefix(opener))
         word = secret_word()
         text, is_found, _ = self.render([*before, last | {"content": last["content"] + word}], variables).partition(
             word
@@ -92,7 +102,7 @@ class ChatTemplate:
 
     def unread(self, chat: Chat) -> list[str]:
         """Those of the chat's variables that the template never names."""
-        given = (name for name, value in chat.variables.items() if value is not None)
+        given = (name for name, value in chat.variables.items() if value is not None and name != NO_THOUGHT)
         return [name for name in given if not (self.mentions(name) or (name == "tools" and self._fits))]
 
     def check_is_shown(self, chat: Chat, *, prompt: bool) -> None:

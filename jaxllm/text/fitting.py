@@ -6,21 +6,23 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
+from jaxllm.text.calls import spaced_pattern
 from jaxllm.text.chats import ANSWER_ROLES, RESULT_ROLES, SYSTEM_ROLES, THOUGHT_KEYS, Message, is_json_result
 from jaxllm.text.guard import secret_word
 from jaxllm.text.harmony import BODY, NEXT, START
-from jaxllm.text.reply_formats import FORMATS, HARMONY, ReplyFormat
+from jaxllm.text.reply_formats import FORMATS, HARMONY, NAME, ReplyFormat
 from jaxllm.text.template_layout import Layout
 from jaxllm.text.template_traits import Traits, as_json
-from jaxllm.text.tool_rounds import function_of, id_of, in_rounds, with_function
+from jaxllm.text.tool_rounds import Round, function_of, id_of, in_rounds, with_function
 
 NO_RESULT = "No result."
-_ORPHAN = "A tool returned this:\n"
+NO_THOUGHT = "no thought"  # among the variables, it closes a thought that the prompt opens. No template can name it.
 _TOOLS = (
     "You can call these tools:\n\n{tools}\n\n"
     "Write a call as follows, with the tool's name for NAME and a JSON object for ARGUMENTS:\n{call}"
 )
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+_LONGEST_HEAD = 200  # characters before a call's name
 _LONG_ENOUGH = 12  # characters, to be no coincidence
 
 
@@ -38,8 +40,12 @@ def render_fitted(layout: Layout, given: list[Message], variables: Mapping[str, 
     if any("tool_calls" in x for x in messages) and not traits.writes_calls and (calls := _json_format(traits)):
         messages = [_with_calls_as_text(message, calls) for message in messages]
     if any(map(_has_text_and_calls, messages)) and traits.call_format and _lacks_text_beside_calls(layout):
-        return _render_text_before_calls(traits, messages, variables, prompt=prompt)
-    return traits.render(messages, variables, prompt=prompt)
+        text = _render_text_before_calls(traits, messages, variables, prompt=prompt)
+    else:
+        text = traits.render(messages, variables, prompt=prompt)
+    if prompt and variables.get(NO_THOUGHT) and (thought := traits.thought) and text.rstrip().endswith(thought[0]):
+        return text + thought[1]
+    return text
 
 
 def in_answers(layout: Layout, messages: list[Message], trained: Container[int]) -> list[tuple[int, Message]]:
@@ -55,36 +61,63 @@ def in_answers(layout: Layout, messages: list[Message], trained: Container[int])
 
 def _with_results_placed(layout: Layout, messages: list[Message], *, prompt: bool) -> Iterator[tuple[int, Message]]:
     """Each call is followed by its result, under its name. Each message comes with the number of its source."""
+    messages = [_with_known_role(layout, message) for message in messages]
     rounds, counter = in_rounds(messages), itertools.count()
     for own, following in itertools.zip_longest(rounds, rounds[1:]):
         message = messages[own.message]
-        if message["role"] in RESULT_ROLES and layout.lacks("user call result call result orphan", "user orphan"):
-            message = {"role": "user", "content": _joined_content(_ORPHAN, _readable(message), "")}
-        if not own.results or not all(isinstance(call, dict) for call in message["tool_calls"]):
-            yield own.message, message
-            yield from ((at, messages[at]) for at in itertools.chain(*own.results))
-            continue
-        goes_on = following is not None or prompt or any(own.results)
-        is_split = len(own.results) > 1 and goes_on and layout.lacks("user calls result result")
-        next_role = messages[following.message]["role"] if following else "user"
-        unanswered = "user call assistant" if next_role in ANSWER_ROLES else "user call user"
-        # Results go by position, so none may be missing before the last.
-        needed = max((at + 1 for at, results in enumerate(own.results) if results), default=0)
-        if needed < len(own.results) and (following or prompt) and (is_split or layout.lacks(unanswered)):
-            needed = len(own.results)
-        calls = _with_ids(layout, message["tool_calls"], counter)
-        answers = [_result_of(*pair, own.message, messages) for pair in zip(calls[:needed], own.results, strict=False)]
-        if not is_split:
-            yield own.message, message | {"tool_calls": calls}
-            yield from answers
-            continue
-        silent = {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
-        silent["content"] = layout.traits.no_text_beside_calls
-        for at, answer in enumerate(answers):
-            yield own.message, (silent if at else message) | {"tool_calls": [calls[at]]}
-            yield answer
-        if left := calls[len(answers) :]:
-            yield own.message, silent | {"tool_calls": left}
+        if message["role"] in RESULT_ROLES:
+            yield own.message, _lone_result(layout, own, messages)
+        elif own.results and all(isinstance(call, dict) for call in message["tool_calls"]):
+            next_role = _role(messages[following.message]) if following else "user" if prompt else None
+            yield from _round(layout, own, _with_ids(layout, message["tool_calls"], counter), next_role, messages)
+        else:
+            yield from ((at, messages[at]) for at in (own.message, *itertools.chain(*own.results)))
+
+
+def _round(
+    layout: Layout, own: Round, calls: list[Message], next_role: str | None, messages: list[Message]
+) -> Iterator[tuple[int, Message]]:
+    """`next_role` is None if the chat is finished after this."""
+    message = messages[own.message]
+    # Results go by position, so none may be missing before the last.
+    needed = max((at + 1 for at, results in enumerate(own.results) if results), default=0)
+    is_split = len(calls) > 1 and bool(next_role or needed) and layout.lacks("user calls result result")
+    unanswered = "user call assistant" if next_role == "assistant" else "user call user"
+    if needed < len(calls) and next_role and (is_split or layout.lacks(unanswered)):
+        needed = len(calls)
+    results = [_result_of(*pair, own.message, messages) for pair in zip(calls[:needed], own.results, strict=False)]
+    if not is_split:
+        yield own.message, message | {"tool_calls": calls}
+        yield from results
+        return
+    silent = {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
+    silent["content"] = layout.traits.no_text_beside_calls
+    for at, result in enumerate(results):
+        yield own.message, (silent if at else message) | {"tool_calls": [calls[at]]}
+        yield result
+    if left := calls[needed:]:
+        yield own.message, silent | {"tool_calls": left}
+
+
+def _with_known_role(layout: Layout, message: Message) -> Message:
+    trial = {"developer": "developer user", "model": "user model user"}.get(message["role"])
+    return message | {"role": _role(message)} if trial and layout.lacks(trial) else message
+
+
+def _lone_result(layout: Layout, own: Round, messages: list[Message]) -> Message:
+    """It follows no call of its own. Where the model could take it for another's, it says whose it is."""
+    result = messages[own.message]
+    source, has_siblings = result.get("name") or "A tool", False
+    if own.late_call:
+        asking, place = own.late_call
+        function, has_siblings = (
+            function_of(messages[asking]["tool_calls"][place]),
+            len(messages[asking]["tool_calls"]) > 1,
+        )
+        source = f"Call {place + 1}, to {function.get('name')}," if has_siblings else function.get("name")
+    if has_siblings or layout.lacks("user call result call result orphan", "user orphan"):
+        return {"role": "user", "content": _joined_content(f"{source} returned this:", _readable(result), "\n")}
+    return result
 
 
 def is_fixed_text(message: Message, template_text: str) -> bool:
@@ -96,12 +129,13 @@ def is_fixed_text(message: Message, template_text: str) -> bool:
 def _with_ids(layout: Layout, calls: list[Message], counter: Iterator[int]) -> list[Message]:
     """An id only pairs a call with its result, so one that the template cannot use is replaced."""
     ids = [str(id_of(call) or "") for call in calls]
+    are_distinct = len(set(ids)) == len(ids)
     fitted = []
     for call, id_ in zip(calls, ids, strict=True):
         number = next(counter)
         if not id_:
             is_usable = not layout.lacks("user calls result result" if len(ids) > 1 else "user call result", ids=None)
-        elif len(set(ids)) < len(ids):
+        elif not are_distinct:
             is_usable = False
         else:
             is_usable = bool(_SHORT_ID.fullmatch(id_)) or not layout.lacks("user call result", ids="call_{:024d}")
@@ -114,7 +148,7 @@ def _result_of(call: Message, results: list[int], asking: int, messages: list[Me
     if len(results) > 1:
         result = _joined([result | {"content": _readable(messages[at])} for at in results])
     own = {"name": function_of(call)["name"]} | ({"tool_call_id": call["id"]} if id_of(call) else {})
-    return results[0] if results else asking, result | own
+    return results[0] if results else asking, {key: x for key, x in result.items() if key != "tool_call_id"} | own
 
 
 def _readable(result: Message) -> Any:
@@ -177,13 +211,14 @@ def _with_turns_alternating(layout: Layout, messages: list[Message], *, prompt: 
     """Neighbours of one role are joined. Where a turn is missing, it gets an empty one."""
     runs: list[list[Message]] = []
     first = _leading_system_count(messages)
+    openings = ["assistant user"] + ["system assistant"] * all(x["role"] != "user" for x in messages)
     for at, message in enumerate(messages):
         before = runs[-1][-1] if runs else {"role": "system"}
         roles = _role(before), _role(message)
         if _are_one_turn(layout, before, message):
             runs[-1].append(message)
             continue
-        if at == first and roles[1] == "assistant" and layout.lacks("assistant user"):
+        if at == first and roles[1] == "assistant" and layout.lacks(*openings):
             runs.append([{"role": "user", "content": ""}])
         if roles[0] == "tool" and roles[1] in ("user", "system") and layout.lacks("user call result user"):
             runs.append([{"role": "assistant", "content": ""}])
@@ -210,8 +245,9 @@ def _joined(messages: list[Message]) -> Message:
     """It has the first one's role, and any calls of the last."""
     whole = dict(messages[0])
     for message in messages[1:]:
-        texts = [key for key in ("content", *THOUGHT_KEYS) if key in message]
-        whole |= {key: _joined_content(whole.get(key), message[key], "\n\n") for key in texts}
+        whole["content"] = _joined_content(whole["content"], message["content"], "\n\n")
+        for key in message.keys() & THOUGHT_KEYS:
+            whole[key] = _joined_content(str(whole.get(key, "")), str(message[key]), "\n\n")
         whole |= {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {}
     return whole
 
@@ -234,7 +270,7 @@ def _has_text_and_calls(message: Message) -> bool:
 
 
 def _lacks_text_beside_calls(layout: Layout) -> bool:
-    return layout.lacks("user text+call result", "user text+call result assistant user")
+    return layout.lacks("user text+call result", "user call result text+call result assistant user")
 
 
 def _render_text_before_calls(
@@ -265,9 +301,11 @@ def _inserted(said: str, before: str, calls: ReplyFormat) -> str:
     if calls is HARMONY:
         earlier, start, header = before.rpartition(f"{START}assistant")
         return f"{earlier}{start}{HARMONY.opening}{BODY}{said}{NEXT}{header}"
-    if calls.may_be_bare:
-        earlier, brace, head = before.rpartition("{")
-        return earlier.removesuffix(calls.opening) + said + calls.opening + brace + head
-    opening = calls.opening + calls.lead if calls.opening + calls.lead in before else calls.opening
-    earlier, _, head = before.rpartition(opening)
-    return earlier + said + opening + head
+    # A template may write no opening, or one only before the chat's first call.
+    start = "{" if calls.heads[0].lstrip().startswith("{") else calls.heads[0].partition(NAME)[0].strip()
+    earlier, is_found, head = before.rpartition(start)
+    if not is_found or len(head) > _LONGEST_HEAD:
+        return before
+    opening = re.search(rf"{re.escape(calls.opening)}{spaced_pattern(calls.lead)}\s*\Z", earlier[-_LONGEST_HEAD:])
+    own = opening[0] if opening else calls.opening + calls.lead
+    return earlier.removesuffix(own) + said + own + start + head

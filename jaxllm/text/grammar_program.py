@@ -34,11 +34,10 @@ def _trial(llguidance: Any, seconds: float, memory: int, grammars: list[str], st
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Rust aborts when it runs out of memory
     with suppress(ValueError, OSError):  # if a lower limit already holds, or the system has none
         resource.setrlimit(resource.RLIMIT_AS, (before.vms + memory, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes()))
     if not starts:
-        return {"faults": [llguidance.LLMatcher.validate_grammar_with_warnings(x)[1] for x in grammars]}
-    matcher = llguidance.LLMatcher(
-        llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes())), *grammars, log_level=0
-    )
+        return {"faults": [llguidance.LLMatcher.validate_grammar_with_warnings(x, tokenizer)[1] for x in grammars]}
+    matcher = llguidance.LLMatcher(tokenizer, *grammars, log_level=0)
     matcher.compute_bitmask()
     return {"bytes": psutil.Process().memory_info().rss - before.rss}
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -50,8 +51,8 @@ class Rules:
         return " ".join(f"<[{part}]>" if isinstance(part, int) else literal(part) for part in parts)
 
     def spaced(self, text: str) -> str:
-        """As `marker`, with each run of whitespace optional."""
-        return f" {self.space} ".join(map(self.marker, re.split(r"\s+", text)))
+        """As `marker`, with optional whitespace where it has any, and after a brace."""
+        return f" {self.space} ".join(map(self.marker, re.split(r"\s+|(?<=\{)", text)))
 
     @cached_property
     def space(self) -> str:
@@ -62,10 +63,11 @@ class Rules:
         spelled = "|".join("".join(f"\\x{{{ord(character):x}}}" for character in marker) for marker in markers)
         return self.add(f"/(?s:.{length})/ & ~/(?s:.*({spelled}).*)/", name="TEXT")
 
-    def text_through(self, marker: str, length: str = "*") -> str:
+    def text_through(self, marker: str, length: str = "*", without: Sequence[str] = ()) -> str:
         if self.is_special(marker):
-            return f"{self.text_without(marker, length=length)} {self.marker(marker)}"
-        return self.add(f"{self.text_without(marker.strip(), length=length)} {literal(marker)}", attributes="[lazy]")
+            return f"{self.text_without(marker, *without, length=length)} {self.marker(marker)}"
+        text = self.text_without(marker.lstrip(), *without, length=length)
+        return self.add(f"{text} {literal(marker)}", attributes="[lazy]")
 
     def is_special(self, marker: str) -> bool:
         """Whether it begins with a special token."""

@@ -51,7 +51,7 @@ class HarmonyParser(ReplyParser):
         start = self._unread.lstrip()
         beginnings = (START, CHANNEL, BODY, "to=")
         if not start.startswith(beginnings):
-            if may_become(start, beginnings) and not (self._is_last and start[:1] == "t"):
+            if may_become(start, beginnings) and not (self._is_last and not self._is_cut and start[:1] == "t"):
                 return False
             return self._begin(self._answer, "", self._unread)
         header, is_whole, body = self._unread.partition(BODY)

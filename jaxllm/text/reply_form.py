@@ -24,10 +24,12 @@ class ReplyForm:
     hides_special_tokens: bool = False  # the others, unless the request says otherwise
     starts_in_thought: bool = False  # the prompt has opened one
     continues: bool = False  # the prompt ends inside the reply
+    begun: str = ""  # then the answer so far, from which a constraint goes on if it can
     may_think: bool = False  # whether the model usually does, after this prompt
     is_verbatim: bool = False  # the answer is JSON, so nothing in it is a marker
     tools: dict[str, Any] = field(default_factory=dict)  # those that may be called, with their parameters' schemas
     strict: list[str] = field(default_factory=list)  # the tools whose schemas must be enforced whole
+    banned_token: str | None = None  # which opens a call, if there are tools and none may be called
     must_call: bool = False
     one_call: bool = False
     turn_end_tokens: list[str] = field(

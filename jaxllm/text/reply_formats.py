@@ -22,6 +22,7 @@ class ReplyFormat(NamedTuple):
     lead: str = ""
     separator: str | None = None  # between calls that share an opening. If it is None, each has its own.
     syntax: Syntax = "json"  # of the arguments
+    head_marker: str = ""  # begins a head, and opens a call even if the model has left out `opening`
     may_be_bare: bool = False  # whether calls may begin the reply without their opening
     ends: tuple[str, ...] = ()  # tokens with which the model hands over to the tools
     id_pattern: str = "call_{:.24}"  # makes a call's id of some random digits
@@ -56,6 +57,7 @@ _DEEPSEEK = ReplyFormat(
     heads=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",),
     tails=("<｜tool▁call▁end｜>",),
     closing="<｜tool▁calls▁end｜>",
+    head_marker="<｜tool▁call▁begin｜>",
     separator="",
     thought=_THINK,
 )
@@ -100,6 +102,7 @@ FORMATS = {
         tails=("</function>\n",),
         closing="</tool_call>",
         syntax="tags",
+        head_marker="<function=",
         thought=_THINK,
     ),
     "DeepSeek V3.1": _DEEPSEEK,

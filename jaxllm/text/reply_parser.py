@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self
 
-from jaxllm.text.calls import SPELLED, Call, has_reached_name, may_begin_call, read_call
+from jaxllm.text.calls import SPELLED, Call, has_begun_head, has_reached_name, may_begin_call, read_call
 from jaxllm.text.reply_form import ReplyForm
 from jaxllm.text.reply_formats import ReplyFormat
 
@@ -57,7 +57,7 @@ class ReplyParser:
     def __init__(self, form: ReplyForm, id_seed: object) -> None:
         """The ids of calls come from `id_seed`, so that they are the same on every host."""
         self.call_count = 0
-        self.opened: str | None = None  # if the last piece opened a call, what has followed its opening
+        self.opened: str | None = None  # if the last piece opened a call, its text so far
         self._form = form
         self._id_seed = id_seed
         self._unread = ""
@@ -113,7 +113,10 @@ class ReplyParser:
                 return self._begin_thought(start.removeprefix(opener))
             if start.startswith(closer):
                 return self._go(self._opening, start.removeprefix(closer), trim=True)
-            if may_become(start, form.thought) and not self._is_last:
+            label = form.thought_label + "\n" if form.thought_label else opener  # the model may leave out the opener
+            if start.startswith(label):
+                return self._begin_thought(start)
+            if may_become(start, (opener, closer, label)) and not self._is_last:
                 return False
         if form.calls and form.calls.may_be_bare:
             if has_reached_name(start, form.calls):
@@ -139,7 +142,7 @@ class ReplyParser:
             self._drafts = self._drafts if self._draft_text else ()
             return self._go(self._answer if self._last_said else self._opening, rest, trim=not self._last_said)
         if calls and marker == calls.opening:
-            if self._is_special(marker) or has_reached_name(rest, calls):
+            if self._is_special(marker) or has_begun_head(rest, calls):
                 self._open_thought = None if calls.call_ends_thought else self._open_thought
                 return self._begin_call(self._unread.removesuffix(rest), rest)
             if may_begin_call(rest, calls) and not self._is_last:
@@ -150,7 +153,8 @@ class ReplyParser:
 
     def _answer(self) -> bool:
         form = self._form
-        markers = (*(form.thought or ()), *self._call_markers, *self._special)
+        head_marker = form.calls.head_marker if form.calls else ""
+        markers = (*(form.thought or ()), *self._call_markers, *self._special, *filter(None, [head_marker]))
         if form.is_verbatim:  # its grammar has either calls or this text
             markers = () if self._last_said else self._call_markers[:1]
         text, marker = self._take_until(markers, trims_end=bool(form.calls and markers))
@@ -158,10 +162,16 @@ class ReplyParser:
         if not marker:
             return False
         space, _, rest = self._unread.partition(marker)
-        if form.calls and marker == form.calls.opening:
-            if form.is_verbatim and self._last_said:
-                return True
-            return self._begin_call(space + marker, rest)
+        if form.is_verbatim and self._last_said:
+            return True
+        if form.calls and marker in (form.calls.opening, head_marker):
+            is_quoted = (self._last_said + space).endswith(_BEFORE_A_MENTION) and not self._is_special(marker)
+            if marker == head_marker and not is_quoted:
+                return self._begin_call(space, marker + rest)
+            if marker != head_marker and (not is_quoted or has_begun_head(rest, form.calls)):
+                return self._begin_call(space + marker, rest)
+            if marker != head_marker and may_begin_call(rest, form.calls) and not self._is_last:
+                return False
         self._say(space)
         if self._is_mention(marker):
             self._has_mention = True
@@ -207,7 +217,9 @@ class ReplyParser:
             return False
         if not self._is_special(self._call_opening.strip()):
             self._has_mention = True
-            (self._think if self.is_thinking else self._say)(self._call_opening)
+            passed = 0 if self._call_opening.strip() else 1  # or the same text would open a call again
+            (self._think if self.is_thinking else self._say)(self._call_opening + self._unread[:passed])
+            return self._resume(self._unread[passed:])
         return self._resume(self._unread)
 
     def _finish(self) -> None:
@@ -231,7 +243,7 @@ class ReplyParser:
         calls = self._form.calls
         if not calls:
             return ()
-        return (calls.opening, calls.closing) if calls.separator is None else (calls.opening,)
+        return (calls.opening, calls.closing) if calls.closing.startswith("<") else (calls.opening,)
 
     @property
     def _special(self) -> tuple[str, ...]:
@@ -243,6 +255,8 @@ class ReplyParser:
 
     def _is_mention(self, marker: str) -> bool:
         """A plain marker in the answer is text if it stands in a sentence or in code, or follows one that does."""
+        if self.call_count and marker == self._calls.closing:
+            return False
         before = self._last_said
         is_in_sentence = before in _BEFORE_A_MENTION or (before.isalpha() and not before.isascii())  # as in Japanese
         return (is_in_sentence or self._is_in_code or self._has_mention) and not self._is_special(marker)
@@ -253,8 +267,11 @@ class ReplyParser:
         With `trims_end`, whitespace before a marker is left unread.
         """
         unread = self._unread.lstrip() if self._trims else self._unread
-        found = _finder(markers, is_last=self._is_last).search(unread)
+        found = _finder(markers, is_last=False).search(unread)
         assert found
+        if self._is_last and not (self._is_cut and self._is_special(found[0])):  # half of a marker is left out
+            found = _finder(markers, is_last=True).search(unread)
+            assert found
         text, marker = unread[: found.start()], found["marker"] or ""
         if trims_end and (marker or not self._is_last or self.call_count or self.is_thinking):
             text = text.rstrip()
@@ -268,7 +285,7 @@ class ReplyParser:
 
     def _begin_call(self, opening: str, rest: str) -> bool:
         self._call_opening = opening
-        self.opened = rest
+        self.opened = opening.strip() + rest
         return self._go(self._call, rest)
 
     def _resume(self, rest: str) -> bool:

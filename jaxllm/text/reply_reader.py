@@ -30,9 +30,10 @@ class ReplyReader:
         self.reasoning_tokens = 0
         self._parser = parser_for(form, id_seed) if form.thought or form.calls else None
         self._stream = TextStream(tokenizer, prompt, ())
+        self._whole = StopStrings(())
         self._answer = StopStrings(())
-        self._stop_anywhere = [text for text in stop if not self._parser or _names_a_marker(text, form, tokenizer)]
-        self._stop_in_answer = [text for text in stop if text not in self._stop_anywhere]
+        self._stop = stop
+        self._marker_stops = [text for text in stop if _names_a_marker(text, form, tokenizer)]
         self._tokens_until_stops = min_tokens
         self._special_ids = tokenizer.special_ids
         self._skips = skip_special_tokens
@@ -45,7 +46,8 @@ class ReplyReader:
     @property
     def stopped(self) -> bool:
         """Whether the text itself has ended the reply."""
-        return self._stream.stopped or self._answer.stopped or bool(self._parser and self._parser.is_done)
+        has_met_stop = self._stream.stopped or self._whole.stopped or self._answer.stopped
+        return has_met_stop or bool(self._parser and self._parser.is_done)
 
     @property
     def call_count(self) -> int:
@@ -53,14 +55,15 @@ class ReplyReader:
 
     @property
     def opened_call(self) -> str | None:
-        """If the last token opened a call, the text that has followed its opening."""
+        """If the last token opened a call, its text so far."""
         return self._parser.opened if self._parser else None
 
     def push(self, token: int | None, *, last: bool = False, cut: bool = False) -> Delta:
         """None stands for a stop id. With `cut`, the reply ends here although the model has not ended it."""
         if not self._tokens_until_stops:
-            self._stream.stop_at(self._stop_anywhere)
-            self._answer.stop = self._stop_in_answer
+            self._stream.stop_at(() if self._parser else self._stop)
+            self._whole.stop = self._marker_stops
+            self._answer.stop = self._stop
         self._tokens_until_stops -= 1
         is_special = token in self._special_ids
         is_skipped = is_special and self._skips and token not in self._kept_ids
@@ -70,8 +73,9 @@ class ReplyReader:
             return Delta(piece)
 
         was_thinking = self._parser.is_thinking
-        is_stopped = self._stream.stopped
-        piece = self._unlike_markers(piece, is_special=is_special and not is_skipped)
+        piece = self._whole.release(self._unlike_markers(piece, is_special=is_special and not is_skipped))
+        piece += self._whole.finish() if last else ""
+        is_stopped = self._whole.stopped
         delta = self._parser.push(piece, last=last or is_stopped, cut=cut or is_stopped)
         self.reasoning_tokens += token is not None and (was_thinking or self._parser.is_thinking)
         delta.text = self._answer.release(delta.text)
@@ -83,6 +87,7 @@ class ReplyReader:
     def fork(self) -> "ReplyReader":
         fork = copy.copy(self)
         fork._stream = self._stream.fork()
+        fork._whole = copy.copy(self._whole)
         fork._answer = copy.copy(self._answer)
         fork._parser = self._parser and self._parser.fork()
         return fork

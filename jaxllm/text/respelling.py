@@ -6,13 +6,15 @@ from decimal import Decimal
 from typing import Any
 
 from checkpoints_convert.parsing import parse_json, within_limits
-from jaxllm.text.chats import RESULT_ROLES, Chat, Message
+from jaxllm.errors import JaxLLMError
+from jaxllm.text.chats import RESULT_ROLES, Chat, Message, from_json_text
+from jaxllm.text.fitting import NO_THOUGHT
 from jaxllm.text.schemas import subschemas, unwrapped
 from jaxllm.text.template_traits import QUESTION, Traits, as_json
 from jaxllm.text.tool_rounds import function_of, with_function
 from jaxllm.text.tool_schemas import MAX_RESOLVED_PARTS, SCHEMA_KEYS, resolved, with_lost_parts_described
 
-_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def respelled_chat(traits: Traits, chat: Chat) -> Chat:
@@ -41,11 +43,22 @@ def _with_thinking(traits: Traits, given: dict[str, Any]) -> dict[str, Any]:
         is_read = traits.mentions("enable_thinking")
         is_on = (variables.get if is_read else variables.pop)("enable_thinking", effort != "none")
         variables.setdefault(switch, is_on)
-    if not traits.mentions("reasoning_effort"):
-        variables.pop("reasoning_effort", None)
-    elif isinstance(effort, str) and traits.thought_format == "Harmony":
-        variables["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort)
+    if effort == "none" and not traits.thinking_switch:
+        variables[NO_THOUGHT] = True
+    variables.pop("reasoning_effort", None)
+    if effort and traits.mentions("reasoning_effort"):
+        variables |= _nearest_effort(traits, effort)
     return variables
+
+
+def _nearest_effort(traits: Traits, effort: Any) -> dict[str, Any]:
+    """Templates know only some of OpenAI's efforts, and may refuse the others."""
+    if effort not in _EFFORTS:
+        return {"reasoning_effort": effort}
+    known = _EFFORTS[2:5] if traits.thought_format == "Harmony" else _EFFORTS
+    nearest = sorted(known, key=lambda x: (x == "none" != effort, abs(_EFFORTS.index(x) - _EFFORTS.index(effort))))
+    taken = (x for x in nearest if traits.trial([QUESTION], prompt=True, reasoning_effort=x) is not None)
+    return {"reasoning_effort": next(taken, effort)}
 
 
 def _respelled_tools(traits: Traits, tools: list[Any]) -> list[Any]:
@@ -69,12 +82,14 @@ def _respelled_tools(traits: Traits, tools: list[Any]) -> list[Any]:
     fuel = iter(range(MAX_RESOLVED_PARTS))
     functions = [dict(function_of(tool)) for tool in tools]
     for function in functions:
-        if isinstance(function.get("parameters"), dict):
-            function["parameters"] = resolved(function["parameters"], fuel)
+        if (schema := from_json_text("parameters", function.pop("parameters", None))) is not None:
+            if not isinstance(schema, dict):
+                raise JaxLLMError(f"The parameters of the tool {function.get('name')} must be a JSON schema.")
+            function["parameters"] = resolved(schema, fuel)
             for part in subschemas(function["parameters"], in_notes=False) if traits.needs_defaults_as_text else ():
                 if part.keys() & {"enum", "oneOf"} and not isinstance(part.get("default", ""), str):
                     part["default"] = as_json(part["default"])
-    return holding(with_lost_parts_described(functions, render))
+    return holding(with_lost_parts_described(functions, render, descriptions=traits.shows_descriptions))
 
 
 def _with_parameters(tool: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +106,8 @@ def _with_objects(traits: Traits, message: Message) -> Message:
                 value = json.loads(content, parse_float=_exact_float, object_pairs_hook=_without_repeats)
                 return message | {"content": within_limits(value)}
     if "tool_calls" in message:
-        return message | {"tool_calls": [_with_object_arguments(traits, call) for call in message["tool_calls"]]}
+        calls = [_with_object_arguments(traits, call) for call in message["tool_calls"]]
+        return message | {"tool_calls": calls, "content": "" if str(content).isspace() else content}
     return message
 
 

@@ -103,14 +103,18 @@ def loosened(schema: Mapping[str, Any]) -> dict[str, Any]:
         kinds = part["type"] if isinstance(part.get("type"), list) else [part.get("type")]
         if not all(kind in _TYPES for kind in kinds):
             part.pop("type", None)
-        elif (part.get("nullable") is True or part.get("default", ...) is None) and "null" not in kinds:
-            part["type"] = [*kinds, "null"]
         if "oneOf" in part:
             part.setdefault("anyOf", part.pop("oneOf"))
-        for key, value in list(part.items()):
-            if not _is_cheap(key, value):
-                del part[key]
+        takes_null = part is not copy and is_nullable(part)
+        kept = {key: value for key, value in part.items() if _is_cheap(key, value)}
+        part.clear()
+        part |= {"anyOf": [kept, {"type": "null"}]} if takes_null and kept else kept
     return copy
+
+
+def is_nullable(part: Mapping[str, Any]) -> bool:
+    """Whether its writer means null to be allowed, though JSON Schema does not say so."""
+    return part.get("nullable") is True or part.get("default", ...) is None
 
 
 def _is_cheap(key: str, value: Any) -> bool:
@@ -118,8 +122,8 @@ def _is_cheap(key: str, value: Any) -> bool:
         return isinstance(value, int) and value <= _LONGEST_COUNTED
     if key in KEYWORDS_BY_TYPE["number"]:
         return type(value) in (int, float) and abs(value) <= _LARGEST_EXACT
-    if key == "required":
-        return isinstance(value, list)
+    if key in ("required", "enum"):
+        return isinstance(value, list) and bool(value)
     if key == "pattern":
         return not _UNSUPPORTED_IN_REGEX.search(str(value))
     return key in DEFINITIONS or (key in ENFORCED and key not in ("format", "minProperties", "maxProperties"))

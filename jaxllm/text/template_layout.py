@@ -21,7 +21,7 @@ class _Trial(NamedTuple):
 class Layout:
     """A trial chat is a list of kinds, such as "user call result".
 
-    The kinds are the three roles; "call", or "calls" for two in one message; "text+call"; "result", which answers the
+    The kinds are the roles; "call", or "calls" for two in one message; "text+call"; "result", which answers the
     earliest open call; and "orphan", which answers none.
     """
 
@@ -48,7 +48,9 @@ class Layout:
             text = self._render(trial.messages, prompt=prompt) or ""
             self._known[chat, prompt, ids] = (
                 _has_all_in_order(trial, text)
+                and ("trial_tool" in text or not (self._tools and self.traits.shows_tools))
                 and _has_whole_turns(trial, text, self._closer, prompt=prompt)
+                and not (prompt and self._opens_no_turn(trial, text))
                 and self._tells_roles_apart(trial, text, prompt=prompt)
             )
         return self._known[chat, prompt, ids]
@@ -62,6 +64,12 @@ class Layout:
         token = self.traits.guard.pattern.search(gap)
         is_telling = token and _has_all_in_order(trial, text) and _has_whole_turns(trial, text, token[0], prompt=True)
         return token[0] if token and is_telling else None
+
+    def _opens_no_turn(self, trial: _Trial, text: str) -> bool:
+        """A template may open the assistant's turn only after the user's. A result may lie inside that turn."""
+        if trial.messages[-1]["role"] != "system" or self._render(trial.messages) != text:
+            return False
+        return self._render([QUESTION]) != self._render([QUESTION], prompt=True)
 
     def _tells_roles_apart(self, trial: _Trial, text: str, *, prompt: bool) -> bool:
         """A template may take any first message for the user's, or any but the user's for the assistant's."""

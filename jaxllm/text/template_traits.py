@@ -129,6 +129,11 @@ class Traits:
         return self.shows(trial_tool(), "trial_key") and not self.shows(referring, "trial_key")
 
     @cached_property
+    def shows_descriptions(self) -> bool:
+        """Those of a tool's arguments."""
+        return self.shows(trial_tool({"a": {"type": "string", "description": "trial_key"}}), "trial_key")
+
+    @cached_property
     def needs_nested_tools(self) -> bool:
         return self.shows_tools and not self.shows(trial_tool()["function"], "trial_tool")
 
@@ -175,6 +180,11 @@ class Traits:
         signed = (name for name, own in thinking.items() if self.guard.pattern.fullmatch(own.vocabulary_sign))
         return next((name for name, marker in markers if marker in self.source), None) or next(signed, None)
 
+    @property
+    def thought(self) -> tuple[str, str] | None:
+        """The markers around one."""
+        return FORMATS[self.thought_format].thought if self.thought_format else None
+
     @cached_property
     def thinking_switch(self) -> str | None:
         """The variable that turns thoughts on and off."""
@@ -193,8 +203,7 @@ class Traits:
 
     @cached_property
     def knows_thoughts(self) -> bool:
-        markers = FORMATS[self.thought_format].thought or () if self.thought_format else ()
-        is_named = any(marker in self.source for marker in markers) or any(map(self.mentions, THOUGHT_KEYS))
+        is_named = any(marker in self.source for marker in self.thought or ()) or any(map(self.mentions, THOUGHT_KEYS))
         return is_named or self.thinking_switch is not None
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool) -> str:

@@ -1,6 +1,7 @@
 """The schemas of tools, with their references and unions resolved for what follows neither."""
 
 import json
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,14 @@ SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # of OpenAI, Anthro
 MAX_RESOLVED_PARTS = 2**16  # of all the tools. A few references can stand for a great many.
 _MAX_DEPTH = 40
 _UNIONS = ("anyOf", "oneOf")
+DEFINED = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")  # a reference to a definition
+_UNCHECKED = {"pattern", "format", "multipleOf", "prefixItems", "patternProperties", "minProperties", "maxProperties"}
+_BOUNDS = {
+    **dict.fromkeys(("minimum", "minLength", "minItems"), operator.ge),
+    **dict.fromkeys(("maximum", "maxLength", "maxItems"), operator.le),
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 Schema = dict[str, Any]
 
@@ -42,13 +51,58 @@ def argument_schema(root: Schema, key: str) -> Any:
     return {"anyOf": listed or [case.get("additionalProperties", {}) for case in cases]}
 
 
+def surely_fits(value: Any, schema: Any, root: Schema) -> bool:
+    """It checks types, choices, bounds and parts. A value that other keywords restrict is not sure to fit."""
+
+    def fits(case: Schema) -> bool:
+        if not _is_of(value, case.get("type", json_type(value))) or case.keys() & _UNCHECKED:
+            return False
+        if _has_enum(case):
+            return value in case["enum"]
+        if isinstance(value, dict):
+            listed, others = _mapping(case.get("properties")), case.get("additionalProperties", True)
+            required = case["required"] if isinstance(case.get("required"), list) else []
+            parts = (surely_fits(item, listed.get(key, others), root) for key, item in value.items())
+            return all(str(key) in value for key in required) and all(parts)
+        if isinstance(value, list) and not all(surely_fits(x, case.get("items", True), root) for x in value):
+            return False
+        size = len(value) if isinstance(value, str | list) else value
+        bounds = [(compare, case[key]) for key, compare in _BOUNDS.items() if type(case.get(key)) in (int, float)]
+        return size is None or all(compare(size, bound) for compare, bound in bounds)
+
+    return any(map(fits, alternatives(schema, root)))
+
+
+def with_defined_references(schema: Schema) -> Schema:
+    """A copy whose references all point into `$defs`. zod's point to wherever it first used a part."""
+    copy = json.loads(json.dumps(schema))
+    resolver, names, targets = _Resolver(copy, iter(())), dict[str, str](), {}
+    for part in list(subschemas(copy, in_notes=False)):
+        reference = part.get("$ref")
+        is_undefined = isinstance(reference, str) and not DEFINED.fullmatch(reference)
+        if is_undefined and (target := resolver.target(part["$ref"])) is not None:
+            name = names.setdefault(part["$ref"], f"jaxllm-{len(names)}")
+            part["$ref"], targets[name] = f"#/$defs/{name}", target
+    # Now that every reference is rewritten. A target may be the root, or lie inside another.
+    defined = json.loads(json.dumps(targets))
+    for part in [copy, *subschemas([*defined.values()], in_notes=False)]:
+        for key in ("$id", "$anchor", *(DEFINITIONS if part is not copy else ())):
+            part.pop(key, None)
+    return copy | {"$defs": _mapping(copy.get("$defs")) | defined} if defined else copy
+
+
 def resolved(schema: Schema, fuel: Iterator[int]) -> Schema:
     """A copy in which each part has its own type and fields. A schema that holds itself is cut where it recurs."""
     return _Resolver(schema, fuel).whole(schema, ())
 
 
-def with_lost_parts_described(functions: list[Schema], render: Callable[[list[Schema]], str]) -> list[Schema]:
-    """Adds an argument's schema to its tool's description, if the template omits one of its fields or choices."""
+def with_lost_parts_described(
+    functions: list[Schema], render: Callable[[list[Schema]], str], *, descriptions: bool
+) -> list[Schema]:
+    """Adds an argument's schema to its tool's description, if the template omits one of its fields, choices or cases.
+
+    With `descriptions`, an omitted description counts too.
+    """
     owners: dict[str, tuple[int, str | None]] = {}  # of each stand-in
 
     def traced(number: int, argument: str | None, schema: Any) -> Any:
@@ -58,6 +112,17 @@ def with_lost_parts_described(functions: list[Schema], render: Callable[[list[Sc
 
         copy = json.loads(json.dumps(schema))
         for part in list(subschemas(copy, in_notes=False)):
+            is_traced = part.get("description") in owners if isinstance(part.get("description"), str) else False
+            if (
+                descriptions
+                and part.get("description")
+                and not is_traced
+                and (argument is not None or part is not copy)
+            ):
+                part["description"] = stand_in("")
+            for case in (case for key in _UNIONS if isinstance(part.get(key), list) for case in part[key]):
+                if isinstance(case, dict) and ("type" not in part or case.keys() - {"type"}):
+                    case["description"] = stand_in("")
             if isinstance(part.get("enum"), list):
                 part["enum"] = list(map(stand_in, part["enum"][:1]))
             if isinstance(part.get("properties"), dict):
@@ -114,7 +179,8 @@ class _Resolver:
             if len(values) == 1:
                 return _both(values[0], own)
             kinds = list(dict.fromkeys(x["type"] for x in values if isinstance(x.get("type"), str)))
-            own = ({"type": kinds} if kinds else {}) | own | {"anyOf": values}
+            # A template that follows a `oneOf` would take a list of types in its place.
+            own = ({"type": kinds} if kinds and union == "anyOf" else {}) | own | {union: values}
         if isinstance(own.get("type"), list) and own.keys() - {"type", "description", "title", "default"}:
             others = [kind for kind in own["type"] if kind != "null"]
             if len(others) == 1:  # templates look into a value only if it has one type
@@ -136,7 +202,7 @@ class _Resolver:
         if len(within) > _MAX_DEPTH:
             return {key: own[key] for key in ("type", "description", "$ref") if key in own}, within
         parts = own.pop("allOf") if isinstance(own.get("allOf"), list) else []
-        if isinstance(reference := own.get("$ref"), str) and (target := self._target(reference)) is not None:
+        if isinstance(reference := own.get("$ref"), str) and (target := self.target(reference)) is not None:
             if reference in within:
                 return {"type": _mapping(target).get("type", "object")} | own, within
             del own["$ref"]
@@ -153,10 +219,12 @@ class _Resolver:
             own |= {"type": kinds if len(kinds) > 1 else kinds[0]} if kinds else {}
         return own, followed
 
-    def _target(self, reference: str) -> Any:
-        base, _, pointer = reference.partition("#")
-        target: Any = None if base else self._root
-        for step in filter(None, pointer.split("/")):
+    def target(self, reference: str) -> Any:
+        if not reference.startswith("#/") and reference != "#":
+            names = (("$id", reference), ("$anchor", reference.removeprefix("#")))
+            return next((x for x in subschemas(self._root) if any(x.get(key) == name for key, name in names)), None)
+        target: Any = self._root
+        for step in filter(None, reference.split("/")[1:]):
             key = unquote(step).replace("~1", "/").replace("~0", "~")
             steps = {str(at): x for at, x in enumerate(target)} if isinstance(target, list) else _mapping(target)
             target = steps.get(key)
@@ -167,7 +235,9 @@ def _both(first: Schema, second: Schema) -> Schema:
     """Where they clash, the second wins."""
     both = first | second
     if all(isinstance(each.get("properties"), dict) for each in (first, second)):
+        shared = first["properties"].keys() & second["properties"].keys()
         both["properties"] = first["properties"] | second["properties"]
+        both["properties"] |= {key: {"allOf": [first["properties"][key], second["properties"][key]]} for key in shared}
     if all(isinstance(each.get("required"), list) for each in (first, second)):
         both["required"] = first["required"] + [key for key in second["required"] if key not in first["required"]]
     return both

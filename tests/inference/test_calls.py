@@ -1,5 +1,7 @@
 """Where a chat's reply ends, and what holds a call to its format once the model has opened one."""
 
+import re
+
 import jsonschema
 import numpy as np
 import pytest
@@ -79,7 +81,8 @@ def test_a_random_models_opened_calls_parse_or_run_out_of_tokens(tmp_path, forma
     for reply in replies:
         text = lm.tokenizer.decode(reply.token_ids)
         assert not any(marker in reply.text for marker in FAMILIES[format_].special.split()), text
-        if opening not in (reply.reasoning or ""):  # where it is only mentioned
+        is_mentioned = opening in (reply.reasoning or "") or re.search(f"[ `'\"]{re.escape(opening)}", reply.text)
+        if not is_mentioned:
             assert reply.tool_calls or reply.finish_reason == "length" or opening not in text, text
             assert opening not in reply.text, text
         for call in reply.tool_calls:
@@ -129,6 +132,102 @@ def test_a_schema_that_cannot_be_enforced_still_gets_its_syntax_unless_it_is_str
             recite(intakes[format_], chat=chat | {"tools": [tool | {"strict": True}]})
 
 
+ZOD = {"properties": {"from": {"type": "string"}, "to": {"$ref": "#/properties/from"}, "next": {"$ref": "#"}}}
+MANY = {"properties": {f"k{n}": {"type": "integer"} for n in range(70)}}
+
+
+@pytest.mark.parametrize("format_", ["Hermes", "Gemma 4", "Qwen3-Coder"])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({}, {"$gt": 3, "src/a.py": "x", "first name": 1}),
+        ({"properties": {"$filter": {"type": "string"}, "first name": {}}}, {"first name": 1, "$filter": "x"}),
+        (ZOD | {"$id": "urn:a"}, {"to": "b", "from": "a"}),
+        ({"$ref": "#/$defs/a", "$defs": {"a": SCHEMAS["lock"]}}, {"key": "a", "door": 1}),
+        ({"anyOf": list(SCHEMAS.values())}, {"key": "a", "door": 1}),
+        (MANY, {"k69": 1, "k0": 2}),
+        ({"properties": {"a": {"enum": 5}, "b": {"type": {"a": 1}}}}, {"a": 1, "b": 2}),
+    ],
+    ids=range(7),
+)
+def test_odd_keys_and_schemas_do_not_bend_a_call(intakes, format_, schema, arguments):
+    chat = {"tools": [{"name": "f", "parameters": schema}]}
+    assert reply_to(intakes[format_], written(format_, "f", **arguments), chat=chat)[2] == [("f", arguments)]
+
+
+def test_any_json_string_and_a_null_that_is_meant_can_be_written(intakes):
+    properties = {
+        "a": {"type": "string"},
+        "b": {"enum": ["x"], "nullable": True},
+        "c": {"type": "string", "default": None},
+    }
+    chat = {"tools": [{"name": "f", "parameters": {"properties": properties, "default": None}}]}
+    call = FORMATS["Hermes"].written("f", r'{"a": "\u00e9\/\ud83c\udf63", "b": null}')
+    assert reply_to(intakes["Hermes"], call, chat=chat)[2] == [("f", {"a": "é/🍣", "b": None})]
+    assert reply_to(intakes["Qwen3-Coder"], written("Qwen3-Coder", "f", c=None), chat=chat)[2] == [("f", {"c": None})]
+    for arguments in ("null", r'{"a": "\ud83c"}'):
+        with pytest.raises(Forbidden):
+            recite(intakes["Hermes"], FORMATS["Hermes"].written("f", arguments), chat=chat)
+
+
+def test_bare_text_is_a_string_unless_it_surely_fits_another_case(intakes):
+    cases = [{"type": "string"}, {"type": "integer", "minimum": 10}, {"type": "array", "items": {"type": "integer"}}]
+    chat = {"tools": [{"name": "f", "strict": True, "parameters": {"properties": {"a": {"anyOf": cases}}}}]}
+    for text, value in (("5", "5"), ("15", 15), ('["x"]', '["x"]'), ("[1]", [1])):
+        assert reply_to(intakes["Qwen3-Coder"], written("Qwen3-Coder", "f", a=text), chat=chat)[2] == [
+            ("f", {"a": value})
+        ]
+    with pytest.raises(Forbidden, match=r"</function$"):
+        recite(intakes["Qwen3-Coder"], written("Qwen3-Coder", "f", a="x").replace("</parameter>\n", ""), chat=chat)
+
+
+def test_one_tool_that_cannot_be_enforced_loosens_no_other(intakes):
+    unmet = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "enum": [1]}}}}
+    with pytest.raises(Forbidden):
+        recite(intakes["Hermes"], written("Hermes", "lock", dor=9), chat={"tools": [*TOOLS, unmet]})
+
+
+@pytest.mark.parametrize("format_", ["Qwen3-Coder", "DeepSeek V3.1"])
+def test_a_call_that_lacks_its_opening_is_constrained_all_the_same(intakes, format_):
+    call, other = (
+        "So.\n" + written(format_, x, door=1).removeprefix(FORMATS[format_].opening) for x in ("lock", "open")
+    )
+    assert reply_to(intakes[format_], call, chat={"tools": TOOLS})[1:3] == ("So.", [("lock", {"door": 1})])
+    with pytest.raises(Forbidden):
+        recite(intakes[format_], other, chat={"tools": TOOLS})
+
+
+@pytest.mark.parametrize("format_", ["PLaMo 3", "Gemma 4", "Hermes", "DeepSeek V3.1"])
+@pytest.mark.parametrize("choice", ["auto", "required", "lock"])
+def test_a_call_is_not_lost_in_an_unclosed_thought(intakes, format_, choice):
+    chat = {"tools": TOOLS, "tool_choice": choice} | (THINKING if format_ != "PLaMo 3" else {})
+    opener = "" if format_ == "DeepSeek V3.1" else FORMATS[format_].thought[0]  # its prompt has that
+    reply = reply_to(intakes[format_], f"{opener}\nHm.\n" + written(format_, "lock", door=1), chat=chat)
+    assert reply == ("Hm.", "", [("lock", {"door": 1})], "tool_calls")
+
+
+def test_harmony_with_tools_may_end_after_a_message(intakes):
+    for ending in ("<|end|>", "<|end|><|start|>user<|message|>More"):
+        for stop in ([], ["<|start|>user"], ["<|end|><|start|>user"]):
+            said = f"{THINK}Hm.<|end|><|start|>assistant{FINAL}Hi{ending}"
+            assert reply_to(intakes["Harmony"], said, chat={"tools": TOOLS}, stop=stop) == ("Hm.", "Hi", [], "stop")
+
+
+def test_no_part_of_plamos_markers_is_left_by_a_cut_or_a_stop_string(intakes):
+    plamo = FORMATS["PLaMo 3"]
+    said = "Hm.".join(plamo.thought) + "Hi" + written("PLaMo 3", "lock", door=1)
+    for limit in range(1, 40):
+        reasoning, text, *_ = reply_to(intakes["PLaMo 3"], said, chat={"tools": TOOLS}, max_new_tokens=limit)
+        assert "Hm.".startswith(reasoning or "") and "Hi".startswith(text)
+    reply = reply_to(intakes["PLaMo 3"], said, chat={"tools": TOOLS}, stop=plamo.closing)
+    assert reply == ("Hm.", "Hi", [("lock", {"door": 1})], "tool_calls")
+
+
+def test_no_call_is_opened_if_the_choice_is_none(intakes):
+    with pytest.raises(Forbidden):
+        recite(intakes["Gemma 4"], written("Gemma 4", "lock", door=1), chat={"tools": TOOLS, "tool_choice": "none"})
+
+
 def test_only_the_allowed_tools_may_be_called(intakes):
     allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "lock_all"}}]}
     chat = {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
@@ -139,7 +238,14 @@ def test_only_the_allowed_tools_may_be_called(intakes):
 
 def test_llama_may_answer_in_json_and_qwen_may_think_of_its_markers(intakes):
     chat = {"tools": TOOLS}
-    assert reply_to(intakes["Llama 3.1"], '{"answer": 4}', chat=chat) == (None, '{"answer": 4}', [], "stop")
+    for answer in ('{"answer": 4}', '{"name": "Alice", "age": 3}'):
+        assert reply_to(intakes["Llama 3.1"], answer, chat=chat) == (None, answer, [], "stop")
+    assert reply_to(intakes["Llama 3.1"], '{"age": 3}', chat=chat, json_schema={"type": "object"})[1] == '{"age": 3}'
+    call = '{"name": "lock_all", "parameters": {}}'
+    assert len(reply_to(intakes["Llama 3.1"], f"{call}\n{call}\n", chat=chat)[2]) == 2
+    with pytest.raises(Forbidden):
+        recite(intakes["Llama 3.1"], '{\n  "name": "open"', chat=chat)
+    assert reply_to(intakes["Hermes"], "Use `<tool_call>` tags.", chat=chat)[1] == "Use `<tool_call>` tags."
     thought = "Use <tool_call> tags."
     assert reply_to(intakes["Hermes"], f"<think>{thought}</think>a", chat=chat) == (thought, "a", [], "stop")
     with pytest.raises(Forbidden):
@@ -211,6 +317,8 @@ def test_a_reply_goes_on_from_the_last_message(intakes, format_):
     messages, chat = [user("Q"), assistant("Dear")], {"continue_final_message": True, "tools": TOOLS}
     assert reply_to(intakes[format_], " Ms", messages=messages, chat=chat) == (None, " Ms", [], "stop")
     assert reply_to(intakes[format_], "12", messages=messages, chat=chat, regex="[0-9]+")[1] == "12"
+    begun = [user("Q"), assistant('{"a":')]
+    assert reply_to(intakes[format_], "1}", messages=begun, chat=chat, json_schema={"type": "object"})[1] == "1}"
 
 
 def test_special_tokens_are_skipped_where_the_chat_or_the_request_says_so(intakes):

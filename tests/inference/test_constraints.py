@@ -88,9 +88,8 @@ def test_every_call_that_a_grammar_allows_is_parsed_and_fits(tmp_path, format_, 
     tools = [{"name": name, "parameters": schema, "strict": True} for name, schema in schemas.items()]
     _, form = encode_for_reply(tokenizer, [user("a")], tools=tools, tool_choice="required" if must_call else "auto")
     first, rng, called = Constraints(tokenizer).start(form, SamplingOptions()), random.Random(0), set()
-    opening = "" if must_call or form.is_harmony else FORMATS[format_].opening
-    if form.is_harmony and not must_call:  # a walk would seldom choose to call
-        first, opening = first.after(" to="), " to="
+    opening = "" if must_call else " to=" if form.is_harmony else FORMATS[format_].opening
+    first = first.after(opening)  # a walk would seldom choose to call
     ending = "\n</parameter>" * (format_ == "Qwen3-Coder")
     for _ in range(50):
         reader = ReplyReader(tokenizer, [1], form)
@@ -298,7 +297,7 @@ def test_gemma_may_write_ordinary_arguments_in_its_own_syntax(tokenizer):
     schema = {"$defs": {"all": ARGUMENTS}, "type": "object", "properties": {"in": {"$ref": "#/$defs/all"}}}
     first = Constraints(tokenizer).start(ReplyForm(None, "Gemma 4", tools={"f": schema, "g": {}}), SamplingOptions())
     for call in ("f{in:{any:[1,{a:''}],at:[{floor:1,県:'東京都'}],kind:'x\x7f',short:'ab'}}", "g{a:'b',c:true}"):
-        assert first.after("call:" + call.replace("'", '<|"|>') + "<tool_call|>").is_complete
+        assert first.after("<|tool_call>call:" + call.replace("'", '<|"|>') + "<tool_call|>").is_complete
 
 
 def test_in_harmony_only_the_final_message_must_fit_the_schema(tmp_path):

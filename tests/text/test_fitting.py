@@ -13,6 +13,7 @@ from jaxllm import load_tokenizer
 from jaxllm.media.parts import in_order
 from jaxllm.text.chat_prompts import encode_for_reply
 from jaxllm.text.chats import read_chat
+from jaxllm.text.reply_formats import FORMATS
 from jaxllm.text.tool_rounds import message_order
 from jaxllm.training.data.reader import Reader, Rules
 from tests.support.chat_families import FAMILIES, WITHOUT_TOOLS, write_family
@@ -132,8 +133,62 @@ def test_results_are_paired_by_id_then_by_name_and_then_by_place():
     results = [result(None, "2") | {"name": "read"}, result(None, "3"), user("Quick."), result("a", "1")]
     assert message_order([assistant("", tool_calls=calls), results[3], *results[:3]]) == [0, 1, 2, 3, 4]
     assert message_order([assistant("", tool_calls=calls[:2]), results[0], *results[2:]]) == [0, 3, 1, 2]
+    alike = [call("a", "lock", {}), call("a", "read", {})]
+    named = [result("a", "") | {"name": name} for name in ("read", "lock")]
+    assert message_order([assistant("", tool_calls=alike), *named]) == [0, 2, 1]
     with refused(r"messages\[1\] answers the call 'd', and no call has that id"):
         message_order([assistant("", tool_calls=calls), result("d", "")])
+
+
+def test_a_result_is_not_given_to_a_call_that_it_contradicts_or_moved_before_an_answer(tokenizers):
+    def prompt(*messages):
+        return prompt_of(tokenizers["Gemma 4"], [user("Q"), *messages], tools=TOOLS)
+
+    first, second = (assistant("", tool_calls=[call(id_, name, {})]) for id_, name in (("a", "lock"), (None, "read")))
+    assert "user\nsend returned this:\nONE" in prompt(first, result("b", "ONE") | {"name": "send"})
+    assert 'response:read<|"|>TWO' in prompt(first, result("a", "ONE"), second, result("a", "TWO"))
+    late = prompt(first, user("Well?"), assistant("Waiting."), result("a", "ONE"))
+    assert late.index("Waiting.") < late.index("lock returned this:\nONE")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_chat_may_lack_the_user_or_use_other_names_for_its_roles(tokenizers, family):
+    def prompt(*messages):
+        return prompt_of(tokenizers[family], messages, tools=TOOLS)
+
+    blank, silent = (assistant(x, reasoning="Hm.", tool_calls=[call("a", "lock", {})]) for x in ("\n\n", None))
+    assert (
+        "RULES" in prompt(system("RULES"), blank, result("a", "R")) == prompt(system("RULES"), silent, result("a", "R"))
+    )
+    assert "ANSWER" in prompt(
+        {"role": "developer", "content": "S"}, user("Q"), assistant("ANSWER", role="model"), user("R")
+    )
+    assert not prompt(system("RULES")).endswith("RULES")
+
+
+def test_text_finds_its_own_call_though_the_template_opens_only_the_first(tmp_path):
+    tokenizer = load_tokenizer(write_family(tmp_path, "DeepSeek V3"))
+    opening = FORMATS["DeepSeek V3"].opening
+    tokenizer.chat_template = tokenizer.chat_template.replace(opening, "{{ '" + opening + "' if loop.index < 3 }}")
+    rounds = [[assistant(text, tool_calls=[call("a", "lock", {})]), result("a", "R")] for text in ("ONE", "TWO")]
+    text = prompt_of(tokenizer, [user("Q"), *rounds[0], *rounds[1]])
+    assert f"</think>ONE{opening}" in text and f"R<｜tool▁output▁end｜>TWO{opening}<｜tool▁call▁begin｜>" in text
+
+
+@pytest.mark.parametrize("family", ["Hermes", "Gemma 4", "DeepSeek V3.1", "PLaMo 3"])
+def test_a_prompt_can_end_inside_a_thought(tokenizers, family):
+    opener, closer = FORMATS[family].thought
+    ids, form = encode_for_reply(tokenizers[family], [user("Q"), assistant(opener + "So")], continue_final_message=True)
+    text = tokenizers[family].decode(ids)
+    assert text.endswith(opener + "So") and text.count(opener) == 1 and closer not in text and form.starts_in_thought
+
+
+def test_an_effort_becomes_the_nearest_that_the_template_takes(tmp_path):
+    checking = "{{ raise_exception('No.') if reasoning_effort and reasoning_effort not in ['low', 'max'] }}"
+    source = checking + "{{ messages[0].content }}{{ reasoning_effort }}{{ '<think>' if add_generation_prompt }}"
+    tokenizer = load_tokenizer(write_chat_tokenizer(tmp_path, source))
+    for effort, shown in (("none", "low<think></think>"), ("medium", "low<think>"), ("xhigh", "max<think>")):
+        assert prompt_of(tokenizer, [user("Q")], chat_template_kwargs={"reasoning_effort": effort}) == "Q" + shown
 
 
 def test_pictures_move_with_their_results():
@@ -241,6 +296,12 @@ def test_a_schema_gets_a_note_only_if_the_template_cannot_show_it(tokenizers):
         properties={"x": {"anyOf": [{"$ref": "#/$defs/a"}, {"type": "null"}]}}, **definitions
     )
     assert 'f:Schema of x: {"enum": [1, 2], "type": "integer"}x:integer' in shown(properties={"x": {"enum": [1, 2]}})
+    assert '"items": {"type": "integer"}' in shown(
+        properties={"x": {"anyOf": [{"type": "string"}, {"items": {"type": "integer"}}]}}
+    )
+    assert "(b:" in shown(
+        properties={"x": {"$ref": "#a"}}, definitions={"z": {"$anchor": "a", "properties": {"b": {}}}}
+    )
     doubling = {str(n): {"properties": {key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"}} for n in range(30)}
     with refused("over 65,536 parts"):
         shown(properties={"x": {"$ref": "#/$defs/0"}}, **{"$defs": doubling | {"30": {}}})

@@ -68,6 +68,8 @@ CASES = [
     ),
     ("Gemma 4", "<|channel>thought\nx\n<channel|>y", "x", "y", []),
     ("Gemma 4", f"<|channel>\nx<channel|>a<channel|>{Q}b<|channel>thought y<channel|>c", "xy", "abc", []),
+    ("Gemma 4", "thought\nx<channel|>y", "x", "y", []),
+    ("Qwen3-Coder", "a\n<function=h> b", "", "a\n<function=h> b", []),
     ("Gemma 4", "<|channel>thought\nx<|tool_call>call:f{}<tool_call|>", "x", "", [("f", {})]),
     ("PLaMo 3", PLAMO.thought[0] + "x" + PLAMO.thought[1] + "a<|plamo:end_b", "x", "ab", []),
     ("PLaMo 3", PLAMO.thought[0] + "x" + PLAMO.written("f", "{}") + "a", "x", "a", [("f", {})]),

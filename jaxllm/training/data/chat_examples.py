@@ -9,7 +9,7 @@ from jaxllm.text.answers import Answer, Answers, Passage
 from jaxllm.text.chat_template import ChatTemplate, Dropped
 from jaxllm.text.chats import ANSWER_ROLES, RESULT_ROLES, Chat, Message, from_json_text
 from jaxllm.text.cuts import continued, tokens_before
-from jaxllm.text.fitting import in_answers
+from jaxllm.text.fitting import NO_RESULT, in_answers
 from jaxllm.text.template_program import CLOCK
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tool_rounds import function_of
@@ -22,6 +22,7 @@ _WEIGHTS = dict.fromkeys(("weight", "loss_weight", "loss_mask", "step_loss_mask"
 _UNFOLLOWED = ("train_detail", "training_detail", "loss_scale", "tool_responses")
 _HOLDS_ITS_STOP = "have an answer that holds the text which ends answers, so such a reply will be cut short"
 _SYSTEM_IN_PROMPTS = "have a system message, which the template shows only to an answer that directly follows the user"
+_UNANSWERED = f'have a call without a result, which the model is shown as "{NO_RESULT}"'
 _SEVERAL = "became several, so that each answer follows the very ids that `chat` would send"
 
 
@@ -50,6 +51,7 @@ def chat_examples(
         template.check_forges_no_turn(chat, prompt=False)
         sources, messages = zip(*in_answers(template.layout, chat.messages, chosen), strict=True)
         chat = chat._replace(messages=list(messages))
+        reading.notes |= {_UNANSWERED} if any(x["content"] == NO_RESULT for x in messages) else set()
     else:
         dropped = template.dropped(chat, prompt=False, thorough=False)
         _check_is_shown([x for x in dropped if not _is_system_in_prompts(template, chat, x)], chat)
