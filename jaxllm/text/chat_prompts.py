@@ -56,7 +56,7 @@ def reply_form(tokenizer: Tokenizer, chat: Chat, ids: list[int], form: ReplyForm
     own_text = "\n".join(marker for each in formats for marker in each.markers)
     special = sorted(set(tokenizer.guard.pattern.findall(own_text)))
     if template not in _TURN_ENDS:
-        _TURN_ENDS[template] = _turn_end(tokenizer, template, chat)
+        _TURN_ENDS[template] = _turn_end(tokenizer, template)
     end_tokens, end_text = _TURN_ENDS[template]
     form = replace(
         form,
@@ -121,11 +121,12 @@ def _thinks(template: ChatTemplate, chat: Chat) -> bool:
     return template.traits.thinks_by_default
 
 
-def _turn_end(tokenizer: Tokenizer, template: ChatTemplate, chat: Chat) -> tuple[tuple[str, ...], str | None]:
+def _turn_end(tokenizer: Tokenizer, template: ChatTemplate) -> tuple[tuple[str, ...], str | None]:
     """What training teaches a model to end an answer with, and the token with which the user's turn then opens."""
     word = secret_word()
     messages = [QUESTION, ANSWER | {"content": word}, QUESTION]
-    variables = template.prepared(chat._replace(messages=[])).variables | {"documents": None}
+    # The answer serves every later chat, so nothing of this one may sway it.
+    variables = {"tools": template.layout.tools, "documents": None, **template.traits.needed}
     try:
         passage = next(Answers(template, Chat(messages, variables), [1], tokenizer.whole_tokens).passages())
         gap = template.render(messages, variables).partition(word)[2]

@@ -27,7 +27,7 @@ class Layout:
 
     def __init__(self, traits: Traits, *, has_tools: bool) -> None:
         self.traits = traits
-        self._tools = [trial_tool()] if has_tools else None
+        self.tools = [trial_tool()] if has_tools else None
         self._known: dict[tuple[str, bool, str | None], bool] = {}
 
     def lacks(self, *chats: str, prompt: bool = True, ids: str | None = "{:09d}") -> bool:
@@ -48,7 +48,7 @@ class Layout:
             text = self._render(trial.messages, prompt=prompt) or ""
             self._known[chat, prompt, ids] = (
                 _has_all_in_order(trial, text)
-                and ("trial_tool" in text or not (self._tools and self.traits.shows_tools))
+                and ("trial_tool" in text or not (self.tools and self.traits.shows_tools))
                 and _has_whole_turns(trial, text, self._closer, prompt=prompt)
                 and not (prompt and self._opens_no_turn(trial, text))
                 and self._tells_roles_apart(trial, text, prompt=prompt)
@@ -85,7 +85,7 @@ class Layout:
         return True
 
     def _render(self, messages: list[Message], *, prompt: bool = False) -> str | None:
-        return self.traits.trial(messages, prompt=prompt, tools=self._tools)
+        return self.traits.trial(messages, prompt=prompt, tools=self.tools)
 
     def _trial(self, chat: str, ids: str | None) -> _Trial:
         trial, open_calls = _Trial([], [], []), list[Message]()

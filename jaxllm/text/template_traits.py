@@ -37,7 +37,7 @@ class Traits:
         self.source = source
         self.named_tokens = named_tokens
         self.guard = guard
-        self._needed = needed
+        self.needed = needed
         self._words = frozenset(re.findall(r"\w+", source))
 
     def mentions(self, word: str) -> bool:
@@ -62,7 +62,7 @@ class Traits:
     def trial(self, messages: list[Message], *, prompt: bool = False, **variables: Any) -> str | None:
         """None if the template refuses them."""
         try:
-            return self.render(messages, {"tools": None, "documents": None, **self._needed, **variables}, prompt=prompt)
+            return self.render(messages, {"tools": None, "documents": None, **self.needed, **variables}, prompt=prompt)
         except JaxLLMError:
             return None
 
@@ -215,7 +215,7 @@ class Traits:
         if self.trial([QUESTION, ANSWER, QUESTION], prompt=True) is None:
             return False
         try:
-            self._render([QUESTION, ANSWER], {"tools": None, "documents": None, **self._needed}, prompt=False)
+            self._render([QUESTION, ANSWER], {"tools": None, "documents": None, **self.needed}, prompt=False)
         except JaxLLMError:
             return True
         return False

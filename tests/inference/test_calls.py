@@ -280,6 +280,9 @@ def test_a_reply_ends_where_the_next_turn_opens_or_at_a_plain_marker(tmp_path):
     assert reply_to(intake, "Paris.<|im_start|>user")[1] == "Paris."
     intake.tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n### End\n{% endfor %}"
     assert reply_to(intake, "Paris.\n### End\nMore")[1] == "Paris."
+    intake.tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ ending }}{% endfor %}"
+    recite(intake, chat={"chat_template_kwargs": {"ending": "ris"}})
+    assert reply_to(intake, "Paris.")[1] == "Paris."  # whatever an earlier client sent
 
 
 @pytest.mark.parametrize("format_", ["PLaMo 3", "Gemma 4", "Hermes", "Harmony"])
