@@ -21,6 +21,7 @@ _TOOLS = (
     "You can call these tools:\n\n{tools}\n\n"
     "Write a call as follows, with the tool's name for NAME and a JSON object for ARGUMENTS:\n{call}"
 )
+_ROLES = {"system": SYSTEM_ROLES, "user": ("user",), "assistant": ANSWER_ROLES, "tool": RESULT_ROLES}
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _LONGEST_HEAD = 200  # characters before a call's name
 _LONG_ENOUGH = 12  # characters, to be no coincidence
@@ -81,9 +82,10 @@ def _round(
     message = messages[own.message]
     # Results go by position, so none may be missing before the last.
     needed = max((at + 1 for at, results in enumerate(own.results) if results), default=0)
-    is_split = len(calls) > 1 and bool(next_role or needed) and layout.lacks("user calls result result")
+    is_split = len(calls) > 1 and (next_role in _ROLES or needed > 0) and layout.lacks("user calls result result")
     unanswered = "user call assistant" if next_role == "assistant" else "user call user"
-    if needed < len(calls) and next_role and (is_split or layout.lacks(unanswered)):
+    # A role of the template's own, such as "observation", may well hold the results.
+    if needed < len(calls) and next_role in _ROLES and (is_split or layout.lacks(unanswered)):
         needed = len(calls)
     results = [_result_of(*pair, own.message, messages) for pair in zip(calls[:needed], own.results, strict=False)]
     if not is_split:
@@ -100,6 +102,8 @@ def _round(
 
 
 def _with_known_role(layout: Layout, message: Message) -> Message:
+    if message.get("tool_call_id") and _role(message) not in _ROLES:
+        return message | {"role": "tool"}
     trial = {"developer": "developer user", "model": "user model user"}.get(message["role"])
     return message | {"role": _role(message)} if trial and layout.lacks(trial) else message
 
@@ -237,8 +241,7 @@ def _are_one_turn(layout: Layout, first: Message, second: Message) -> bool:
 
 
 def _role(message: Message) -> str:
-    usual = {"system": SYSTEM_ROLES, "assistant": ANSWER_ROLES, "tool": RESULT_ROLES}
-    return next((role for role, names in usual.items() if message["role"] in names), message["role"])
+    return next((role for role, names in _ROLES.items() if message["role"] in names), message["role"])
 
 
 def _joined(messages: list[Message]) -> Message:

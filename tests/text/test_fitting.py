@@ -163,6 +163,9 @@ def test_a_chat_may_lack_the_user_or_use_other_names_for_its_roles(tokenizers, f
     assert "ANSWER" in prompt(
         {"role": "developer", "content": "S"}, user("Q"), assistant("ANSWER", role="model"), user("R")
     )
+    assert prompt(user("Q"), silent, result("a", "R") | {"role": "Tool "}) == prompt(
+        user("Q"), silent, result("a", "R")
+    )
     assert not prompt(system("RULES")).endswith("RULES")
 
 
