@@ -132,7 +132,10 @@ def test_a_pipe_is_only_written_to(generate, tmp_path, monkeypatch, named):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", writer)
             assert generate(RECORDS, "--output", pipe if named else "/dev/stdout")[0] == 0
-        assert [json.loads(line)["finish_reason"] for line in reader.read().splitlines()] == ["length"] * 3
+        piped = reader.read()
+    assert [json.loads(line)["finish_reason"] for line in piped.splitlines()] == ["length", "length", "stop"]
+    assert generate(RECORDS)[0] == 0
+    assert piped == (tmp_path / "out.jsonl").read_bytes()
 
 
 def test_the_standard_output_may_be_a_log(generate, tmp_path, monkeypatch):
