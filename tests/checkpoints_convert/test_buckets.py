@@ -1,5 +1,8 @@
 """The code that serves a bucket, run on folders."""
 
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from etils import epath
@@ -47,13 +50,31 @@ def test_a_run_killed_while_moving_leaves_nothing_that_loads_and_the_next_recove
     assert [path.name for path in tmp_path.iterdir()] == ["target"]
 
 
-def test_a_second_writer_is_turned_away_and_a_killed_one_is_not_in_the_way(plamo, tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.6)
-    with locks.exclusive(tmp_path / "target", "partial"):
-        (claim,) = tmp_path.iterdir()
-        with refused("Another process is writing"):
-            jaxllm.export(plamo, tmp_path / "target")
-        assert [*tmp_path.iterdir()] == [claim]
+def test_a_second_writer_is_turned_away_and_a_killed_one_is_not_in_the_way(
+    plamo, tmp_path, tmp_path_factory, monkeypatch
+):
+    uploads = tmp_path_factory.mktemp("uploads")
+
+    def upload(path, text):
+        """A bucket replaces an object in one step, whereas a file is empty while it is rewritten."""
+        (uploads / path.name).write_text(text)
+        (uploads / path.name).replace(path)
+
+    def until_renewed(_):
+        """Stands for a term, so that the result does not depend on how busy the machine is."""
+        before, deadline = claim.read_text(), time.monotonic() + 60
+        while claim.read_text() == before and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.1)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(epath.Path()), "write_text", upload)
+        patch.setattr(locks, "time", SimpleNamespace(sleep=until_renewed))
+        with locks.exclusive(tmp_path / "target", "partial"):
+            (claim,) = tmp_path.iterdir()
+            with refused("Another process is writing"):
+                jaxllm.export(plamo, tmp_path / "target")
+            assert [*tmp_path.iterdir()] == [claim]
     claim.write_text("left by a killed writer")
     jaxllm.export(plamo, tmp_path / "target")
     assert [path.name for path in tmp_path.iterdir()] == ["target"]
