@@ -1,6 +1,6 @@
 """The code that serves a bucket, run on folders."""
 
-import time
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +11,7 @@ import jaxllm
 from checkpoints_convert import locks, safetensors_io, staging
 from tests.support.checkpoints import EXPERTS, bits, read_tensors, write_gemma
 from tests.support.models import load, refused
+from tests.support.waiting import until
 
 
 @pytest.fixture(autouse=True)
@@ -54,21 +55,28 @@ def test_a_second_writer_is_turned_away_and_a_killed_one_is_not_in_the_way(
     plamo, tmp_path, tmp_path_factory, monkeypatch
 ):
     uploads = tmp_path_factory.mktemp("uploads")
+    renewal_intervals = []
+
+    class RecordingEvent(threading.Event):
+        def wait(self, timeout):
+            renewal_intervals.append(timeout)
+            return super().wait(timeout)
 
     def upload(path, text):
         """A bucket replaces an object in one step, whereas a file is empty while it is rewritten."""
         (uploads / path.name).write_text(text)
         (uploads / path.name).replace(path)
 
-    def until_renewed(_):
+    def until_renewed(term):
         """Stands for a term, so that the result does not depend on how busy the machine is."""
-        before, deadline = claim.read_text(), time.monotonic() + 60
-        while claim.read_text() == before and time.monotonic() < deadline:
-            time.sleep(0.01)
+        before = claim.read_text()
+        until(lambda: claim.read_text() != before)
+        assert max(renewal_intervals) < term
 
     monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.1)
     with monkeypatch.context() as patch:
         patch.setattr(type(epath.Path()), "write_text", upload)
+        patch.setattr(locks, "threading", SimpleNamespace(Event=RecordingEvent, Thread=threading.Thread))
         patch.setattr(locks, "time", SimpleNamespace(sleep=until_renewed))
         with locks.exclusive(tmp_path / "target", "partial"):
             (claim,) = tmp_path.iterdir()

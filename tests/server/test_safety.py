@@ -27,6 +27,7 @@ from jaxllm.text import template_process
 from jaxllm.text.chat_template import ChatTemplate
 from tests.support import checkpoints
 from tests.support.models import load, refused
+from tests.support.waiting import until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = {"prompt": "hi", "max_tokens": 1}
@@ -36,13 +37,6 @@ PAGE = "https://page.example"
 def chat_with(kind):
     part = {"type": f"{kind}_url", f"{kind}_url": {"url": "data:a/b;base64," + base64.b64encode(b"x").decode()}}
     return {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def is_closed(link):
