@@ -8,12 +8,12 @@ from jaxllm.lazy import find_export
 
 if TYPE_CHECKING:
     from jaxllm.api import load, load_tokenizer, random_model
-    from jaxllm.batch import generate_file
+    from jaxllm.batch.job import generate_file
     from jaxllm.checkpoints.convert import convert, export
     from jaxllm.devices.hosts import init_hosts
-    from jaxllm.inference.functional import decode, init_cache, prefill
-    from jaxllm.inference.request import Completion, Scores
-    from jaxllm.inference.script_sampling import sample
+    from jaxllm.engine.script_sampling import sample
+    from jaxllm.engine.sequence import Completion, Scores
+    from jaxllm.functional import decode, init_cache, prefill
     from jaxllm.kernels.backend import Backend
     from jaxllm.kernels.ring import Ring
     from jaxllm.language_model import LanguageModel
@@ -64,12 +64,12 @@ __all__ = [
 
 _EXPORTS = {
     "api": ("load", "load_tokenizer", "random_model"),
-    "batch": ("generate_file",),
+    "batch.job": ("generate_file",),
     "checkpoints.convert": ("convert", "export"),
     "devices.hosts": ("init_hosts",),
-    "inference.functional": ("decode", "init_cache", "prefill"),
-    "inference.request": ("Completion", "Scores"),
-    "inference.script_sampling": ("sample",),
+    "functional": ("decode", "init_cache", "prefill"),
+    "engine.sequence": ("Completion", "Scores"),
+    "engine.script_sampling": ("sample",),
     "kernels.backend": ("Backend",),
     "kernels.ring": ("Ring",),
     "language_model": ("LanguageModel",),

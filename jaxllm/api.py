@@ -19,20 +19,20 @@ from jaxllm.checkpoints.side_files import READ_FOR_TEXT, side_files
 from jaxllm.checkpoints.source import Location, Origin
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh
+from jaxllm.engine.compile_cache import enable_compile_cache
+from jaxllm.engine.engines import EngineFactory
+from jaxllm.engine.placement import Placement, Wanted, place
+from jaxllm.engine.speculation import LOOKUP, checked_draft_tokens
+from jaxllm.engine.vision import ImageEncoder
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.families.description import Description
 from jaxllm.families.overrides import check_unread_keys, overridden
 from jaxllm.families.presets import is_preset
 from jaxllm.files import read_json
-from jaxllm.inference.compile_cache import enable_compile_cache
-from jaxllm.inference.drafting import LOOKUP, checked_draft_tokens
-from jaxllm.inference.engines import EngineFactory
-from jaxllm.inference.intake import Intake
-from jaxllm.inference.placement import Placement, Wanted, place
-from jaxllm.inference.seeing import Eyes
 from jaxllm.language_model import LanguageModel
 from jaxllm.model.initialisation import fill_randomly
 from jaxllm.model.parameters import flat_arrays
+from jaxllm.requests.prepare import RequestBuilder
 from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.storage import Storage
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
@@ -73,7 +73,7 @@ def load(
     enable_compile_cache()
     with hosts.together():
         opened = open_source(source, revision, window, base)
-        intake = Intake.of(opened.origin, image_tokens=image_tokens)
+        builder = RequestBuilder.of(opened.origin, image_tokens=image_tokens)
         guesses = checked_draft_tokens(draft, draft_tokens)
         with blaming("The draft"):
             sources = [opened] if draft is None or draft == LOOKUP else [opened, open_source(draft)]
@@ -98,7 +98,7 @@ def load(
     with hosts.together():  # apart, so that a host that lacks a file is heard of before the others read theirs
         for model, own, each in zip(placement.models, weights, sources, strict=True):
             fill_from(model, own, each.description)
-    return _assembled(placement, opened.origin, intake, guesses)
+    return _assembled(placement, opened.origin, builder, guesses)
 
 
 def random_model(
@@ -130,7 +130,7 @@ def random_model(
     with hosts.together():
         description = _described(config, overrides, window)
         origin = Origin(description, seed=int(seed))
-        intake = Intake.of(origin, image_tokens=image_tokens)
+        builder = RequestBuilder.of(origin, image_tokens=image_tokens)
         guesses = checked_draft_tokens(draft, draft_tokens)
         with blaming("The draft"):
             described = [description] if draft is None or draft == LOOKUP else [description, open_config(draft)]
@@ -149,7 +149,7 @@ def random_model(
     for model in placement.models:
         with on_mesh(model.backend.mesh):
             fill_randomly(model, seed)
-    return _assembled(placement, origin, intake, guesses)
+    return _assembled(placement, origin, builder, guesses)
 
 
 def load_tokenizer(source: Location, *, revision: str | None = None) -> Tokenizer:
@@ -194,9 +194,11 @@ def _wanted(description: Description, encoding: Encoding | None, asked: Storage)
     return Wanted(description.spec, replace(asked, int8_weights=int8, encoding=encoding))
 
 
-def _assembled(placement: Placement, origin: Origin, intake: Intake, guesses: int) -> LanguageModel:
+def _assembled(placement: Placement, origin: Origin, builder: RequestBuilder, guesses: int) -> LanguageModel:
     model, *drafts = placement.models
     origin.loaded.update(flat_arrays(model.values()))
-    intake = replace(intake, max_length=placement.max_length, slots=placement.slots)
-    eyes = Eyes(model, origin, placement.room)
-    return LanguageModel(model, origin, EngineFactory(placement._replace(models=drafts), intake, eyes, guesses))
+    builder = replace(builder, max_length=placement.max_length, slots=placement.slots)
+    image_encoder = ImageEncoder(model, origin, placement.room)
+    return LanguageModel(
+        model, origin, EngineFactory(placement._replace(models=drafts), builder, image_encoder, guesses)
+    )

@@ -12,10 +12,8 @@ from typing import Any
 import jaxllm
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError, optional_import
-from jaxllm.inference.replies import Encoded
-from jaxllm.inference.seeds import SharedSeed
-from jaxllm.media.layout import Shown
 from jaxllm.progress import progress_bar
+from jaxllm.requests.request import Prompt, SharedSeed
 from jaxllm.text.chat_prompts import reply_form
 from jaxllm.text.chats import read_chat, read_template_kwargs
 from jaxllm.text.reply_form import ReplyForm
@@ -60,7 +58,7 @@ class JaxLLM(TemplateLM):
         if unknown := [name for name in options if name not in _LOAD_OPTIONS]:
             raise JaxLLMError(f"The model argument {unknown[0]} is not known. These are: {', '.join(_LOAD_OPTIONS)}.")
         self._lm = pretrained if is_loaded else jaxllm.load(pretrained, **options)
-        self._tokenizer = self._lm._intake.need_tokenizer()
+        self._tokenizer = self._lm._builder.need_tokenizer()
         spec, length = self._lm.model.spec, self._lm.max_length
         is_chosen = options.get("max_length") is not None or (is_loaded and length != spec.checked_length(None))
         self._may_cut = is_chosen or length == spec.context_length
@@ -113,7 +111,7 @@ class JaxLLM(TemplateLM):
 
     @property
     def eot_token_id(self) -> int | None:
-        return self._lm._intake.defaults.end_id
+        return self._lm._builder.defaults.end_id
 
     @property
     def prefix_token_id(self) -> int | None:
@@ -155,16 +153,16 @@ class JaxLLM(TemplateLM):
             prompts = [self._fitted(self.tok_encode(x.args[0]), own["max_new_tokens"]) for x, own in pairs]
             for prompt, own in zip(prompts, options, strict=True):
                 if (seed := own.get("seed")) is not None:
-                    own["seed"] = shared.setdefault(seed, SharedSeed(seed)).next_for(Shown(prompt))
+                    own["seed"] = shared.setdefault(seed, SharedSeed(seed)).next_for(Prompt(prompt))
             given = [self._with_form(ids) if is_chat else ids for ids in prompts]
-            with engine.running(started := engine.intake.prepare(given, options)):
-                texts += [engine.wait(request).text for request in started]
+            with engine.running(groups := engine.groups_for(given, options)):
+                texts += [engine.wait(group.first).text for group in groups]
         return texts
 
-    def _with_form(self, ids: list[int]) -> Encoded:
+    def _with_form(self, ids: list[int]) -> Prompt:
         """A chat's reply ends with its turn, and its thought is no part of what the task reads."""
         chat = read_chat([{"role": "user", "content": ""}], chat_template_kwargs=self._template_kwargs)
-        return Encoded(self._lm._intake.plain(ids), reply_form(self._tokenizer, chat, ids, ReplyForm()))
+        return self._lm._builder.lay_out(Prompt(ids, form=reply_form(self._tokenizer, chat, ids, ReplyForm())))
 
     def _fitted(self, context: list[Any], following: int) -> list[int]:
         """Cut from the left, as lm-eval's other models do, but only to the context or to the user's length."""

@@ -16,13 +16,20 @@ from jaxtyping import Array, Float, Int
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh, sharding_for, to_ambient_mesh
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.engines import CurrentEngine, EngineFactory
+from jaxllm.engine.groups import SequenceGroup
+from jaxllm.engine.sequence import Completion, Scores
 from jaxllm.errors import JaxLLMError, blaming, brief
-from jaxllm.inference.engine import Engine
-from jaxllm.inference.engines import CurrentEngine, EngineFactory
-from jaxllm.inference.options import on_top_of
-from jaxllm.inference.records import (
+from jaxllm.media.parts import listed_media
+from jaxllm.model.attachments import ORIGINS, attach_origin
+from jaxllm.model.changes import jit_keeping_changes
+from jaxllm.model.decoder import Decoder, Pictures
+from jaxllm.model.handover import check_usable, held_like
+from jaxllm.model.token_ids import integer_array
+from jaxllm.requests.options import MEDIA_KEYS, on_top_of
+from jaxllm.requests.records import (
     CHAT_FIELDS,
-    MEDIA_KEYS,
     Record,
     as_record,
     check_notes,
@@ -31,17 +38,10 @@ from jaxllm.inference.records import (
     own_options,
     with_common_fields,
 )
-from jaxllm.inference.request import Completion, Request, Scores
-from jaxllm.media.parts import listed_media
-from jaxllm.model.attachments import ORIGINS, attach_origin
-from jaxllm.model.changes import jit_keeping_changes
-from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.model.handover import check_usable, held_like
-from jaxllm.model.token_ids import integer_array
 from jaxllm.text.chats import NOT_A_CHAT, Messages
 from jaxllm.text.reply_parser import Delta
 
-Prompt = str | Sequence[int]
+TextOrIds = str | Sequence[int]
 
 
 @jit_keeping_changes
@@ -75,13 +75,13 @@ class LanguageModel:
         attach_origin(model, origin)
         self.max_batch_size = factory.placement.slots
         self.max_length = factory.placement.max_length
-        self.tokenizer = factory.intake.tokenizer
-        self.stop_ids = tuple(sorted(factory.intake.defaults.stop_ids))
+        self.tokenizer = factory.builder.tokenizer
+        self.stop_ids = tuple(sorted(factory.builder.defaults.stop_ids))
         self._model = model
         self._origin = origin
         self._factory = factory
-        self._intake = factory.intake
-        self._eyes = factory.eyes
+        self._builder = factory.builder
+        self._image_encoder = factory.image_encoder
         self._current = CurrentEngine(model, factory)
 
     @property
@@ -150,33 +150,34 @@ class LanguageModel:
         return self._run(_hidden_states, token_ids, images, videos, lengths)
 
     @overload
-    def score(self, texts: Prompt) -> Scores: ...  # type: ignore[overload-overlap]
+    def score(self, texts: TextOrIds) -> Scores: ...  # type: ignore[overload-overlap]
 
     @overload
-    def score(self, texts: Sequence[Prompt]) -> list[Scores]: ...
+    def score(self, texts: Sequence[TextOrIds]) -> list[Scores]: ...
 
     def score(self, texts: Any) -> Scores | list[Scores]:
         """The log-probability of each token but the first, for one text or a list. The logits never exist whole."""
         single = _is_one_prompt(texts)
         listed = [texts] if single else list(texts)
-        requests = self._intake.prepare(listed, [{"max_new_tokens": 0, "logprobs": 1}] * len(listed), scored=True)
         engine = self._engine
-        with engine.running(requests):
-            for request in requests:
-                engine.wait(request)
-        return requests[0].scores() if single else [request.scores() for request in requests]
+        groups = engine.groups_for(listed, [{"max_new_tokens": 0, "logprobs": 1}] * len(listed), scored=True)
+        with engine.running(groups):
+            for group in groups:
+                engine.wait(group.first)
+        scores = [group.first.scores() for group in groups]
+        return scores[0] if single else scores
 
     @overload
-    def generate(self, prompts: Prompt | Record, *, n: None = None, **options: Any) -> Completion: ...
+    def generate(self, prompts: TextOrIds | Record, *, n: None = None, **options: Any) -> Completion: ...
 
     @overload
-    def generate(self, prompts: Prompt | Record, *, n: int, **options: Any) -> list[Completion]: ...
+    def generate(self, prompts: TextOrIds | Record, *, n: int, **options: Any) -> list[Completion]: ...
 
     @overload
-    def generate(self, prompts: Sequence[Prompt], *, n: None = None, **options: Any) -> list[Completion]: ...
+    def generate(self, prompts: Sequence[TextOrIds], *, n: None = None, **options: Any) -> list[Completion]: ...
 
     @overload
-    def generate(self, prompts: Iterable[Prompt | Record], **options: Any) -> list[Any]: ...
+    def generate(self, prompts: Iterable[TextOrIds | Record], **options: Any) -> list[Any]: ...
 
     def generate(self, prompts: Any, **options: Any) -> Any:
         """One `Completion` for one prompt, and a list for a list. With `n`, each prompt gets a list of them.
@@ -186,16 +187,16 @@ class LanguageModel:
         each one's own. Every prompt is checked first.
         """
         single = _is_one_prompt(prompts)
-        requests = self._prepare([prompts] if single else list(prompts), options, single=single)
         engine = self._engine
+        groups = _groups_for(engine, [prompts] if single else list(prompts), options, single=single)
         results = []
-        with engine.running(requests):
-            for number, request in enumerate(requests, 1):
+        with engine.running(groups):
+            for number, group in enumerate(groups, 1):
                 with blaming(None if single else f"Prompt {number}"):
-                    results.append(engine.result(request))
+                    results.append(engine.result(group))
         return results[0] if single else results
 
-    def stream(self, prompt: Prompt | Record, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: TextOrIds | Record, **options: Any) -> Iterator[str]:
         """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its slot."""
         if isinstance(prompt, Mapping) and any(x.get(key) for x in (prompt, options) for key in ("tools", "functions")):
             raise JaxLLMError("stream gives only text, so it would lose the calls to tools. Use stream_chat.")
@@ -226,33 +227,17 @@ class LanguageModel:
         return self._stream(_chat_record(messages), options)
 
     def _stream(self, prompt: Any, options: dict[str, Any]) -> Generator[Delta, None, None]:
-        self._intake.need_tokenizer()
-        requests = self._prepare([prompt], options, single=True)  # here, so that a bad prompt fails at the call
-        if len(requests[0].choices) > 1:
-            raise JaxLLMError("A stream has one reply, so n must be 1.")
+        self._builder.need_tokenizer()
         engine = self._engine
+        groups = _groups_for(engine, [prompt], options, single=True)  # here, so that a bad prompt fails at the call
+        if len(groups[0].choices) > 1:
+            raise JaxLLMError("A stream has one reply, so n must be 1.")
 
         def deltas() -> Generator[Delta, None, None]:
-            with engine.running(requests):
-                yield from engine.deltas(requests[0])
+            with engine.running(groups):
+                yield from engine.deltas(groups[0].first)
 
         return deltas()
-
-    def _prepare(self, prompts: list[Any], options: dict[str, Any], *, single: bool) -> list[Request]:
-        seed = options.pop("seed", None)
-        has_records = any(isinstance(prompt, Mapping) for prompt in prompts)
-        for_chats = {key: options.pop(key) for key in CHAT_FIELDS if has_records and key in options}
-        images, videos = (_for_each(len(prompts), key, options.pop(key, None), single=single) for key in MEDIA_KEYS)
-        own = [options | {"images": x, "videos": y} for x, y in zip(images, videos, strict=True)]
-        with hosts.together() if has_records else nullcontext():
-            for at, prompt in enumerate(prompts if has_records else ()):
-                with blaming(None if single else f"Prompt {at + 1}"):
-                    record = with_common_fields(as_record(prompt), for_chats)
-                    check_record(record)
-                    check_notes(record)
-                    prompts[at] = encode_record(record, self._intake, listed_media(images[at], videos[at]))
-                    own[at] = on_top_of(own[at], own_options(record))
-        return self._intake.prepare(prompts, own, seed=seed)
 
     def _run(
         self, program: Callable[..., Array], token_ids: Any, images: Any, videos: Any, lengths: Any = None
@@ -264,17 +249,36 @@ class LanguageModel:
             raise JaxLLMError(f"token_ids has {time} tokens a row, and the context is {spec.context_length}.")
         real = [row[:length] for row, length in zip(ids, _checked_lengths(lengths, batch, time), strict=True)]
         given = (_for_each(batch, name, x, single=False) for name, x in (("images", images), ("videos", videos)))
-        intake = replace(self._intake, max_length=spec.context_length)
-        rows = [intake.plain(row, listed_media(*own), replies=False) for row, *own in zip(real, *given, strict=True)]
+        builder = replace(self._builder, max_length=spec.context_length)
+        rows = [builder.encode(row, listed_media(*own), replies=False) for row, *own in zip(real, *given, strict=True)]
         ends = np.array([len(row.ids) for row in rows], np.int32)
         width = max(time, int(ends.max()))
-        placed = [(at, *picture) for at, row in enumerate(rows) for picture in row.pictures]
+        placed = [(at, *picture) for at, row in enumerate(rows) for picture in row.images]
         with on_mesh(self.mesh):
             padded = np.array([row.ids + [0] * (width - len(row.ids)) for row in rows], np.int32)
-            result = program(self._model, padded, self._eyes.see(placed, batch, width) if placed else None, ends)
+            result = program(
+                self._model, padded, self._image_encoder.see(placed, batch, width) if placed else None, ends
+            )
             if hosts.count() > 1:  # so that every host can read it
                 result = jax.device_put(result, sharding_for(self.mesh))
         return to_ambient_mesh(result)
+
+
+def _groups_for(engine: Engine, prompts: list[Any], options: dict[str, Any], *, single: bool) -> list[SequenceGroup]:
+    seed = options.pop("seed", None)
+    has_records = any(isinstance(prompt, Mapping) for prompt in prompts)
+    for_chats = {key: options.pop(key) for key in CHAT_FIELDS if has_records and key in options}
+    images, videos = (_for_each(len(prompts), key, options.pop(key, None), single=single) for key in MEDIA_KEYS)
+    own = [options | {"images": x, "videos": y} for x, y in zip(images, videos, strict=True)]
+    with hosts.together() if has_records else nullcontext():
+        for at, prompt in enumerate(prompts if has_records else ()):
+            with blaming(None if single else f"Prompt {at + 1}"):
+                record = with_common_fields(as_record(prompt), for_chats)
+                check_record(record)
+                check_notes(record)
+                prompts[at] = encode_record(record, engine.builder, listed_media(images[at], videos[at]))
+                own[at] = on_top_of(own[at], own_options(record))
+    return engine.groups_for(prompts, own, seed=seed)
 
 
 def _chat_record(messages: Any) -> Record:

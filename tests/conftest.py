@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """An engine compiles every shape at its first request, and most tests run few. Here each waits until it is run."""
-    from jaxllm.inference.runner import Runner
+    from jaxllm.engine.runner import Runner
 
     def compile_when_run(runner, programs, compile_now=Runner.compile):
         compile_now(runner, programs if len(programs) == 1 else [])

@@ -15,8 +15,8 @@ from flax import nnx
 import jaxllm
 from jaxllm import api, training
 from jaxllm.analysis.gpu_compile import compile_for_card
-from jaxllm.inference.runner import Program, Runner
-from jaxllm.inference.steps import Vocabulary
+from jaxllm.engine.runner import Program, Runner
+from jaxllm.engine.steps import Vocabulary
 from jaxllm.kernels.choose import portable_backend
 from jaxllm.kernels.ring import Extent
 from jaxllm.model.initialisation import fill_randomly

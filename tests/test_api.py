@@ -9,8 +9,8 @@ import pytest
 
 import jaxllm
 from jaxllm.devices import hosts, memory
+from jaxllm.engine import placement
 from jaxllm.families.presets import config_path
-from jaxllm.inference import placement
 from jaxllm.kernels.native import build
 from tests.support.checkpoints import LLAMA, PLAMO, write_llama
 from tests.support.models import load, refused

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxllm.analysis.perplexity import read_documents
+from jaxllm.batch.prompts import read_prompt_file
 from jaxllm.data import records
-from jaxllm.inference.jobs.prompts import read_prompt_file
 from tests.support.models import refused
 from tests.support.record_files import FILES, as_csv, as_table
 

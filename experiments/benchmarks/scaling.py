@@ -15,14 +15,9 @@ from statistics import fmean
 
 import numpy as np
 import psutil
+from simulation import Simulation
 
 from jaxllm import load_tokenizer
-from jaxllm.inference.options import SamplingOptions
-from jaxllm.inference.prefixes import Rows
-from jaxllm.inference.request import Request
-from jaxllm.inference.scheduler import Scheduler
-from jaxllm.inference.step_shapes import Shape, StepShapes
-from jaxllm.media.layout import Shown
 from jaxllm.text.streaming import TextStream
 from jaxllm.text.tokenizer import Tokenizer, byte_tokenizer_folder
 from jaxllm.training.data.packing import packed
@@ -55,15 +50,15 @@ def streaming(tokenizer: Tokenizer, characters: int) -> Work:
 
 
 def admission(slots: int, *, reuse: bool) -> Work:
-    """As many requests as slots, which open with the same 64 tokens. Only prefill is planned."""
-    shapes = StepShapes((Shape(1, 128), Shape(16, 64)), 128, 1024, decode_rows=(1, slots), stride=4)
-    scheduler = Scheduler(Rows(slots, 1, [], reuse=reuse), shapes)
-    for own in np.random.default_rng(0).integers(1000, size=(slots, 20)).tolist():
-        scheduler.add(Request(Shown([*range(64), *own]), SamplingOptions(), 16, frozenset(), None))
+    """As many requests as slots, which open with the same 64 tokens. Only prefill runs, on simulated devices."""
+    sizes = {"max_batch_size": slots, "max_length": 128, "prefix_cache_gib": 1e-9 * reuse}
+    engine = Simulation("plamo3-tiny", "h100", **sizes).engine
+    prompts = [[*range(64), *own] for own in np.random.default_rng(0).integers(256, size=(slots, 20)).tolist()]
+    engine.add(engine.groups_for(prompts, [{"max_new_tokens": 16}] * slots))
 
     def admit_all() -> None:
-        while len(scheduler.running) < slots:
-            list(scheduler.plan(decode=False))
+        while engine.num_waiting:
+            engine.step(decode=False)
 
     return admit_all
 

@@ -26,7 +26,7 @@ def load_with_steps_of(chip: Backend, *, shared: bool) -> jaxllm.LanguageModel:
         shapes = chip.shared_prefills if shared else ()
         return replace(choose.preferred_backend(mesh), prefill_chunks=chip.prefill_chunks, shared_prefills=shapes)
 
-    with mock.patch("jaxllm.inference.placement.preferred_backend", backend):
+    with mock.patch("jaxllm.engine.placement.preferred_backend", backend):
         return jaxllm.load(args.model, mesh="tp=1", max_batch_size=64, max_length=args.tokens + 8)
 
 

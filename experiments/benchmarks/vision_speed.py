@@ -25,11 +25,13 @@ config = read_json(config_path("gemma4-31b"))
 image = Image.fromarray(np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8))
 one_layer = {"num_hidden_layers": 1, "layer_types": None, "hidden_size": 64, "intermediate_size": 64}
 small = config | {"text_config": config["text_config"] | one_layer}  # the text model does not run
-eyes = jaxllm.random_model(small, dtype="bfloat16", max_length=512, max_batch_size=1)._eyes
+image_encoder = jaxllm.random_model(small, dtype="bfloat16", max_length=512, max_batch_size=1)._image_encoder
 
 
 def ours() -> object:
-    return eyes.see([(0, 0, read_image(image, eyes.tower.spec, 280))], 1, 280).embeddings.block_until_ready()
+    return image_encoder.see(
+        [(0, 0, read_image(image, image_encoder.tower.spec, 280))], 1, 280
+    ).embeddings.block_until_ready()
 
 
 @torch.inference_mode()

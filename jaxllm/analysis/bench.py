@@ -4,33 +4,71 @@ import resource
 import statistics
 import sys
 import time
+from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
+from jaxllm.analysis.traces import Timing, TraceRequest
 from jaxllm.devices import costs
 from jaxllm.devices.costs import Workload
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.groups import SequenceGroup
 from jaxllm.kernels import rates
 from jaxllm.language_model import LanguageModel
+
+_TO_ITS_LIMIT = {"temperature": 0, "ignore_eos": True, "stop": ()}
 
 
 def timed_run(lm: LanguageModel, prompts: list[list[int]], new_tokens: int) -> dict[str, float]:
     """Seconds to the first token of the first prompt, to those of all, and for `new_tokens` more of each."""
-    engine, options = lm._engine, {"max_new_tokens": 1 + new_tokens, "temperature": 0, "ignore_eos": True, "stop": ()}
+    engine, options = lm._engine, _TO_ITS_LIMIT | {"max_new_tokens": 1 + new_tokens}
     start, firsts = time.perf_counter(), []
-    requests = engine.intake.prepare(prompts, [options] * len(prompts))
-    with engine.running(requests):
-        for request in requests:
-            while not (request.reply or request.done):
+    groups = engine.groups_for(prompts, [options] * len(prompts))
+    with engine.running(groups):
+        for group in groups:
+            while not (group.first.reply or group.done):
                 engine.step(decode=False)
             firsts.append(time.perf_counter())
-        for request in requests:
-            engine.wait(request)
+        for group in groups:
+            engine.wait(group.first)
     return {"first_token": firsts[0] - start, "prefill": firsts[-1] - start, "decode": time.perf_counter() - firsts[-1]}
+
+
+def run_trace(
+    engine: Engine,
+    trace: list[TraceRequest],
+    concurrency: int,
+    advance: Callable[[int], None],
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[Timing]:
+    """Each of `concurrency` clients sends the next request once its last has ended."""
+    queued, timings = deque(trace), []
+    active: dict[SequenceGroup, Timing] = {}
+    while queued or active:
+        if due := [queued.popleft() for _ in range(min(len(queued), concurrency - len(active)))]:
+            sent = clock()
+            options = [_TO_ITS_LIMIT | {"max_new_tokens": request.reply_tokens} for request in due]
+            groups = engine.groups_for([request.ids for request in due], options)
+            engine.add(groups)
+            active |= {group: Timing(sent, prompt_tokens=len(group.first.prompt)) for group in groups}
+        engine.step()
+        now = clock()
+        for group, timing in list(active.items()):
+            sequence = group.first
+            if len(sequence.reply) > timing.output_tokens:
+                timing.deliveries.append(now)
+                timing.output_tokens = len(sequence.reply)
+            if sequence.done:
+                sequence.completion()  # raises if it failed
+                timings.append(active.pop(group))
+                advance(1)
+    return timings
 
 
 def random_prompts(lm: LanguageModel, rows: int, length: int, seed: int) -> list[list[int]]:
     size = min(lm.model.spec.vocab_size, lm.tokenizer.vocab_size if lm.tokenizer else sys.maxsize)
-    plain = np.setdiff1d(np.arange(size), lm._intake.sight.spec.markers if lm._intake.sight else ())
+    plain = np.setdiff1d(np.arange(size), lm._builder.sight.spec.markers if lm._builder.sight else ())
     return np.random.default_rng([seed, rows, length]).choice(plain, (rows, length)).tolist()
 
 

@@ -19,7 +19,7 @@ from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.mesh_rules import Sizes
 from jaxllm.devices.sharding import build_mesh, sharding_for
 from jaxllm.families.description import Description
-from jaxllm.inference.functional import decode, prefill
+from jaxllm.functional import decode, prefill
 from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.decoder import Decoder

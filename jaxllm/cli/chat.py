@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -26,7 +27,7 @@ from jaxllm.cli.prompts import read_sampling
 from jaxllm.cli.replies import note_if_cut, print_reply
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import decode_text
-from jaxllm.inference.options import SamplingOptions
+from jaxllm.requests.options import SamplingOptions
 
 
 @with_flags(loading=LOADING | DRAFTING | PREFIXES | SEEING, sampling=SAMPLING, joining=HOSTS)
@@ -47,15 +48,15 @@ def chat(
     sampling = read_sampling(sampling)
     rows = SamplingOptions().merged(sampling).rows
     from jaxllm.devices import hosts
-    from jaxllm.inference.intake import open_model
-    from jaxllm.inference.replies import Encoded, check_options
+    from jaxllm.requests.prepare import open_model
+    from jaxllm.requests.request import SharedSeed
 
     join_hosts(joining)
     with hosts.together():
-        source, intake = open_model(model, loading)
-        parts = [{"type": kind, kind: x} for kind, read in intake.read_media(images, videos).items() for x in read]
-        trial = intake.chat([*opening, _message("Hello", parts)], chat_template_kwargs=chat_template_kwargs)
-        check_options(intake, trial.form, intake.defaults.options.updated(sampling))
+        source, builder = open_model(model, loading)
+        parts = [{"type": kind, kind: x} for kind, read in builder.read_media(images, videos).items() for x in read]
+        trial = builder.encode_chat([*opening, _message("Hello", parts)], chat_template_kwargs=chat_template_kwargs)
+        builder.prepare(trial, sampling, SharedSeed(0))
     engine = jaxllm.load(source, **{"max_batch_size": rows, "prefix_cache_gib": 1, **loading})._engine
     engine.compile(at_once=rows)
 
@@ -68,14 +69,14 @@ def chat(
         elif line.strip():
             asked = [*history, _message(line, parts if history is opening else [])]
             try:
-                ids, media, form = intake.chat_ids(asked, chat_template_kwargs=chat_template_kwargs)
-                ids = hosts.gather(ids)[0]  # a template may read the clock
-                requests = engine.intake.prepare([Encoded(engine.intake.plain(ids, media), form)], [sampling])
+                rendered, media = builder.render_chat(asked, chat_template_kwargs=chat_template_kwargs)
+                rendered = replace(rendered, ids=hosts.gather(rendered.ids)[0])  # a template may read the clock
+                (group,) = engine.groups_for([engine.builder.lay_out(rendered, media)], [sampling])
                 texts: list[str] = []
                 # One host cannot cut a reply short, since the others would go on.
-                with engine.running(requests), suppress(KeyboardInterrupt) if hosts.count() == 1 else nullcontext():
-                    print_reply(engine.deltas(requests[0]), texts)
-                note_if_cut(requests[0])
+                with engine.running([group]), suppress(KeyboardInterrupt) if hosts.count() == 1 else nullcontext():
+                    print_reply(engine.deltas(group.first), texts)
+                note_if_cut(group.first)
             except JaxLLMError as error:
                 if not at_terminal:
                     raise

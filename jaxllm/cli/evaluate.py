@@ -40,25 +40,25 @@ def evaluate(
         )
     from jaxllm.analysis import perplexity
     from jaxllm.devices import hosts
-    from jaxllm.inference.intake import open_model
+    from jaxllm.requests.prepare import open_model
 
     join_hosts(joining)
     with hosts.together():
         documents = perplexity.read_documents(file) if file else {}
-        source, intake = open_model(model, loading)
-        tokenizer, pieces = intake.need_tokenizer(), []
-        if intake.max_length < 2:
+        source, builder = open_model(model, loading)
+        tokenizer, pieces = builder.need_tokenizer(), []
+        if builder.max_length < 2:
             raise JaxLLMError("max_length must be at least 2, for one token to follow another.")
         for where, text in documents.items():
             with blaming(where):
-                windows = perplexity.windows(tokenizer, text, intake.max_length)
-                pieces += [intake.plain(window, replies=False, scored=True).ids for window in windows]
+                windows = perplexity.windows(tokenizer, text, builder.max_length)
+                pieces += [builder.encode(window, replies=False, scored=True).ids for window in windows]
         if file and not pieces:
             raise JaxLLMError(f"{file} has no document of two tokens or more.")
         tasks = _find_tasks(harness) if harness else None
-    chosen_length = {"max_length": intake.max_length} if loading.get("max_length") else {}
+    chosen_length = {"max_length": builder.max_length} if loading.get("max_length") else {}
     # The length decides the result, so it may not shrink to fit.
-    loading["max_length"] = intake.max_length
+    loading["max_length"] = builder.max_length
     lm, report = jaxllm.load(source, **loading), dict[str, Any]()
     if file:
         with progress_bar("Scoring", sum(len(x) - 1 for x in pieces), "tokens", shown=hosts.is_first()) as advance:

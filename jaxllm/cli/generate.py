@@ -27,13 +27,13 @@ from jaxllm.cli.process import join_hosts, note, show
 from jaxllm.cli.prompts import read_prompts, read_sampling
 from jaxllm.cli.replies import note_if_cut, print_reply
 from jaxllm.errors import JaxLLMError
-from jaxllm.inference.options import SamplingOptions
-from jaxllm.inference.records import Record, own_options
+from jaxllm.requests.options import SamplingOptions
+from jaxllm.requests.records import Record, own_options
 from jaxllm.text.chats import SHAREGPT_KEYS, read_template_kwargs
 
 if TYPE_CHECKING:
-    from jaxllm.inference.engine import Engine
-    from jaxllm.inference.request import Request
+    from jaxllm.engine.engine import Engine
+    from jaxllm.engine.groups import SequenceGroup
 
 
 @with_flags(loading=LOADING | DRAFTING | SEEING, sampling=SAMPLING | BATCHING, joining=HOSTS)
@@ -62,7 +62,7 @@ def generate(
     if chat and token_ids:
         raise JaxLLMError("--chat takes text, so it cannot be used with --token-ids.")
     kwargs = read_template_kwargs(chat_template_kwargs) or None
-    from jaxllm.batch import Job
+    from jaxllm.batch.job import Job
     from jaxllm.devices import hosts
 
     join_hosts(joining)
@@ -79,21 +79,21 @@ def generate(
         load_seconds, completions = time.perf_counter() - start - engine.statistics.compile_seconds, []
         watch = None if output or as_json else partial(_print_replies, engine, titled=job.total > 1, as_ids=token_ids)
         results = job.results(engine, progress=bool(output), watch=watch)
-        for number, (result, request) in enumerate(results, job.done + 1):
-            for choice in request.choices:
+        for number, (result, group) in enumerate(results, job.done + 1):
+            for choice in group.choices:
                 note_if_cut(choice, f"Reply {number}" if job.total > 1 else "The reply")
             if as_json and not output:
                 completions.append(result)
     _report(engine, load_seconds, completions if as_json else None)
 
 
-def _print_replies(engine: "Engine", record: Record, request: "Request", *, titled: bool, as_ids: bool) -> None:
+def _print_replies(engine: "Engine", record: Record, group: "SequenceGroup", *, titled: bool, as_ids: bool) -> None:
     if titled:
         note(f"> {record.get('prompt') or _last_message(record)}")
-    for number, choice in enumerate(request.choices, 1):
-        if len(request.choices) > 1:
-            note(f"[{number} of {len(request.choices)}]")
-        if as_ids or not engine.intake.tokenizer:
+    for number, choice in enumerate(group.choices, 1):
+        if len(group.choices) > 1:
+            note(f"[{number} of {len(group.choices)}]")
+        if as_ids or not engine.builder.tokenizer:
             print(",".join(map(str, engine.wait(choice).token_ids)), flush=True)
         else:
             print_reply(engine.deltas(choice), [])

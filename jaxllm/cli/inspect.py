@@ -67,11 +67,11 @@ def _prompt_ids(source: Any, prompt: str | None, *, token_ids: bool) -> list[int
             raise JaxLLMError("--token-ids needs --prompt.")
         return []
     from jaxllm.cli.prompts import read_prompts
-    from jaxllm.inference.intake import NO_MEDIA, Intake
-    from jaxllm.inference.records import encode_record
+    from jaxllm.requests.prepare import NO_MEDIA, RequestBuilder
+    from jaxllm.requests.records import encode_record
 
     (record,) = read_prompts(prompt, None).values()
-    return encode_record(record, Intake.of(source.origin), NO_MEDIA, token_ids=token_ids).shown.ids
+    return encode_record(record, RequestBuilder.of(source.origin), NO_MEDIA, token_ids=token_ids).ids
 
 
 def _lines(report: Json) -> Iterator[str]:

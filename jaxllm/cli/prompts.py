@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from checkpoints_convert.parsing import parse_json
+from jaxllm.batch.prompts import read_prompt_file
 from jaxllm.errors import JaxLLMError, brief
 from jaxllm.files import decode_text, read_text
-from jaxllm.inference.jobs.prompts import read_prompt_file
-from jaxllm.inference.records import Record, split_ids
+from jaxllm.requests.records import Record, split_ids
 
 
 def read_prompts(prompt: str | None, file: Path | None) -> dict[str, Record]:

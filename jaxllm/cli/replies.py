@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from jaxllm.cli.process import note, show
 
 if TYPE_CHECKING:
-    from jaxllm.inference.request import Request
+    from jaxllm.engine.sequence import Sequence
     from jaxllm.text.reply_parser import Delta
 
 
-def note_if_cut(request: "Request", whose: str = "The reply") -> None:
+def note_if_cut(sequence: "Sequence", whose: str = "The reply") -> None:
     """Says so if the context ended a reply that was allowed more tokens."""
-    if request.finish_reason == "length" and request.limit < request.options.max_new_tokens:
-        length = len(request.prompt) + request.limit
+    if sequence.finish_reason == "length" and sequence.limit < sequence.options.max_new_tokens:
+        length = len(sequence.prompt) + sequence.limit
         note(f"{whose} was cut, because the context of {length} tokens is full. --max-length sets its size.")
 
 

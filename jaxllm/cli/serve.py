@@ -44,7 +44,7 @@ def serve(
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         optional_import(module, "serve")
     from jaxllm.devices import hosts
-    from jaxllm.inference.intake import open_model
+    from jaxllm.requests.prepare import open_model
     from jaxllm.server import app, running
     from jaxllm.server.access import Access
     from jaxllm.text.chats import Chat, read_template_kwargs
@@ -55,14 +55,14 @@ def serve(
 
     def load() -> jaxllm.LanguageModel:
         with hosts.together():
-            source, intake = open_model(model, loading)
-            if intake.sight and not text_only:
+            source, builder = open_model(model, loading)
+            if builder.sight and not text_only:
                 for module in ("PIL", "av"):
                     optional_import(module, "vision")
-            if intake.tokenizer is None:
+            if builder.tokenizer is None:
                 raise JaxLLMError(f"{model} {NO_TOKENIZER}, and the API answers in text.")
             for name in template_kwargs:
-                template = intake.tokenizer.template(has_tools=False)
+                template = builder.tokenizer.template(has_tools=False)
                 if template.unread(template.prepared(Chat([], {"tools": None, name: template_kwargs[name]}))):
                     note(f"The chat template never reads {name}, which --chat-template-kwargs sets.")
         if text_only:

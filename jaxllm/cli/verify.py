@@ -31,8 +31,8 @@ def verify(
     from jaxllm.analysis.verify import Ladder, Options
     from jaxllm.analysis.witnesses import Expected, Witness
     from jaxllm.devices import hosts
-    from jaxllm.inference.compile_cache import enable_compile_cache
-    from jaxllm.inference.intake import open_model
+    from jaxllm.engine.compile_cache import enable_compile_cache
+    from jaxllm.requests.prepare import open_model
 
     join_hosts(joining)
     enable_compile_cache()

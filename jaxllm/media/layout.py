@@ -14,13 +14,7 @@ from jaxllm.media.parts import KINDS, Media
 from jaxllm.media.videos import MAX_FRAMES, Clip, read_video
 from jaxllm.spec import VisionSpec
 
-
-@dataclass(frozen=True)
-class Shown:
-    """A prompt, with the position of each picture's first token."""
-
-    ids: list[int]
-    pictures: tuple[tuple[int, Picture], ...] = ()
+PlacedImages = tuple[tuple[int, Picture], ...]  # each with the position of its first token in the prompt
 
 
 class _Processor(BaseModel):
@@ -59,7 +53,9 @@ class Sight:
     def placeholders(self, media: Media) -> list[int]:
         return [getattr(self.spec.markers, kind) for kind in KINDS for _ in media[kind]]
 
-    def lay_out(self, ids: list[int], media: Media, encode: Callable[[str], list[int]], max_length: int) -> Shown:
+    def lay_out(
+        self, ids: list[int], media: Media, encode: Callable[[str], list[int]], max_length: int
+    ) -> tuple[list[int], PlacedImages]:
         """A placeholder grows into its picture's tokens. Those already between their markers are only checked."""
         marks, laid, pictures = self.spec.markers, list[int](), []
         sources, frames = {kind: self._each(kind, media) for kind in KINDS}, deque[Picture]()
@@ -99,7 +95,7 @@ class Sight:
                 raise JaxLLMError(
                     f"The prompt has too few {kind} placeholders for the {len(media[kind])} {kind}s given."
                 )
-        return Shown(laid, tuple(pictures))
+        return laid, tuple(pictures)
 
     def _each(self, kind: str, media: Media) -> Iterator[Picture | Clip]:
         for number, source in enumerate(media[kind], 1):

@@ -35,13 +35,17 @@ def checked_prompt(prompt: Any, spec: ModelSpec, max_length: int, *, replies: bo
     """The ids of a prompt that fits, with room for a reply if it is to have one."""
     ids = integer_array(prompt, "The prompt", ("time",))
     check_vocabulary(ids, spec.vocab_size)
-    if len(ids) + replies > max_length:
-        advice = "Raise max_length" if len(ids) + replies <= spec.context_length else "Shorten it"
+    check_length(len(ids), spec, max_length, replies=replies)
+    return ids.tolist()
+
+
+def check_length(length: int, spec: ModelSpec, max_length: int, *, replies: bool) -> None:
+    if length + replies > max_length:
+        advice = "Raise max_length" if length + replies <= spec.context_length else "Shorten it"
         raise JaxLLMError(
-            f"The prompt has {len(ids)} tokens, but max_length is {max_length}, reply included. "
+            f"The prompt has {length} tokens, but max_length is {max_length}, reply included. "
             f"{advice}: the model allows {spec.context_length}."
         )
-    return ids.tolist()
 
 
 def check_vocabulary(ids: Int[np.ndarray, "..."], vocab_size: int) -> None:

@@ -14,13 +14,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from jaxllm.engine.groups import SequenceGroup
+from jaxllm.engine.sequence import NOT_FINITE
 from jaxllm.errors import JaxLLMError
-from jaxllm.inference import request as engine_request
-from jaxllm.inference.constraints import DeadEnd
+from jaxllm.requests.grammar import DeadEnd
 from jaxllm.server.access import Access, bearer_token, check_content_type
 from jaxllm.server.connections import STALL_SECONDS
 from jaxllm.server.metrics import Metrics
-from jaxllm.server.orders import Asked
 from jaxllm.server.preparation import Preparer
 from jaxllm.server.protocol import (
     SMALL_BODY,
@@ -32,8 +32,9 @@ from jaxllm.server.protocol import (
     TokenizeBody,
     check_model,
 )
-from jaxllm.server.replies import Json, Reply, tokens_reply
+from jaxllm.server.requests import ParsedBody
 from jaxllm.server.resources import Budget, Pool, Share
+from jaxllm.server.responses import Json, Reply, tokens_reply
 from jaxllm.server.transport import Deferred, as_json, send_json, send_stream, send_whole, while_connected
 from jaxllm.server.worker import Progress, Worker
 
@@ -103,11 +104,11 @@ class Service:
 
     def start(self, worker: Worker, slots: int) -> None:
         self._metrics.watch(worker.engine)
-        self._card["max_model_len"] = worker.engine.intake.max_length
+        self._card["max_model_len"] = worker.engine.builder.max_length
         self._places.limit = slots + self._settings.max_queue
         own = self._settings
         self._preparer = Preparer(
-            worker.engine.intake, own.model_name, slots, self._places, own.access.api_keys, own.template_kwargs
+            worker.engine.builder, own.model_name, slots, self._places, own.access.api_keys, own.template_kwargs
         )
         self._worker = worker
 
@@ -146,16 +147,16 @@ class Service:
 
         async def reply_to(data: bytearray, body_bytes: Share, send: Send) -> None:
             async with AsyncExitStack() as held:
-                asked, requests = await self._preparer.prepare(kind, data, bearer_token(request.headers), held)
+                parsed, groups = await self._preparer.prepare(kind, data, bearer_token(request.headers), held)
                 body_bytes.resize(0)
-                if not requests:
-                    await send_json(lambda: tokens_reply(asked, worker.engine.intake), send, self._rendering)
+                if not groups:
+                    await send_json(lambda: tokens_reply(parsed, worker.engine.builder), send, self._rendering)
                     self._count(request, 200)
                     return
-                reply = Reply(asked, worker.engine.intake, self._settings.model_name)
-                news = await held.enter_async_context(aclosing(self._progress(worker, asked, requests, arrived, held)))
-                del requests  # so that each is freed when it ends
-                status = await (send_stream if asked.stream else send_whole)(reply, news, send, self._rendering)
+                reply = Reply(parsed, groups[0].request.stop_ids, worker.engine.builder, self._settings.model_name)
+                news = await held.enter_async_context(aclosing(self._progress(worker, parsed, groups, arrived, held)))
+                del groups  # so that each is freed when it ends
+                status = await (send_stream if parsed.stream else send_whole)(reply, news, send, self._rendering)
             self._count(request, status, reply.usage)
 
         async def respond(send: Send) -> None:
@@ -167,16 +168,16 @@ class Service:
         return Deferred(respond)
 
     async def _progress(
-        self, worker: Worker, asked: Asked, requests: list[engine_request.Request], arrived: float, held: AsyncExitStack
+        self, worker: Worker, parsed: ParsedBody, groups: list[SequenceGroup], arrived: float, held: AsyncExitStack
     ) -> AsyncGenerator[list[Progress], None]:
         """Leaving it early gives up the slots."""
         queue = asyncio.Queue[list[Progress] | None]()  # None once there is no room for more
         loop = asyncio.get_running_loop()
         logprobs = held.enter_context(Share(self._logprobs))
-        unfinished, is_first, is_open = asked.n * len(asked.orders), True, True
+        unfinished, is_first, is_open = parsed.n * len(parsed.prompts), True, True
 
         def count(news: list[Progress]) -> int:
-            return 0 if asked.orders[0].options.logprobs is None else sum(x.logprob_count for x in news)
+            return 0 if parsed.options.logprobs is None else sum(x.logprob_count for x in news)
 
         def arrive(news: list[Progress]) -> None:
             """They are counted here, since a slow reader may not take them for long."""
@@ -190,10 +191,8 @@ class Service:
                     cancel()
                     queue.put_nowait(None)
 
-        cancel = worker.submit(
-            asked.orders, requests, lambda news: loop.is_closed() or loop.call_soon_threadsafe(arrive, news)
-        )
-        del requests
+        cancel = worker.submit(groups, lambda news: loop.is_closed() or loop.call_soon_threadsafe(arrive, news))
+        del groups
         try:
             while unfinished:
                 if (news := await queue.get()) is None:
@@ -205,7 +204,7 @@ class Service:
                 is_first = False
                 unfinished -= sum(bool(progress.finish_reason) for progress in news)
                 yield news
-                if asked.stream:
+                if parsed.stream:
                     logprobs.resize(logprobs.amount - count(news))
             self._metrics.duration.observe(time.monotonic() - arrived)
         finally:
@@ -260,7 +259,7 @@ def _as_told(error: JaxLLMError) -> ApiError:
     """A step's failure may quote any request in its batch, so only the log gets it."""
     if isinstance(error, DeadEnd):
         return ApiError(400, str(error))
-    if str(error) == engine_request.NOT_FINITE:
+    if str(error) == NOT_FINITE:
         return ApiError(500, str(error))
     logging.getLogger("jaxllm").error("A request failed: %s", error, exc_info=error.__cause__)
     return ApiError(500, _FAILED)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import prometheus_client as prometheus
 
-from jaxllm.inference.engine import Engine
+from jaxllm.engine.engine import Engine
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
@@ -23,8 +23,8 @@ class Metrics:
         prometheus.Gauge("jaxllm_choices_in_hand", "Running or waiting.", registry=own).set_function(in_hand)
 
     def watch(self, engine: Engine) -> None:
-        slots = prometheus.Gauge("jaxllm_slots_in_use", "Of the batch.", registry=self._registry)
-        slots.set_function(lambda: engine.slots_in_use)
+        slots = prometheus.Gauge("jaxllm_num_running", "Of the batch.", registry=self._registry)
+        slots.set_function(lambda: engine.num_running)
         compiled = prometheus.Counter("jaxllm_compilations", "Since the server was ready.", registry=self._registry)
         jax.monitoring.register_event_duration_secs_listener(
             lambda event, *_, **__: compiled.inc(event.endswith("jaxpr_to_mlir_module_duration"))

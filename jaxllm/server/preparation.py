@@ -9,11 +9,11 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
-from jaxllm.inference.intake import Intake
-from jaxllm.inference.request import Request
-from jaxllm.server import orders, protocol
-from jaxllm.server.orders import Asked
+from jaxllm.engine.groups import SequenceGroup
+from jaxllm.requests.prepare import RequestBuilder
+from jaxllm.server import protocol, requests
 from jaxllm.server.protocol import CLIENT_FIELDS, SMALL_BODY, ApiError, Body, Conversation, GeneratingBody
+from jaxllm.server.requests import ParsedBody
 from jaxllm.server.resources import Budget, Pool, Share
 
 AHEAD = 4  # requests beyond the slots that may hold images, and as many for videos and for grammars
@@ -35,7 +35,7 @@ class _CostlyPool(Pool):
 class Preparer:
     def __init__(
         self,
-        intake: Intake,
+        builder: RequestBuilder,
         model_name: str,
         slots: int,
         places: Budget,
@@ -43,7 +43,7 @@ class Preparer:
         template_kwargs: Mapping[str, Any],
     ) -> None:
         self._template_kwargs = template_kwargs
-        self._intake, self._model_name, self._places = intake, model_name, places
+        self._builder, self._model_name, self._places = builder, model_name, places
         self._small_bodies = Pool(2)
         self._large_bodies = Pool(2)
         self._long_chats = Pool(2)
@@ -60,7 +60,7 @@ class Preparer:
 
     async def prepare(
         self, kind: type[Body], data: bytearray, api_key: str, held: AsyncExitStack
-    ) -> tuple[Asked, list[Request]]:
+    ) -> tuple[ParsedBody, list[SequenceGroup]]:
         """Empties `data`. What the request must keep until its reply is sent goes on `held`."""
         of_key = [self._places_by_key[api_key]] if self._places_by_key else []
         places = held.enter_context(Share(self._places, *of_key))
@@ -70,31 +70,31 @@ class Preparer:
             slow_places.resize(int(is_large))
             pool = self._large_bodies if is_large else self._small_bodies
             try:
-                asked = await pool.run(partial(self._read, kind, data, api_key, short_only=True))
+                parsed = await pool.run(partial(self._read, kind, data, api_key, short_only=True))
             except _LongChat:
-                asked = None
-            if asked is None:  # it waits as bytes, which take far less memory than their objects
+                parsed = None
+            if parsed is None:  # it waits as bytes, which take far less memory than their objects
                 slow_places.resize(1)
-                asked = await self._long_chats.run(partial(self._read, kind, data, api_key, short_only=False))
-            choices = asked.n * len(asked.orders)
+                parsed = await self._long_chats.run(partial(self._read, kind, data, api_key, short_only=False))
+            choices = parsed.n * len(parsed.prompts)
             if choices > self._places.limit:
                 raise ApiError(
                     400, f"This asks for {choices} choices, and the server holds {self._places.limit} at most."
                 )
             places.resize(choices)
-            slow_places.resize(choices if asked.has_media or asked.has_grammar else 0)
-            if asked.has_media:
-                pool = self._videos if asked.media["video"] else self._images
+            slow_places.resize(choices if parsed.has_media or parsed.has_grammar else 0)
+            if parsed.has_media:
+                pool = self._videos if parsed.media["video"] else self._images
                 await held.enter_async_context(pool.turns)
-                asked = await pool.run(partial(orders.decode_media, asked, self._intake))
+                parsed = await pool.run(partial(requests.decode_media, parsed, self._builder))
             if not issubclass(kind, GeneratingBody):
-                return asked, []
-            if asked.has_grammar:
+                return parsed, []
+            if parsed.has_grammar:
                 await held.enter_async_context(self._grammars.turns)
-            pool = self._grammars if asked.has_grammar else self._small_bodies
-            return asked, await pool.run(partial(orders.requests_of, asked, self._intake))
+            pool = self._grammars if parsed.has_grammar else self._small_bodies
+            return parsed, await pool.run(partial(requests.groups_for, parsed, self._builder))
 
-    def _read(self, kind: type[Body], data: bytearray, api_key: str, *, short_only: bool) -> Asked:
+    def _read(self, kind: type[Body], data: bytearray, api_key: str, *, short_only: bool) -> ParsedBody:
         body = protocol.parse(kind, data)
         if short_only and isinstance(body, Conversation) and body.item_count > SHORT_CHAT:
             raise _LongChat
@@ -103,4 +103,4 @@ class Preparer:
         # With a secret, so that no client can search for a name whose scope is another's.
         client = json.dumps([api_key, *(getattr(body, name) for name in CLIENT_FIELDS)])
         scope = int.from_bytes(hmac.digest(self._secret, client.encode(), "sha256")[:8]) >> 1
-        return orders.read(body, self._intake, scope, self._template_kwargs)
+        return requests.read(body, self._builder, scope, self._template_kwargs)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt
 
 from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import describe_fault
-from jaxllm.inference.options import MAX_LOGPROBS
+from jaxllm.requests.options import MAX_LOGPROBS
 from jaxllm.text.chats import THOUGHT_KEYS
 
 SMALL_BODY = 2**16  # bytes

@@ -94,5 +94,5 @@ def _announce(listener: socket.socket, settings: Settings, lm: LanguageModel) ->
         print("Anyone who can reach this address can use the model. Set JAXLLM_API_KEY.", file=sys.stderr)
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
     size = f"{lm.max_batch_size} slots of {lm.max_length} tokens"
-    spare = "no prefix reuse" if (rows := lm._engine.spare_rows) is None else f"{rows} more for prefixes"
+    spare = "no prefix reuse" if (rows := lm._engine.placement.spare_rows) is None else f"{rows} more for prefixes"
     print(f"Serving {settings.model_name} at {url} with {size}, and {spare}", file=sys.stderr, flush=True)

@@ -8,8 +8,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from jaxllm.server.protocol import ApiError
-from jaxllm.server.replies import Json, Reply
 from jaxllm.server.resources import Pool
+from jaxllm.server.responses import Json, Reply
 from jaxllm.server.worker import Progress
 
 _EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

@@ -1,4 +1,4 @@
-"""The loop that owns the engine. Process 0 takes orders from other threads, and the other hosts follow it in step."""
+"""The loop that owns the engine. Process 0 takes requests from other threads, and the other hosts follow it in step."""
 
 import itertools
 import logging
@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxllm.devices import hosts
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.groups import SequenceGroup
+from jaxllm.engine.sequence import FinishReason, Scored, Sequence
 from jaxllm.errors import JaxLLMError
-from jaxllm.inference.engine import Engine
-from jaxllm.inference.request import FinishReason, Request, Scored
-from jaxllm.server.orders import Order
+from jaxllm.requests.request import Request
 from jaxllm.text.reply_parser import Delta, joined
 
 
@@ -37,15 +38,15 @@ Listener = Callable[[list[Progress]], object]
 
 
 class _Arrival(NamedTuple):
-    orders: list[Order]
-    requests: list[Request]  # which process 0 has made from them
+    groups: list[SequenceGroup]
     listener: Listener
 
 
 @dataclass
 class _Job:
-    requests: dict[int, Request]  # by choice, until each is done
     listener: Listener | None
+    groups: list[SequenceGroup] = field(default_factory=list)  # until each is done
+    choices: dict[int, Sequence] = field(default_factory=dict)  # likewise, by their index in the response
     reported: dict[int, int] = field(default_factory=dict)
 
 
@@ -59,7 +60,7 @@ class Worker:
         self._cancelled: list[int] = []
         self._numbers, self._stopping = itertools.count(), False
 
-    def submit(self, orders: list[Order], requests: list[Request], listener: Listener) -> Callable[[], None]:
+    def submit(self, groups: list[SequenceGroup], listener: Listener) -> Callable[[], None]:
         """From any thread. `listener` is called in the worker's. Gives a function that cancels what is unfinished."""
         number = next(self._numbers)
 
@@ -69,7 +70,7 @@ class Worker:
                     self._cancelled.append(number)
 
         with self._news:
-            self._added[number] = _Arrival(orders, requests, listener)
+            self._added[number] = _Arrival(groups, listener)
             self._news.notify()
         return cancel
 
@@ -84,38 +85,41 @@ class Worker:
             self._step()
             for number in list(self._jobs):
                 _report(self._jobs[number])
-                if not self._jobs[number].requests:
+                if not self._jobs[number].choices:
                     del self._jobs[number]
 
     def _take_news(self) -> bool:
         """Starts and cancels jobs. Tells whether to go on."""
         with self._news:
-            if hosts.is_first() and not (self._jobs or self.engine.slots_in_use):
+            if hosts.is_first() and not (self._jobs or self.engine.num_running):
                 self._news.wait_for(lambda: self._added or self._stopping, timeout=0.5)  # to hear of signals
             added, cancelled, self._added, self._cancelled = self._added, self._cancelled, {}, []
         is_alone = hosts.count() == 1
-        sent = [(number, [] if is_alone else [x.as_json() for x in own.orders]) for number, own in added.items()]
+        sent = [
+            (number, [] if is_alone else [x.request.as_json() for x in own.groups]) for number, own in added.items()
+        ]
         every: list[Any] = hosts.gather([sent, cancelled, self._stopping, self.draining])
         arrivals, departures, stopping, _ = every[0]
         if stopping:
             return False
         self.draining |= any(host[3] for host in every)
         if arrivals:
-            started = [self._start(number, orders, added.get(number)) for number, orders in arrivals]
+            started = [self._start(number, requests, added.get(number)) for number, requests in arrivals]
             for (number, _), *on_each_host in zip(arrivals, *hosts.gather(started), strict=True):
                 if not all(on_each_host):
-                    self.engine.cancel(list(self._jobs[number].requests.values()))
+                    self.engine.cancel(self._jobs[number].groups)
         if left := [self._jobs.pop(number) for number in departures if number in self._jobs]:
-            self.engine.cancel([request for job in left for request in job.requests.values()])
+            self.engine.cancel([group for job in left for group in job.groups])
         return True
 
-    def _start(self, number: int, orders: list[Any], own: _Arrival | None) -> bool:
+    def _start(self, number: int, requests: list[Any], own: _Arrival | None) -> bool:
         """Tells whether it succeeded. If it fails on any host, all cancel the job, and its client gets a 500."""
-        job = self._jobs[number] = _Job({}, own.listener if own else None)
+        job = self._jobs[number] = _Job(own.listener if own else None)
         try:
-            requests = own.requests if own else [Order.from_json(x).request(self.engine.intake) for x in orders]
-            job.requests = dict(enumerate(choice for request in requests for choice in request.choices))
-            self.engine.add(requests)
+            builder = self.engine.builder
+            job.groups = own.groups if own else [SequenceGroup(Request.from_json(x), builder) for x in requests]
+            job.choices = dict(enumerate(choice for group in job.groups for choice in group.choices))
+            self.engine.add(job.groups)
         except Exception:
             logging.getLogger("jaxllm").exception("A request failed to start.")
             return False
@@ -132,15 +136,16 @@ class Worker:
 
 def _report(job: _Job) -> None:
     news = []
-    for choice, request in list(job.requests.items()):
-        if request.done or len(request.reply) > job.reported.get(choice, 0):
-            delta, tokens = joined(request.unread), request.reply[job.reported.get(choice, 0) :]
-            scores, error = [] if choice in job.reported else request.prompt_scores, request.error
-            counts = request.cached_tokens, request.reasoning_tokens
-            news.append(Progress(choice, delta, tokens, scores, *counts, request.finish_reason, error))
-            request.unread.clear()
-            job.reported[choice] = len(request.reply)
-        if request.done:
-            del job.requests[choice]
+    for choice, sequence in list(job.choices.items()):
+        if sequence.done or len(sequence.reply) > job.reported.get(choice, 0):
+            delta, tokens = joined(sequence.unread), sequence.reply[job.reported.get(choice, 0) :]
+            scores, error = [] if choice in job.reported else sequence.prompt_scores, sequence.error
+            counts = sequence.cached_tokens, sequence.reasoning_tokens
+            news.append(Progress(choice, delta, tokens, scores, *counts, sequence.finish_reason, error))
+            sequence.unread.clear()
+            job.reported[choice] = len(sequence.reply)
+        if sequence.done:
+            del job.choices[choice]
+    job.groups = [group for group in job.groups if not group.done]
     if news and job.listener:
         job.listener(news)

@@ -22,9 +22,9 @@ from jaxllm.devices.memory import device_capacity
 from jaxllm.devices.mesh_rules import spell_sizes
 from jaxllm.devices.meshes import candidate_meshes
 from jaxllm.errors import JaxLLMError, blaming
-from jaxllm.inference.options import generation_defaults
 from jaxllm.kernels.backend import device_of
 from jaxllm.kernels.choose import preferred_backend
+from jaxllm.requests.generation_config import generation_defaults
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import Storage
 from jaxllm.text.template_files import TEMPLATE_FILE

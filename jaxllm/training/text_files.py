@@ -12,7 +12,7 @@ from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import remove_templates
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.files import read_json, read_text
-from jaxllm.inference.options import generation_defaults
+from jaxllm.requests.generation_config import generation_defaults
 from jaxllm.text.added_tokens import AddedToken, with_added_tokens
 from jaxllm.text.template_files import TEMPLATE_FILE
 from jaxllm.text.tokenizer import Tokenizer, read_tokenizer, read_tokenizer_config

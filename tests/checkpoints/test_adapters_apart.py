@@ -12,7 +12,7 @@ import jaxllm
 from jaxllm import training
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.opening import open_source
-from jaxllm.inference import placement
+from jaxllm.engine import placement
 from jaxllm.kernels.matmul import LowRank, base_of
 from jaxllm.model.parameters import plain_array
 from tests.support.adapters import kept_apart, random_factors, write_lora_run, write_peft

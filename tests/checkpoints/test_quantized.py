@@ -63,7 +63,7 @@ def test_plan_and_a_draft_follow_a_stored_checkpoint(run, plamo, stored):
         json.loads(run("plan", *x, "--json")[1])["device_bytes"] for x in ([stored], [plamo, "--quantize", "int8"])
     )
     assert next(planned) == next(planned)
-    assert load(stored, draft=plamo)._engine._dispatcher._drafters[0]._model.storage.int8_weights
+    assert load(stored, draft=plamo)._engine.placement.models[1].storage.int8_weights
 
 
 def test_an_int8_cache_is_near_a_wide_one(plamo):

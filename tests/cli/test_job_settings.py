@@ -12,8 +12,8 @@ import pytest
 from flax import nnx
 
 import jaxllm
-from jaxllm.batch import Job
-from jaxllm.inference.jobs.checksums import checksum_of_structure, checksum_of_weights
+from jaxllm.batch.checksums import checksum_of_structure, checksum_of_weights
+from jaxllm.batch.job import Job
 from tests.support import checkpoints
 from tests.support.adapters import random_factors, write_peft
 from tests.support.checkpoints import edit_json, edit_tensors, read_tensors
@@ -46,7 +46,7 @@ def begun(model, output, record=None, **options):
 
 
 def test_one_seed_gives_each_line_its_own_noise_which_survives_a_resume(lm, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxllm.batch._QUEUED", 2)
+    monkeypatch.setattr("jaxllm.batch.job._QUEUED", 2)
     prompts, output = ["a", "b", "a", "a", *[{"prompt": "a", "seed": 0}] * 2], tmp_path / "out.jsonl"
     whole = replies(jaxllm.generate_file(lm, prompts, output, **NOISE))
     assert len({*whole[:4]}) == 4

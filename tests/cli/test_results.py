@@ -84,7 +84,7 @@ def test_another_file_is_left_alone(generate, tmp_path, text):
     ],
 )
 def test_a_bad_line_is_named_before_the_weights_load(generate, tmp_path, monkeypatch, record, message):
-    monkeypatch.setattr("jaxllm.batch.load", None)
+    monkeypatch.setattr("jaxllm.batch.job.load", None)
     code = generate([*RECORDS, record])[0]
     assert "in.jsonl, line 4" in code
     assert message in code

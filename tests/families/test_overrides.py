@@ -8,7 +8,7 @@ import jaxllm
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.families.overrides import check_unread_keys, overridden
 from jaxllm.families.presets import config_path, preset_names
-from jaxllm.inference.options import generation_defaults
+from jaxllm.requests.generation_config import generation_defaults
 from tests.support.checkpoints import GEMMA, LLAMA, PLAMO, random_ids
 from tests.support.models import assert_close, cached_logits, refused
 

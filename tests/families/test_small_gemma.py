@@ -13,7 +13,7 @@ from jaxllm import training
 from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices import costs
-from jaxllm.inference.functional import run_chunk
+from jaxllm.functional import run_chunk
 from jaxllm.kernels.ring import Span
 from tests.support.adapters import write_lora_run
 from tests.support.checkpoints import bits, random_ids, random_image, read_tensors, write_tokenizer

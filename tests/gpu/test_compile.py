@@ -9,14 +9,14 @@ from dataclasses import replace
 import jax.numpy as jnp
 import pytest
 
+from jaxllm import functional
 from jaxllm.analysis.compiling import model_on_hardware, trace_training
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.sharding import sharding_for
-from jaxllm.inference import functional
-from jaxllm.inference.runner import Program, Runner
-from jaxllm.inference.steps import Vocabulary
+from jaxllm.engine.runner import Program, Runner
+from jaxllm.engine.steps import Vocabulary
 from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.ring import Extent
 from jaxllm.model.cache import cache_shapes, placeholder

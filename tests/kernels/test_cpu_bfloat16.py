@@ -4,9 +4,9 @@ import pytest
 
 import jaxllm
 from jaxllm.devices.sharding import build_mesh
+from jaxllm.engine.runner import Program, Runner
+from jaxllm.engine.steps import Vocabulary
 from jaxllm.families import describe
-from jaxllm.inference.runner import Program, Runner
-from jaxllm.inference.steps import Vocabulary
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.kernels.cpu_bfloat16 import take_rows, take_rows_in_loop
 from jaxllm.model.cache import cache_shapes

@@ -10,11 +10,10 @@ import optax
 import pytest
 
 import jaxllm
-from jaxllm import training
+from jaxllm import functional, training
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.inference import functional
-from jaxllm.inference.runner import Program, Runner
-from jaxllm.inference.steps import Vocabulary
+from jaxllm.engine.runner import Program, Runner
+from jaxllm.engine.steps import Vocabulary
 from jaxllm.kernels import attention_pallas, attention_splash, choose, grouped_megablox, trials
 from jaxllm.kernels.fallback import FallbackJit
 from tests.support.checkpoints import EXPERTS, GEMMA, LLAMA, random_ids

@@ -37,7 +37,7 @@ def test_the_engine_follows_the_reference_for_prompts_of_unlike_lengths(source):
     for prompt, reply in zip(prompts, lm.generate(prompts, max_new_tokens=6, ignore_eos=True), strict=True):
         expected = run_reference(source, [prompt + reply.token_ids]).logits[0, len(prompt) - 1 : -1]
         assert reply.token_ids == expected.argmax(axis=-1).tolist()
-    assert lm._engine.intake.defaults.stop_ids == {1, 6}
+    assert lm._engine.builder.defaults.stop_ids == {1, 6}
 
 
 @pytest.mark.exhaustive

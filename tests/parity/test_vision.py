@@ -75,12 +75,12 @@ def test_logits_with_and_without_the_cache(tmp_path, mesh, changes):
     rows, expected = [], []
     for case, reply in zip(CASES, replies, strict=True):
         prompt, made, inputs = their_inputs(lm, *case)
-        shown = lm._intake.plain(case[0], listed_media(*case[1:]))
-        assert shown.ids == prompt
+        prompt = lm._builder.encode(case[0], listed_media(*case[1:]))
+        assert prompt.ids == prompt
         for (_, picture), values, places in zip(
-            shown.pictures, made["pixel_values"], made["image_position_ids"], strict=True
+            prompt.images, made["pixel_values"], made["image_position_ids"], strict=True
         ):
-            patches, own = (x[: 9 * picture.tokens] for x in picture.patches(lm._intake.sight.spec))
+            patches, own = (x[: 9 * picture.tokens] for x in picture.patches(lm._builder.sight.spec))
             order = np.lexsort(own.T)
             assert np.array_equal(own[order], places[places[:, 0] >= 0])
             assert_close(patches[order] / 255, values[: len(order)], 1e-7)

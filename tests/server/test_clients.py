@@ -7,9 +7,9 @@ import openai
 import pytest
 
 from jaxllm import load_tokenizer
-from jaxllm.server import orders, protocol
+from jaxllm.server import protocol, requests
 from jaxllm.text.reply_formats import FORMATS
-from tests.support.chat_families import family_intake, write_family
+from tests.support.chat_families import family_builder, write_family
 from tests.support.chats import assistant, user
 from tests.support.checkpoints import edit_json
 from tests.support.server import serving
@@ -109,32 +109,32 @@ def test_special_tokens_and_a_minimum_in_a_completion(client, source, adds):
             post(client, path, **body)
 
 
-def read(intake, defaults=None, **fields):
+def read(builder, defaults=None, **fields):
     body = protocol.parse(protocol.ChatBody, json.dumps({"messages": [user("Q")], "seed": 0} | fields).encode())
-    return orders.read(body, intake, 0, defaults).orders[0]
+    return requests.groups_for(requests.read(body, builder, 0, defaults), builder)[0].request
 
 
 def test_what_cannot_change_an_answer_is_accepted_and_what_could_is_refused(tmp_path):
-    intake = family_intake(tmp_path, "Llama 3.1")
+    builder = family_builder(tmp_path, "Llama 3.1")
     idle = {"store": True, "prediction": {"content": "a"}, "prompt_cache_retention": "24h", "verbosity": "medium"}
     idle |= {"prompt_cache_options": {}, "reasoning_effort": "high", "add_special_tokens": False, "echo": False}
-    assert read(intake, **idle) == read(intake)
+    assert read(builder, **idle) == read(builder)
     noted = assistant("A", cache_control={}, annotations=[{}], reasoning={"id": 1}, name="An agent", tool_responses=[1])
-    assert read(intake, messages=[user("Q"), noted]) == read(intake, messages=[user("Q"), assistant("A")])
+    assert read(builder, messages=[user("Q"), noted]) == read(builder, messages=[user("Q"), assistant("A")])
     changing = {"verbosity": "low", "moderation": {"model": "a"}, "web_search_options": {}, "truncate_prompt_tokens": 9}
     changing |= {"echo": True, "bad_words": ["a"], "chat_template": "a", "messages": [user("Q", images=["a"])]}
     for key, value in changing.items():
         with pytest.raises(protocol.ApiError) as refusal:
-            read(intake, **{key: value})
+            read(builder, **{key: value})
         assert refusal.value.body["error"]["param"] == key
 
 
 def test_the_servers_template_kwargs_give_way_to_a_requests(tmp_path):
-    translate, qwen = (family_intake(tmp_path / name, name) for name in ("translate", "Hermes"))
+    translate, qwen = (family_builder(tmp_path / name, name) for name in ("translate", "Hermes"))
     for own, language in ((None, "ja"), ({"target_lang": "fr"}, "fr")):
-        order = read(translate, {"target_lang": "ja"}, chat_template_kwargs=own)
-        assert translate.tokenizer.decode(order.ids).endswith(f"{TAG}{language}<|plamo:msg|>")
-        assert order.form.turn_end_tokens == [TAG]
+        request = read(translate, {"target_lang": "ja"}, chat_template_kwargs=own)
+        assert translate.tokenizer.decode(request.prompt.ids).endswith(f"{TAG}{language}<|plamo:msg|>")
+        assert request.prompt.form.turn_end_tokens == [TAG]
     off = {"enable_thinking": False}
-    assert read(qwen, off).ids == read(qwen, reasoning_effort="none").ids != read(qwen).ids
-    assert read(qwen, off, reasoning_effort="low").ids == read(qwen).ids
+    assert read(qwen, off).prompt.ids == read(qwen, reasoning_effort="none").prompt.ids != read(qwen).prompt.ids
+    assert read(qwen, off, reasoning_effort="low").prompt.ids == read(qwen).prompt.ids

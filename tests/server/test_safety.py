@@ -9,6 +9,7 @@ import threading
 import time
 import tracemalloc
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,15 +18,18 @@ from starlette.datastructures import Headers
 
 from jaxllm.devices import hosts
 from jaxllm.helper_process import check_cancelled
-from jaxllm.inference.constraints import Constraints
 from jaxllm.media import layout
 from jaxllm.media.images import Picture
-from jaxllm.server import app, connections, orders, preparation, protocol, resources, running
+from jaxllm.requests.grammar import Constraints
+from jaxllm.requests.prepare import RequestBuilder
+from jaxllm.requests.request import Request
+from jaxllm.server import app, connections, preparation, protocol, requests, resources, running
 from jaxllm.server.access import Access
 from jaxllm.server.worker import Worker
 from jaxllm.text import template_process
 from jaxllm.text.chat_template import ChatTemplate
 from tests.support import checkpoints
+from tests.support.engine import before_launch
 from tests.support.models import load, refused
 from tests.support.waiting import until
 
@@ -102,7 +106,7 @@ def serve(engine):
             with ExitStack() as links:
                 yield Served(service, listener.getsockname()[1], links)
             budgets = (service._places, service._body_bytes, service._logprobs, service._preparer._slow_places)
-            until(lambda: not (any(x.used for x in budgets) or engine.slots_in_use))
+            until(lambda: not (any(x.used for x in budgets) or engine.num_running))
         finally:
             server.should_exit = True
             answering.join(30)
@@ -127,13 +131,19 @@ def test_a_prefix_serves_only_the_client_that_sent_it(serve, keys):
     assert server.ask("/metrics", Authorization="Bearer c").status == (401 if keys else 200)
 
 
-def test_an_order_reaches_the_other_hosts_whole(engine):
-    body = protocol.CompletionBody(prompt="hi", n=2, logit_bias={"5": 1.0})
-    picture = Picture(np.arange(12, dtype=np.uint8).reshape(2, 2, 3), 70, 1)
-    sent = orders.read(body, engine.intake, 2**62 + 1).orders[0]._replace(pictures=((0, picture),))
-    got = orders.Order.from_json(json.loads(json.dumps(sent.as_json())))
-    assert repr(got) == repr(sent)
-    assert [x.scoped_ids[-1] for x in got.request(engine.intake).choices] == [sent.ids[-1] ^ (2**62 + 1)] * 2
+def requests_of(body, engine, cache_scope=0):
+    parsed = requests.read(body, engine.builder, cache_scope)
+    return [group.request for group in requests.groups_for(parsed, engine.builder)]
+
+
+def test_a_request_reaches_the_other_hosts_whole(engine):
+    body = protocol.CompletionBody(prompt="hi", n=2, logit_bias={"5": 1.0}, stop="x", echo=True, logprobs=1)
+    image = Picture(np.arange(12, dtype=np.uint8).reshape(2, 2, 3), 70, 1)
+    (sent,) = requests_of(body, engine, 2**62 + 1)
+    sent = replace(sent, prompt=replace(sent.prompt, images=((0, image),)))
+    got = Request.from_json(json.loads(json.dumps(sent.as_json())))
+    assert (repr(got.prompt), replace(got, prompt=None)) == (repr(sent.prompt), replace(sent, prompt=None))
+    assert (got.scored, got.cache_scope) == (True, 2**62 + 1)
 
 
 def test_a_compiled_grammar_serves_only_the_client_that_sent_it(serve, monkeypatch):
@@ -145,7 +155,7 @@ def test_a_compiled_grammar_serves_only_the_client_that_sent_it(serve, monkeypat
 
 def test_a_repeated_prompt_gets_a_seed_of_its_own(engine):
     body = protocol.CompletionBody(prompt=["a", "a"], seed=5)
-    first, second = (order.options.seed for order in orders.read(body, engine.intake).orders)
+    first, second = (request.options.seed for request in requests_of(body, engine))
     assert first == 5 != second
 
 
@@ -225,21 +235,21 @@ def test_text_is_not_counted_as_values():
 
 
 def test_a_long_text_is_refused_before_it_is_tokenized_whole(engine, monkeypatch):
-    monkeypatch.setattr(orders, "BLOCK", 100)
-    monkeypatch.setattr(orders, "_SURPLUS_TOKENS", 50)
+    monkeypatch.setattr(requests, "BLOCK", 100)
+    monkeypatch.setattr(requests, "_SURPLUS_TOKENS", 50)
     for kind, body in ((protocol.CompletionBody, {"prompt": "🍣" * 999}), (protocol.ChatBody, {"messages": [MESSAGE]})):
         body |= {"documents": [{"text": "🍣" * 999}]} if "messages" in body else {}
         with pytest.raises(protocol.ApiError) as refusal:
-            orders.read(kind(**body), engine.intake)
+            requests.read(kind(**body), engine.builder)
         assert "has over 250" in refusal.value.body["error"]["message"]
 
 
 @pytest.mark.parametrize(("length", "cause"), [(300, "The prompt has 3"), (10**5, "characters")])
 def test_a_chat_that_renders_too_long_is_refused_after_one_render(engine, monkeypatch, length, cause):
-    monkeypatch.setattr(engine.intake.tokenizer, "chat_template", f"{{{{ 'a' * {length} }}}}")
+    monkeypatch.setattr(engine.builder.tokenizer, "chat_template", f"{{{{ 'a' * {length} }}}}")
     monkeypatch.delattr(ChatTemplate, "check_is_shown")
     with pytest.raises(protocol.ApiError) as refusal:
-        orders.read(protocol.ChatBody(messages=[MESSAGE]), engine.intake)
+        requests.read(protocol.ChatBody(messages=[MESSAGE]), engine.builder)
     assert cause in refusal.value.body["error"]["message"]
 
 
@@ -301,11 +311,11 @@ def test_a_new_connection_displaces_an_idle_one_and_never_a_busy_one(serve, engi
 
 
 def test_replies_hold_only_so_many_logprobs(serve, engine, monkeypatch):
-    monkeypatch.setattr(orders, "MAX_REPLY_LOGPROBS", 63)
+    monkeypatch.setattr(requests, "MAX_REPLY_LOGPROBS", 63)
     server, scored = serve(), {"prompt": [5] * 3, "max_tokens": 1, "echo": True, "logprobs": 20}
     assert "84 log-probabilities" in server.ask(TEXT, scored).text
     chat = protocol.ChatBody(messages=[MESSAGE], logprobs=True, top_logprobs=20)
-    assert orders.read(chat, engine.intake).orders[0].options.max_new_tokens == 3
+    assert requests.read(chat, engine.builder).options.max_new_tokens == 3
     with resources.Share(server.service._logprobs) as others:
         others.resize(app.MAX_HELD_LOGPROBS)
         assert [server.ask(TEXT, body).status for body in (HELLO | {"logprobs": 1}, HELLO)] == [429, 200]
@@ -350,7 +360,7 @@ def test_preparing_a_request_has_a_time_limit(serve, decoding, monkeypatch):
 @pytest.fixture
 def rendering(engine, monkeypatch):
     """A template that never ends if a message is "slow". It has an entry for each such render that has begun."""
-    tokenizer, begun, render = engine.intake.tokenizer, [], ChatTemplate.render
+    tokenizer, begun, render = engine.builder.tokenizer, [], ChatTemplate.render
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     source = (
         "{% if messages[0].content == 'slow' %}" + endless + "{% endif %}{{ messages | join(attribute='content') }}"
@@ -390,14 +400,15 @@ def test_a_template_is_stopped_at_the_time_limit(serve, rendering, monkeypatch):
 
 
 def test_grammars_are_compiled_beside_the_engine_and_only_a_few_ahead(serve, engine, monkeypatch):
-    started, may_end, start = [], threading.Event(), Constraints.start
+    started, may_end, prepare = [], threading.Event(), RequestBuilder.prepare
 
-    def slowly(*arguments):
-        started.append(1)
-        assert may_end.wait(60)
-        return start(*arguments)
+    def slowly(builder, prompt, options, *arguments, **more):
+        if options.regex:
+            started.append(1)
+            assert may_end.wait(60)
+        return prepare(builder, prompt, options, *arguments, **more)
 
-    monkeypatch.setattr(Constraints, "start", slowly)
+    monkeypatch.setattr(RequestBuilder, "prepare", slowly)
     server = serve()
     links = [server.send(TEXT, HELLO | {"regex": "[ab]+"}) for _ in range(6)]
     until(lambda: server.service._preparer._slow_places.used == 6 and len(started) == 2)
@@ -417,14 +428,14 @@ def test_a_client_that_leaves_frees_its_slot_and_its_place(serve, engine, monkey
     step = engine.step
     monkeypatch.setattr(engine, "step", lambda: step(decode=False) or time.sleep(0.001))  # so that no reply ends
     first = server.send(TEXT, body)
-    until(lambda: engine.slots_in_use)
+    until(lambda: engine.num_running)
     second, third = server.send(TEXT, body), server.send(TEXT, body | {"n": 3})
-    until(lambda: len(engine._scheduler._waiting) == 4)
+    until(lambda: engine.num_waiting == 4)
     third.close()
-    until(lambda: len(engine._scheduler._waiting) == 1 and server.places == 2)
+    until(lambda: engine.num_waiting == 1 and server.places == 2)
     first.close()
     second.close()
-    until(lambda: not (engine.slots_in_use or engine._scheduler._waiting or server.places))
+    until(lambda: not (engine.num_running or engine.num_waiting or server.places))
 
 
 def test_one_key_leaves_places_for_the_others(serve, engine, monkeypatch):
@@ -449,9 +460,9 @@ def test_a_request_that_fails_to_start_fails_alone_and_is_told_no_cause(serve, e
 
     server = serve()
     target = {
-        "preparation": (orders.Order, "request", fail),
+        "preparation": (RequestBuilder, "prepare", fail),
         "engine": (engine, "add", fail),
-        "prefill": (engine._dispatcher._runner, "prefill", fail),
+        "prefill": (*before_launch(engine), fail),
         "other host": (hosts, "gather", gather),
     }
     assert server.ask(TEXT, HELLO).status == 200

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxllm import load_tokenizer
 from jaxllm.checkpoints.opening import open_source
-from jaxllm.inference.intake import Intake
+from jaxllm.requests.prepare import RequestBuilder
 from tests.support.checkpoints import edit_json, write_plamo
 
 VOCABULARY = 320
@@ -201,5 +201,5 @@ def write_family(folder, name):
     return folder
 
 
-def family_intake(folder, name):
-    return Intake.of(open_source(write_family(folder, name)).origin)
+def family_builder(folder, name):
+    return RequestBuilder.of(open_source(write_family(folder, name)).origin)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxllm.inference import placement
+from jaxllm.engine import placement
 from jaxllm.kernels import choose
 from tests.support.gpu import gpu_settings
 from tests.support.models import load

@@ -1,10 +1,37 @@
-"""A check of the engine against the reference, for a checkpoint of any family."""
+"""Driving and watching the engine, and a check of it against the reference for a checkpoint of any family."""
+
+from contextlib import contextmanager
+from unittest import mock
 
 import jax
 
 from jaxllm.analysis.reference import run_reference
 from tests.support.checkpoints import random_ids
 from tests.support.models import assert_close, load
+
+LAUNCH = (jax.stages.Compiled, "__call__")  # to patch: the call of any of the engine's programs
+
+
+def before_launch(engine):
+    """To patch: the host's work for a step with a prompt, while the cache is still whole."""
+    return engine._dispatcher._runner, "prefill"
+
+
+@contextmanager
+def programs_run():
+    """Yields a set that gains each of the engine's compiled programs that runs."""
+    programs, launch = set(), getattr(*LAUNCH)
+    with mock.patch.object(*LAUNCH, lambda program, *inputs: programs.add(program) or launch(program, *inputs)):
+        yield programs
+
+
+def finished(engine, prompts, options):
+    """Runs the prompts together, and gives the first sequence of each, also if it has failed."""
+    groups = engine.groups_for(prompts, [options] * len(prompts))
+    with engine.running(groups):
+        while not all(group.done for group in groups):
+            engine.step()
+    return [group.first for group in groups]
 
 
 def check_engine(source):

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from jaxllm import functional
 from jaxllm.analysis.compiling import model_on_mesh, trace_training
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.mesh_rules import MESH_AXES
 from jaxllm.devices.sharding import sharding_for
-from jaxllm.inference import functional
-from jaxllm.inference.runner import Program, Runner
-from jaxllm.inference.steps import Vocabulary
+from jaxllm.engine.runner import Program, Runner
+from jaxllm.engine.steps import Vocabulary
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec.storage import PLAIN

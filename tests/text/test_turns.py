@@ -6,7 +6,7 @@ import pytest
 
 from jaxllm import load_tokenizer
 from jaxllm.checkpoints.opening import open_source
-from jaxllm.inference.intake import Intake
+from jaxllm.requests.prepare import RequestBuilder
 from tests.support.adapters import write_peft
 from tests.support.chats import CALLS, GENERATION, TEMPLATES, TOOLS, assistant, call, result, user, write_chat_tokenizer
 from tests.support.checkpoints import edit_json, write_gemma, write_llama
@@ -166,12 +166,12 @@ def test_gemma_4_alone_gets_a_bos_that_its_tokenizer_does_not_add(tmp_path, writ
         write(tmp_path / "model", vocab_size=320), "{{ bos_token }}" + TEMPLATES["stable"], "jsonl"
     )
     edit_json(folder / "tokenizer_config.json", add_bos_token=False)
-    intake, tokenizer = Intake.of(open_source(folder).origin), load_tokenizer(folder)
+    builder, tokenizer = RequestBuilder.of(open_source(folder).origin), load_tokenizer(folder)
     bos, text = tokenizer.bos_id, tokenizer.encode("ab", add_special_tokens=False)
-    assert intake.plain("ab").ids == tokenizer.encode("ab") == [bos] * count + text
-    assert intake.plain(tokenizer.decode([bos]) + "ab").ids == [bos, *text]
-    assert intake.plain(text).ids == text
-    assert intake.chat([user("ab")]).shown.ids.count(bos) == 1
+    assert builder.encode("ab").ids == tokenizer.encode("ab") == [bos] * count + text
+    assert builder.encode(tokenizer.decode([bos]) + "ab").ids == [bos, *text]
+    assert builder.encode(text).ids == text
+    assert builder.encode_chat([user("ab")]).ids.count(bos) == 1
     adapter = write_peft(tmp_path / "adapter", folder, {})
     for path in folder.glob("tokenizer*"):
         shutil.copy(path, adapter)

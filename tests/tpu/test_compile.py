@@ -16,9 +16,9 @@ from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.sharding import sharding_for
+from jaxllm.engine.runner import Program, Runner
+from jaxllm.engine.steps import Vocabulary
 from jaxllm.families.presets import config_path
-from jaxllm.inference.runner import Program, Runner
-from jaxllm.inference.steps import Vocabulary
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec.lora import Lora

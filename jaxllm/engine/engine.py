@@ -1,0 +1,263 @@
+"""Continuous batching: sequences join and leave a fixed set of slots between steps."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxllm.devices import hosts
+from jaxllm.devices.sharding import on_mesh
+from jaxllm.engine.beams import Candidate
+from jaxllm.engine.dispatch import Dispatcher
+from jaxllm.engine.groups import SequenceGroup
+from jaxllm.engine.prefixes import Rows
+from jaxllm.engine.runner import Results
+from jaxllm.engine.sampling import Candidates, Sampled
+from jaxllm.engine.scheduler import Scheduler, Step
+from jaxllm.engine.sequence import Completion, Scored, Sequence
+from jaxllm.engine.steps import NO_TOKEN
+from jaxllm.errors import blaming
+from jaxllm.requests.options import SamplingOptions
+from jaxllm.requests.prepare import RequestBuilder, check_alike, drawn_seed
+from jaxllm.requests.request import SharedSeed
+from jaxllm.text.reply_parser import Delta
+
+
+@dataclass
+class Statistics:
+    """Totals so far. A sequence's first token comes from prefill, so decode does not count it."""
+
+    compile_seconds: float = 0.0
+    prefill_steps: int = 0
+    prefill_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_tokens: int = 0
+    decode_seconds: float = 0.0
+    guessed_tokens: int = 0  # by a draft
+    accepted_guesses: int = 0
+
+
+class Engine:
+    """Has no thread of its own: whoever waits for a sequence calls `step`, which advances all of them."""
+
+    def __init__(self, dispatcher: Dispatcher, builder: RequestBuilder) -> None:
+        self.builder = builder
+        self.statistics = Statistics()
+        self.placement = dispatcher.placement
+        self._dispatcher = dispatcher
+        self._mesh = self.placement.models[0].backend.mesh
+        rows = Rows(dispatcher.rows, dispatcher.groups, dispatcher.local_rings, reuse=dispatcher.reuses)
+        self._scheduler = Scheduler(rows, dispatcher.shapes, speculates=dispatcher.speculates)
+        self._in_flight: deque[tuple[Step, Results]] = deque()
+        self._lock = threading.RLock()
+        self._compiled = False
+        self._steering_is_wanted = False
+        self._steering_is_compiled = False
+        self._clock = 0.0
+
+    @property
+    def num_running(self) -> int:
+        """The sequences that hold a part of the cache."""
+        return len(self._scheduler.running)
+
+    @property
+    def num_waiting(self) -> int:
+        return self._scheduler.num_waiting
+
+    def groups_for(
+        self, prompts: list[Any], options: list[dict[str, Any]], *, scored: bool = False, seed: Any = None
+    ) -> list[SequenceGroup]:
+        """Prepares a request for each prompt, and sets up its sequences. All hosts must call it.
+
+        `seed` serves the prompts whose options have none.
+        """
+        drawn, groups = drawn_seed(), []
+        with hosts.together():
+            seed = SamplingOptions().merged({"seed": seed}).seed
+            # With other options, a prompt gets the reply that the user's seed gives it alone.
+            seeds = SharedSeed(drawn) if seed is None else SharedSeed(seed, by_options=True)
+            for number, (prompt, own) in enumerate(zip(prompts, options, strict=True), 1):
+                with blaming(f"Prompt {number}" if len(prompts) > 1 else None):
+                    request = self.builder.prepare(prompt, own, seeds, scored=scored)
+                    groups.append(SequenceGroup(request, self.builder))
+        check_alike([group.request for group in groups])
+        return groups
+
+    def add(self, groups: list[SequenceGroup]) -> None:
+        with self._lock:
+            # Now, so that a tower that does not load fails no other request.
+            if budgets := {image.budget for group in groups for _, image in group.request.prompt.images}:
+                with self._compiling():
+                    self._dispatcher.compile_pictures(budgets, scoring=False)
+            for group in groups:
+                self._steering_is_wanted |= bool(group.first.steering or len(group.sequences) > 1)
+                self._scheduler.add(group.sequences)
+
+    def cancel(self, groups: list[SequenceGroup]) -> None:
+        """Those that wait leave the queue at once, and the others give up their slots at the next step."""
+        with self._lock:
+            for group in groups:
+                group.cancel()
+            self._scheduler.drop_cancelled()
+
+    @contextmanager
+    def running(self, groups: list[SequenceGroup]) -> Iterator[None]:
+        """Queues the groups. On leaving, any sequence that is unfinished is cancelled and gives up its slot."""
+        try:
+            self.add(groups)
+            yield
+        finally:
+            for group in groups:
+                group.cancel()
+
+    def wait(self, sequence: Sequence) -> Completion:
+        while not sequence.done:
+            self.step()
+        return sequence.completion()
+
+    def result(self, group: SequenceGroup) -> Completion | list[Completion]:
+        """A list, if the request has an `n`."""
+        completions = [self.wait(choice) for choice in group.choices]
+        return completions if group.request.options.n else completions[0]
+
+    def deltas(self, sequence: Sequence) -> Iterator[Delta]:
+        while True:
+            done = sequence.done  # read first: another thread's step may add the last piece at any time
+            while sequence.unread:
+                yield sequence.unread.popleft()
+            if done:
+                sequence.completion()  # raises if it failed
+                return
+            self.step()
+
+    def compile(self, longest_prompt: int | None = None, at_once: int | None = None, *, serving: bool = False) -> None:
+        """Compiles each shape that generating text needs, so that no request waits for the compiler.
+
+        `longest_prompt` and `at_once` leave out the shapes that only longer or more prompts need.
+        A server also compiles those for scores, pictures and steering, which others do when they first need them.
+        """
+        with self._lock:
+            if not self._compiled:
+                with self._compiling():
+                    longest = longest_prompt or self.builder.max_length
+                    self._dispatcher.compile_text(longest, at_once or self._dispatcher.rows, scoring=serving)
+                    if serving and self._dispatcher.budgets:
+                        self._dispatcher.compile_pictures(self._dispatcher.budgets, scoring=True)
+                self._compiled = True
+            if (serving or self._steering_is_wanted) and not self._steering_is_compiled:
+                with self._compiling():
+                    self._dispatcher.compile_steering()
+                self._steering_is_compiled = True
+
+    def step(self, *, decode: bool = True) -> None:
+        """Queues the next steps, then reads the earlier ones, so that the device is busy while the host works.
+
+        With a draft or with beams, each step is read at once, since what the next one feeds depends on it. Without
+        `decode`, only prompts advance, which lets a benchmark time the two phases apart.
+        """
+        with self._lock, on_mesh(self._mesh):
+            self.compile()
+            try:
+                if not self._in_flight:
+                    self._clock = time.perf_counter()
+                queued = 0
+                for step in self._scheduler.plan(decode=decode):
+                    results = self._dispatch(step)
+                    if results is None:
+                        break
+                    self._in_flight.append((step, results))
+                    queued += 1
+                    if self._dispatcher.speculates or results.candidates:
+                        self._catch_up()
+                self._catch_up(leave=queued)
+            except BaseException as error:  # Ctrl-C too: the host and the device may now disagree
+                self._abandon(error)
+                raise
+
+    def _dispatch(self, step: Step) -> Results | None:
+        """Gives None for a prefill that failed and harmed only its own sequences."""
+        self._dispatcher.make_copies(step)
+        try:
+            return self._dispatcher.dispatch(step, self._catch_up)
+        except Exception as error:
+            # Other hosts may have launched the step, and would wait in it for this one.
+            if not (step.prefill and self._dispatcher.has_cache) or hosts.count() > 1:
+                raise
+            for sequence in self._scheduler.drop_prefill(step):
+                sequence.fail(error)
+            return None
+
+    def _catch_up(self, leave: int = 0) -> None:
+        """Reads the results of all steps but the latest `leave`."""
+        while len(self._in_flight) > leave:
+            self._collect()
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        start = time.perf_counter()
+        with on_mesh(self._mesh):
+            yield
+        self.statistics.compile_seconds += time.perf_counter() - start
+
+    def _collect(self) -> None:
+        (step, results), totals, count = self._in_flight[0], self.statistics, 0
+        sampled, scores, candidates = jax.device_get(jax.block_until_ready(results)[:3])
+        for row, (_, sequence, start, length, _) in enumerate(step.entries):
+            if not sequence or sequence.done:
+                continue
+            if (search := sequence.search) and not step.prefill:
+                search.offer(sequence, _candidates(candidates, row, sequence))
+                self._scheduler.follow(search)
+                count += 1
+                continue
+            before = len(sequence.ids)
+            if scores and sequence.request.scored:
+                sequence.accept_scores(_listed(scores, row, sequence)[: min(length, len(sequence.prompt) - start - 1)])
+            # A steered sequence samples its first token again, in a decode step.
+            if sampled and not (step.prefill and sequence.steering):
+                for token in _listed(sampled, row, sequence):
+                    if token.id != NO_TOKEN:
+                        sequence.accept(token)
+                    if sequence.steering and sequence.steering.is_in_call:  # the rest were sampled without its grammar
+                        break
+            count += length if step.prefill else len(sequence.ids) - before
+            if self._dispatcher.speculates and not step.prefill:
+                sequence.num_computed = len(sequence.ids) - 1  # which rolls the wrong guesses back
+                totals.accepted_guesses += max(len(sequence.ids) - before - 1, 0)
+        totals.guessed_tokens += results.guesses
+        self._in_flight.popleft()
+        started, self._clock = self._clock, time.perf_counter()
+        if step.prefill:
+            totals.prefill_steps += 1
+            totals.prefill_tokens += count
+            totals.prefill_seconds += self._clock - started
+        elif count:
+            totals.decode_tokens += count
+            totals.decode_seconds += self._clock - started
+
+    def _abandon(self, error: BaseException) -> None:
+        flying = [entry.sequence for step, _ in self._in_flight for entry in step.entries if entry.sequence]
+        self._in_flight.clear()
+        for sequence in (*flying, *self._scheduler.drop_running()):
+            sequence.fail(error)
+
+
+def _listed(sampled: Sampled, row: int, sequence: Sequence) -> list[Scored]:
+    wanted = sequence.options.logprobs or 0
+    tops = zip(
+        sampled.top_tokens[row, :, :wanted].tolist(), sampled.top_logprobs[row, :, :wanted].tolist(), strict=True
+    )
+    others = (dict(zip(*top, strict=True)) for top in tops)
+    return list(map(Scored, sampled.tokens[row].tolist(), sampled.logprobs[row].tolist(), others))
+
+
+def _candidates(ranked: Candidates, row: int, sequence: Sequence) -> list[Candidate]:
+    wanted = sequence.options.logprobs or 0
+    top = dict(zip(ranked.top_tokens[row, :wanted].tolist(), ranked.top_logprobs[row, :wanted].tolist(), strict=True))
+    columns = (ranked.scores[row].tolist(), ranked.tokens[row].tolist(), ranked.logprobs[row].tolist())
+    return [Candidate(score, Scored(id_, logprob, top)) for score, id_, logprob in zip(*columns, strict=True)]

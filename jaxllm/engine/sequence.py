@@ -1,0 +1,226 @@
+"""One reply on its way through the engine, and what comes back."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxllm.engine.steering import Steering
+from jaxllm.errors import JaxLLMError
+from jaxllm.media.images import Picture
+from jaxllm.requests.request import Request
+from jaxllm.text.reply_parser import Delta, ToolCall, joined
+from jaxllm.text.reply_reader import ReplyReader
+
+if TYPE_CHECKING:
+    from jaxllm.engine.beams import BeamSearch
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+NOT_FINITE = "The model's logits are not finite. Its weights may hold NaN or infinity."
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`token_ids` are all the new tokens, with the one that stopped them.
+
+    `text` leaves out stop ids and strings. In a chat it also leaves out the thought and the tool calls.
+    """
+
+    text: str  # empty if the checkpoint has no tokenizer
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[float] | None = None  # of each of token_ids, if asked for
+    top_logprobs: list[dict[int, float]] | None = None  # the likeliest ids at each step
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Entry i of the last two is for `token_ids[i + 1]`, given the tokens before it."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    is_greedy: list[bool]  # whether no token was likelier
+
+
+class Scored(NamedTuple):
+    id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest ids in its place
+
+
+def _as_failure(reason: str | BaseException) -> JaxLLMError:
+    if isinstance(reason, str):
+        return JaxLLMError(reason)
+    if isinstance(reason, JaxLLMError):
+        return reason.with_traceback(None)  # whose frames would keep the sequence in memory
+    failure = JaxLLMError(f"Generation was interrupted by {reason!r}.")
+    failure.__cause__ = reason
+    return failure
+
+
+class Sequence:
+    def __init__(
+        self, request: Request, seed: int, limit: int, reader: ReplyReader | None, steering: Steering | None
+    ) -> None:
+        """`limit` is the most tokens to generate, which a nearly full context makes fewer than was asked."""
+        self.request = request
+        self.prompt = prompt = request.prompt.ids
+        self.pictures = request.prompt.images
+        self.options = request.options.model_copy(update={"seed": seed})
+        self.limit = limit
+        self.steering = steering
+        self.search: BeamSearch | None = None  # until it is done, since each keeps the other in memory
+        self.beam_token: int | None = None  # the next that the search has this sequence feed
+        self.num_computed = 0  # tokens sent to the device, which runs ahead of what has come back
+        self.cached_tokens = 0  # of those, the ones that it held already
+        self.prompt_scores: list[Scored] = []  # if it is scored: of each token but the first
+        self.reply: list[Scored] = []
+        self.unread: deque[Delta] = deque()  # for a stream to take
+        self.finish_reason: FinishReason | None = None if limit or (request.scored and len(prompt) > 1) else "length"
+        self.error: JaxLLMError | None = None
+        self._reader = reader
+        self._deltas: list[Delta] = []
+        self._is_prefilled = False
+        self._ids = np.empty(len(prompt) + limit, np.int64)
+        self._ids[: len(prompt)] = prompt
+        for start, picture in self.pictures:
+            self._ids[start : start + picture.tokens] = -1 - picture.digest
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    @property
+    def needs_steering(self) -> bool:
+        """Whether the host has a say in the next token to be sampled."""
+        steering = self.steering
+        is_short = self.sampled < self.options.min_new_tokens
+        return bool(steering and (steering.is_lasting or steering.is_in_call or is_short))
+
+    @property
+    def may_open_call(self) -> bool:
+        """If so, the device must not run ahead of the host, which constrains the token after the opening."""
+        return bool(self.steering and self.steering.may_open_call)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens if self._reader else 0
+
+    @property
+    def ids(self) -> Int[np.ndarray, " time"]:
+        """The prompt, and as much of the reply as has come back. A picture's tokens are a negative id of its own."""
+        return self._ids[: len(self.prompt) + len(self.reply)]
+
+    @property
+    def scoped_ids(self) -> Int[np.ndarray, " time"]:
+        """What the prefix cache compares: the ids, made unlike those of every other scope."""
+        return self.ids ^ self.request.cache_scope
+
+    @property
+    def cached_ids(self) -> Int[np.ndarray, " time"]:
+        """The scoped ids whose keys are sure to be in the cache when the next step runs."""
+        sure = len(self.prompt) + max(len(self.reply) - 1, 0)
+        return self.scoped_ids[: min(self.num_computed, sure)]
+
+    @property
+    def prompt_remaining(self) -> int:
+        return 0 if self._is_prefilled else max(len(self.prompt) - self.num_computed, 0)
+
+    @property
+    def sampled(self) -> int:
+        """Tokens that the device has been asked for."""
+        return max(self.num_computed - len(self.prompt) + 1, 0)
+
+    @property
+    def wants_more(self) -> bool:
+        return not self.done and (self.prompt_remaining > 0 or self.sampled < self.limit)
+
+    def decode_from_last_token(self) -> None:
+        """Its row holds the prompt. A decode step feeds the last token again, and samples the reply's first."""
+        self.num_computed, self._is_prefilled = len(self.prompt) - 1, True
+
+    def known_tokens(self, start: int, length: int) -> Int[np.ndarray, " known"]:
+        """Those of a step's tokens that the host has seen."""
+        return self.ids[start:][:length] if self.beam_token is None else np.array([self.beam_token])
+
+    def boundary(self, position: int) -> int:
+        """The last place up to `position` at which the prompt can be cut. A picture's tokens must run together."""
+        return next((start for start, picture in self.pictures if start < position < start + picture.tokens), position)
+
+    def pictures_in(self, start: int, length: int) -> list[tuple[int, Picture]]:
+        return [(at - start, picture) for at, picture in self.pictures if start <= at < start + length]
+
+    def accept_scores(self, scores: list[Scored]) -> None:
+        if all(map(self._is_finite, scores)):
+            self.prompt_scores += scores
+            if not self.limit and len(self.prompt_scores) == len(self.prompt) - 1:
+                self.finish_reason = "length"
+
+    def accept(self, token: Scored) -> None:
+        if self.done or not self._is_finite(token):
+            return
+        try:
+            self._append(token)
+        except Exception as error:  # of its grammar, tokenizer or parser, which concern no other request
+            self.fail(error)
+
+    def _append(self, token: Scored) -> None:
+        if self.steering:
+            self.steering.advance(token.id)
+        self._ids[len(self.ids)] = token.id
+        self.reply.append(token)
+        is_stop_id = self.steering.has_stopped if self.steering else token.id in self.request.stop_ids
+        stopped = is_stop_id or bool(self.steering and self.steering.is_complete)
+        last = stopped or len(self.reply) == self.limit
+        if reader := self._reader:
+            if delta := reader.push(None if is_stop_id else token.id, last=last, cut=last and not stopped):
+                self._deltas.append(delta)
+                self.unread.append(delta)
+            if self.steering:
+                self.steering.open_call(reader.opened_call)
+            stopped |= reader.stopped
+        if stopped:
+            self._end("tool_calls" if reader and reader.call_count else "stop")
+        elif last:
+            self._end("length")
+
+    def fail(self, reason: str | BaseException) -> None:
+        """A sequence that is already done stays as it is."""
+        if not self.done:
+            self.error = _as_failure(reason)
+            self.search = None
+
+    def completion(self) -> Completion:
+        if self.error:
+            raise self.error
+        assert self.finish_reason
+        whole, is_scored = joined(self._deltas), self.options.logprobs is not None
+        return Completion(
+            text=whole.text,
+            token_ids=[token.id for token in self.reply],
+            finish_reason=self.finish_reason,
+            logprobs=[token.logprob for token in self.reply] if is_scored else None,
+            top_logprobs=[token.top for token in self.reply] if is_scored else None,
+            tool_calls=whole.tool_calls,
+            reasoning=whole.reasoning or None,
+        )
+
+    def scores(self) -> Scores:
+        own = self.prompt_scores
+        return Scores(self.prompt, [x.logprob for x in own], [x.logprob >= max(x.top.values()) for x in own])
+
+    def _end(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        self.search = None
+        if self.steering:
+            self.steering.release()
+
+    def _is_finite(self, token: Scored) -> bool:
+        if math.isnan(token.logprob):
+            self.fail(NOT_FINITE)
+        return not math.isnan(token.logprob)

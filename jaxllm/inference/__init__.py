@@ -1,1 +1,0 @@
-"""Prefill and decode, and the engine that schedules them."""

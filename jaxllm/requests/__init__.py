@@ -1,0 +1,1 @@
+"""From prompts and options, however they arrive, to checked requests. Nothing here needs weights."""

@@ -1,0 +1,219 @@
+"""What holds for the engine's steps on an accelerator, whatever their shapes. The devices are simulated."""
+
+import cProfile
+import gc
+import weakref
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+import pytest
+
+from experiments.benchmarks.simulation import PRICES, Simulation
+from jaxllm.analysis.bench import run_trace
+from jaxllm.analysis.traces import TraceRequest
+from jaxllm.engine.groups import SequenceGroup
+from jaxllm.media.images import Picture
+from jaxllm.requests.request import Prompt, SharedSeed
+
+BLOCK = 64  # tokens, in which prefixes are matched
+TOKEN_BUDGET = 2048
+each_hardware = pytest.mark.parametrize("hardware", PRICES)
+
+
+@cache
+def _simulation(hardware, **options):
+    overrides = {"num_hidden_layers": 8}
+    return Simulation(
+        "plamo3-31b", hardware, overrides=overrides, **{"max_batch_size": 64, "max_length": 8192} | options
+    )
+
+
+def simulated(hardware="h100", **options):
+    """A new engine for a period of PLaMo 3 31B, and the list to which its passes are added."""
+    simulation, passes = _simulation(hardware, **options), []
+    simulation.restart()
+    simulation.on_pass = passes.append
+    return simulation, passes
+
+
+def ids(length, seed):
+    return np.random.default_rng(seed).integers(1000, 2000, length).tolist()
+
+
+def prompts_of(lengths):
+    return [ids(length, seed) for seed, length in enumerate(lengths)]
+
+
+def started(engine, prompt, limit, cache_scope=0):
+    request = engine.builder.prepare(prompt, {"max_new_tokens": limit}, SharedSeed(0), cache_scope=cache_scope)
+    engine.add([group := SequenceGroup(request, engine.builder)])
+    return group
+
+
+def run_all(engine, prompts, limits):
+    groups = [started(engine, prompt, int(limit)) for prompt, limit in zip(prompts, limits, strict=True)]
+    for group in groups:
+        engine.result(group)
+    return [group.first for group in groups]
+
+
+def with_prompts(passes):
+    return [work for work in passes if any(chunk.is_prompt for chunk in work.chunks)]
+
+
+@pytest.fixture(scope="module", params=PRICES)
+def varied(request):
+    """200 prompts of 1 to 5,000 tokens have run."""
+    (simulation, passes), rng = simulated(request.param), np.random.default_rng(0)
+    prompts = prompts_of(np.exp(rng.uniform(0, 8.5, 200)).astype(int))
+    return run_all(simulation.engine, prompts, rng.integers(1, 99, 200)), passes, simulation.programs, simulation.engine
+
+
+def test_each_token_is_computed_once_and_in_order(varied):
+    sequences, passes, *_ = varied
+    computed = defaultdict(int)
+    for chunk in (chunk for work in passes for chunk in work.chunks):
+        assert chunk.start == computed[chunk.sequence]
+        computed[chunk.sequence] += chunk.length
+    assert computed == {sequence: len(sequence.prompt) + sequence.limit - 1 for sequence in sequences}
+
+
+def test_a_stream_never_waits_for_more_than_one_budget_of_prompts(varied):
+    _, passes, *_ = varied
+    prompt_tokens, at_last_turn = 0, {}
+    for work in passes:
+        for chunk in work.chunks:
+            assert chunk.is_prompt or prompt_tokens - at_last_turn[chunk.sequence] <= TOKEN_BUDGET
+        prompt_tokens += sum(chunk.length for chunk in work.chunks if chunk.is_prompt)
+        at_last_turn |= dict.fromkeys((chunk.sequence for chunk in work.chunks), prompt_tokens)
+
+
+def test_steps_keep_to_the_budget_and_to_few_programs(varied):
+    _, passes, programs, _ = varied
+    assert max(work.tokens for work in passes) <= TOKEN_BUDGET
+    assert len(programs) <= 26
+
+
+def test_nothing_stays_in_use(varied):
+    *_, engine = varied
+    engine.step()
+    assert (engine.num_running, engine.num_waiting) == (0, 0)
+
+
+@each_hardware
+@pytest.mark.parametrize("slots", [8, 64])
+@pytest.mark.parametrize(("length", "most"), [(40, 8), (500, 40)])
+def test_64_prompts_take_few_steps(hardware, slots, length, most):
+    simulation, passes = simulated(hardware, max_batch_size=slots)
+    run_all(simulation.engine, prompts_of([length] * 64), [16] * 64)
+    assert len(with_prompts(passes)) <= most
+
+
+@each_hardware
+def test_three_that_run_on_do_not_pay_for_all_that_have_ended(hardware):
+    simulation, passes = simulated(hardware)
+    run_all(simulation.engine, prompts_of([40] * 64), [99 if number in (5, 40, 63) else 9 for number in range(64)])
+    assert max(work.tokens for work in passes[-60:]) <= 4
+
+
+@each_hardware
+def test_the_next_step_is_queued_while_the_devices_are_busy(hardware):
+    simulation, _ = simulated(hardware)
+    were_idle = []
+    simulation.on_pass = lambda _: were_idle.append(simulation.busy_until <= simulation.now)
+    run_all(simulation.engine, prompts_of([5, 3000]), [30, 20])
+    assert len(were_idle) > 30 and not any(were_idle[1:])
+
+
+@each_hardware
+def test_prompts_that_share_a_prefix_compute_it_once_and_then_share_steps(hardware):
+    simulation, passes = simulated(hardware, prefix_cache_gib=1)
+    system, *questions = prompts_of([300] + [20] * 8)
+    sequences = run_all(simulation.engine, [system + own for own in questions], [4] * 8)
+    assert [sequence.cached_tokens for sequence in sequences] == [0] + [300 // BLOCK * BLOCK] * 7
+    computed = sum(chunk.length for work in passes for chunk in work.chunks if chunk.is_prompt)
+    assert computed == 8 * 320 - sum(sequence.cached_tokens for sequence in sequences)
+    assert len(with_prompts(passes)) <= 5
+
+
+def seen_by_the_second(first, second, *, scopes=(0, 0), images=(), together=False):
+    """The cached tokens and the cost of each pass, which is all that a client can tell of another's prompt."""
+    simulation, passes = simulated(prefix_cache_gib=1, max_batch_size=2, max_length=1024, window=20)
+    engine = simulation.engine
+    earlier = started(engine, Prompt(first, images), 1, scopes[0])
+    if not together:
+        engine.result(earlier)
+    later = started(engine, Prompt(second, images), 1, scopes[1])
+    engine.result(later)
+    engine.result(earlier)
+    return later.first.cached_tokens, [work._replace(chunks=[x[1:] for x in work.chunks]) for work in passes]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("length", [60, 140, 400])
+def test_a_guess_shows_nothing_until_it_completes_a_block(length, together):
+    secret = ids(length, 0)
+
+    @cache
+    def guess(right, scopes=(0, 0)):
+        return seen_by_the_second(secret, secret[:right] + [303] * (length - right), scopes=scopes, together=together)
+
+    for right in range(length):
+        assert guess(right) == guess(right - right % BLOCK)
+    assert guess(length, scopes=(1, 2)) == guess(length, scopes=(0, 2**62)) == guess(0)
+    assert (guess(length, scopes=(7, 7)) == guess(0)) == (length < BLOCK)
+
+
+def test_a_hit_ends_on_a_block_and_outside_every_image():
+    def cached(*places):
+        images = tuple((start, Picture(np.zeros((4, 4, 3), np.uint8), 70, tokens)) for start, tokens in places)
+        return seen_by_the_second(ids(200, 0), ids(200, 0), images=images)[0]
+
+    assert [cached((132, 60)), cached((135, 60)), cached((100, 60), (165, 30))] == [192, 128, 64]
+
+
+def test_a_cancelled_sequence_is_freed_at_once_and_leaves_its_prefix():
+    simulation, passes = simulated(prefix_cache_gib=1e-9, max_batch_size=1)
+    engine = simulation.engine
+    running, survivor, waiting = (started(engine, ids(70, 0), 99) for _ in range(3))
+    engine.step()
+    references = [weakref.ref(group.first) for group in (running, waiting)]
+    passes.clear()
+    gc.disable()  # a cycle would keep its images and its grammar until the next full collection
+    try:
+        engine.cancel([running, waiting])
+        del running, waiting
+        engine.step()
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+    assert survivor.first.cached_tokens == BLOCK
+
+
+@pytest.mark.parametrize("gib", [0, 1e-9])
+def test_the_hosts_work_to_admit_a_request_does_not_grow_with_those_that_run(gib):
+    def calls_to_admit(count):
+        engine = simulated(max_batch_size=count, max_length=128, prefix_cache_gib=gib)[0].engine
+        groups = [started(engine, [*range(BLOCK), number, 0], 9) for number in range(count)]
+        with cProfile.Profile() as profile:
+            while engine.num_waiting:
+                engine.step(decode=False)
+        assert [group.first.cached_tokens for group in groups] == [0] + [BLOCK * bool(gib)] * (count - 1)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_to_admit(1000) < 11 * calls_to_admit(100)
+
+
+@pytest.mark.parametrize(("requests", "prefill_seconds", "step_seconds"), [(1, 0.466, 0.0242), (8, 0.475, 0.0271)])
+def test_the_h100s_prices_give_the_times_that_they_were_fitted_to(requests, prefill_seconds, step_seconds):
+    simulation = Simulation("plamo3-31b", "h100", max_batch_size=requests, max_length=4224)
+
+    def seconds(reply_tokens):
+        simulation.restart()
+        trace = [TraceRequest(prompt, reply_tokens) for prompt in prompts_of([4096] * requests)]
+        run_trace(simulation.engine, trace, requests, lambda _: None, lambda: simulation.now)
+        return simulation.now
+
+    assert seconds(1) / requests == pytest.approx(prefill_seconds, rel=0.02)
+    assert (seconds(65) - seconds(33)) / 32 == pytest.approx(step_seconds, rel=0.02)
