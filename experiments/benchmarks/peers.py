@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -44,12 +45,17 @@ def transformers_run(model: Any) -> Run:
     return run
 
 
-def write_gguf(model: Any, path: Path, kind: str) -> None:
-    """A transformers Llama without its tokenizer, with matrices as `kind`: BF16 or Q8_0."""
+def write_gguf(model: Any, path: Path, kind: str, tokenizer: Any = None) -> None:
+    """A transformers Llama, with matrices as `kind`: BF16 or Q8_0. A server also needs its byte-level BPE tokenizer."""
     import gguf
 
     config, writer, stored = model.config, gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[kind]
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("gpt2" if tokenizer else "none")
+    if tokenizer:
+        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
