@@ -80,6 +80,7 @@ class Simulation:
         with _as_if_on(Hardware.parse(hardware)):
             self._lm = lm = jaxllm.random_model(config, dtype="bfloat16", **options)
         spec = lm.model.spec
+        self._replicas = lm.mesh.size // lm.mesh.shape["tp"]  # that each read all the weights
         self._head_values = (spec.head_rows or spec.vocab_size) * spec.dim
         self._layer_values = costs.weights_read(spec) - self._head_values
         self._weight_bytes = cache(
@@ -104,7 +105,7 @@ class Simulation:
 
     def _seconds(self, work: Pass) -> float:
         prices = self._prices
-        reading = self._weight_bytes(work.tokens) / prices.weight_rate
+        reading = self._replicas * self._weight_bytes(work.tokens) / prices.weight_rate
         multiplying = 2 * (self._layer_values * work.tokens + self._head_values * work.sampled_rows) / prices.flop_rate
         matmuls = (reading**3 + multiplying**3) ** (1 / 3)  # a roofline with a rounded corner
         attention = work.cache_bytes / prices.cache_rate + work.attention_flops / prices.attention_rate
@@ -175,6 +176,7 @@ class _SimulatedDispatcher(Dispatcher):
     def _prefill_pass(self, step: Step) -> Pass:
         rows, width = len(step.entries), step.width
         self._simulation.programs.add(("prefill", rows, width))
+        # A local layer attends over its whole ring and then over the chunk, so masked keys are paid for too.
         flops = sum(width * (self._attention_flops(x.start) + self._attention_flops(width) / 2) for x in step.entries)
         # A GPU copies the rows that it reads.
         reach = ring_capacity(self.placement.max_length) if rows == self.groups else self.shapes.longest_shared

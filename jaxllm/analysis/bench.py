@@ -14,6 +14,7 @@ from jaxllm.devices import costs
 from jaxllm.devices.costs import Workload
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.groups import SequenceGroup
+from jaxllm.errors import positive_int
 from jaxllm.kernels import rates
 from jaxllm.language_model import LanguageModel
 
@@ -43,6 +44,7 @@ def run_trace(
     clock: Callable[[], float] = time.perf_counter,
 ) -> list[Timing]:
     """Each of `concurrency` clients sends the next request once its last has ended."""
+    positive_int("concurrency", concurrency)
     queued, timings = deque(trace), []
     active: dict[SequenceGroup, Timing] = {}
     while queued or active:

@@ -1,19 +1,22 @@
 """Sending a trace to a server with OpenAI's completions API, and timing its streams."""
 
 import asyncio
+import errno
+import re
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import aiohttp
 from pydantic import BaseModel, ValidationError
 from yarl import URL
 
 from jaxllm.analysis.traces import Timing, TraceRequest
-from jaxllm.errors import JaxLLMError, brief
+from jaxllm.errors import JaxLLMError
 
 _CONNECT_SECONDS = 30
 _SILENT_SECONDS = 3600  # a request may be queued behind all the others
 _LONGEST_MESSAGE = 500  # bytes of a server's error
+_END_OF_EVENT = re.compile(rb"\r?\n\r?\n")
 
 
 class _Choice(BaseModel):
@@ -27,7 +30,7 @@ class _Usage(BaseModel):
 
 
 class _Chunk(BaseModel):
-    choices: list[_Choice] = []
+    choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: object = None
 
@@ -38,6 +41,7 @@ class TraceClient:
         self._model = model
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.shown_url = str(self._url.with_user(None).with_query(None))  # either may hold a secret
+        self._secrets = [secret for secret in (api_key, self._url.password, *self._url.query.values()) if secret]
 
     def run(self, trace: list[TraceRequest], concurrency: int, advance: Callable[[int], None]) -> list[Timing]:
         """Each of `concurrency` clients sends the next request once its last has ended. Any failure ends the run."""
@@ -45,7 +49,8 @@ class TraceClient:
             return asyncio.run(self._run(trace, concurrency, advance))
         except (aiohttp.ClientError, ValueError) as error:
             cause = error.message if isinstance(error, aiohttp.ClientResponseError) else error  # which has the URL
-            raise JaxLLMError(f"A request to {self.shown_url} failed: {' '.join(str(cause).split())}") from None
+            advice = " Lower --concurrency, or raise ulimit -n." * (getattr(error, "errno", 0) == errno.EMFILE)
+            raise JaxLLMError(f"A request to {self.shown_url} failed: {self._printable(str(cause))}{advice}") from None
 
     async def _run(self, trace: list[TraceRequest], concurrency: int, advance: Callable[[int], None]) -> list[Timing]:
         turns = asyncio.Semaphore(concurrency)
@@ -77,27 +82,38 @@ class TraceClient:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        timing, usage = Timing(time.perf_counter()), None
+        sent = time.perf_counter()
         async with session.post(self._url, json=body, allow_redirects=False) as response:
-            if response.status != 200:
-                raise self._error(f"status {response.status}", await response.content.read(_LONGEST_MESSAGE))
-            async for line in response.content:
-                if chunk := self._parsed(line):
-                    usage = chunk.usage or usage
-                    if _brings_tokens(chunk, is_first=not timing.deliveries):
-                        timing.deliveries.append(time.perf_counter())
-        if not (usage and timing.deliveries):
+            if response.status == 200:
+                return await self._timed(response.content, Timing(sent))
+            message = b""
+            while len(message) < _LONGEST_MESSAGE and (piece := await response.content.readany()):
+                message += piece
+            advice = " Lower --concurrency." * (response.status == 429)
+            raise self._error(f"status {response.status}", message, advice)
+
+    async def _timed(self, stream: aiohttp.StreamReader, timing: Timing) -> Timing:
+        usage, is_finished = None, False
+        async for arrived, data in _events(stream):
+            chunk = self._parsed(data)
+            usage = chunk.usage or usage
+            if is_finished or not chunk.choices:
+                continue
+            choice = chunk.choices[0]
+            is_finished = bool(choice.finish_reason)
+            # A token may have no text. But some servers close with a chunk that has only the reason.
+            brings_tokens = choice.text or not (is_finished and timing.deliveries)
+            if brings_tokens and arrived not in timing.deliveries[-1:]:
+                timing.deliveries.append(arrived)
+        if not (usage and is_finished):
             raise JaxLLMError(
-                f"A stream from {self.shown_url} ended without its tokens or their count. "
-                'The server must stream completions, and follow "include_usage".'
+                f"A stream from {self.shown_url} ended without its finish reason or its count of tokens. "
+                'Either it was cut, or the server does not stream completions and follow "include_usage".'
             )
         timing.prompt_tokens, timing.output_tokens = usage.prompt_tokens, usage.completion_tokens
         return timing
 
-    def _parsed(self, line: bytes) -> _Chunk | None:
-        field, _, data = line.partition(b":")
-        if field != b"data" or data.strip() in (b"", b"[DONE]"):
-            return None
+    def _parsed(self, data: bytes) -> _Chunk:
         try:
             chunk = _Chunk.model_validate_json(data)
         except ValidationError:
@@ -106,15 +122,32 @@ class TraceClient:
             raise self._error("an error", data)
         return chunk
 
-    def _error(self, what: str, body: bytes) -> JaxLLMError:
-        text = " ".join(body[:_LONGEST_MESSAGE].decode(errors="replace").split())
-        advice = " Lower --concurrency." if what == "status 429" else ""
-        return JaxLLMError(f"{self.shown_url} answered with {what}: {text}{advice}")
+    def _error(self, what: str, body: bytes, advice: str = "") -> JaxLLMError:
+        return JaxLLMError(
+            f"{self.shown_url} answered with {what}: {self._printable(body.decode(errors='replace'))}{advice}"
+        )
+
+    def _printable(self, message: str) -> str:
+        """A server's error may quote the request."""
+        for secret in self._secrets:
+            message = message.replace(secret, "***")
+        return " ".join(message[:_LONGEST_MESSAGE].split())
 
 
-def _brings_tokens(chunk: _Chunk, *, is_first: bool) -> bool:
-    """A token may have no text. Some servers close with a chunk that has only the reason, and that is no delivery."""
-    return any(choice.text or is_first or not choice.finish_reason for choice in chunk.choices)
+async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:
+    """The data of each server-sent event, with its time of arrival. Events that come in one read have one time."""
+    pending = b""
+    async for piece in stream.iter_any():
+        arrived = time.perf_counter()
+        *events, pending = _END_OF_EVENT.split(pending + piece)
+        for event in events:
+            fields = [line.partition(b":")[::2] for line in event.splitlines()]
+            kind = dict(fields).get(b"event", b"message").strip()
+            data = b"\n".join(value for name, value in fields if name == b"data").strip()
+            if data == b"[DONE]":
+                return
+            if data and kind in (b"message", b"error"):
+                yield arrived, data
 
 
 def _completions_url(text: str) -> URL:
@@ -124,6 +157,6 @@ def _completions_url(text: str) -> URL:
     except ValueError:
         url = URL()
     if url.scheme not in ("http", "https") or not url.host:
-        raise JaxLLMError(f"--url must be like http://127.0.0.1:8000/v1, not {brief(text)}.")
+        raise JaxLLMError("--url must be like http://127.0.0.1:8000/v1.")
     base = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
     return url.with_path(f"{base}/completions").with_query(url.query)

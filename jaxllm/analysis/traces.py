@@ -11,7 +11,7 @@ from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.spec.models import DEFAULT_MAX_LENGTH
 
 DEFAULT_CONCURRENCY = 256  # as many as `serve` queues by default
-MAX_REQUESTS = 100_000
+MAX_REQUESTS = 20_000  # the prompts of as many of 8k1k take over a gigabyte
 PERCENTILES = (50, 90, 99)
 # Any vocabulary has these, so a server can be measured without its tokenizer. In most they are ASCII characters.
 # Higher ones are often parts of characters, which draw replies of invalid UTF-8. llama.cpp's server fails on those.

@@ -187,7 +187,7 @@ def _in_process(
             raise JaxLLMError(f"max_length is {max_length}. {hint}")
 
     check_fits(loading.get("max_length", longest))
-    lm, load_seconds = _load(model, loading_for(trace) | loading, joining, hint)
+    lm, load_seconds = _load(model, loading_for(trace) | loading, joining, "" if "max_length" in loading else hint)
     check_fits(lm.max_length)
     run_trace(lm._engine, warm_up_trace(), 1, lambda _: None)  # it compiles
     bar = progress_bar("Running", len(trace), "requests", shown=hosts.is_first())
@@ -236,7 +236,7 @@ def _load(model: str, loading: dict[str, Any], joining: dict[str, Any], hint: st
     try:
         lm = jaxllm.random_model(model, **loading) if is_random else jaxllm.load(model, **loading)
     except JaxLLMError as error:
-        raise JaxLLMError(f"{error} {hint}" if "max_length" in str(error) else str(error)) from None
+        raise JaxLLMError(f"{error} {hint}" if hint and "max_length" in str(error) else str(error)) from None
     jax.block_until_ready(lm.model)
     return lm, time.perf_counter() - start
 

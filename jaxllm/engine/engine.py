@@ -98,11 +98,11 @@ class Engine:
                 self._steering_is_wanted |= bool(group.first.steering or len(group.sequences) > 1)
                 self._scheduler.add(group.sequences)
 
-    def cancel(self, groups: list[SequenceGroup]) -> None:
-        """Those that wait leave the queue at once, and the others give up their slots at the next step."""
+    def cancel(self, sequences: list[Sequence]) -> None:
+        """Takes all of a group's that are unfinished. Those that run give up their slots at the next step."""
         with self._lock:
-            for group in groups:
-                group.cancel()
+            for sequence in sequences:
+                sequence.cancel()
             self._scheduler.drop_cancelled()
 
     @contextmanager
@@ -113,7 +113,8 @@ class Engine:
             yield
         finally:
             for group in groups:
-                group.cancel()
+                for sequence in group.sequences:
+                    sequence.cancel()
 
     def wait(self, sequence: Sequence) -> Completion:
         while not sequence.done:

@@ -32,10 +32,6 @@ class SequenceGroup:
     def done(self) -> bool:
         return all(choice.done for choice in self.choices)
 
-    def cancel(self) -> None:
-        for sequence in self.sequences:
-            sequence.fail("The request was cancelled.")
-
 
 def _sequence(request: Request, choice: int, grammar: Constraint | None, builder: RequestBuilder) -> Sequence:
     prompt, options = request.prompt, request.options

@@ -195,6 +195,9 @@ class Sequence:
             self.error = _as_failure(reason)
             self.search = None
 
+    def cancel(self) -> None:
+        self.fail("The request was cancelled.")
+
     def completion(self) -> Completion:
         if self.error:
             raise self.error

@@ -23,7 +23,7 @@ class Metrics:
         prometheus.Gauge("jaxllm_choices_in_hand", "Running or waiting.", registry=own).set_function(in_hand)
 
     def watch(self, engine: Engine) -> None:
-        slots = prometheus.Gauge("jaxllm_num_running", "Of the batch.", registry=self._registry)
+        slots = prometheus.Gauge("jaxllm_slots_in_use", "Of the batch.", registry=self._registry)
         slots.set_function(lambda: engine.num_running)
         compiled = prometheus.Counter("jaxllm_compilations", "Since the server was ready.", registry=self._registry)
         jax.monitoring.register_event_duration_secs_listener(

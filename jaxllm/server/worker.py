@@ -45,7 +45,7 @@ class _Arrival(NamedTuple):
 @dataclass
 class _Job:
     listener: Listener | None
-    groups: list[SequenceGroup] = field(default_factory=list)  # until each is done
+    sequences: list[Sequence] = field(default_factory=list)  # until each is done; a group would keep them all
     choices: dict[int, Sequence] = field(default_factory=dict)  # likewise, by their index in the response
     reported: dict[int, int] = field(default_factory=dict)
 
@@ -107,9 +107,9 @@ class Worker:
             started = [self._start(number, requests, added.get(number)) for number, requests in arrivals]
             for (number, _), *on_each_host in zip(arrivals, *hosts.gather(started), strict=True):
                 if not all(on_each_host):
-                    self.engine.cancel(self._jobs[number].groups)
+                    self.engine.cancel(self._jobs[number].sequences)
         if left := [self._jobs.pop(number) for number in departures if number in self._jobs]:
-            self.engine.cancel([group for job in left for group in job.groups])
+            self.engine.cancel([sequence for job in left for sequence in job.sequences])
         return True
 
     def _start(self, number: int, requests: list[Any], own: _Arrival | None) -> bool:
@@ -117,9 +117,10 @@ class Worker:
         job = self._jobs[number] = _Job(own.listener if own else None)
         try:
             builder = self.engine.builder
-            job.groups = own.groups if own else [SequenceGroup(Request.from_json(x), builder) for x in requests]
-            job.choices = dict(enumerate(choice for group in job.groups for choice in group.choices))
-            self.engine.add(job.groups)
+            groups = own.groups if own else [SequenceGroup(Request.from_json(x), builder) for x in requests]
+            job.sequences = [sequence for group in groups for sequence in group.sequences]
+            job.choices = dict(enumerate(choice for group in groups for choice in group.choices))
+            self.engine.add(groups)
         except Exception:
             logging.getLogger("jaxllm").exception("A request failed to start.")
             return False
@@ -146,6 +147,6 @@ def _report(job: _Job) -> None:
             job.reported[choice] = len(sequence.reply)
         if sequence.done:
             del job.choices[choice]
-    job.groups = [group for group in job.groups if not group.done]
+    job.sequences = [sequence for sequence in job.sequences if not sequence.done]
     if news and job.listener:
         job.listener(news)

@@ -1,15 +1,19 @@
 """`jaxllm bench --load`: its traces, its arithmetic, and runs in process, on a real server and on a stand-in."""
 
+import asyncio
+import itertools
 import json
 import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from experiments.benchmarks.simulation import Simulation
+from jaxllm.analysis import trace_client
 from jaxllm.analysis.bench import run_trace
 from jaxllm.analysis.trace_client import TraceClient
 from jaxllm.analysis.traces import TRACES, Timing, TraceRequest, load_figures, make_trace
@@ -109,38 +113,58 @@ def token(text, **more):
     return {"choices": [{"text": text, **more}]}
 
 
-def events(*chunks, ending="\n"):
-    return "".join(f"data: {json.dumps(chunk)}{ending * 2}" for chunk in chunks).encode() + b"data: [DONE]\n\n"
+def event(*chunks, ending="\n"):
+    return "".join(f"data: {json.dumps(chunk)}{ending * 2}" for chunk in chunks).encode()
 
 
 def send_one(url):
     return TraceClient(url, "m", None).run([TraceRequest([40, 41], 3)], 1, lambda _: None)[0]
 
 
+class Reads:
+    """Stands for a response's body, which arrives in these pieces."""
+
+    def __init__(self, *pieces):
+        self._pieces = pieces
+
+    async def iter_any(self):
+        for piece in self._pieces:
+            yield piece
+        raise AssertionError("It read past the stream's end.")
+
+
+A, B, LAST, DONE = token("a"), token(""), token("c", finish_reason="length"), b"data: [DONE]\n\n"
+CRLF = event(A, B, ending="\r\n").replace(b": {", b":{")
+
+
 @pytest.mark.parametrize(
-    "body",
+    ("reads", "deliveries"),
     [
-        events(token("a"), token(""), token("c", finish_reason="length"), USAGE),
-        events(token("a"), token("b"), token("c"), USAGE | token("", finish_reason="length")),
-        b": ping\r\n\r\n" + events(token("a"), token("b"), token("c"), USAGE, ending="\r\n").replace(b": {", b":{"),
+        ([event(A), event(B), event(LAST), event(USAGE), DONE], 3),
+        ([event(A), event(A), event(A), event(USAGE | token("", finish_reason="length")), DONE], 3),
+        ([event(A, A), event(LAST, USAGE) + DONE], 2),
+        ([event(A), event(LAST), event(USAGE | B), event(USAGE | {"choices": None}), DONE], 2),
+        ([b": hi\n\nevent: ping\ndata: hi\n\n", event(LAST).replace(b"[{", b"[\ndata: {"), event(USAGE), DONE], 1),
+        ([*(CRLF[at : at + 1] for at in range(len(CRLF))), event(LAST, USAGE), DONE], 3),
+        ([event(token("a" * 2**20)), event(LAST, USAGE), DONE], 2),
     ],
-    ids=["as vLLM", "as llama.cpp", "with comments and CRLF"],
+    ids=["as vLLM", "as llama.cpp", "in bursts", "after the end", "pings and lines", "CRLF by the byte", "long"],
 )
-def test_each_servers_way_to_stream_gives_the_same_counts(body):
-    with answering(body) as (url, _):
-        timing = send_one(url)
-    assert (len(timing.deliveries), timing.prompt_tokens, timing.output_tokens) == (3, 2, 3)
+def test_a_delivery_is_a_read_that_brings_tokens(reads, deliveries, monkeypatch):
+    monkeypatch.setattr(trace_client, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    timing = asyncio.run(TraceClient("http://127.0.0.1", "m", None)._timed(Reads(*reads), Timing(0)))
+    assert (len(timing.deliveries), timing.prompt_tokens, timing.output_tokens) == (deliveries, 2, 3)
 
 
 def test_a_url_may_be_the_root_the_base_or_a_route():
-    with answering(events(token("a"), USAGE)) as (url, received):
+    with answering(event(LAST, USAGE)) as (url, received):
         for path in ("", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions", "/proxy/v1?key=a"):
             send_one(url + path)
     assert [path for path, _ in received] == ["/v1/completions"] * 6 + ["/proxy/v1/completions?key=a"]
 
 
 def test_a_server_that_ends_replies_early_is_reported_and_gets_new_prompts_in_each_run(run):
-    with answering(events(token("a"), token("b"), USAGE)) as (url, received):
+    with answering(event(A, LAST, USAGE)) as (url, received):
         for _ in range(2):
             code, out, err = run("bench", "m", "--load", "chat", "--requests", 1, "--url", url)
     assert (code, "counted 3 output tokens" in err, "To the first token" in out) == (0, True, True)
@@ -152,10 +176,11 @@ def test_a_server_that_ends_replies_early_is_reported_and_gets_new_prompts_in_ea
     [
         (b'{"error":\n"Full"}', 429, 'status 429: {"error": "Full"} Lower --concurrency'),
         (b"", 307, "status 307"),
-        (events(token("a"), {"error": {"message": "Lost"}}), 200, "an error: .*Lost"),
-        (b"data: <html>\n", 200, "no completion: <html>"),
-        (events(token("a")), 200, "include_usage"),
-        (json.dumps(USAGE | token("a")).encode(), 200, "must stream"),
+        (event(A, {"error": {"message": "Lost"}}), 200, "an error: .*Lost"),
+        (b"data: <html>\n\n", 200, "no completion: <html>"),
+        (event(LAST), 200, "include_usage"),
+        (event(USAGE | A), 200, "it was cut"),
+        (json.dumps(USAGE | token("a")).encode(), 200, "does not stream"),
     ],
 )
 def test_a_failed_request_ends_the_run_with_its_cause(body, status, cause):
@@ -164,12 +189,16 @@ def test_a_failed_request_ends_the_run_with_its_cause(body, status, cause):
     assert len(received) == 1
 
 
-def test_no_secret_of_a_url_is_printed(run):
+def test_no_secret_is_printed(run):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://me:hidden@127.0.0.1:{closed.getsockname()[1]}/v1?key=hidden"
         error = run("bench", "m", "--load", "chat", "--url", url)[0]
     assert "Cannot connect" in error and "hidden" not in error
+    assert "hidden" not in run("bench", "m", "--load", "chat", "--url", url.removeprefix("http://"))[0]
+    with answering(b"The key hidden is wrong.", 401) as (url, _):
+        for flags in (("--url", url, "--api-key", "hidden"), ("--url", f"{url}?key=hidden")):
+            assert "The key *** is wrong." in run("bench", "m", "--load", "chat", *flags)[0]
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,9 @@ def assert_a_mix_equals_each_alone(engine, alone, seed, count):
 
     def step():
         engine.step()
-        engine.cancel([group for group, tokens in doomed.items() if group.first.num_computed >= tokens])
+        for group, tokens in doomed.items():
+            if group.first.num_computed >= tokens:
+                engine.cancel(group.sequences)
 
     for number, (prompt, options) in enumerate(requests):
         groups.append(group_for(engine, prompt, options))

@@ -182,7 +182,7 @@ def test_a_cancelled_sequence_is_freed_at_once_and_leaves_its_prefix():
     passes.clear()
     gc.disable()  # a cycle would keep its images and its grammar until the next full collection
     try:
-        engine.cancel([running, waiting])
+        engine.cancel([running.first, waiting.first])
         del running, waiting
         engine.step()
         assert [reference() for reference in references] == [None, None]

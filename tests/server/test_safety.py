@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import tracemalloc
+import weakref
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
@@ -144,6 +145,22 @@ def test_a_request_reaches_the_other_hosts_whole(engine):
     got = Request.from_json(json.loads(json.dumps(sent.as_json())))
     assert (repr(got.prompt), replace(got, prompt=None)) == (repr(sent.prompt), replace(sent, prompt=None))
     assert (got.scored, got.cache_scope) == (True, 2**62 + 1)
+
+
+def test_a_choice_is_freed_while_the_later_ones_of_its_request_run(engine):
+    body = protocol.CompletionBody(prompt="hi", n=6, max_tokens=8, ignore_eos=True)
+    groups = requests.groups_for(requests.read(body, engine.builder), engine.builder)
+    worker, first, was_held = Worker(engine), weakref.ref(groups[0].first), []
+
+    def listen(news):
+        if any(progress.choice == 5 and progress.finish_reason for progress in news):
+            was_held.append(first() is not None)
+            worker.stop()
+
+    worker.submit(groups, listen)
+    del groups
+    worker.run()
+    assert was_held == [False]
 
 
 def test_a_compiled_grammar_serves_only_the_client_that_sent_it(serve, monkeypatch):

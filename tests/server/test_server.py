@@ -57,7 +57,7 @@ def metric(client, name):
 
 def wait_until_idle(client):
     for _ in range(200):
-        if not metric(client, "jaxllm_choices_in_hand") and not metric(client, "jaxllm_num_running"):
+        if not metric(client, "jaxllm_choices_in_hand") and not metric(client, "jaxllm_slots_in_use"):
             return
         time.sleep(0.05)
     raise AssertionError("a slot did not come back")
