@@ -75,10 +75,10 @@ def test_logits_with_and_without_the_cache(tmp_path, mesh, changes):
     rows, expected = [], []
     for case, reply in zip(CASES, replies, strict=True):
         prompt, made, inputs = their_inputs(lm, *case)
-        prompt = lm._builder.encode(case[0], listed_media(*case[1:]))
-        assert prompt.ids == prompt
+        ours = lm._builder.encode(case[0], listed_media(*case[1:]))
+        assert ours.ids == prompt
         for (_, picture), values, places in zip(
-            prompt.images, made["pixel_values"], made["image_position_ids"], strict=True
+            ours.images, made["pixel_values"], made["image_position_ids"], strict=True
         ):
             patches, own = (x[: 9 * picture.tokens] for x in picture.patches(lm._builder.sight.spec))
             order = np.lexsort(own.T)
