@@ -1,7 +1,7 @@
 """Jitted, sharded prefill and decode, for scripts that run their own loop."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxllm.devices.sharding import on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.kernels.backend import CompilerOptions
 from jaxllm.kernels.fallback import FallbackJit
-from jaxllm.kernels.ring import Extent, Ring, Span
+from jaxllm.kernels.ring import Extent, PageTable, Ring, Span
 from jaxllm.model.arguments import integers_anywhere, row_mask
 from jaxllm.model.cache import (
     Cache,
@@ -92,11 +92,16 @@ def decode(
 
 
 def run_chunk(
-    model: Decoder, rings: list[Ring], tokens: Int[Array, "batch time"], span: Span, pictures: Pictures | None = None
+    model: Decoder,
+    rings: list[Ring],
+    tokens: Int[Array, "batch time"],
+    span: Span,
+    pictures: Pictures | None = None,
+    tables: Sequence[PageTable] = (),
 ) -> tuple[Float[Array, "batch time dim"], list[Ring]]:
     """One forward pass, up to the head."""
     real = jnp.arange(tokens.shape[1]) < span.lengths[:, None]
-    hidden, rings, *_ = model.forward(jnp.where(real, tokens, 0), span, rings, pictures)
+    hidden, rings, *_ = model.forward(jnp.where(real, tokens, 0), span, rings, pictures, tables=tables)
     return hidden, constrain_rings(rings, model.backend.mesh)
 
 

@@ -13,7 +13,8 @@ from jaxllm.kernels import attention_cudnn, attention_dense, attention_tiled
 from jaxllm.kernels.backend import AttentionKernel, Backend
 from jaxllm.kernels.blockwise import Attended, merge, with_sinks
 from jaxllm.kernels.choose import attention_kernel
-from jaxllm.kernels.ring import Chunk, Ring, Span, as_stored, write
+from jaxllm.kernels.ring import Chunk, Ring, Span
+from jaxllm.kernels.ring_write import as_stored, write
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def attention(
     """Attends over the new keys and those in one layer of `ring`, and adds the new ones to it.
 
     Each device works on its own rows and heads, so `span.rows` must name, for each share of the batch,
-    rows in the same share of the cache. With a ring, the queries may be as wide as a key and a value together.
+    rows in the same share of the cache. So must a page table. With a ring, the queries may be as wide as a key and a
+    value together.
 
     Without `writes`, the ring is only read. It must then hold the new keys already if `writes_first`, and else not yet.
     """
@@ -90,7 +92,7 @@ def write_late(
 
     def on_device(ring: Ring, chunk: Chunk, layer: Array, span: Span, after: Array) -> Ring:
         # As in `_on_device`, the write must depend on the reads. A tanh is never infinite.
-        return write(ring, as_stored(chunk, ring), layer + jnp.isinf(jnp.tanh(after[0])), span)
+        return write(ring, as_stored(chunk, ring), layer + jnp.isinf(jnp.tanh(after[0])), span, backend)
 
     _, rows, kv_heads, _, _ = ring.keys.shape
     batch, heads = _split_by(backend, rows, kv_heads)
@@ -121,7 +123,7 @@ def attend(
 def attend_within(queries: Float[Array, "batch time heads dim"], chunk: Chunk, span: Span, method: Method) -> Attended:
     """Attention over the queries' own chunk. The output has a gradient."""
     rows = jnp.arange(len(queries), dtype=jnp.int32)
-    own = span._replace(rows=rows, starts=jnp.zeros_like(span.starts))
+    own = span._replace(rows=rows, starts=jnp.zeros_like(span.starts), table=None)
     arguments = (queries, chunk, own, method.window, method.scale)
     if method.kernel == "dense":
         return attention_dense.attend_within(*arguments)
@@ -160,16 +162,33 @@ def _on_device(
         return _without_cache(queries, chunk, span, sinks, method).astype(queries.dtype), None
     chunk = as_stored(chunk, ring)
     if _writes_first(ring, span, queries.shape[1], method):
-        ring = write(ring, chunk, layer, span) if writes else ring
-        attended = attend(queries, ring, layer, span, span.starts + span.lengths, method)
-        return with_sinks(attended, sinks).output.astype(queries.dtype), ring if writes else None
-    past = with_sinks(attend(queries, ring, layer, span, span.starts, method), sinks)
-    output = merge(past, attend_within(queries, chunk, span, method)).astype(queries.dtype)
+        ring = write(ring, chunk, layer, span, method.backend) if writes else ring
+        # cuDNN's causal mask starts at the first key. With images it gets a mask of ours, which has no such limit.
+        if method.kernel == "cudnn" and span.ahead is None:
+            output = _past_and_chunk(queries, chunk, ring, layer, span, sinks, method)
+        else:
+            output = with_sinks(attend(queries, ring, layer, span, span.key_ends(), method), sinks).output
+        return output.astype(queries.dtype), ring if writes else None
+    output = _past_and_chunk(queries, chunk, ring, layer, span, sinks, method).astype(queries.dtype)
     if not writes:
         return output, None
     # Unless the write depends on the read, XLA copies the ring to keep them apart, and on CPU it drops
     # barriers before deciding. An average of finite values is never infinite.
-    return output, write(ring, chunk, layer + jnp.isinf(output[0, 0, 0, 0]), span)
+    return output, write(ring, chunk, layer + jnp.isinf(output[0, 0, 0, 0]), span, method.backend)
+
+
+def _past_and_chunk(
+    queries: Float[Array, "batch time heads dim"],
+    chunk: Chunk,
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    sinks: Float[Array, " heads"] | None,
+    method: Method,
+) -> Float[Array, "batch time heads value_dim"]:
+    """Attends over the earlier tokens and over the chunk apart."""
+    past = with_sinks(attend(queries, ring, layer, span, span.starts, method), sinks)
+    return merge(past, attend_within(queries, chunk, span, method))
 
 
 def _without_cache(
@@ -193,10 +212,12 @@ def _without_cache(
 
 
 def _writes_first(ring: Ring, span: Span, time: int, method: Method) -> bool:
-    """Whether one pass over the ring can serve both the earlier tokens and the chunk."""
-    if method.kernel == "cudnn":  # its causal mask starts at the first key, so it needs the chunk apart
+    """Whether the chunk goes into the cache before any of that is read."""
+    if span.table is not None:  # no key is overwritten, and an entry may need the keys of the one before it
+        return True
+    if method.kernel == "cudnn":  # which takes the chunk apart
         return False
     if method.kernel == "dense":  # XLA multiplies by part of an array in place only if that is the program's argument
         return attention_dense.reads_whole(ring, span)
     # Without this slack, a chunk could overwrite keys that its own first queries need.
-    return method.window is None or time == 1 or ring.keys.shape[3] >= method.window + time - 1
+    return method.window is None or time == 1 or ring.page_size >= method.window + time - 1

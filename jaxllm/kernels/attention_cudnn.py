@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.kernels.blockwise import MASKED, Attended
-from jaxllm.kernels.ring import Chunk, Ring, Span, held_positions, held_rows, widened
+from jaxllm.kernels.ring import Chunk, Ring, Span, held_positions, held_rows, read, widened
 
 
 def attend(
@@ -22,15 +22,28 @@ def attend(
     window: int | None,
     scale: float,
 ) -> Attended:
-    """Attention over the positions before `key_ends`, which must all precede the queries. It copies their rows."""
-    positions = held_positions(ring, span, key_ends)
+    """Attention over the positions before `key_ends`, whose rows or pages it copies.
+
+    They must all precede the queries, except in pages with images.
+    """
     firsts, ends = span.seen(queries.shape[1], window, key_ends)
-    keys, values = widened(held_rows(ring, layer, span, positions.shape[1]), queries.dtype)
+    if span.table is None:
+        positions = held_positions(ring, span, key_ends)
+        held = held_rows(ring, layer, span, positions.shape[1])
+    else:
+        size = span.most_blocks(ring.page_size, 1, window) * ring.page_size
+        page_starts = firsts[:, 0] // ring.page_size * ring.page_size
+        positions = page_starts[:, None] + jnp.arange(size)
+        held = read(ring, layer, span, page_starts, size)
+    keys, values = widened(held, queries.dtype)
+    is_filled = (positions >= 0) & (positions < key_ends[:, None])
     # cuDNN adds its mask to the scores, which would not hide a stale key that is NaN.
-    keys = jnp.where((positions >= firsts[:, :1])[:, None, :, None], keys, 0)
-    mask = positions[:, None] >= firsts[..., None] if window else None
+    keys = jnp.where((is_filled & (positions >= firsts[:, :1]))[:, None, :, None], keys, 0)
+    mask = None
+    if window or (span.table is not None and span.ahead is not None):
+        mask = (positions[:, None] >= firsts[..., None]) & (positions[:, None] < ends[..., None])
     # It is never asked to attend over nothing. What a query gets that sees nothing is replaced below.
-    filled = jnp.clip(key_ends, 1, positions.shape[1])
+    filled = jnp.maximum(is_filled.sum(axis=1, dtype=jnp.int32), 1)
     result = fused(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), scale, mask=mask, key_counts=filled)
     sees_any = (firsts < ends)[:, :, None, None]
     return Attended(jnp.where(sees_any, result.output, 0), jnp.where(sees_any, result.log_total, MASKED))

@@ -1,18 +1,19 @@
-"""Decode attention as one masked product over the ring, in plain XLA.
+"""Decode attention as one masked product, in plain XLA. It has no loop, so a GPU runs it without waiting for the host.
 
-It has no loop, so a GPU runs it without waiting for the host. It reads every slot within the span's extent.
+It reads every slot of a ring within the span's extent. Of pages, it copies as many as the table has room for.
 """
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxllm.kernels.blockwise import MASKED, Attended, fold, product, scores_of, unfold
+from jaxllm.kernels.blockwise import MASKED, Attended, WorkList, fold, product, scores_of, unfold
 from jaxllm.kernels.cpu_bfloat16 import from_storage
-from jaxllm.kernels.ring import Chunk, Ring, Span, held_positions, held_rows, widened
+from jaxllm.kernels.ring import Chunk, Ring, Span, held_positions, held_rows, read, widened
 
 
 def attend(
-    queries: Float[Array, "batch 1 heads dim"],
+    queries: Float[Array, "batch time heads dim"],
     ring: Ring,
     layer: Int[Array, ""],
     span: Span,
@@ -21,24 +22,66 @@ def attend(
     scale: float,
 ) -> Attended:
     """Attention over the positions before `key_ends` in one layer of `ring`."""
-    positions = held_positions(ring, span, key_ends)
-    first, end = span.seen(1, window, key_ends)
-    mask = ((positions >= first) & (positions < end))[:, None, None]
-    held = held_rows(ring, layer, span, positions.shape[1])
-    keys, values = (from_storage(half).astype(queries.dtype) for half in (held.keys, held.values))
-    group = queries.shape[2] // keys.shape[1]
+    _, time, heads, _ = queries.shape
+    group = heads // ring.keys.shape[2]
+    firsts, ends = (x.repeat(group, axis=1)[..., None] for x in span.seen(time, window, key_ends))
+    if span.table is not None:
+        return unfold(_over_pages(fold(queries, group), ring, layer, span, firsts, ends, scale), group, time)
+    positions = held_positions(ring, span, key_ends)[:, None]
+    mask = (positions >= firsts[:, :1]) & (positions < ends[:, :1])
+    held = held_rows(ring, layer, span, positions.shape[2])
+    return unfold(_masked_product(fold(queries, group), held, mask, scale), group, time)
 
+
+def _over_pages(
+    queries: Float[Array, "batch heads lines dim"],
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    firsts: Int[Array, "batch lines 1"],
+    ends: Int[Array, "batch lines 1"],
+    scale: float,
+) -> Attended:
+    """Each page gets its entry's queries, so a long sequence costs the short ones beside it nothing."""
+    assert span.table is not None
+    size = ring.page_size
+    first_pages = firsts[:, 0, 0] // size
+    counts = jnp.where(span.lengths > 0, -(-ends.max(axis=(1, 2)) // size) - first_pages, 0)
+    owners, numbers, _ = WorkList.of(counts, len(span.table.pages))
+    page_starts = (first_pages[owners] + numbers) * size
+    by_page = span._replace(table=span.table._replace(offsets=span.table.offsets[owners]))
+    positions = page_starts[:, None, None] + jnp.arange(size)
+    mask = (positions >= firsts[owners]) & (positions < ends[owners])
+    parts = _masked_product(queries[owners], read(ring, layer, by_page, page_starts, size), mask, scale)
+    return _merged(parts, owners == jnp.arange(len(queries))[:, None], owners, queries.dtype)
+
+
+def _masked_product(
+    queries: Float[Array, "batch heads lines dim"], held: Ring, mask: Bool[Array, "batch #lines keys"], scale: float
+) -> Attended:
+    keys, values = (from_storage(half).astype(queries.dtype) for half in (held.keys, held.values))
     scales = [x[:, :, None] for x in held.scales]
-    scores = jnp.where(mask, scores_of(fold(queries, group), keys, values, scale, scales), MASKED)
+    scores = jnp.where(mask[:, None], scores_of(queries, keys, values, scale, scales), MASKED)
     peak = scores.max(axis=-1, keepdims=True)
-    # A row that sees no key gets the mean of its stale values, which are finite, and a total that gives it no weight.
+    # A line that sees no key gets the mean of its stale values, which are finite, and a total that gives it no weight.
     weights = jnp.exp(scores - peak)
     total = weights.sum(axis=-1, keepdims=True)
     weights /= total
     if scales:
         weights *= scales[1]
     output = product("bhgs,bhsd->bhgd", weights.astype(values.dtype), values)
-    return unfold(Attended(output, peak + jnp.log(total)), group, 1)
+    return Attended(output, peak + jnp.log(total))
+
+
+def _merged(
+    parts: Attended, owns: Bool[Array, "batch parts"], owners: Int[Array, " parts"], dtype: jnp.dtype
+) -> Attended:
+    """Adds up each entry's parts by a matmul. A GPU's scatter would add them in another order on each run."""
+    log_total = jax.nn.logsumexp(jnp.where(owns[..., None, None, None], parts.log_total, MASKED), axis=1)
+    weighted = parts.output * jnp.exp(parts.log_total - log_total[owners])
+    # A NaN would reach every entry through the matmul. Its own entry gets it back from the total.
+    output = product("bp,phgd->bhgd", owns.astype(dtype), jnp.where(jnp.isnan(weighted), 0, weighted).astype(dtype))
+    return Attended(jnp.where(jnp.isnan(log_total), jnp.nan, output), log_total)
 
 
 def attend_within(

@@ -27,7 +27,7 @@ def attend(
     backend: Backend,
 ) -> Attended:
     """Attention over the positions before `key_ends` in one layer of `ring`."""
-    tiling = _tiling(queries, ring, window, scale, backend)
+    tiling = _tiling(queries, ring, span, window, scale, backend)
     if kernel == "native":
         return native.attend(queries, ring, layer, span, key_ends, tiling)
     folded, span = _folded(queries, span, tiling, kernel, backend)
@@ -48,7 +48,7 @@ def attend_within(
     time = queries.shape[1]
     key_block = backend.key_block if kernel == "mosaic" else min(time, backend.key_block)
     own = Ring(*jax.tree.map(lambda x: _pad_time(x, key_block).swapaxes(1, 2)[None], chunk))
-    tiling = _tiling(queries, own, window, scale, backend)
+    tiling = _tiling(queries, own, span, window, scale, backend)
     if kernel == "native":  # which is never chosen where a gradient may be needed
         return native.attend(queries, own, jnp.int32(0), span, span.lengths, tiling)
 
@@ -68,11 +68,16 @@ def _folded_kernel(kernel: AttentionKernel, backend: Backend) -> Callable[..., A
         from jaxllm.kernels import attention_mosaic  # slow to import
 
         return partial(attention_mosaic.attend, interpret=backend.platform != "gpu")
-    return attention_xla.attend
+    return partial(attention_xla.attend, fixed_loops=backend.fixed_loops)
 
 
 def _tiling(
-    queries: Float[Array, "batch time heads dim"], ring: Ring, window: int | None, scale: float, backend: Backend
+    queries: Float[Array, "batch time heads dim"],
+    ring: Ring,
+    span: Span,
+    window: int | None,
+    scale: float,
+    backend: Backend,
 ) -> Tiling:
     _, time, heads, _ = queries.shape
     group = heads // ring.keys.shape[2]
@@ -80,7 +85,10 @@ def _tiling(
     halvings = max((group - 1).bit_length() - 2, 0)
     whole_tile = 16 // math.gcd(group, 16)  # the queries whose lines fill a TPU's tiles
     query_block = max(backend.query_block >> halvings, min(backend.query_block, whole_tile))
-    return Tiling(group, min(time, query_block), block_size(ring.keys.shape[3], backend.key_block), window, scale)
+    key_block = block_size(ring.page_size, backend.key_block)
+    if span.table is not None:  # a block may take several pages
+        key_block *= max(backend.key_block // ring.page_size, 1)
+    return Tiling(group, min(time, query_block), key_block, window, scale)
 
 
 def _folded(

@@ -33,11 +33,12 @@ class Backend:
     key_block: int
     prefill_chunks: tuple[int, int]  # tokens a prefill step takes: of a short prompt, and of a long one
     shared_prefills: tuple[tuple[int, int], ...] = ()  # the other shapes of such a step, as rows and tokens a row
+    page_size: int = 64  # tokens
+    writes_whole_pages: bool = False  # a TPU's scatter takes its pieces one after another, so they should be large
     attention: tuple[AttentionKernel, ...] = ()  # the first that serves a case is used
     experts: tuple[ExpertKernel, ...] = ()
     products: Literal["xla", "native"] = "xla"  # with weights, in a step that has a cache
     widest_cudnn_head: int = 128
-    mosaic_heads: tuple[int, ...] = (64, 128, 256, 512)  # the sizes for which that kernel is used
     expert_tiles: int = 1  # how many the XLA loop multiplies in one step
     fixed_loops: bool = False  # a GPU waits for the host on each trip of a loop that ends at run time
     compiler_options: CompilerOptions = ()  # for every program

@@ -1,6 +1,6 @@
 """What the blockwise attention kernels share: which blocks to visit, their masks, and a running softmax.
 
-Kernels walk blocks of *positions* and mask by position, so nothing depends on where the ring currently starts.
+Kernels walk blocks of *positions* and mask by position, so nothing depends on where in the cache a position lies.
 The query heads of one KV head are folded into the time axis: line r is head `r % group` at time `r // group`.
 """
 
@@ -60,8 +60,10 @@ class Tiling:
         offsets = jnp.arange(query_blocks, dtype=jnp.int32) * self.query_block
         first_query = span.starts[:, None] + offsets
         query_end = jnp.minimum(first_query + self.query_block, (span.starts + span.lengths)[:, None])
-        last_ahead = 0 if span.ahead is None else span.ahead[:, self.query_block - 1 :: self.query_block]
-        key_end = jnp.minimum(query_end + last_ahead, key_ends[:, None])
+        key_end = query_end
+        if span.ahead is not None:
+            key_end = span.starts[:, None] + span.reached().reshape(-1, query_blocks, self.query_block).max(axis=-1)
+        key_end = jnp.minimum(key_end, key_ends[:, None])
         first_key = jnp.maximum(first_query - self.window + 1, 0) if self.window else first_query * 0
         if span.documents is not None:
             first_key = jnp.maximum(first_key, span.documents[:, :: self.query_block])
@@ -116,6 +118,24 @@ class Tiling:
             state.total * decay + weights.sum(axis=-1, keepdims=True),
             state.weighted * decay + product("hqk,hkd->hqd", scaled.astype(values.dtype), values),
         )
+
+
+class WorkList(NamedTuple):
+    """Uneven work as one flat list, in which owner i has `counts[i]` items from `begins[i]` on.
+
+    A grid of owners by items would be as wide as the longest sequence needs, for every sequence.
+    """
+
+    owners: Int[Array, " size"]  # the list's unused end goes to the last, with numbers past its count
+    numbers: Int[Array, " size"]  # of each item among its owner's
+    begins: Int[Array, " owners"]
+
+    @classmethod
+    def of(cls, counts: Int[Array, " owners"], size: int) -> "WorkList":
+        begins = counts.cumsum() - counts
+        items = jnp.arange(size, dtype=jnp.int32)
+        has_begun = begins <= items[:, None]  # a search would be a loop, and a TPU gathers slowly
+        return cls(has_begun.sum(axis=1, dtype=jnp.int32) - 1, items - (has_begun * begins).max(axis=1), begins)
 
 
 def scores_of(

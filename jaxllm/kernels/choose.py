@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import AttentionKernel, Backend, CompilerOptions, ExpertKernel, device_of, left_out
 from jaxllm.kernels.encoded import Encoded
@@ -38,7 +39,9 @@ _FUSING_SLICES = ("xla_gpu_experimental_gemm_fusion_v2", True)
 _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,COLLECTIVES"
 _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
 
-_MOSAIC_BLOCK = 64  # must divide a ring's capacity, and both sides of an expert
+_MOSAIC_BLOCK = 64  # must divide a page, and both sides of an expert
+_MOSAIC_HEADS = {64, 128, 256, 512}
+_LONGEST_DENSE_CHUNK = 8  # tokens, over pages: a sequence's last one and its draft tokens
 _UNEQUAL_CUDNN_HEAD = (192, 128)  # a key's and a value's width in latent attention, which cuDNN 9.10 added
 _LONGEST_CUDNN_MASK = 16384  # tokens; the mask of one row then takes 512 MiB
 _MOST_TOKENS_FOR_ALL_EXPERTS = 256  # up to here, multiplying by a matrix takes no longer than reading it
@@ -70,6 +73,8 @@ def tpu_backend(mesh: Mesh) -> Backend:
         key_block=512,
         prefill_chunks=(128, 1024),
         shared_prefills=((1, 512), (2, 512), (4, 64), (16, 64)),
+        page_size=TPU_LANES,  # a page's int8 scales then fill a tile's width
+        writes_whole_pages=True,
         attention=("splash", "pallas"),
         experts=("megablox",),
         compiler_options=(_NO_WINDOWS, _NO_RETILING) if _retiles(mesh) else (_NO_WINDOWS,),
@@ -107,8 +112,8 @@ def _with_mosaic(backend: Backend, *, for_decode: bool) -> Backend:
     backend = replace(backend, experts=(*backend.experts, "mosaic"))
     if for_decode:
         return replace(backend, attention=("cudnn", "mosaic", "dense"))
-    # Mosaic's attention has not been timed beside the others, so by default it serves only what would be a loop.
-    return replace(backend, attention=(*backend.attention, "mosaic"), mosaic_heads=(512,))
+    # Mosaic's attention has not been timed beside the others, so over rings it serves only what would be a loop.
+    return replace(backend, attention=(*backend.attention, "mosaic"))
 
 
 def scanning_copies_weights(mesh: Mesh) -> bool:
@@ -125,25 +130,28 @@ def attention_kernel(
 ) -> AttentionKernel:
     """The first of the back end's kernels that serves these shapes."""
     _, time, _, dim = queries.shape
-    value_dim = chunk.values.shape[3]
-    latent = dim > chunk.keys.shape[3]
+    key_dim, value_dim = chunk.keys.shape[3], chunk.values.shape[3]
+    latent = dim > key_dim
     narrow = queries.dtype == jnp.bfloat16
+    paged = span.table is not None
     packed = span.documents is not None
     masked = packed or span.ahead is not None
-    cudnn_values = dim == value_dim or (not latent and (dim, value_dim) == _UNEQUAL_CUDNN_HEAD)
+    cudnn_values = not latent and (dim == value_dim or (dim, value_dim) == _UNEQUAL_CUDNN_HEAD)
     cudnn_head = cudnn_values and dim % 8 == 0 and dim <= backend.widest_cudnn_head
     cudnn_mask = time % 8 == 0 and time <= _LONGEST_CUDNN_MASK
-    cudnn_ring = ring is None or ring.keys.shape[3] % 8 == 0
-    mosaic_ring = ring is None or (not ring.scales and ring.keys.shape[3] % _MOSAIC_BLOCK == 0)
+    cudnn_ring = ring is None or ring.page_size % 8 == 0
+    mosaic_head = {key_dim, value_dim} <= _MOSAIC_HEADS and (not latent or key_dim == _MOSAIC_BLOCK)
     serves: dict[AttentionKernel, bool] = {
-        "native": dim == value_dim and (ring is not None or span.ahead is not None),  # it has no gradient
+        "native": dim % 2 == 0 and (ring is not None or span.ahead is not None),  # it has no gradient
         "pallas": not packed,
         "splash": packed,
-        "dense": ring is not None and time == 1,
+        "dense": ring is not None and time <= (_LONGEST_DENSE_CHUNK if paged else 1),
         "cudnn": narrow and time > 1 and cudnn_head and cudnn_ring and (cudnn_mask or not masked),
-        "mosaic": narrow and not latent and {dim, value_dim} <= {*backend.mosaic_heads} and mosaic_ring,
+        "mosaic": narrow and mosaic_head and (ring is None or ring.page_size % _MOSAIC_BLOCK == 0),
     }
-    return next((kernel for kernel in backend.attention if serves[kernel] and kernel not in left_out.value), "xla")
+    # Mosaic reads pages where they lie. A GPU's other kernels copy them first, and need a program for each bound.
+    kernels = sorted(backend.attention, key=lambda kernel: not (paged and kernel == "mosaic"))
+    return next((kernel for kernel in kernels if serves[kernel] and kernel not in left_out.value), "xla")
 
 
 def expert_kernel(

@@ -51,6 +51,19 @@ def add_product(
     return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(total))
 
 
+def in_bfloat16(block: Ref, use: Callable[[Ref], Array]) -> Array:
+    """Calls `use` with a block in shared memory, or with a BF16 copy if it is int8."""
+    if block.dtype == jnp.bfloat16:
+        return use(block)
+
+    def with_copy(copy: Ref) -> Array:
+        copy[...] = block[...].astype(jnp.bfloat16)  # Mosaic itself makes a store wait for the earlier reads
+        plgpu.commit_smem()
+        return use(copy)
+
+    return pl.run_scoped(with_copy, plgpu.SMEM(block.shape, jnp.bfloat16))
+
+
 def _interpreter() -> Any:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 

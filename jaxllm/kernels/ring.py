@@ -1,14 +1,17 @@
-"""A layer's KV cache as a ring, the tokens that a step adds to it, and writing them there.
+"""A layer's KV cache, the tokens that a step adds to it, and where their keys lie.
 
-Position p lies in slot `p % capacity`. A global layer's ring never wraps.
+The cache is a pool of pages, and position p lies in slot `p % page_size` of its page. With a page table, a sequence has
+as many pages as it needs. Without one it has a single page, its row, which is a ring. A global layer's never wraps.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
@@ -18,8 +21,8 @@ from jaxllm.devices.mesh_rules import mesh_axes
 from jaxllm.devices.ring_shape import RING_AXES
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.cpu_bfloat16 import from_storage, to_storage
-from jaxllm.kernels.int8 import Quantized, quantized
+from jaxllm.kernels.cpu_bfloat16 import from_storage
+from jaxllm.kernels.int8 import Quantized
 
 _COPIED_AT_ONCE = 256  # positions
 
@@ -27,9 +30,36 @@ _COPIED_AT_ONCE = 256  # positions
 class Ring(NamedTuple):
     """The keys and values of one stack of layers."""
 
-    keys: Shaped[Array, "stack rows heads capacity dim"]
-    values: Shaped[Array, "stack rows heads capacity value_dim"]
-    scales: tuple[Float[Array, "stack rows heads capacity"], ...] = ()  # of each of the two, if they are int8
+    keys: Shaped[Array, "stack pages heads page_size dim"]
+    values: Shaped[Array, "stack pages heads page_size value_dim"]
+    scales: tuple[Float[Array, "stack pages heads page_size"], ...] = ()  # of each of the two, if they are int8
+
+    @property
+    def page_size(self) -> int:
+        return self.keys.shape[3]
+
+
+class PageTable(NamedTuple):
+    """Position p of batch entry i lies in page `pages[offsets[i] + p // page_size]`.
+
+    The list is flat, so its size follows the tokens that a step sees, and not the longest that a sequence may become.
+    Where devices split the batch, each has its own part of the list, and counts offsets and pages from its own first.
+    """
+
+    pages: Int[Array, " listed"]
+    offsets: Int[Array, " batch"]
+
+    @classmethod
+    def of(cls, pages: Sequence[Sequence[int]], released: Sequence[int], size: int) -> "PageTable":
+        """From each entry's pages, which lack the first `released`, as those have left its window.
+
+        An entry has its own run of the list even if it shares pages, so `size` bounds the work of a step.
+        """
+        counts = np.array([len(own) for own in pages])
+        listed = np.zeros(size, np.int32)
+        listed[: counts.sum()] = np.concatenate(pages)
+        offsets = (counts.cumsum() - counts - released).astype(np.int32)
+        return cls(listed, offsets)  # type: ignore[arg-type]
 
 
 @jax.tree_util.register_static
@@ -37,12 +67,16 @@ class Ring(NamedTuple):
 class Extent:
     """What is known of a span when it is compiled. A kernel without loops needs this to read no more than it must."""
 
-    longest: int | None = None  # no row holds more tokens after the step
+    longest: int | None = None  # no row holds more tokens after the step; pages need it
     in_order: bool = False  # the batch is the first rows of the cache, in order; on each device, of its own share
 
 
 class Span(NamedTuple):
-    """Batch entry i adds `lengths[i]` tokens to cache row `rows[i]`, which holds `starts[i]` so far."""
+    """Batch entry i adds `lengths[i]` tokens to cache row `rows[i]`, which holds `starts[i]` so far.
+
+    With a `table`, that says where they go. Several entries may then continue one sequence, if they meet at the edges
+    of pages.
+    """
 
     rows: Int[Array, " batch"]
     starts: Int[Array, " batch"]
@@ -51,6 +85,27 @@ class Span(NamedTuple):
     # How many later tokens of its chunk each one sees too, as in an image. No token sees less far than an earlier one.
     ahead: Int[Array, "batch time"] | None = None
     extent: Extent = Extent()
+    table: PageTable | None = None
+
+    def key_ends(self) -> Int[Array, " batch"]:
+        """The position after the last key that each entry sees. With pages, an image may go on in the next entry."""
+        if self.table is None or self.ahead is None:
+            return self.starts + self.lengths
+        return self.starts + self.reached().max(axis=1)
+
+    def reached(self) -> Int[Array, "batch time"]:
+        """Up to where in its chunk each token sees. Padding sees none of it."""
+        assert self.ahead is not None
+        steps = jnp.arange(self.ahead.shape[1], dtype=jnp.int32)
+        return jnp.where(steps < self.lengths[:, None], steps + 1 + self.ahead, 0)
+
+    def most_blocks(self, size: int, time: int, window: int | None) -> int:
+        """How many blocks of `size` positions an entry of `time` queries can see, by the extent."""
+        assert self.extent.longest
+        blocks = -(-self.extent.longest // size)
+        if window and self.ahead is None:
+            return min(blocks, blocks_touched(window + time - 1, size))
+        return blocks
 
     def seen(
         self, time: int, window: int | None, key_ends: Int[Array, " batch"]
@@ -72,47 +127,50 @@ class Chunk(NamedTuple):
     scales: tuple[Float[Array, "batch time heads"], ...] = ()
 
 
-def as_stored(chunk: Chunk, ring: Ring) -> Chunk:
-    """The chunk as the ring will hold it. Its own queries see it that way too, so that chunking changes no result."""
-    # A mask hides a key that is NaN, but a weight of 0 does not hide such a value. So the fault moves to the key,
-    # and reaches only the queries that see it: not earlier ones, and not the next request in this row.
-    finite = jnp.isfinite(chunk.values)
-    sound_keys = finite if finite.shape == chunk.keys.shape else finite.all(axis=-1, keepdims=True)
-    keys = jnp.where(sound_keys, chunk.keys, jnp.nan)
-    values = jnp.where(finite, chunk.values, 0)
-    if not ring.scales:
-        return Chunk(keys, values)
-    narrow_keys, narrow_values = quantized(keys), quantized(values)
-    return Chunk(narrow_keys.values, narrow_values.values, (narrow_keys.scales, narrow_values.scales))
+def blocks_touched(length: int, size: int) -> int:
+    """The most blocks that a run of positions lies in, wherever it begins."""
+    return (length + size - 2) // size + 1
 
 
-def write(ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span) -> Ring:
-    """Adds a chunk, which is already `as_stored`, to one layer of the ring."""
-    batch, time, heads, _ = chunk.keys.shape
-    capacity = ring.keys.shape[3]
-    steps = jnp.arange(time, dtype=jnp.int32)
-    remaining = span.lengths[:, None] - steps
-    # Padding, and tokens that this same chunk would overwrite, aim past the end and are dropped.
-    slots = jnp.where((remaining > 0) & (remaining <= capacity), (span.starts[:, None] + steps) % capacity, capacity)
-    # On TPU a dynamic_update_slice, or a scatter that leaves the heads as a slice, copies the whole cache.
-    where = (layer, span.rows[:, None, None], jnp.arange(heads), slots[:, :, None])
+def page_of(
+    rows: Int[Array, " batch"], table: PageTable | None, entry: Int[Array, "..."], position: Array, page_size: int
+) -> Int[Array, "..."]:
+    """The page that holds a position of a batch entry. It takes a kernel's references as it does arrays.
 
-    def with_vectors(old: Array, new: Array) -> Array:
-        return old.at[where].set(to_storage(new, old.dtype), mode="drop")
+    A position that is not listed gets some other page. Its keys are masked, and its values are finite.
+    """
+    if table is None:
+        return rows[entry]
+    index = table.offsets[entry] + lax.div(position, jnp.int32(page_size))
+    return table.pages[lax.clamp(jnp.int32(0), index, jnp.int32(table.pages.shape[0] - 1))]
 
-    def with_scales(old: Array, new: Array) -> Array:
-        # To scatter along the last axis a TPU transposes the whole array, so the rows are taken out for it.
-        lines = (layer, span.rows[:, None], jnp.arange(heads))
-        entries = jnp.arange(batch)[:, None, None]
-        return old.at[lines].set(old[lines].at[entries, *where[2:]].set(new, mode="drop"))
 
-    scales = tuple(map(with_scales, ring.scales, chunk.scales))
-    return Ring(with_vectors(ring.keys, chunk.keys), with_vectors(ring.values, chunk.values), scales)
+def read(ring: Ring, layer: Int[Array, ""], span: Span, firsts: Int[Array, " batch"], size: int) -> Ring:
+    """Copies `size` positions of each entry from `firsts` on, which are whole pages or lie within one.
+
+    The arrays lose their first axis, and have the batch in place of the pages.
+    """
+    batch, heads, part = len(firsts), ring.keys.shape[2], min(size, ring.page_size)
+    positions = (firsts[:, None] + jnp.arange(0, size, part, dtype=jnp.int32)).ravel()
+    pages = page_of(span.rows, span.table, jnp.arange(batch).repeat(size // part), positions, ring.page_size)
+    slots = positions % ring.page_size
+
+    def from_stack(stack: Shaped[Array, "stack pages heads page_size *dim"]) -> Shaped[Array, "batch heads size *dim"]:
+        dim = stack.shape[4:]
+
+        def one(page: Array, slot: Array) -> Array:
+            corner = (layer, page, jnp.int32(0), slot, jnp.int32(0))[: stack.ndim]
+            return lax.dynamic_slice(stack, corner, (1, 1, heads, part, *dim), allow_negative_indices=False)
+
+        found = one(pages[0], slots[0]) if len(pages) == 1 else jax.vmap(one)(pages, slots)
+        return found.reshape(batch, -1, heads, part, *dim).swapaxes(1, 2).reshape(batch, heads, size, *dim)
+
+    return jax.tree.map(from_stack, ring)
 
 
 def held_positions(ring: Ring, span: Span, key_ends: Int[Array, " batch"]) -> Int[Array, "batch slots"]:
     """The newest position in each slot that the span can have reached. It is negative in a slot that is still empty."""
-    capacity = ring.keys.shape[3]
+    capacity = ring.page_size
     slots = jnp.arange(min(capacity, span.extent.longest or capacity), dtype=jnp.int32)
     last = key_ends[:, None] - 1
     return last - (last - slots) % capacity

@@ -16,7 +16,7 @@ from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.matmul import base_of, in_place, linear
-from jaxllm.kernels.ring import Ring, Span
+from jaxllm.kernels.ring import PageTable, Ring, Span
 from jaxllm.model.attachments import ActivationSizes, Provenance, StepSettings
 from jaxllm.model.block import Block
 from jaxllm.model.changes import with_own_settings
@@ -134,24 +134,27 @@ class Decoder(BaseModule):
         rings: Sequence[Ring] = (),
         pictures: Pictures | None = None,
         *,
+        tables: Sequence[PageTable] = (),
         dtype: DTypeLike | None = None,
         remat: bool | None = None,
     ) -> Forward:
         """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew.
 
+        With `tables`, each ring is a pool of pages, and has one of them.
         `dtype` is that of the arithmetic. A gradient keeps each layer's matmuls or, with `remat`, only its input.
         Both default to the settings of the training step that the model is in.
         """
         check_sound(self)
         settings = self.step_settings or StepSettings(self.dtype, remat=False)
         remat = settings.remat if remat is None else remat
-        run = partial(_run, rings=rings, dtype=dtype or settings.dtype, remat=remat)
+        run = partial(_run, rings=rings, tables=tables, dtype=dtype or settings.dtype, remat=remat)
         inputs = (tokens, span or whole_rows(tokens.shape), pictures)
         if rings:
             check_stateless_ends(self)
             result = run(self, *inputs)
             # Last, since the other checks name their faults more exactly.
-            check_positionwise(self, max(ring.keys.shape[3] for ring in rings))
+            longest = inputs[1].extent.longest if tables else None
+            check_positionwise(self, longest or max(ring.page_size for ring in rings))
             return result
         if settings.accumulation > 1:
             result = forward_in_parts(run, self, inputs, settings.accumulation)
@@ -192,6 +195,7 @@ def _run(
     pictures: Pictures | None,
     *,
     rings: Sequence[Ring],
+    tables: Sequence[PageTable],
     dtype: DTypeLike,
     remat: bool,
 ) -> Forward:
@@ -204,7 +208,7 @@ def _run(
     per_layer_inputs = None
     if model.spec.per_layer_embedding:
         per_layer_inputs = model.per_layer_embedding(tokens, x, model.backend, cached=bool(rings))
-    return run_embedded(model, x, per_layer_inputs, span, rings, remat=remat)
+    return run_embedded(model, x, per_layer_inputs, span, rings, tables=tables, remat=remat)
 
 
 def run_embedded(
@@ -214,6 +218,7 @@ def run_embedded(
     span: Span,
     rings: Sequence[Ring],
     *,
+    tables: Sequence[PageTable] = (),
     remat: bool = False,
 ) -> Forward:
     """The forward pass from the first layer on."""
@@ -224,7 +229,11 @@ def run_embedded(
     ropes = [block.attention.rope for block, _ in spec.stacks]
     rotations = {rope: Rotation.at(positions, rope) for rope in dict.fromkeys(ropes)}
     time_axis = "time" if rings and time >= _LONG_CHUNK and mesh.shape["tp"] > 1 else None
-    contexts = [Context(model.backend, span, rotations[rope], time_axis, jnp.int32(0)) for rope in ropes]
+    table_of = dict(zip(spec.cached_stacks, tables, strict=True)) if tables else {}
+    contexts = []
+    for place, rope in enumerate(ropes):
+        own_span = span._replace(table=table_of.get(spec.lenders.get(place, place)))
+        contexts.append(Context(model.backend, own_span, rotations[rope], time_axis, jnp.int32(0)))
     x = constrain(x, mesh, "batch", time_axis, None)
     keeps_state = not (rings or model.step_settings)
     blocks = list(model.blocks)

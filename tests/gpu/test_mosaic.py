@@ -9,7 +9,7 @@ import pytest
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import mosaic
 from jaxllm.kernels.choose import portable_backend
-from tests.support import attention, experts
+from tests.support import attention, experts, pages
 
 pytestmark = pytest.mark.gpu_compile
 
@@ -34,6 +34,20 @@ def backend(monkeypatch):
 )
 def test_attention_over_a_ring(backend, case):
     attention.check(backend, seed=2, dtype=jnp.bfloat16, **case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"dim": 64, "window": None, "heads": (2, 2), "total": 330},
+        {"dim": 128, "window": 70, "heads": (3, 1), "int8": True, "has_sinks": True, "image": range(130, 200)},
+        {"dim": 64, "value_dim": 512, "latent": True, "window": None, "heads": (2, 1), "int8": True},
+    ],
+    ids=str,
+)
+def test_attention_over_pages(backend, case):
+    case = {"total": 210, "page_size": 64, "widths": (64, 1)} | case
+    pages.check_pages(backend, seed=2, dtype=jnp.bfloat16, **case)
 
 
 def test_attention_within_a_picture(backend):

@@ -78,7 +78,7 @@ def test_values_may_be_narrower_than_keys(name):
 
 
 @pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("name", ["xla", "pallas", "dense"])
+@pytest.mark.parametrize("name", ["xla", "pallas", "native", "dense"])
 def test_a_latent_serves_as_value_and_as_part_of_the_key(name, int8):
     backend = backend_for(name, query_block=4, key_block=4)
     case = {"heads": (32, 1), "dim": 8, "value_dim": 20, "latent": True, "int8": int8}

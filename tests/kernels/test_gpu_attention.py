@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import pytest
 
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.kernels import attention_cudnn, choose
-from jaxllm.kernels.attention import attention
-from jaxllm.kernels.ring import Chunk, Ring, Span
+from jaxllm.kernels import choose
+from jaxllm.kernels.ring import Chunk, PageTable, Ring, Span
 from tests.support.attention import backend_for, check, check_packed, check_picture
-from tests.support.gpu import gpu_settings, like_cudnn
+from tests.support.gpu import gpu_settings, standing_in_for_cudnn
 from tests.support.models import refused
 
 # With a window the ring wraps, and it may have slack. `longest` leaves slots and a row unread.
@@ -22,13 +21,9 @@ RINGS = [
 
 
 @pytest.fixture
-def cudnn(monkeypatch):
-    calls = []
-    monkeypatch.setattr(attention_cudnn, "fused", lambda *x, **y: calls.append(1) or like_cudnn(*x, **y))
-    attention.clear_cache()
-    yield backend_for("cudnn", widest_cudnn_head=256)
-    attention.clear_cache()
-    assert calls
+def cudnn():
+    with standing_in_for_cudnn():
+        yield backend_for("cudnn", widest_cudnn_head=256)
 
 
 @pytest.mark.parametrize("case", [*RINGS, {"window": 1, "capacity": 8, "dim": 512}], ids=str)
@@ -59,10 +54,10 @@ def test_cudnn_for_a_picture(cudnn):
         (9.0, "", 1, 128, "bfloat16", "dense"),
         (9.0, "", 2048, 256, "bfloat16", "cudnn"),
         (9.0, "", 2048, 512, "bfloat16", "mosaic"),
-        (9.0, "", 2048, 512, "int8", "xla"),
+        (9.0, "", 2048, 512, "int8", "mosaic"),
         (9.0, "off", 2048, 512, "bfloat16", "xla"),
         (9.0, "decode", 1, 128, "bfloat16", "mosaic"),
-        (9.0, "decode", 1, 128, "int8", "dense"),
+        (9.0, "decode", 1, 128, "int8", "mosaic"),
         (10.0, "", 2048, 512, "bfloat16", "xla"),
     ],
 )
@@ -78,7 +73,27 @@ def test_which_kernel_serves(monkeypatch, capability, mosaic, time, dim, cache, 
 
 
 @pytest.mark.parametrize(
-    ("dims", "expected"), [((192, 192, 128), "cudnn"), ((192, 64, 128), "xla"), ((512, 256, 256), "xla")]
+    ("capability", "time", "dim", "dtype", "expected"),
+    [
+        (9.0, 1, 128, "bfloat16", "mosaic"),
+        (9.0, 128, 128, "bfloat16", "mosaic"),
+        (9.0, 1, 96, "bfloat16", "dense"),
+        (9.0, 1, 128, "float32", "dense"),
+        (8.0, 5, 128, "bfloat16", "dense"),
+        (8.0, 128, 128, "bfloat16", "cudnn"),
+        (8.0, 128, 256, "bfloat16", "xla"),
+        (10.0, 1, 128, "bfloat16", "dense"),
+    ],
+)
+def test_which_kernel_serves_pages(capability, time, dim, dtype, expected):
+    backend = gpu_settings(build_mesh({}, jax.devices()), capability)
+    tokens, half = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((1, time, 8, dim), (1, 9, 8, 64, dim)))
+    span = Span(None, None, None, table=PageTable(None, None))
+    assert choose.attention_kernel(backend, tokens, Chunk(tokens, tokens), Ring(half, half), span) == expected
+
+
+@pytest.mark.parametrize(
+    ("dims", "expected"), [((192, 192, 128), "cudnn"), ((192, 64, 128), "mosaic"), ((512, 256, 256), "xla")]
 )
 def test_a_latent_never_goes_to_a_kernel_that_would_take_it_for_a_plain_value(monkeypatch, dims, expected):
     monkeypatch.setenv("JAXLLM_MOSAIC", "decode")

@@ -1,6 +1,7 @@
 """Checks of any attention kernel against attention with a whole mask."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,71 +17,91 @@ from tests.support.models import assert_close
 
 
 def backend_for(name, **changes):
-    return replace(
-        choose.preferred_backend(build_mesh({}, jax.devices())), attention=() if name == "xla" else (name,), **changes
-    )
+    changes = {"attention": () if name == "xla" else (name,), "writes_whole_pages": name == "pallas"} | changes
+    return replace(choose.preferred_backend(build_mesh({}, jax.devices())), **changes)
 
 
-def dense(q, k, v, window, sinks=None):
+def dense(q, k, v, window, sinks=None, ahead=0):
     k, v = (np.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     distance = np.arange(q.shape[1])[:, None] - np.arange(q.shape[1])
     scores = np.einsum("bqhd,bkhd->bhqk", q, k, optimize=True) / np.sqrt(q.shape[-1])
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (window or np.inf)))
+    weights = np.exp(scores) * ((distance >= -np.reshape(ahead, (-1, 1))) & (distance < (window or np.inf)))
     totals = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
     return np.einsum("bhqk,bkhd->bqhd", weights / totals, v, optimize=True)
 
 
-def check(
-    backend,
-    *,
-    seed,
-    window,
-    capacity,
-    chunk,
-    total,
-    heads=(4, 2),
-    dim=16,
-    dtype=jnp.float32,
-    cached=True,
-    int8=False,
-    value_dim=None,
-    longest=None,
-    has_sinks=False,
-    latent=False,
-):
+class Inputs(NamedTuple):
+    arrays: list  # the queries, the keys and the values
+    sinks: np.ndarray | None
+    int8: bool
+    latent: bool  # whether the queries are multiplied by the keys and the values together
+
+    @classmethod
+    def random(
+        cls,
+        rng,
+        rows,
+        time,
+        heads=(4, 2),
+        dim=16,
+        value_dim=None,
+        dtype="f4",
+        has_sinks=False,
+        int8=False,
+        latent=False,
+    ):
+        sizes = [(heads[0], dim + value_dim if latent else dim), (heads[1], dim), (heads[1], value_dim or dim)]
+        arrays = [rng.normal(size=(rows, time, *size)).astype(dtype) for size in sizes]
+        return cls(arrays, rng.normal(1, 2, heads[0]).astype("f") if has_sinks else None, int8, latent)
+
+    @property
+    def tolerance(self):
+        return 1e-5 if self.arrays[0].dtype == np.float32 else 3e-2
+
+    def options(self, window, backend):
+        return {"sinks": self.sinks, "window": window, "scale": self.arrays[0].shape[3] ** -0.5, "backend": backend}
+
+    def expected(self, window, ahead=0):
+        queries, *halves = self.arrays
+        keys, values = (np.asarray(quantized(x).widened(jnp.float32)) if self.int8 else x for x in halves)
+        keys = np.concatenate([keys, values], axis=-1) if self.latent else keys
+        return dense(*(x.astype(np.float64) for x in (queries, keys, values)), window, self.sinks, ahead)
+
+
+def stale_ring(backend, inputs, pages, page_size):
+    """Two layers of the worst that earlier requests can leave."""
+    halves = inputs.arrays[1:]
+    shapes = [(2, pages, x.shape[2], page_size, x.shape[3] + -x.shape[3] % backend.head_lanes) for x in halves]
+    junk, dtype = list(zip(shapes, (np.nan, 99), strict=True)), halves[0].dtype
+    if not inputs.int8:
+        return Ring(*(np.full(shape, value, dtype).view(storage_dtype(backend, dtype)) for shape, value in junk))
+    scales = tuple(np.full(shape[:-1], value, np.float32) for shape, value in junk)
+    return Ring(*(np.full(shape, 99, np.int8) for shape in shapes), scales)
+
+
+def check(backend, *, seed, window, capacity, chunk, total, cached=True, longest=None, **shapes):
     """Feeds two of three rows, full of stale junk, at different speeds, in chunks and in single steps.
 
     With `longest`, they are the first two rows, and the kernel is told both things.
-    With `latent`, the queries are multiplied by the keys and the values together.
     """
-    rng, tolerance = np.random.default_rng(seed), 1e-5 if dtype == jnp.float32 else 3e-2
-    query_dim = dim + value_dim if latent else dim
-    sizes = [(heads[0], query_dim), (heads[1], dim), (heads[1], value_dim or dim)]
-    inputs = [rng.normal(size=(2, total + chunk, *size)).astype(dtype) for size in sizes]
-    stored = [inputs[0], *(np.asarray(quantized(x).widened(jnp.float32)) if int8 else x for x in inputs[1:])]
-    if latent:
-        stored[1] = np.concatenate(stored[1:], axis=-1)
-    sinks = rng.normal(1, 2, heads[0]).astype("f") if has_sinks else None
-    expected = dense(*(x.astype(np.float64) for x in stored), window, sinks)
-    options = {"sinks": sinks, "window": window, "scale": query_dim**-0.5, "backend": backend}
+    rng = np.random.default_rng(seed)
+    inputs = Inputs.random(rng, 2, total + chunk, **shapes)
+    expected, options = inputs.expected(window), inputs.options(window, backend)
     rows, starts = np.array([0, 1] if longest else [2, 0], np.int32), np.zeros(2, np.int32)
     extent, idle = Extent(longest, in_order=bool(longest)), 2 if longest else 1
     if not cached:
         span = Span(np.arange(2, dtype=np.int32), starts, starts + total + chunk)
-        return assert_close(attention(*inputs, None, np.int32(0), span, **options)[0], expected, tolerance)
-    shapes = [(2, 3, count, capacity, width + -width % backend.head_lanes) for count, width in sizes[1:]]
-    junk = list(zip(shapes, (np.nan, 99), strict=True))
-    stale = [np.full(shape, value, dtype).view(storage_dtype(backend, dtype)) for shape, value in junk]
-    scales = tuple(np.full(shape[:-1], value, np.float32) for shape, value in junk)
-    ring = before = Ring(*(np.full(shape, 99, np.int8) for shape in shapes), scales) if int8 else Ring(*stale)
+        output, _ = attention(*inputs.arrays, None, np.int32(0), span, **options)
+        return assert_close(output, expected, inputs.tolerance)
+    ring = before = stale_ring(backend, inputs, 3, capacity)
     while starts.min() < total:
         width = 1 if starts.any() and rng.random() < 0.5 else chunk
         lengths = np.minimum(rng.integers(0, 2 * width, 2).clip(max=width), total - starts).astype(np.int32)
-        pieces = [np.stack([x[row, start : start + width] for row, start in enumerate(starts)]) for x in inputs]
+        pieces = [np.stack([x[row, start : start + width] for row, start in enumerate(starts)]) for x in inputs.arrays]
         output, ring = attention(*pieces, ring, np.int32(1), Span(rows, starts, lengths, extent=extent), **options)
         output, ring = jax.device_get((output, ring))
         for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
-            assert_close(output[row, :length], expected[row, start : start + length], tolerance)
+            assert_close(output[row, :length], expected[row, start : start + length], inputs.tolerance)
         starts = starts + lengths
     for half, old in zip(ring[:2], before[:2], strict=True):
         assert np.array_equal(half[0], old[0], equal_nan=True)

@@ -1,5 +1,6 @@
 """Kernels that fail. The real ones stay out of it, so nothing is interpreted."""
 
+import zlib
 from dataclasses import replace
 
 import jax
@@ -23,7 +24,7 @@ def like_pallas(stage):
     """Stands in for `attention_pallas.attend`."""
 
     def attend(queries, *arguments, interpret):
-        attended = attention_xla.attend(queries, *arguments)
+        attended = attention_xla.attend(queries, *arguments, fixed_loops=False)
         return attended._replace(output=failing(stage, attended.output))
 
     return attend
@@ -31,4 +32,4 @@ def like_pallas(stage):
 
 def with_pallas(backend, name, *others):
     """`name` is given as a size that nothing here reads, so that JAX keeps the traces of different fakes apart."""
-    return replace(backend, attention=(*others, "pallas"), mosaic_heads=(name,))
+    return replace(backend, attention=(*others, "pallas"), widest_cudnn_head=zlib.crc32(name.encode()))

@@ -12,12 +12,16 @@ from jaxllm.devices.mesh_rules import MESH_AXES
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.engine.runner import Program, Runner
 from jaxllm.engine.steps import Vocabulary
+from jaxllm.kernels.ring import Extent, PageTable, Span
 from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.model.decoder import Pictures
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec.storage import PLAIN
+from tests.support.pages import pool_shapes
 
 ROWS = 8
 MAX_LENGTH = 8192
+PAGES = 1000  # no other axis has this size
 DEVICE_KINDS = {
     "v5e": "TPU v5 lite",
     "v6e": "TPU v6 lite",
@@ -69,6 +73,23 @@ def trace_engine(model, *program):
     runner = Runner(model, ROWS, MAX_LENGTH, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
     with _on_its_mesh(model):
         return runner.trace(Program(*program))
+
+
+def paged_step(model, entries, width, pictures=False, pages=PAGES, longest=MAX_LENGTH):
+    """A forward pass over pages, and its arguments. Each table has room for the whole pool."""
+    by_entry = _whole(model, (entries,))
+    span = Span(by_entry, by_entry, by_entry, extent=Extent(longest))
+    pools = pool_shapes(model, pages, model.backend.page_size)
+    tables = [PageTable(_whole(model, (pages,)), by_entry)] * len(pools)
+    tokens = _whole(model, (entries, width))
+    images = Pictures(_whole(model, (entries, width, model.spec.dim), model.dtype), tokens) if pictures else None
+    return jax.jit(functional.run_chunk, donate_argnums=1), (model, pools, tokens, span, images, tables)
+
+
+def trace_paged(model, *shape, **sizes):
+    step, arguments = paged_step(model, *shape, **sizes)
+    with _on_its_mesh(model):
+        return step.trace(*arguments)
 
 
 def trace_training_step(model, config, lora=None):

@@ -1,16 +1,30 @@
 """Running what a GPU would run, on a CPU."""
 
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
-from jaxllm.kernels import choose
+from jaxllm.kernels import attention_cudnn, choose
+from jaxllm.kernels.attention import attention
 from jaxllm.kernels.blockwise import Attended
 
 
 def gpu_settings(mesh, capability=8.0):
     return replace(choose.gpu_backend(mesh, capability), compiler_options=(), decode_only_options=())
+
+
+@contextmanager
+def standing_in_for_cudnn():
+    attention.clear_cache()
+    try:
+        with mock.patch.object(attention_cudnn, "fused", side_effect=like_cudnn) as fused:
+            yield
+    finally:
+        attention.clear_cache()
+    assert fused.called
 
 
 def like_cudnn(queries, keys, values, scale, *, mask=None, key_counts=None, causal=False, window=None):

@@ -43,10 +43,13 @@ def attend(
     tiling: Tiling,
 ) -> Attended:
     """Unlike the other kernels, it takes and gives unfolded heads: XLA's transposes would cost a tenth of a prefill."""
-    results = [jax.ShapeDtypeStruct((*queries.shape[:3], width), jnp.float32) for width in (queries.shape[3], 1)]
-    assert queries.shape[3] % 2 == 0 and queries.dtype in (jnp.float32, jnp.bfloat16)
+    key_dim, value_dim = ring.keys.shape[4], ring.values.shape[4]
+    assert queries.shape[3] in (key_dim, key_dim + value_dim) and key_dim % 2 == queries.shape[3] % 2 == 0
+    assert queries.dtype in (jnp.float32, jnp.bfloat16) and bool(ring.scales) == (ring.keys.dtype == jnp.int8)
+    results = [jax.ShapeDtypeStruct((*queries.shape[:3], width), jnp.float32) for width in (value_dim, 1)]
+    table = (span.rows, jnp.zeros(0)) if span.table is None else span.table
     ahead = jnp.zeros(0) if span.ahead is None else span.ahead
-    places = (x.astype(jnp.int32) for x in (layer, span.rows, span.starts, span.lengths, key_ends, ahead))
+    places = (x.astype(jnp.int32) for x in (layer, *table, span.starts, span.lengths, key_ends, ahead))
     arrays = (queries, ring.keys, ring.values, *places, *ring.scales)
     call = jax.ffi.ffi_call("jaxllm_attention", results, vmap_method="sequential")
     return Attended(*call(*arrays, window=np.int64(tiling.window or 2**31), scale=np.float32(tiling.scale)))

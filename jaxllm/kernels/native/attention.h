@@ -1,4 +1,4 @@
-// Blockwise attention over a ring that is read where it lies. blockwise.py explains lines, rings and positions.
+// Blockwise attention over a cache that is read where it lies. ring.py explains pages, and blockwise.py lines.
 #pragma once
 
 #include <cmath>
@@ -9,20 +9,48 @@ constexpr int64_t kLines = 192, kKeys = 128;  // of a block
 constexpr int64_t kTile = 24;                 // lines whose scores are made at once, and stay in the first cache
 constexpr float kMasked = -1e30f;
 
+// Where one KV head of a sequence lies. A ring is a list of one page.
+struct Pages {
+  const int32_t* list;
+  int64_t listed, offset;
+  int64_t count, size, stride;  // of the pool's pages; the last two are in slots
+
+  int64_t slot(int64_t position) const {
+    const int64_t page = list[std::clamp<int64_t>(offset + position / size, 0, listed - 1)];
+    return std::clamp<int64_t>(page, 0, count - 1) * stride + position % size;
+  }
+
+  // The keys from `position` that a block can take, if each vector of them must lie within a page.
+  int64_t block_from(int64_t position) const {
+    const int64_t left = size - position % size;
+    return left % kLanes || size % kLanes ? std::min(left, kKeys) : kKeys;
+  }
+};
+
 template <class T>
 struct Head {
-  const T *keys, *values;                  // [capacity, dim]
-  const float *key_scales, *value_scales;  // [capacity], or null
-  const int32_t* ahead;                    // [time], or null
-  int64_t capacity, dim, group, query_heads, window;
+  const T *keys, *values;                  // [slots, key_dim] and [slots, value_dim]
+  const float *key_scales, *value_scales;  // [slots], or null
+  Pages pages;
+  const int32_t* ahead;  // [time], or null
+  int64_t query_dim, key_dim, value_dim, group, query_heads, window;
   float scale;
   int64_t start, length, key_end;  // the first query's position, the real queries, and the end of the keys
 
+  bool is_latent() const { return query_dim > key_dim; }  // then the value is part of the key too
   int64_t place(int64_t line) const { return line / group * query_heads + line % group; }  // in [time, query_heads]
   int64_t first_key(int64_t line) const { return std::max<int64_t>(start + line / group - window + 1, 0); }
   int64_t end_key(int64_t line) const {
     return std::min(start + line / group + 1 + (ahead ? ahead[line / group] : 0), key_end);
   }
+};
+
+// A block of the cache, as `multiply` takes it.
+struct Block {
+  float* keys;    // [words of a query, kKeys]
+  float* values;  // [words of kKeys, value_stride]
+  int64_t value_stride;
+  float key_scales[kKeys], value_scales[kKeys];
 };
 
 // One query head at one position, part way through the keys.
@@ -33,30 +61,34 @@ struct Line {
 };
 
 // Turns a line's scores for `keys` keys from `position` into weights, and brings `weighted` to the new peak.
+// The scores that a latent adds lie a tile further on.
 template <bool kPaired, class T>
-void softmax_step(const Head<T>& head, int64_t position, int64_t slot, int keys, Line& line, float* scores,
+void softmax_step(const Head<T>& head, const Block& block, int64_t position, int keys, Line& line, float* scores,
                   float* weighted) {
+  constexpr bool kScaled = sizeof(T) == 1;
   const int from = std::clamp<int64_t>(line.first_key - position, 0, keys);
   const int to = std::clamp<int64_t>(line.end_key - position, 0, keys), vectors = parts(keys, 2 * kLanes) * 2;
+  auto scaled = [](Floats x, const float* scales, int v) { return kScaled ? x * load(scales + v * kLanes) : x; };
   Ints lanes;
   for (int i = 0; i < kLanes; ++i) lanes[i] = i;
   Floats own[kKeys / kLanes], peaks = splat(line.peak), total = line.total;
   for (int v = 0; v < vectors; ++v, lanes += kLanes) {
-    own[v] = load(scores + v * kLanes) * head.scale;
-    if (head.key_scales) own[v] *= load(head.key_scales + slot + v * kLanes, keys - v * kLanes);
+    own[v] = scaled(load(scores + v * kLanes), block.key_scales, v);
+    if (head.is_latent()) own[v] += scaled(load(scores + kTile * kKeys + v * kLanes), block.value_scales, v);
+    own[v] *= head.scale;
     if (to - from < kKeys) own[v] = (lanes >= from) & (lanes < to) ? own[v] : splat(kMasked);
     peaks = larger(peaks, own[v]);
   }
   if (float raised = reduce(peaks, larger); raised > line.peak) {
     Floats decay = exponential(splat(line.peak - raised));
-    for (int64_t at = 0; at < head.dim; at += kLanes) store(weighted + at, load(weighted + at) * decay);
+    for (int64_t at = 0; at < head.value_dim; at += kLanes) store(weighted + at, load(weighted + at) * decay);
     total *= decay, line.peak = raised;
   }
   const float peak = std::max(line.peak, kMasked / 2);
   auto weight = [&](int v) {
     Floats plain = exponential(own[v] - peak);
     total += plain;
-    return head.value_scales ? plain * load(head.value_scales + slot + v * kLanes, keys - v * kLanes) : plain;
+    return scaled(plain, block.value_scales, v);
   };
   for (int v = 0; v < vectors; v += 2) {
     Floats low = weight(v), high = weight(v + 1);
@@ -68,28 +100,49 @@ void softmax_step(const Head<T>& head, int64_t position, int64_t slot, int keys,
   line.total = total;
 }
 
-// A block's keys as [words of a head, keys] and its values as [words of keys, padded], which is how `multiply` takes
-// them.
 template <bool kPaired, class T>
-void pack(const Head<T>& head, int64_t slot, int64_t count, float* keys, float* values, int64_t padded) {
+void pack_keys(const T* from, int64_t rows, int64_t dim, float* to) {
   static thread_local Scratch spare;
-  const int64_t dim = head.dim;
-  for (int64_t row = 0; row < count; row += kLanes) {  // in small parts, so that fetching what follows overlaps
-    const int64_t rows = std::min<int64_t>(kLanes, count - row);
-    const T *key = head.keys + (slot + row) * dim, *value = head.values + (slot + row) * dim;
-    prefetch(key + 2 * kLanes * dim, rows * dim), prefetch(value + 2 * kLanes * dim, rows * dim);
-    if constexpr (kPaired) {
-      const Words words = as_words<true>(key, dim, rows, dim, spare);
-      transpose(words.first, words.stride, rows, dim / 2, keys + row, kKeys);
-      for (int64_t i = 0; i < rows; i += 2)
-        for (int64_t at = 0; at < dim; at += kLanes) {
-          Ints low = (Ints)load(value + i * dim + at, dim - at);
-          Ints high = i + 1 < rows ? (Ints)load(value + (i + 1) * dim + at, dim - at) : Ints{};
-          store(values + (row + i) / 2 * padded + at, (Floats)((low >> 16 & 0xffff) | high));
-        }
-    } else {
-      transpose(key, dim, rows, dim, keys + row, kKeys);
-      widen(value, rows, dim, values + row * padded, padded);
+  if constexpr (kPaired) {
+    const Words words = as_words<true>(from, dim, rows, dim, spare);
+    transpose(words.first, words.stride, rows, dim / 2, to, kKeys);
+  } else {
+    transpose(from, dim, rows, dim, to, kKeys);
+  }
+}
+
+template <bool kPaired, class T>
+void pack_values(const T* from, int64_t rows, int64_t dim, float* to, int64_t stride) {
+  if constexpr (kPaired) {
+    for (int64_t i = 0; i < rows; i += 2)
+      for (int64_t at = 0; at < dim; at += kLanes) {
+        Ints low = (Ints)load(from + i * dim + at, dim - at);
+        Ints high = i + 1 < rows ? (Ints)load(from + (i + 1) * dim + at, dim - at) : Ints{};
+        store(to + i / 2 * stride + at, (Floats)((low >> 16 & 0xffff) | high));
+      }
+  } else {
+    widen(from, rows, dim, to, stride);
+  }
+}
+
+// Fills a block with `count` keys from `position`. It works in small parts, so that fetching what follows overlaps.
+template <bool kPaired, class T>
+void pack(const Head<T>& head, int64_t position, int64_t count, Block& block) {
+  constexpr int64_t in_word = kPaired ? 2 : 1;
+  const int64_t key_dim = head.key_dim, value_dim = head.value_dim;
+  for (int64_t row = 0; row < count; row += kLanes) {
+    const int64_t rows = std::min<int64_t>(kLanes, count - row), slot = head.pages.slot(position + row);
+    const int64_t later = head.pages.slot(position + row + 2 * kLanes);
+    prefetch(head.keys + later * key_dim, rows * key_dim);
+    prefetch(head.values + later * value_dim, rows * value_dim);
+    const T* values = head.values + slot * value_dim;
+    pack_keys<kPaired>(head.keys + slot * key_dim, rows, key_dim, block.keys + row);
+    if (head.is_latent()) pack_keys<kPaired>(values, rows, value_dim, block.keys + key_dim / in_word * kKeys + row);
+    pack_values<kPaired>(values, rows, value_dim, block.values + row / in_word * block.value_stride,
+                         block.value_stride);
+    if constexpr (sizeof(T) == 1) {
+      store(block.key_scales + row, load(head.key_scales + slot, rows));
+      store(block.value_scales + row, load(head.value_scales + slot, rows));
     }
   }
 }
@@ -98,36 +151,44 @@ void pack(const Head<T>& head, int64_t slot, int64_t count, float* keys, float* 
 template <bool kPaired, class T, class Q>
 void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries, float* output, float* log_total) {
   static thread_local Scratch spare;
-  const int64_t dim = head.dim, padded = parts(dim, kLanes) * kLanes, in_word = kPaired ? 2 : 1;
+  constexpr int64_t in_word = kPaired ? 2 : 1;
+  const int64_t dim = head.value_dim, padded = parts(dim, kLanes) * kLanes;
+  const int64_t query_stride = parts(head.query_dim, kLanes) * kLanes, key_words = head.key_dim / in_word;
   const int64_t real = std::clamp<int64_t>(head.length * head.group - first, 0, count);
-  float *keys = spare(2 * (kKeys + kLines) * padded + kTile * kKeys), *values = keys + kKeys * padded;
-  float *weighted = values + kKeys * padded, *own = weighted + kLines * padded, *scores = own + kLines * padded;
+  float* const keys = spare((kKeys + kLines) * (query_stride + padded) + 2 * kTile * kKeys);
+  Block block{keys, keys + kKeys * query_stride, padded};
+  float *weighted = block.values + kKeys * padded, *own = weighted + kLines * padded;
+  float* scores = own + kLines * query_stride;
   std::fill_n(weighted, count * padded, 0.f);
   Line lines[kLines];
   int64_t end = 0;
   for (int64_t i = 0; i < count; ++i) {
     lines[i] = {Floats{}, kMasked, head.first_key(first + i), i < real ? head.end_key(first + i) : 0};
     end = std::max(end, lines[i].end_key);
-    const Q* query = queries + head.place(first + i) * dim;
+    const Q* query = queries + head.place(first + i) * head.query_dim;
     if constexpr (kPaired)
-      std::memcpy(own + i * padded, query, dim * sizeof(Q));
+      std::memcpy(own + i * query_stride, query, head.query_dim * sizeof(Q));
     else
-      widen(query, 1, dim, own + i * padded, padded);
+      widen(query, 1, head.query_dim, own + i * query_stride, query_stride);
   }
 
   for (int64_t at = lines[0].first_key, held; at < end; at += held) {
-    const int64_t slot = at % head.capacity;
-    held = std::min({kKeys, end - at, head.capacity - slot});
-    pack<kPaired>(head, slot, held, keys, values, padded);
+    held = std::min(end - at, head.pages.block_from(at));
+    pack<kPaired>(head, at, held, block);
     for (int64_t tile = 0; tile < real; tile += kTile) {
       const int64_t size = std::min(kTile, real - tile), seen = std::min(held, lines[tile + size - 1].end_key - at);
       if (seen <= 0) continue;
-      multiply<kPaired>({own + tile * padded, padded, keys, kKeys, scores, kKeys, dim / in_word}, size, seen);
+      auto score = [&](int64_t word, int64_t words, float* to) {
+        const float* lanes = own + tile * query_stride + word;
+        multiply<kPaired>({lanes, query_stride, keys + word * kKeys, kKeys, to, kKeys, words}, size, seen);
+      };
+      score(0, key_words, scores);
+      if (head.is_latent()) score(key_words, dim / in_word, scores + kTile * kKeys);
       for (int64_t i = 0; i < size; ++i)
-        softmax_step<kPaired>(head, at, slot, seen, lines[tile + i], scores + i * kKeys,
+        softmax_step<kPaired>(head, block, at, seen, lines[tile + i], scores + i * kKeys,
                               weighted + (tile + i) * padded);
-      multiply<kPaired>({scores, kKeys, values, padded, weighted + tile * padded, padded, parts(seen, in_word), true},
-                        size, dim);
+      float* const sums = weighted + tile * padded;
+      multiply<kPaired>({scores, kKeys, block.values, padded, sums, padded, parts(seen, in_word), true}, size, dim);
     }
   }
   for (int64_t i = 0; i < count; ++i) {

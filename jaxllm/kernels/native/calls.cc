@@ -67,35 +67,41 @@ static ffi::Error call_encoded_product(ffi::AnyBuffer x, Integers layer, ffi::An
   return ffi::Error::Success();
 }
 
+// Without `offsets`, `pages` has each entry's one page.
 static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values, Integers layer,
-                                 Integers rows, Integers starts, Integers lengths, Integers key_ends, Integers ahead,
-                                 ffi::RemainingArgs scales, int64_t window, float scale, ffi::Result<Reals> output,
-                                 ffi::Result<Reals> log_total) {
-  const auto shape = queries.dimensions(), ring = keys.dimensions();
-  const int64_t heads = ring[2], capacity = ring[3], dim = ring[4], group = shape[2] / heads;
-  const int64_t lines = shape[1] * group, blocks = parts(lines, kLines);
+                                 Integers pages, Integers offsets, Integers starts, Integers lengths, Integers key_ends,
+                                 Integers ahead, ffi::RemainingArgs scales, int64_t window, float scale,
+                                 ffi::Result<Reals> output, ffi::Result<Reals> log_total) {
+  const auto shape = queries.dimensions(), pool = keys.dimensions();
+  const int64_t heads = pool[2], page_size = pool[3], key_dim = pool[4], value_dim = values.dimensions()[4];
+  const int64_t query_dim = shape[3], group = shape[2] / heads, lines = shape[1] * group, blocks = parts(lines, kLines);
+  const int64_t first_page = std::clamp<int64_t>(*layer.typed_data(), 0, pool[0] - 1) * pool[1];
+  auto pages_of = [&](int64_t entry) -> Pages {
+    if (!offsets.element_count()) return {pages.typed_data() + entry, 1, 0, pool[1], page_size, heads * page_size};
+    const int64_t listed = pages.element_count();
+    return {pages.typed_data(), listed, offsets.typed_data()[entry], pool[1], page_size, heads * page_size};
+  };
   with_type(keys, [&](auto type) {
     using T = decltype(type);
     threads->run(shape[0] * heads * blocks, [&](int64_t task) {
       const int64_t entry = task / blocks / heads, head_index = task / blocks % heads, first = task % blocks * kLines;
-      const int64_t row =
-          std::clamp<int64_t>(*layer.typed_data() * ring[1] + rows.typed_data()[entry], 0, ring[0] * ring[1] - 1);
-      const int64_t slot = (row * heads + head_index) * capacity, line = entry * heads * lines + head_index * group;
+      const int64_t slot = (first_page * heads + head_index) * page_size;
+      const int64_t line = entry * heads * lines + head_index * group;
       auto scales_of = [&](int half) {
         return scales.empty() ? nullptr : scales.get<Reals>(half)->typed_data() + slot;
       };
       // clang-format off
-      const Head<T> head{data<T>(keys) + slot * dim, data<T>(values) + slot * dim, scales_of(0), scales_of(1),
-                         ahead.element_count() ? ahead.typed_data() + entry * shape[1] : nullptr,
-                         capacity, dim, group, shape[2], window, scale,
+      const Head<T> head{data<T>(keys) + slot * key_dim, data<T>(values) + slot * value_dim, scales_of(0), scales_of(1),
+                         pages_of(entry), ahead.element_count() ? ahead.typed_data() + entry * shape[1] : nullptr,
+                         query_dim, key_dim, value_dim, group, shape[2], window, scale,
                          starts.typed_data()[entry], lengths.typed_data()[entry], key_ends.typed_data()[entry]};
       // clang-format on
       const int64_t count = std::min(kLines, lines - first);
-      float *mixed = output->typed_data() + line * dim, *totals = log_total->typed_data() + line;
+      float *mixed = output->typed_data() + line * value_dim, *totals = log_total->typed_data() + line;
       if (queries.element_type() == ffi::F32)
-        attend<false>(head, first, count, data<float>(queries) + line * dim, mixed, totals);
+        attend<false>(head, first, count, data<float>(queries) + line * query_dim, mixed, totals);
       else
-        attend<kCanPair<Bf16, T>>(head, first, count, data<Bf16>(queries) + line * dim, mixed, totals);
+        attend<kCanPair<Bf16, T>>(head, first, count, data<Bf16>(queries) + line * query_dim, mixed, totals);
     });
   });
   return ffi::Error::Success();
@@ -116,5 +122,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_encoded_product, call_encoded_product, ffi:
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, call_attention, ffi::Ffi::Bind()
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-    .Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().RemainingArgs()
-    .Attr<int64_t>("window").Attr<float>("scale").Ret<Reals>().Ret<Reals>());
+    .Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>()
+    .RemainingArgs().Attr<int64_t>("window").Attr<float>("scale").Ret<Reals>().Ret<Reals>());

@@ -1,0 +1,91 @@
+"""Writing a step's keys and values to the KV cache, in place."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, Shaped
+
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.cpu_bfloat16 import to_storage
+from jaxllm.kernels.int8 import quantized
+from jaxllm.kernels.ring import Chunk, Ring, Span, blocks_touched, page_of
+
+Stack = Shaped[Array, "stack pages heads page_size *dim"]
+Tokens = Shaped[Array, "batch time heads *dim"]
+
+
+def as_stored(chunk: Chunk, ring: Ring) -> Chunk:
+    """The chunk as the ring will hold it. Its own queries see it that way too, so that chunking changes no result."""
+    # A mask hides a key that is NaN, but a weight of 0 does not hide such a value. So the fault moves to the key,
+    # and reaches only the queries that see it: not earlier ones, and not the next request in this page.
+    finite = jnp.isfinite(chunk.values)
+    sound_keys = finite if finite.shape == chunk.keys.shape else finite.all(axis=-1, keepdims=True)
+    keys = jnp.where(sound_keys, chunk.keys, jnp.nan)
+    values = jnp.where(finite, chunk.values, 0)
+    if not ring.scales:
+        return Chunk(keys, values)
+    narrow_keys, narrow_values = quantized(keys), quantized(values)
+    return Chunk(narrow_keys.values, narrow_values.values, (narrow_keys.scales, narrow_values.scales))
+
+
+def write(ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span, backend: Backend) -> Ring:
+    """Adds a chunk, which is already `as_stored`, to one layer of the cache."""
+    if span.table is None:
+        vectors, scales = _by_token, _by_row
+    elif backend.writes_whole_pages:
+        vectors, scales = _by_page if chunk.keys.shape[1] >= ring.page_size else _by_token, _by_page
+    else:
+        vectors, scales = _by_token, _by_token
+    return Ring(
+        vectors(ring.keys, to_storage(chunk.keys, ring.keys.dtype), layer, span),
+        vectors(ring.values, to_storage(chunk.values, ring.values.dtype), layer, span),
+        tuple(scales(old, new, layer, span) for old, new in zip(ring.scales, chunk.scales, strict=True)),
+    )
+
+
+def _by_token(old: Stack, new: Tokens, layer: Int[Array, ""], span: Span) -> Stack:
+    batch, time, heads = new.shape[:3]
+    page_size = old.shape[3]
+    positions = span.starts[:, None] + jnp.arange(time, dtype=jnp.int32)
+    pages = page_of(span.rows, span.table, jnp.arange(batch)[:, None], positions, page_size)
+    # On TPU a dynamic_update_slice, or a scatter that leaves the heads as a slice, copies the whole cache.
+    where = (layer, pages[..., None], jnp.arange(heads), _slots(span, time, page_size)[..., None])
+    return old.at[where].set(new, mode="drop", unique_indices=span.table is not None)
+
+
+def _by_row(old: Stack, new: Tokens, layer: Int[Array, ""], span: Span) -> Stack:
+    """For a ring's scales. To scatter along the last axis a TPU transposes the whole array, so rows are taken out."""
+    batch, time, heads = new.shape
+    rows = (layer, span.rows[:, None], jnp.arange(heads))
+    where = (jnp.arange(batch)[:, None, None], jnp.arange(heads), _slots(span, time, old.shape[3])[..., None])
+    return old.at[rows].set(old[rows].at[where].set(new, mode="drop"))
+
+
+def _by_page(old: Stack, new: Tokens, layer: Int[Array, ""], span: Span) -> Stack:
+    """Reads the pages that a chunk touches, and writes them back whole with its tokens in place."""
+    batch, time, heads, *dim = new.shape
+    page_count, page_size = old.shape[1], old.shape[3]
+    touched = blocks_touched(time, page_size)
+    first_slots = span.starts % page_size
+    steps = (jnp.arange(touched * page_size) - first_slots[:, None]).reshape(batch, touched, page_size)
+    is_new = (steps >= 0) & (steps < span.lengths[:, None, None])
+    pages = page_of(span.rows, span.table, jnp.arange(batch)[:, None], span.starts[:, None] + steps[..., 0], page_size)
+
+    def in_slots(tokens: Shaped[Array, "time heads *dim"], first_slot: Array) -> Array:
+        padded = jnp.pad(tokens, [(page_size, touched * page_size - time), *[(0, 0)] * (tokens.ndim - 1)])
+        shifted = lax.dynamic_slice_in_dim(padded, page_size - first_slot, touched * page_size)
+        return shifted.reshape(touched, page_size, heads, *dim).swapaxes(1, 2)
+
+    held = old.at[layer, pages[..., None], jnp.arange(heads)].get(mode="promise_in_bounds")
+    is_new_by_head = is_new.reshape(batch, touched, 1, page_size, *[1] * len(dim))
+    merged = jnp.where(is_new_by_head, jax.vmap(in_slots)(new, first_slots), held)
+    targets = jnp.where(is_new.any(axis=-1), pages, page_count)  # past the end, a page is dropped
+    return old.at[layer, targets[..., None], jnp.arange(heads)].set(merged, mode="drop", unique_indices=True)
+
+
+def _slots(span: Span, time: int, page_size: int) -> Int[Array, "batch time"]:
+    """Padding aims past the end of its page, and is dropped. So are tokens that a ring's own chunk would overwrite."""
+    steps = jnp.arange(time, dtype=jnp.int32)
+    remaining = span.lengths[:, None] - steps
+    kept = (remaining > 0) & (remaining <= (page_size if span.table is None else time))
+    return jnp.where(kept, (span.starts[:, None] + steps) % page_size, page_size)
