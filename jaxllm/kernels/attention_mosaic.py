@@ -22,6 +22,7 @@ from jaxllm.kernels.mosaic import LINES, Ref
 from jaxllm.kernels.ring import PageTable, Ring, Span, page_of
 
 _KEY_BLOCK = 64
+_SWIZZLED_LINES = 8  # a block in shared memory is laid out in groups of so many
 _BUSY_PROGRAMS = 264  # two for each of an H100's multiprocessors
 _MOST_SPLITS = 32
 State = tuple[Float[Array, " lines"], Float[Array, " lines"], Float[Array, "lines columns"]]
@@ -40,6 +41,7 @@ class _Sizes:
     heads: int
     page_size: int
     line_blocks: int  # the tiles of a batch entry
+    tile_lines: int  # those that are kept; in decode the rest are the next tiles', which are read along and dropped
     columns: int  # of the output that one program makes, which is a slab
     slabs: int
     is_latent: bool
@@ -60,7 +62,8 @@ def attend(
     key_dim, value_dim = ring.keys.shape[4], ring.values.shape[4]
     # More columns would not fit a program's registers, or its shared memory.
     columns = min(value_dim, 256 if key_dim <= 256 else 128)
-    sizes = _Sizes(heads, ring.page_size, -(-lines // LINES), columns, value_dim // columns, dim > key_dim)
+    tile_lines = min(lines + -lines % _SWIZZLED_LINES, LINES)
+    sizes = _Sizes(heads, ring.page_size, -(-lines // LINES), tile_lines, columns, value_dim // columns, dim > key_dim)
     firsts, ends = _seen_by_lines(span, key_ends, tiling, lines)
 
     busy = _BUSY_PROGRAMS // (heads * sizes.slabs)
@@ -72,10 +75,10 @@ def attend(
         most_splits = min(most_splits, busy // len(firsts) if tiling.window or sizes.line_blocks > 1 else busy)
     splits, by_tile = _split(firsts, ends, min(most_splits, _MOST_SPLITS), busy)
 
-    shape = (len(splits.tiles), heads, LINES)
+    shapes = [(len(splits.tiles), heads, tile_lines, value_dim), (sizes.slabs, len(splits.tiles), heads, LINES)]
     call = mosaic.kernel(
         partial(_kernel, sizes, tiling.scale, interpret),
-        [jax.ShapeDtypeStruct(own, jnp.float32) for own in ((*shape, value_dim), (sizes.slabs, *shape))],
+        [jax.ShapeDtypeStruct(own, jnp.float32) for own in shapes],
         {"program": len(splits.tiles) * sizes.slabs * heads},
         interpret=interpret,
     )
@@ -83,7 +86,8 @@ def attend(
     first_page = layer * ring.keys.shape[1]
     pages = [span.rows + first_page] if span.table is None else [span.table.pages + first_page, span.table.offsets]
     slots = [from_storage(x).reshape(-1, *x.shape[4:]) for x in jax.tree.leaves(ring)]
-    padded = jnp.pad(queries, ((0, 0), (0, 0), (0, -lines % LINES), (0, 0)))
+    in_tiles = jnp.pad(queries, ((0, 0), (0, 0), (0, -lines % tile_lines), (0, 0))).reshape(-1, dim)
+    padded = jnp.pad(in_tiles, ((0, LINES - tile_lines), (0, 0)))
     outputs, log_totals = call(splits, pages, firsts, ends, padded, slots)
     merged = _merged(Attended(outputs[:, :, :lines], log_totals[0, :, :, :lines, None]), by_tile)
 
@@ -196,15 +200,17 @@ def _kernel(sizes: _Sizes, scale: float, interpret: bool, *refs: Ref) -> None:
             init_carry=(zeros + MASKED, zeros, jnp.zeros((LINES, columns), jnp.float32)),
         )(keys, *[values] * len(slabs), *scales)
         total = jnp.maximum(total, 1.0)  # the peak's own term makes it at least 1, unless no key was visible
-        outputs[split, head, :, pl.ds(slab * columns, columns)] = weighted / _along(total, weighted)
+        own_outputs = outputs.at[split, head, :, pl.ds(slab * columns, columns)]
+        mosaic.store_first_lines(own_outputs, weighted / _along(total, weighted))
         log_totals[slab, split, head] = peak + jnp.log(total)
 
-    own_queries = queries.at[entry, head]
+    first_line = ((entry * sizes.heads + head) * sizes.line_blocks + line_block) * sizes.tile_lines
+    own_queries = queries.at[pl.ds(pl.multiple_of(first_line, _SWIZZLED_LINES), LINES)]
     line_spec = plgpu.BlockSpec((LINES,), lambda _: (0,))
-    specs = [line_spec, line_spec, plgpu.BlockSpec((LINES, key_dim), lambda _: (line_block, 0))]
+    specs = [line_spec, line_spec, plgpu.BlockSpec((LINES, key_dim), lambda _: (0, 0))]
     inputs = [firsts.at[tile], ends.at[tile], own_queries]
     if sizes.is_latent:
-        specs += [plgpu.BlockSpec((LINES, columns), lambda _, own=own: (line_block, own)) for own in slabs]
+        specs += [plgpu.BlockSpec((LINES, columns), lambda _, own=own: (0, own)) for own in slabs]
         inputs += [own_queries.at[:, key_dim:]] * len(slabs)
     plgpu.emit_pipeline(with_queries, grid=(1,), in_specs=specs)(*inputs)
 

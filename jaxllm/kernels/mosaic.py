@@ -64,6 +64,21 @@ def in_bfloat16(block: Ref, use: Callable[[Ref], Array]) -> Array:
     return pl.run_scoped(with_copy, plgpu.SMEM(block.shape, jnp.bfloat16))
 
 
+def store_first_lines(target: Ref, x: Float[Array, "lines columns"]) -> None:
+    """Stores as many lines of `x` as `target` has. Registers cannot be cut so, but shared memory can."""
+    if target.shape == x.shape:
+        target[...] = x
+        return
+
+    def through(staged: Ref) -> None:
+        staged[...] = x
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged.at[: target.shape[0]], target)
+        plgpu.wait_smem_to_gmem(0)
+
+    pl.run_scoped(through, plgpu.SMEM(x.shape, x.dtype))
+
+
 def _interpreter() -> Any:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
