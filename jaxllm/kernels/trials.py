@@ -3,14 +3,16 @@
 Each host tries them on one device of its own. With no collective in a trial, no failure leaves another host waiting.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -22,7 +24,7 @@ from jaxllm.kernels.backend import FALLIBLE_KERNELS, Backend
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.expert_mlp import ExpertWeights
 from jaxllm.kernels.experts import mix_experts
-from jaxllm.kernels.ring import Extent, Ring, Span
+from jaxllm.kernels.ring import Extent, PageTable, Ring, Span
 from jaxllm.spec import AttentionPart, ModelSpec, VisionSpec
 from jaxllm.spec.attention import HeadShapes
 from jaxllm.spec.storage import PLAIN, Storage
@@ -36,9 +38,19 @@ def checked_backend(
 ) -> Backend:
     """`backend` without any kernel that disagrees with the portable path on this model's shapes."""
 
+    @cache
+    def expected(case: _CachedCase) -> Float[np.ndarray, "1 time heads dim"]:
+        return _on_one_device(case.over_a_ring, replace(backend, attention=()))
+
+    def cached_error(tried: Backend, layer: AttentionPart) -> float:
+        case = _CachedCase(layer, *_heads_on_device(backend, layer, cached=True), dtype, storage.int8_cache)
+        layouts = (case.over_a_ring, case.over_pages) if isinstance(spec, ModelSpec) else (case.over_a_ring,)
+        outputs = _on_one_device(lambda own: jnp.concatenate([attend(own) for attend in layouts]), tried)
+        return np.abs(outputs - expected(case)).max()
+
     def attention_errors(tried: Backend) -> Iterator[float]:
         if tried.attention != ("splash",):
-            yield from (attention_error(tried, layer, dtype, int8=storage.int8_cache) for layer in _layers(spec))
+            yield from (cached_error(tried, layer) for layer in _layers(spec))
         elif isinstance(spec, ModelSpec):  # a loaded model runs packed rows too: as a teacher, or to score them
             yield from (packed_error(tried, layer, dtype, gradient=False) for layer in _layers(spec))
 
@@ -116,29 +128,56 @@ def _compile_with(backend: Backend, name: str, value: Any) -> None:
         jax.jit(lambda: 0, out_shardings=sharding_for(mesh)).lower().compile({name: value})
 
 
-def attention_error(backend: Backend, layer: AttentionPart, dtype: DTypeLike, *, int8: bool = False) -> float:
-    """The largest difference from the portable path over a first chunk, a second one and a decode step."""
-    chunk = backend.prefill_chunks[0]
-    heads, shapes = _heads_on_device(backend, layer, cached=True)
-    window = chunk // 2 + 1 if layer.window else None
+@dataclass(frozen=True)
+class _CachedCase:
+    """A first chunk, a second one and a decode step. The second chunk is an image, if the layer has those."""
 
-    def run(backend: Backend) -> Float[Array, "1 time heads dim"]:
-        inputs = _random_heads(heads, shapes, 2 * chunk + 1, dtype)
-        slots = (1, 1, shapes.kv_heads, chunk if window else 4 * chunk)
-        stored = jnp.int8 if int8 else storage_dtype(backend, dtype)
-        keys, values = (jnp.zeros((*slots, x.shape[3] + -x.shape[3] % backend.head_lanes), stored) for x in inputs[1:])
-        ring, outputs = Ring(keys, values, (jnp.zeros(slots),) * 2 if int8 else ()), []
+    layer: AttentionPart
+    heads: int
+    shapes: HeadShapes
+    dtype: DTypeLike
+    int8: bool
+
+    def over_a_ring(self, backend: Backend) -> Float[Array, "1 time heads dim"]:
+        chunk = backend.prefill_chunks[0]
+        ring, outputs = self._empty(backend, 1, chunk if self.layer.window else 4 * chunk), []
         for start, length in ((0, chunk), (chunk, chunk), (2 * chunk, 1)):
-            zero = jnp.zeros(1, jnp.int32)
-            span = Span(zero, zero + start, zero + length, extent=Extent(3 * chunk, in_order=True))
-            span = span._replace(ahead=jnp.arange(length)[None, ::-1]) if layer.two_way and start else span
-            pieces = (x[:, start : start + length] for x in inputs)
-            options: dict[str, Any] = {"window": window, "scale": shapes.query_dim**-0.5, "backend": backend}
-            output, ring = attention(*pieces, ring, jnp.int32(0), span, _sinks(layer, heads), **options)
-            outputs.append(output.astype(jnp.float32))
+            output, ring = self._step(backend, ring, [start], length, None)
+            outputs.append(output)
         return jnp.concatenate(outputs, axis=1)
 
-    return _difference(run, backend, replace(backend, attention=()))
+    def over_pages(self, backend: Backend) -> Float[Array, "1 time heads dim"]:
+        """The two chunks are the entries of one step, and the pages are in reverse."""
+        chunk = backend.prefill_chunks[0]
+        page_size = math.gcd(backend.page_size, chunk)
+        pages = range(2 * chunk // page_size, -1, -1)
+        pool, outputs = self._empty(backend, len(pages), page_size), []
+        for starts, length in (([0, chunk], chunk), ([2 * chunk], 1)):
+            table = PageTable.of([pages] * len(starts), [0] * len(starts), 2 * len(pages))
+            output, pool = self._step(backend, pool, starts, length, table)
+            outputs.append(output)
+        return jnp.concatenate(outputs, axis=1)
+
+    def _empty(self, backend: Backend, pages: int, page_size: int) -> Ring:
+        slots = (1, pages, self.shapes.kv_heads, page_size)
+        stored = jnp.int8 if self.int8 else storage_dtype(backend, self.dtype)
+        widths = (dim + -dim % backend.head_lanes for dim in (self.shapes.key_dim, self.shapes.value_dim))
+        keys, values = (jnp.zeros((*slots, width), stored) for width in widths)
+        return Ring(keys, values, (jnp.zeros(slots),) * 2 if self.int8 else ())
+
+    def _step(
+        self, backend: Backend, ring: Ring, starts: list[int], length: int, table: PageTable | None
+    ) -> tuple[Float[Array, "1 time heads dim"], Ring]:
+        chunk, zeros = backend.prefill_chunks[0], jnp.zeros(len(starts), jnp.int32)
+        span = Span(zeros, jnp.array(starts), zeros + length, extent=Extent(3 * chunk, in_order=True), table=table)
+        if self.layer.two_way and chunk in starts:
+            span = span._replace(ahead=jnp.outer(span.starts == chunk, jnp.arange(length)[::-1]))
+        inputs = _random_heads(self.heads, self.shapes, 2 * chunk + 1, self.dtype)
+        entries = (jnp.stack([x[0, start : start + length] for start in starts]) for x in inputs)
+        window, scale = chunk // 2 + 1 if self.layer.window else None, self.shapes.query_dim**-0.5
+        sinks = _sinks(self.layer, self.heads)
+        output, ring = attention(*entries, ring, zeros[0], span, sinks, window=window, scale=scale, backend=backend)
+        return output.reshape(1, -1, *output.shape[2:]).astype(jnp.float32), ring
 
 
 def packed_error(backend: Backend, layer: AttentionPart, dtype: DTypeLike, *, gradient: bool) -> float:
@@ -209,9 +248,14 @@ def experts_error(backend: Backend, dim: int, width: int, dtype: DTypeLike, *, g
 
 
 def _difference(run: Callable[[Backend], Array], tried: Backend, portable: Backend) -> float:
-    mesh = one_local_device(tried.mesh)
-    tried, portable = replace(tried, mesh=mesh), replace(portable, mesh=mesh)
-    options: dict[str, Any] = {"out_shardings": sharding_for(mesh), "compiler_options": dict(tried.compiler_options)}
-    program = jax.jit(lambda: jnp.abs(run(tried) - run(portable)).max(), **options)
+    def largest(tried: Backend) -> Array:
+        return jnp.abs(run(tried) - run(replace(portable, mesh=tried.mesh))).max()
+
+    return float(_on_one_device(largest, tried))
+
+
+def _on_one_device(run: Callable[[Backend], Array], backend: Backend) -> np.ndarray:
+    mesh = one_local_device(backend.mesh)
+    options: dict[str, Any] = {"out_shardings": sharding_for(mesh), "compiler_options": dict(backend.compiler_options)}
     with on_mesh(mesh):
-        return float(program())
+        return np.asarray(jax.jit(lambda: run(replace(backend, mesh=mesh)), **options)())

@@ -25,7 +25,7 @@ from jaxllm.spec import Segment
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.checkpoints import PLAMO
-from tests.support.full_size import MAX_LENGTH
+from tests.support.full_size import MAX_LENGTH, PAGES, paged_step
 from tests.support.gpu_programs import compile_once
 
 pytestmark = pytest.mark.gpu_compile
@@ -38,6 +38,7 @@ LAUNCHES = 30
 MORE_LAUNCHES = {"gemma4-26b-a4b": 34, "deepseek-v3": 54}
 CAPACITY = 10240  # of the engine's cache; no other axis has this size
 INT8 = Storage(int8_weights=True)
+INT8_CACHE = Storage(int8_cache=True)
 MXFP4, FP8 = (Storage(encoding=open_config(preset).encoding) for preset in ("gpt-oss-20b", "deepseek-v3"))
 
 
@@ -69,6 +70,11 @@ def decode(model, rows):
 def engine(model, program):
     runner = Runner(model, 8, CAPACITY, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
     return compile_once(lambda: runner.trace(program).lower(), model.backend)
+
+
+def paged(model, *shape):
+    step, arguments = paged_step(model, *shape, compiler_options=dict(model.backend.decode_options))
+    return compile_once(lambda: step.lower(*arguments), model.backend)
 
 
 def assert_one_graph(program):
@@ -215,6 +221,40 @@ def test_a_prefill_chunk_is_fused_and_copies_no_weight(preset, shape, fused):
     assert (kernels(program), program.unknown_loops) == (fused, [])
     assert not copied_weights(program, model)
     assert program.compiled.as_text().startswith("HloModule jit_prefill")
+
+
+@pytest.mark.parametrize(
+    ("preset", "hardware", "storage", "shape"),
+    [
+        ("plamo3-31b", "h100", PLAIN, (1, 1)),
+        ("plamo3-31b", "h100", INT8_CACHE, (128, 1)),
+        ("plamo3-31b", "h100-8", PLAIN, (32, 64)),
+        ("gemma4-31b", "h100", INT8_CACHE, (6, 64, True)),
+        ("gemma4-e4b", "h100", PLAIN, (8, 4)),
+        ("gpt-oss-20b", "h100", PLAIN, (1, 1)),
+        ("deepseek-v3", "h100-8", INT8_CACHE, (8, 1)),
+    ],
+)
+def test_hopper_reads_pages_where_they_lie_in_one_graph(preset, hardware, storage, shape):
+    model = placed(shallow(preset, 4 if preset == "gemma4-e4b" else 2), hardware, storage)
+    program = paged(model, *shape)
+    assert_one_graph(program)
+    assert kernels(program) == {"mosaic"}
+    assert not [move for move in program.moves for source in move.sources if source[1:2] == (PAGES,)]
+
+
+@pytest.mark.parametrize(
+    ("preset", "hardware", "storage", "shape", "fused"),
+    [
+        ("plamo3-31b", "a100", PLAIN, (128, 1), set()),
+        ("plamo3-31b", "b200", INT8_CACHE, (16, 4), set()),
+        ("plamo3-31b", "a100", PLAIN, (4, 512), {"cudnn"}),
+        ("gemma4-31b", "a100", PLAIN, (4, 512), set()),  # whose heads are too wide for cuDNN there
+    ],
+)
+def test_other_cards_read_pages_without_waiting_for_the_host(preset, hardware, storage, shape, fused):
+    program = paged(placed(shallow(preset), hardware, storage), *shape)
+    assert (kernels(program), program.host_waits) == (fused, 0)
 
 
 def test_a_lora_step_is_fused_and_copies_no_weight():

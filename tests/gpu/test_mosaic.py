@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.kernels import mosaic
+from jaxllm.families import describe
+from jaxllm.kernels import mosaic, trials
 from jaxllm.kernels.choose import portable_backend
+from jaxllm.spec.storage import Storage
 from tests.support import attention, experts, pages
+from tests.support.checkpoints import PLAMO
 
 pytestmark = pytest.mark.gpu_compile
 
@@ -48,6 +51,11 @@ def test_attention_over_a_ring(backend, case):
 def test_attention_over_pages(backend, case):
     case = {"total": 210, "page_size": 64, "widths": (64, 1)} | case
     pages.check_pages(backend, seed=2, dtype=jnp.bfloat16, **case)
+
+
+def test_attention_passes_its_trial(backend):
+    spec = describe(PLAMO | {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}, "test").spec
+    assert trials.checked_backend(backend, spec, jnp.bfloat16, Storage(int8_cache=True)) == backend
 
 
 def test_attention_within_a_picture(backend):

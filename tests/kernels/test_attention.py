@@ -14,6 +14,7 @@ from jaxllm.kernels.ring import Span
 from tests.support.attention import backend_for, check, check_picture
 from tests.support.checkpoints import PLAMO
 from tests.support.gpu import like_cudnn
+from tests.support.pages import check_pages
 from tests.support.tpu_interpreter import on_simulated_tpu
 
 SPEC = describe(PLAMO, "test").spec
@@ -114,6 +115,13 @@ def test_a_working_kernel_is_kept():
     assert trials.checked_backend(backend, SPEC, jnp.float32) == backend
 
 
+def test_a_kernel_that_is_wrong_only_over_pages_falls_back(monkeypatch):
+    monkeypatch.setattr(attention_pallas, "page_of", lambda rows, table, entry, *_: rows[entry])
+    backend = backend_for("pallas", prefill_chunks=(8, 8), page_size=4)
+    with pytest.warns(RuntimeWarning, match="pallas kernel failed: it differs"):
+        assert trials.checked_backend(backend, SPEC, jnp.float32).attention == ()
+
+
 def test_a_kernel_that_cannot_run_falls_back_and_says_why():
     with pytest.warns(RuntimeWarning, match="cudnn kernel failed: .+"):
         assert trials.checked_backend(backend_for("cudnn"), SPEC, jnp.bfloat16).attention == ()
@@ -146,6 +154,29 @@ def test_kernels_on_this_accelerator(window, dtype):
         check(backend, seed=0, dim=128, dtype=dtype, cached=cached, **case)
     check(backend, seed=0, dim=128, dtype=dtype, int8=True, **case)
     check(backend, seed=0, dim=64, value_dim=512, latent=True, dtype=dtype, **case)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("mosaic", ["auto", "off"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"window": None, "dim": 128},
+        {"window": 300, "dim": 128, "int8": True},
+        {"window": 128, "dim": 64, "has_sinks": True},
+        {"window": 512, "dim": 256, "image": range(300, 580)},
+        {"window": None, "dim": 512, "int8": True},
+        {"window": None, "dim": 64, "value_dim": 512, "latent": True},
+        {"window": None, "dim": 64, "value_dim": 512, "latent": True, "int8": True},
+    ],
+    ids=str,
+)
+def test_pages_on_this_accelerator(monkeypatch, mosaic, case):
+    monkeypatch.setenv("JAXLLM_MOSAIC", mosaic)
+    backend = choose.preferred_backend(build_mesh({}, jax.devices()))
+    assert backend.platform != "cpu", "JAX sees no TPU or GPU"
+    sizes = {"total": 1500, "page_size": backend.page_size, "widths": (128, 1, 4), "heads": (8, 1)}
+    check_pages(backend, seed=0, dtype=jnp.bfloat16, **sizes, **case)
 
 
 @pytest.mark.accelerator

@@ -1,13 +1,17 @@
 """The GPU's attention, on CPU. The dense kernel runs as it is, and a stand-in takes cuDNN's calls."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.kernels import choose
+from jaxllm.families import describe
+from jaxllm.kernels import choose, trials
 from jaxllm.kernels.ring import Chunk, PageTable, Ring, Span
 from tests.support.attention import backend_for, check, check_packed, check_picture
+from tests.support.checkpoints import GEMMA
 from tests.support.gpu import gpu_settings, standing_in_for_cudnn
 from tests.support.models import refused
 
@@ -39,6 +43,12 @@ def test_cudnn_for_first_and_later_chunks(cudnn, case):
 @pytest.mark.parametrize(("window", "packed", "has_sinks"), [(None, True, False), (5, True, True), (5, False, True)])
 def test_cudnn_for_packed_documents_and_their_gradient(cudnn, window, packed, has_sinks):
     check_packed(cudnn, 0, window, 40, packed=packed, dtype=jnp.bfloat16, has_sinks=has_sinks)
+
+
+def test_cudnn_and_the_masked_product_pass_their_trials(cudnn):
+    spec = describe(GEMMA | {"use_bidirectional_attention": "vision"}, "test").spec
+    backend = replace(cudnn, attention=("dense", "cudnn"), prefill_chunks=(16, 16), page_size=8)
+    assert trials.checked_backend(backend, spec, jnp.bfloat16) == backend
 
 
 def test_cudnn_for_a_picture(cudnn):

@@ -10,7 +10,7 @@ import pytest
 
 from jaxllm.kernels.native import build
 
-KERNEL_TESTS = "every_tile or several_threads or (native and (seeded or bfloat16_at or image or every_code))"
+KERNEL_TESTS = "every_tile or several_threads or (native and (seeded or bfloat16_at or image or latent or every_code))"
 # --capture=no, or a sanitizer's report would be lost with the process.
 PYTEST = ["-m", "pytest", "-qx", "--capture=no", "-k", KERNEL_TESTS, "tests/kernels"]
 OVERRUN = """

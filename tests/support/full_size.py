@@ -75,15 +75,16 @@ def trace_engine(model, *program):
         return runner.trace(Program(*program))
 
 
-def paged_step(model, entries, width, pictures=False, pages=PAGES, longest=MAX_LENGTH):
+def paged_step(model, entries, width, pictures=False, pages=PAGES, **options):
     """A forward pass over pages, and its arguments. Each table has room for the whole pool."""
     by_entry = _whole(model, (entries,))
-    span = Span(by_entry, by_entry, by_entry, extent=Extent(longest))
+    span = Span(by_entry, by_entry, by_entry, extent=Extent(MAX_LENGTH))
     pools = pool_shapes(model, pages, model.backend.page_size)
     tables = [PageTable(_whole(model, (pages,)), by_entry)] * len(pools)
     tokens = _whole(model, (entries, width))
     images = Pictures(_whole(model, (entries, width, model.spec.dim), model.dtype), tokens) if pictures else None
-    return jax.jit(functional.run_chunk, donate_argnums=1), (model, pools, tokens, span, images, tables)
+    step = jax.jit(functional.run_chunk, donate_argnums=1, **options)
+    return step, (model, pools, tokens, span, images, tables)
 
 
 def trace_paged(model, *shape, **sizes):

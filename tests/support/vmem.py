@@ -22,6 +22,12 @@ def estimated_bytes(call):
     return _buffer_bytes(call) + 4 * _largest_value_bytes(call.params["jaxpr"])
 
 
+def scalar_bytes(call):
+    """Of the arrays that are prefetched into scalar memory (SMEM)."""
+    scalars = call.params["jaxpr"].invars[: call.params["grid_mapping"].num_index_operands]
+    return sum(math.prod(x.aval.shape) * x.aval.dtype.itemsize for x in scalars)
+
+
 def _buffer_bytes(call):
     """Each block of an input or output has two buffers, so that one can be filled while the other is in use."""
     grid, references = call.params["grid_mapping"], call.params["jaxpr"].invars

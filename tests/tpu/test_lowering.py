@@ -22,12 +22,14 @@ from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.dataflow import Dataflow, routes, sources
 from tests.support.full_size import (
+    PAGES,
     abstract_tpus,
     cache_of,
     lower_for_tpu,
     placed,
     trace_decode,
     trace_engine,
+    trace_paged,
     trace_prefill,
     trace_tower,
     trace_training_step,
@@ -59,6 +61,9 @@ MODELS = {
 PROGRAMS = {
     "decode": trace_decode,
     "prefill": trace_prefill,
+    "paged decode": lambda model: trace_paged(model, 256, 1),
+    "paged prefill": lambda model: trace_paged(model, 16, 128),
+    "paged images": lambda model: trace_paged(model, 16, 128, True),
     "engine decode": lambda model: trace_engine(model, "decode", 8, 4),
     "engine verify": lambda model: trace_engine(model, "verify", 8, 4),
     "engine prefill": lambda model: trace_engine(model, "prefill", 1, 1024),
@@ -104,6 +109,17 @@ KERNELS = {
     ("deepseek over fsdp", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
     ("deepseek", "engine prefill"): {"prefill_attention": 1 + 1, MEGABLOX: 3},
 }
+# Over pages a step writes first, so each layer has one call.
+PAGED_KERNELS = {
+    ("plamo3", "paged decode"): {"decode_attention": 8},
+    ("plamo3 with slack", "paged prefill"): {"prefill_attention": 8},
+    ("plamo3 in int8", "paged decode"): {"decode_attention": 8},
+    ("plamo3 in int8", "paged prefill"): {"prefill_attention": 8},
+    ("experts", "paged images"): {"prefill_attention": 6, MEGABLOX: 3 * 6},
+    ("e2b", "paged prefill"): {"prefill_attention": 5 + 5},
+    ("gpt-oss", "paged decode"): {"decode_attention": 2, MEGABLOX: 3 * 2},
+    ("deepseek", "paged decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
+}
 WITHOUT_BLOCKS = [
     ("plamo3 with slack", f"engine {name}") for name in ("first token", "score", "copy", "fork", "choose", "rank")
 ]
@@ -116,8 +132,12 @@ class Program(NamedTuple):
     flow: Dataflow
 
     @property
+    def cache_arrays(self):
+        return jax.tree.leaves(cache_of(self.model).rings)
+
+    @property
     def cache(self):
-        return self.flow.arguments_like(jax.tree.leaves(cache_of(self.model).rings))
+        return self.flow.arguments_like(self.cache_arrays)
 
     @property
     def is_latent(self):
@@ -207,6 +227,26 @@ def test_attention_reads_the_whole_stack_of_the_cache_where_it_lies(case):
             assert held_in_hbm in config.get("input_memory_space_colors", [])
         # A narrower last axis would be stored transposed, and copied back for the kernel.
         assert array.shape[-1] % TPU_LANES == 0
+
+
+@over(PAGED_KERNELS)
+def test_pages_are_written_in_place_and_then_read_where_they_lie(case):
+    program = program_for(*case)
+    assert kernel_counts(program.flow) == PAGED_KERNELS[case]
+    pools = [array for array in program.flow.arguments if array.shape[1:2] == (PAGES,)]
+    assert len(pools) == len(program.cache_arrays)
+    for pool in pools:
+        scatter = written(pool)
+        assert scatter.outputs[0] in program.flow.results
+        assert {reader.name for reader in scatter.outputs[0].readers} == {"kernel"}
+        assert scatter.attributes["unique_indices"] == "true"
+        by_page = case[1] != "paged decode" or len(pool.shape) == 4  # the latter are int8 scales
+        indexed = [0, 1, 2] if by_page else [0, 1, 2, 3]
+        assert f"inserted_window_dims = {indexed}" in scatter.attributes["scatter_dimension_numbers"]
+        # The one other reader takes out the pages that are written, so the write depends on it.
+        others = {reader for reader in pool.readers if reader is not scatter}
+        assert [reader.name for reader in others] == ["gather"] * by_page
+        assert others <= sources(scatter.inputs, until={"gather"})
 
 
 @over([("plamo3", "prefill"), ("plamo3", "engine prefill"), ("experts", "engine pictures")])

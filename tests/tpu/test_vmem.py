@@ -4,10 +4,19 @@ import jax.numpy as jnp
 import pytest
 
 from jaxllm.spec.storage import Storage
-from tests.support.full_size import abstract_tpus, placed, trace_decode, trace_engine, trace_tower, trace_training_step
-from tests.support.vmem import estimated_bytes, pallas_calls
+from tests.support.full_size import (
+    abstract_tpus,
+    placed,
+    trace_decode,
+    trace_engine,
+    trace_paged,
+    trace_tower,
+    trace_training_step,
+)
+from tests.support.vmem import estimated_bytes, pallas_calls, scalar_bytes
 
 VMEM_BYTES = 16 * 2**20  # all that a v4 core has, and the least of any chip
+SMEM_BYTES = 2**20  # of scalar memory, from v4 on
 # Between them: the widest heads, the most KV heads, the most queries to a KV head, an odd number, and experts.
 # A single chip is the worst case, because it holds every head.
 PRESETS = ["plamo3-31b", "gemma4-31b", "gemma4-26b-a4b", "llama2-7b", "llama3.1-405b", "qwen2.5-7b", "gpt-oss-20b"]
@@ -29,6 +38,17 @@ def test_decode_and_prefill(preset, dtype, int8_cache):
     assert_fits(trace_decode(model))
     pictures = preset.startswith("gemma4")
     assert_fits(trace_engine(model, "prefill", 1, model.backend.prefill_chunks[-1], pictures))
+
+
+@pytest.mark.parametrize("int8_cache", [False, True])
+@pytest.mark.parametrize("preset", ["plamo3-31b", "gemma4-31b", "llama2-7b", "deepseek-v3"])
+def test_pages(preset, dtype, int8_cache):
+    """Tables of 32,768 pages list 4 million tokens."""
+    model = placed(preset, abstract_tpus(), dtype, Storage(int8_cache=int8_cache))
+    for shape in ((512, 1), (16, 128, preset.startswith("gemma4"))):
+        traced = trace_paged(model, *shape, pages=32768)
+        assert_fits(traced)
+        assert max(map(scalar_bytes, pallas_calls(traced.jaxpr.jaxpr))) <= SMEM_BYTES
 
 
 @pytest.mark.exhaustive
