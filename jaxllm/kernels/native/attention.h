@@ -100,46 +100,55 @@ void softmax_step(const Head<T>& head, const Block& block, int64_t position, int
   line.total = total;
 }
 
+// This and the next take a vector of rows at most, and meanwhile fetch as many from `later`. They do so a little at a
+// time, because a burst of fetches stalls the core.
 template <bool kPaired, class T>
-void pack_keys(const T* from, int64_t rows, int64_t dim, float* to) {
+void pack_keys(const T* from, const T* later, int64_t rows, int64_t dim, float* to) {
   static thread_local Scratch spare;
-  if constexpr (kPaired) {
-    const Words words = as_words<true>(from, dim, rows, dim, spare);
-    transpose(words.first, words.stride, rows, dim / 2, to, kKeys);
-  } else {
-    transpose(from, dim, rows, dim, to, kKeys);
+  constexpr int64_t step = kLanes * (kPaired ? 2 : 1);
+  for (int64_t at = 0; at < dim; at += step, to += kLanes * kKeys) {
+    const int64_t columns = std::min(step, dim - at);
+    prefetch(later + at * kLanes, columns * kLanes);
+    if constexpr (kPaired) {
+      const Words words = as_words<true>(from + at, dim, rows, columns, spare);
+      transpose(words.first, words.stride, rows, columns / 2, to, kKeys);
+    } else {
+      transpose(from + at, dim, rows, columns, to, kKeys);
+    }
   }
 }
 
 template <bool kPaired, class T>
-void pack_values(const T* from, int64_t rows, int64_t dim, float* to, int64_t stride) {
-  if constexpr (kPaired) {
-    for (int64_t i = 0; i < rows; i += 2)
+void pack_values(const T* from, const T* later, int64_t rows, int64_t dim, float* to, int64_t stride) {
+  constexpr int64_t in_word = kPaired ? 2 : 1;
+  for (int64_t i = 0; i < rows; i += in_word, to += stride) {
+    prefetch(later + i * dim, in_word * dim);
+    if constexpr (kPaired) {
       for (int64_t at = 0; at < dim; at += kLanes) {
         Ints low = (Ints)load(from + i * dim + at, dim - at);
         Ints high = i + 1 < rows ? (Ints)load(from + (i + 1) * dim + at, dim - at) : Ints{};
-        store(to + i / 2 * stride + at, (Floats)((low >> 16 & 0xffff) | high));
+        store(to + at, (Floats)((low >> 16 & 0xffff) | high));
       }
-  } else {
-    widen(from, rows, dim, to, stride);
+    } else {
+      widen(from + i * dim, 1, dim, to, stride);
+    }
   }
 }
 
-// Fills a block with `count` keys from `position`. It works in small parts, so that fetching what follows overlaps.
+// Fills a block with `count` keys from `position`.
 template <bool kPaired, class T>
 void pack(const Head<T>& head, int64_t position, int64_t count, Block& block) {
   constexpr int64_t in_word = kPaired ? 2 : 1;
   const int64_t key_dim = head.key_dim, value_dim = head.value_dim;
   for (int64_t row = 0; row < count; row += kLanes) {
-    const int64_t rows = std::min<int64_t>(kLanes, count - row), slot = head.pages.slot(position + row);
-    const int64_t later = head.pages.slot(position + row + 2 * kLanes);
-    prefetch(head.keys + later * key_dim, rows * key_dim);
-    prefetch(head.values + later * value_dim, rows * value_dim);
-    const T* values = head.values + slot * value_dim;
-    pack_keys<kPaired>(head.keys + slot * key_dim, rows, key_dim, block.keys + row);
-    if (head.is_latent()) pack_keys<kPaired>(values, rows, value_dim, block.keys + key_dim / in_word * kKeys + row);
-    pack_values<kPaired>(values, rows, value_dim, block.values + row / in_word * block.value_stride,
-                         block.value_stride);
+    const int64_t rows = std::min<int64_t>(kLanes, count - row);
+    const int64_t slot = head.pages.slot(position + row), later = head.pages.slot(position + row + 2 * kLanes);
+    const T *values = head.values + slot * value_dim, *later_values = head.values + later * value_dim;
+    pack_keys<kPaired>(head.keys + slot * key_dim, head.keys + later * key_dim, rows, key_dim, block.keys + row);
+    if (head.is_latent())
+      pack_keys<kPaired>(values, later_values, rows, value_dim, block.keys + key_dim / in_word * kKeys + row);
+    float* const packed_values = block.values + row / in_word * block.value_stride;
+    pack_values<kPaired>(values, later_values, rows, value_dim, packed_values, block.value_stride);
     if constexpr (sizeof(T) == 1) {
       store(block.key_scales + row, load(head.key_scales + slot, rows));
       store(block.value_scales + row, load(head.value_scales + slot, rows));
