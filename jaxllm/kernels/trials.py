@@ -6,8 +6,8 @@ Each host tries them on one device of its own. With no collective in a trial, no
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -21,16 +21,18 @@ from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.devices.sharding import on_mesh, one_local_device, sharding_for
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import FALLIBLE_KERNELS, Backend
+from jaxllm.kernels.choose import attention_kernel
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.expert_mlp import ExpertWeights
 from jaxllm.kernels.experts import mix_experts
-from jaxllm.kernels.ring import Extent, PageTable, Ring, Span
+from jaxllm.kernels.ring import Chunk, Extent, PageTable, Ring, Span
 from jaxllm.spec import AttentionPart, ModelSpec, VisionSpec
 from jaxllm.spec.attention import HeadShapes
 from jaxllm.spec.storage import PLAIN, Storage
 
 _FOR_INFERENCE_ONLY = ("pallas", "dense")
 Errors = Callable[[Backend], Iterator[float]]
+Outputs = dict[int, Float[Array, "tokens heads dim"]]  # by the position of their first token
 
 
 def checked_backend(
@@ -39,18 +41,12 @@ def checked_backend(
     """`backend` without any kernel that disagrees with the portable path on this model's shapes."""
 
     @cache
-    def expected(case: _CachedCase) -> Float[np.ndarray, "1 time heads dim"]:
-        return _on_one_device(case.over_a_ring, replace(backend, attention=()))
-
-    def cached_error(tried: Backend, layer: AttentionPart) -> float:
-        case = _CachedCase(layer, *_heads_on_device(backend, layer, cached=True), dtype, storage.int8_cache)
-        layouts = (case.over_a_ring, case.over_pages) if isinstance(spec, ModelSpec) else (case.over_a_ring,)
-        outputs = _on_one_device(lambda own: jnp.concatenate([attend(own) for attend in layouts]), tried)
-        return np.abs(outputs - expected(case)).max()
+    def case(layer: AttentionPart) -> _CachedCase:
+        return _CachedCase(backend, layer, dtype, int8=storage.int8_cache)
 
     def attention_errors(tried: Backend) -> Iterator[float]:
         if tried.attention != ("splash",):
-            yield from (cached_error(tried, layer) for layer in _layers(spec))
+            yield from (case(layer).error(tried, paged=isinstance(spec, ModelSpec)) for layer in _layers(spec))
         elif isinstance(spec, ModelSpec):  # a loaded model runs packed rows too: as a teacher, or to score them
             yield from (packed_error(tried, layer, dtype, gradient=False) for layer in _layers(spec))
 
@@ -128,56 +124,67 @@ def _compile_with(backend: Backend, name: str, value: Any) -> None:
         jax.jit(lambda: 0, out_shardings=sharding_for(mesh)).lower().compile({name: value})
 
 
-@dataclass(frozen=True)
 class _CachedCase:
     """A first chunk, a second one and a decode step. The second chunk is an image, if the layer has those."""
 
-    layer: AttentionPart
-    heads: int
-    shapes: HeadShapes
-    dtype: DTypeLike
-    int8: bool
+    def __init__(self, backend: Backend, layer: AttentionPart, dtype: DTypeLike, *, int8: bool) -> None:
+        self.layer, self.int8, self.chunk = layer, int8, backend.prefill_chunks[0]
+        self.portable = replace(backend, attention=())
+        heads, shapes = _heads_on_device(backend, layer, cached=True)
+        self.inputs = _random_heads(heads, shapes, 2 * self.chunk + 1, dtype)
 
-    def over_a_ring(self, backend: Backend) -> Float[Array, "1 time heads dim"]:
-        chunk = backend.prefill_chunks[0]
-        ring, outputs = self._empty(backend, 1, chunk if self.layer.window else 4 * chunk), []
-        for start, length in ((0, chunk), (chunk, chunk), (2 * chunk, 1)):
-            output, ring = self._step(backend, ring, [start], length, None)
-            outputs.append(output)
-        return jnp.concatenate(outputs, axis=1)
+    def error(self, backend: Backend, *, paged: bool) -> float:
+        """The largest difference from the portable path over a ring, in the steps that the back end's kernel serves."""
 
-    def over_pages(self, backend: Backend) -> Float[Array, "1 time heads dim"]:
+        def run(backend: Backend, inputs: list[Array]) -> list[Outputs]:
+            return [self._over_a_ring(backend, inputs), *([self._over_pages(backend, inputs)] if paged else [])]
+
+        steps = [step for outputs in _on_one_device(run, backend, self.inputs) for step in outputs.items()]
+        return np.max([0, *(np.abs(x - self._expected[start : start + len(x)]).max() for start, x in steps)])
+
+    @cached_property
+    def _expected(self) -> Float[np.ndarray, "time heads dim"]:
+        return np.concatenate(jax.tree.leaves(_on_one_device(self._over_a_ring, self.portable, self.inputs)))
+
+    def _over_a_ring(self, backend: Backend, inputs: list[Array]) -> Outputs:
+        chunk = self.chunk
+        ring = self._empty(backend, 1, chunk if self.layer.window else 4 * chunk)
+        return self._run(backend, inputs, ring, [([0], chunk), ([chunk], chunk), ([2 * chunk], 1)], None)
+
+    def _over_pages(self, backend: Backend, inputs: list[Array]) -> Outputs:
         """The two chunks are the entries of one step, and the pages are in reverse."""
-        chunk = backend.prefill_chunks[0]
-        page_size = math.gcd(backend.page_size, chunk)
+        chunk, page_size = self.chunk, math.gcd(backend.page_size, self.chunk)
         pages = range(2 * chunk // page_size, -1, -1)
-        pool, outputs = self._empty(backend, len(pages), page_size), []
-        for starts, length in (([0, chunk], chunk), ([2 * chunk], 1)):
-            table = PageTable.of([pages] * len(starts), [0] * len(starts), 2 * len(pages))
-            output, pool = self._step(backend, pool, starts, length, table)
-            outputs.append(output)
-        return jnp.concatenate(outputs, axis=1)
+        pool = self._empty(backend, len(pages), page_size)
+        return self._run(backend, inputs, pool, [([0, chunk], chunk), ([2 * chunk], 1)], pages)
 
     def _empty(self, backend: Backend, pages: int, page_size: int) -> Ring:
-        slots = (1, pages, self.shapes.kv_heads, page_size)
-        stored = jnp.int8 if self.int8 else storage_dtype(backend, self.dtype)
-        widths = (dim + -dim % backend.head_lanes for dim in (self.shapes.key_dim, self.shapes.value_dim))
-        keys, values = (jnp.zeros((*slots, width), stored) for width in widths)
-        return Ring(keys, values, (jnp.zeros(slots),) * 2 if self.int8 else ())
+        _, keys, values = self.inputs
+        slots = (1, pages, keys.shape[2], page_size)
+        stored = jnp.int8 if self.int8 else storage_dtype(backend, keys.dtype)
+        key_dim, value_dim = (x.shape[3] + -x.shape[3] % backend.head_lanes for x in (keys, values))
+        scales = (jnp.zeros(slots),) * 2 if self.int8 else ()
+        return Ring(jnp.zeros((*slots, key_dim), stored), jnp.zeros((*slots, value_dim), stored), scales)
 
-    def _step(
-        self, backend: Backend, ring: Ring, starts: list[int], length: int, table: PageTable | None
-    ) -> tuple[Float[Array, "1 time heads dim"], Ring]:
-        chunk, zeros = backend.prefill_chunks[0], jnp.zeros(len(starts), jnp.int32)
-        span = Span(zeros, jnp.array(starts), zeros + length, extent=Extent(3 * chunk, in_order=True), table=table)
-        if self.layer.two_way and chunk in starts:
-            span = span._replace(ahead=jnp.outer(span.starts == chunk, jnp.arange(length)[::-1]))
-        inputs = _random_heads(self.heads, self.shapes, 2 * chunk + 1, self.dtype)
-        entries = (jnp.stack([x[0, start : start + length] for start in starts]) for x in inputs)
-        window, scale = chunk // 2 + 1 if self.layer.window else None, self.shapes.query_dim**-0.5
-        sinks = _sinks(self.layer, self.heads)
-        output, ring = attention(*entries, ring, zeros[0], span, sinks, window=window, scale=scale, backend=backend)
-        return output.reshape(1, -1, *output.shape[2:]).astype(jnp.float32), ring
+    def _run(
+        self, backend: Backend, inputs: list[Array], ring: Ring, steps: list[tuple[list[int], int]], pages: range | None
+    ) -> Outputs:
+        """A step is the starts of its entries, and their length."""
+        chunk, heads, dim = self.chunk, *inputs[0].shape[2:]
+        attend = partial(attention, window=chunk // 2 + 1 if self.layer.window else None, scale=dim**-0.5)
+        outputs = {}
+        for starts, length in steps:
+            zeros = jnp.zeros(len(starts), jnp.int32)
+            table = PageTable.of([pages] * len(starts), [0] * len(starts), 2 * len(pages)) if pages else None
+            span = Span(zeros, jnp.array(starts), zeros + length, extent=Extent(3 * chunk, in_order=True), table=table)
+            if self.layer.two_way and chunk in starts:
+                span = span._replace(ahead=jnp.outer(span.starts == chunk, jnp.arange(length)[::-1]))
+            q, k, v = (jnp.stack([x[0, start : start + length] for start in starts]) for x in inputs)
+            output, ring = attend(q, k, v, ring, zeros[0], span, _sinks(self.layer, heads), backend=backend)
+            # The other steps only fill the cache, which spares most of their compile time.
+            if not backend.attention or attention_kernel(backend, q, Chunk(k, v), ring, span) != "xla":
+                outputs[starts[0]] = output.reshape(-1, *output.shape[2:]).astype(jnp.float32)
+        return outputs
 
 
 def packed_error(backend: Backend, layer: AttentionPart, dtype: DTypeLike, *, gradient: bool) -> float:
@@ -186,7 +193,7 @@ def packed_error(backend: Backend, layer: AttentionPart, dtype: DTypeLike, *, gr
     heads, shapes = _heads_on_device(backend, layer, cached=False)
     options: dict[str, Any] = {"window": 33 if layer.window else None, "scale": shapes.query_dim**-0.5}
 
-    def run(backend: Backend) -> Float[Array, "time values"]:
+    def run(backend: Backend, inputs: list[Array]) -> Float[Array, "time values"]:
         zero = jnp.zeros(1, jnp.int32)
         span = Span(zero, zero, zero + time, jnp.arange(time)[None] // 120 * 120)
 
@@ -199,12 +206,11 @@ def packed_error(backend: Backend, layer: AttentionPart, dtype: DTypeLike, *, gr
             output = output_of(inputs)
             return (output * jax.random.normal(jax.random.key(3), output.shape)).sum()
 
-        inputs = _random_heads(heads, shapes, time, jnp.float32)
         results = jax.grad(total)(inputs) if gradient else [output_of(inputs)]
         values = jnp.concatenate([x.reshape(time, -1) for x in results], axis=1)
         return values / jnp.abs(values).max()
 
-    return _difference(run, backend, replace(backend, attention=()))
+    return _difference(run, backend, replace(backend, attention=()), _random_heads(heads, shapes, time, jnp.float32))
 
 
 def _heads_on_device(backend: Backend, layer: AttentionPart, *, cached: bool) -> tuple[int, HeadShapes]:
@@ -216,10 +222,11 @@ def _heads_on_device(backend: Backend, layer: AttentionPart, *, cached: bool) ->
 
 def _random_heads(
     heads: int, shapes: HeadShapes, time: int, dtype: DTypeLike
-) -> list[Float[Array, "1 time heads dim"]]:
-    """The queries, the keys and the values of one row."""
+) -> list[Float[np.ndarray, "1 time heads dim"]]:
+    """The queries, the keys and the values of one row. Drawing them in the program would take a second to compile."""
     sizes = ((heads, shapes.query_dim), (shapes.kv_heads, shapes.key_dim), (shapes.kv_heads, shapes.value_dim))
-    return [jax.random.normal(jax.random.key(seed), (1, time, *size), dtype) for seed, size in enumerate(sizes)]
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal((1, time, *size), np.float32).astype(dtype) for size in sizes]
 
 
 def _sinks(layer: AttentionPart, heads: int) -> Float[Array, " heads"] | None:
@@ -247,15 +254,16 @@ def experts_error(backend: Backend, dim: int, width: int, dtype: DTypeLike, *, g
     return _difference(run, backend, replace(backend, experts=()))
 
 
-def _difference(run: Callable[[Backend], Array], tried: Backend, portable: Backend) -> float:
-    def largest(tried: Backend) -> Array:
-        return jnp.abs(run(tried) - run(replace(portable, mesh=tried.mesh))).max()
+def _difference(run: Callable[..., Array], tried: Backend, portable: Backend, *inputs: Any) -> float:
+    def largest(tried: Backend, *inputs: Any) -> Array:
+        return jnp.abs(run(tried, *inputs) - run(replace(portable, mesh=tried.mesh), *inputs)).max()
 
-    return float(_on_one_device(largest, tried))
+    return float(_on_one_device(largest, tried, *inputs))
 
 
-def _on_one_device(run: Callable[[Backend], Array], backend: Backend) -> np.ndarray:
+def _on_one_device(run: Callable[..., Any], backend: Backend, *inputs: Any) -> Any:
     mesh = one_local_device(backend.mesh)
     options: dict[str, Any] = {"out_shardings": sharding_for(mesh), "compiler_options": dict(backend.compiler_options)}
     with on_mesh(mesh):
-        return np.asarray(jax.jit(lambda: run(replace(backend, mesh=mesh)), **options)())
+        program = jax.jit(partial(run, replace(backend, mesh=mesh)), in_shardings=sharding_for(mesh), **options)
+        return jax.device_get(program(*inputs))
