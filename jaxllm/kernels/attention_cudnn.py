@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxllm.kernels.blockwise import MASKED, Attended
 from jaxllm.kernels.ring import Chunk, Ring, Span, held_positions, held_rows, read, widened
 
+_MOST_COPIED = 2**17  # positions, of all the entries at once; 512 MiB in PLaMo 3 31B
+
 
 def attend(
     queries: Float[Array, "batch time heads dim"],
@@ -26,15 +28,37 @@ def attend(
 
     They must all precede the queries, except in pages with images.
     """
-    firsts, ends = span.seen(queries.shape[1], window, key_ends)
     if span.table is None:
         positions = held_positions(ring, span, key_ends)
         held = held_rows(ring, layer, span, positions.shape[1])
-    else:
-        size = span.most_blocks(ring.page_size, 1, window) * ring.page_size
-        page_starts = firsts[:, 0] // ring.page_size * ring.page_size
-        positions = page_starts[:, None] + jnp.arange(size)
-        held = read(ring, layer, span, page_starts, size)
+        return _over_copy(queries, held, positions, span, key_ends, window, scale)
+    size = span.most_blocks(ring.page_size, 1, window) * ring.page_size
+
+    def over_pages(queries: Array, span: Span, key_ends: Array) -> Attended:
+        page_starts = span.seen(1, window, key_ends)[0][:, :1] // ring.page_size * ring.page_size
+        held = read(ring, layer, span, page_starts[:, 0], size)
+        return _over_copy(queries, held, page_starts + jnp.arange(size), span, key_ends, window, scale)
+
+    def one(entry: Int[Array, " 1"]) -> Attended:
+        return over_pages(queries[entry], span.take(entry), key_ends[entry])
+
+    batch = len(queries)
+    if batch == 1 or batch * size <= _MOST_COPIED:
+        return over_pages(queries, span, key_ends)
+    # Each entry's copy is as long as the longest sequence, so together they could be far larger than the pool.
+    return Attended(*(x[:, 0] for x in jax.lax.map(one, jnp.arange(batch)[:, None])))
+
+
+def _over_copy(
+    queries: Float[Array, "batch time heads dim"],
+    held: Ring,
+    positions: Int[Array, "batch slots"],
+    span: Span,
+    key_ends: Int[Array, " batch"],
+    window: int | None,
+    scale: float,
+) -> Attended:
+    firsts, ends = span.seen(queries.shape[1], window, key_ends)
     keys, values = widened(held, queries.dtype)
     is_filled = (positions >= 0) & (positions < key_ends[:, None])
     # cuDNN adds its mask to the scores, which would not hide a stale key that is NaN.

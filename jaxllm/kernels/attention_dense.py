@@ -49,10 +49,9 @@ def _over_pages(
     counts = jnp.where(span.lengths > 0, -(-ends.max(axis=(1, 2)) // size) - first_pages, 0)
     owners, numbers, _ = WorkList.of(counts, len(span.table.pages))
     page_starts = (first_pages[owners] + numbers) * size
-    by_page = span._replace(table=span.table._replace(offsets=span.table.offsets[owners]))
     positions = page_starts[:, None, None] + jnp.arange(size)
     mask = (positions >= firsts[owners]) & (positions < ends[owners])
-    parts = _masked_product(queries[owners], read(ring, layer, by_page, page_starts, size), mask, scale)
+    parts = _masked_product(queries[owners], read(ring, layer, span.take(owners), page_starts, size), mask, scale)
     return _merged(parts, owners == jnp.arange(len(queries))[:, None], owners, queries.dtype)
 
 
@@ -77,11 +76,13 @@ def _merged(
     parts: Attended, owns: Bool[Array, "batch parts"], owners: Int[Array, " parts"], dtype: jnp.dtype
 ) -> Attended:
     """Adds up each entry's parts by a matmul. A GPU's scatter would add them in another order on each run."""
-    log_total = jax.nn.logsumexp(jnp.where(owns[..., None, None, None], parts.log_total, MASKED), axis=1)
-    weighted = parts.output * jnp.exp(parts.log_total - log_total[owners])
-    # A NaN would reach every entry through the matmul. Its own entry gets it back from the total.
-    output = product("bp,phgd->bhgd", owns.astype(dtype), jnp.where(jnp.isnan(weighted), 0, weighted).astype(dtype))
-    return Attended(jnp.where(jnp.isnan(log_total), jnp.nan, output), log_total)
+    by_line = owns[..., None, None, None]
+    log_total = jax.nn.logsumexp(jnp.where(by_line, parts.log_total, MASKED), axis=1)
+    weighted = (parts.output * jnp.exp(parts.log_total - log_total[owners])).astype(dtype)
+    # A value that is not finite would reach every entry through the matmul, so it goes to its own entry apart.
+    is_finite = jnp.isfinite(weighted).all(axis=-1, keepdims=True)
+    output = product("bp,phgd->bhgd", owns.astype(dtype), jnp.where(is_finite, weighted, 0))
+    return Attended(jnp.where((by_line & ~is_finite).any(axis=1), jnp.nan, output), log_total)
 
 
 def attend_within(

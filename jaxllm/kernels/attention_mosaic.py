@@ -19,7 +19,7 @@ from jaxllm.kernels import mosaic
 from jaxllm.kernels.blockwise import MASKED, Attended, Tiling, WorkList
 from jaxllm.kernels.cpu_bfloat16 import from_storage
 from jaxllm.kernels.mosaic import LINES, Ref
-from jaxllm.kernels.ring import PageTable, Ring, Span, page_of
+from jaxllm.kernels.ring import Ring, Span, page_of
 
 _KEY_BLOCK = 64
 _SWIZZLED_LINES = 8  # a block in shared memory is laid out in groups of so many
@@ -41,7 +41,7 @@ class _Sizes:
     heads: int
     page_size: int
     line_blocks: int  # the tiles of a batch entry
-    tile_lines: int  # those that are kept; in decode the rest are the next tiles', which are read along and dropped
+    tile_lines: int  # a tile's own lines; in decode, the rest of its 64 are the next tiles', and are dropped
     columns: int  # of the output that one program makes, which is a slab
     slabs: int
     is_latent: bool
@@ -84,11 +84,13 @@ def attend(
     )
     # The kernel sees the stack as one list of pages, and those as one list of slots.
     first_page = layer * ring.keys.shape[1]
-    pages = [span.rows + first_page] if span.table is None else [span.table.pages + first_page, span.table.offsets]
+    rows, table = span.rows + first_page, None
+    if span.table is not None:
+        table = span.table._replace(pages=span.table.pages + first_page)
     slots = [from_storage(x).reshape(-1, *x.shape[4:]) for x in jax.tree.leaves(ring)]
     in_tiles = jnp.pad(queries, ((0, 0), (0, 0), (0, -lines % tile_lines), (0, 0))).reshape(-1, dim)
     padded = jnp.pad(in_tiles, ((0, LINES - tile_lines), (0, 0)))
-    outputs, log_totals = call(splits, pages, firsts, ends, padded, slots)
+    outputs, log_totals = call(splits, rows, table, firsts, ends, padded, slots)
     merged = _merged(Attended(outputs[:, :, :lines], log_totals[0, :, :, :lines, None]), by_tile)
 
     def by_entry(x: Float[Array, "tiles heads tile_lines dim"]) -> Float[Array, "batch heads lines dim"]:
@@ -141,7 +143,7 @@ def _merged(splits: Attended, by_tile: Int[Array, "tiles most"] | None) -> Atten
 
 
 def _kernel(sizes: _Sizes, scale: float, interpret: bool, *refs: Ref) -> None:
-    splits, pages, firsts, ends, queries, (keys, values, *scales), outputs, log_totals = refs
+    splits, rows, table, firsts, ends, queries, (keys, values, *scales), outputs, log_totals = refs
     rest, head = mosaic.divide(lax.axis_index("program"), sizes.heads)
     split, slab = mosaic.divide(rest, sizes.slabs)
     tile, first_block = splits.tiles[split], splits.first_blocks[split]
@@ -152,7 +154,7 @@ def _kernel(sizes: _Sizes, scale: float, interpret: bool, *refs: Ref) -> None:
 
     def block_of(step: Array) -> Array:
         position = (first_block + step) * _KEY_BLOCK
-        page = page_of(pages[0], PageTable(*pages) if len(pages) > 1 else None, entry, position, sizes.page_size)
+        page = page_of(rows, table, entry, position, sizes.page_size)
         in_page = sizes.page_size // _KEY_BLOCK
         return (page * sizes.heads + head) * in_page + lax.rem(first_block + step, jnp.int32(in_page))
 

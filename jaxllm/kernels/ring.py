@@ -67,22 +67,23 @@ class PageTable(NamedTuple):
 class Extent:
     """What is known of a span when it is compiled. A kernel without loops needs this to read no more than it must."""
 
-    longest: int | None = None  # no row holds more tokens after the step; pages need it
+    longest: int | None = None  # no sequence holds more tokens after the step
     in_order: bool = False  # the batch is the first rows of the cache, in order; on each device, of its own share
 
 
 class Span(NamedTuple):
     """Batch entry i adds `lengths[i]` tokens to cache row `rows[i]`, which holds `starts[i]` so far.
 
-    With a `table`, that says where they go. Several entries may then continue one sequence, if they meet at the edges
-    of pages.
+    With a `table`, that says where they go, and `rows` is not read. Several entries may then continue one sequence,
+    if they meet at the edges of pages. An image may span them. It must end in this step, and each entry's run of the
+    table must reach as far as its tokens see.
     """
 
     rows: Int[Array, " batch"]
     starts: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
     documents: Int[Array, "batch time"] | None = None  # without a cache: where each token's own document begins
-    # How many later tokens of its chunk each one sees too, as in an image. No token sees less far than an earlier one.
+    # How many later tokens of the step each one sees too, as in an image. No token sees less far than an earlier one.
     ahead: Int[Array, "batch time"] | None = None
     extent: Extent = Extent()
     table: PageTable | None = None
@@ -101,11 +102,18 @@ class Span(NamedTuple):
 
     def most_blocks(self, size: int, time: int, window: int | None) -> int:
         """How many blocks of `size` positions an entry of `time` queries can see, by the extent."""
-        assert self.extent.longest
+        assert self.extent.longest, "A span with pages needs a bound on its sequences."
         blocks = -(-self.extent.longest // size)
-        if window and self.ahead is None:
-            return min(blocks, blocks_touched(window + time - 1, size))
-        return blocks
+        if not window:
+            return blocks
+        furthest_ahead = 0 if self.ahead is None else self.ahead.size  # an image may fill the step
+        return min(blocks, blocks_touched(window + time - 1 + furthest_ahead, size))
+
+    def take(self, entries: Int[Array, " count"]) -> "Span":
+        """The span of those entries, with the same list of pages."""
+        assert self.table is not None
+        table = self.table._replace(offsets=self.table.offsets[entries])
+        return jax.tree.map(lambda x: x[entries], self._replace(table=None))._replace(table=table)
 
     def seen(
         self, time: int, window: int | None, key_ends: Int[Array, " batch"]
@@ -137,7 +145,7 @@ def page_of(
 ) -> Int[Array, "..."]:
     """The page that holds a position of a batch entry. It takes a kernel's references as it does arrays.
 
-    A position that is not listed gets some other page. Its keys are masked, and its values are finite.
+    Whole blocks take in positions that no query sees, and that are not listed. Those get some other page.
     """
     if table is None:
         return rows[entry]

@@ -72,8 +72,8 @@ def engine(model, program):
     return compile_once(lambda: runner.trace(program).lower(), model.backend)
 
 
-def paged(model, *shape):
-    step, arguments = paged_step(model, *shape, compiler_options=dict(model.backend.decode_options))
+def paged(model, *shape, **sizes):
+    step, arguments = paged_step(model, *shape, **sizes, compiler_options=dict(model.backend.decode_options))
     return compile_once(lambda: step.lower(*arguments), model.backend)
 
 
@@ -255,6 +255,13 @@ def test_hopper_reads_pages_where_they_lie_in_one_graph(preset, hardware, storag
 def test_other_cards_read_pages_without_waiting_for_the_host(preset, hardware, storage, shape, fused):
     program = paged(placed(shallow(preset), hardware, storage), *shape)
     assert (kernels(program), program.host_waits) == (fused, 0)
+
+
+def test_cudnn_does_not_copy_a_long_sequence_for_all_the_entries_at_once():
+    program = paged(placed(shallow("plamo3-31b"), "a100"), 32, 64, longest=2**18)
+    one_copy = 2**18 * 4096
+    assert program.host_waits == 0
+    assert program.compiled.memory_analysis().temp_size_in_bytes < 2 * one_copy
 
 
 def test_a_lora_step_is_fused_and_copies_no_weight():

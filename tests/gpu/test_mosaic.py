@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
-from jaxllm.kernels import mosaic, trials
+from jaxllm.kernels import attention_mosaic, mosaic, trials
 from jaxllm.kernels.choose import portable_backend
 from jaxllm.spec.storage import Storage
 from tests.support import attention, experts, pages
@@ -51,6 +52,19 @@ def test_attention_over_a_ring(backend, case):
 def test_attention_over_pages(backend, case):
     case = {"total": 210, "page_size": 64, "widths": (64, 1)} | case
     pages.check_pages(backend, seed=2, dtype=jnp.bfloat16, **case)
+
+
+@pytest.mark.parametrize("lengths", [[262144], [100_000, *[300] * 511], [4096] * 8, [0] * 4, [70_000] * 20 + [1] * 9])
+def test_splits_cover_each_tiles_keys_once_and_share_them_evenly(lengths):
+    ends, busy = np.repeat(lengths, 64).reshape(-1, 64), 33
+    splits, by_tile = jax.device_get(attention_mosaic._split(jnp.asarray(0 * ends), jnp.asarray(ends), 32, busy))
+    blocks = -(-np.array(lengths) // 64)
+    for tile, own in enumerate(by_tile):
+        tiles, firsts, counts = (x[own[own < len(splits.tiles)]] for x in splits)
+        assert set(tiles) == {tile}
+        assert [*firsts, blocks[tile]] == [0, *np.cumsum(counts)]
+    assert splits.block_counts.sum() == blocks.sum()
+    assert splits.block_counts.max() <= 2 * -(-blocks.sum() // busy)
 
 
 def test_attention_passes_its_trial(backend):

@@ -1,9 +1,12 @@
 """Every attention kernel over a pool of pages. Mosaic GPU's tests are in `tests/gpu`."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.kernels import attention_cudnn
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.blockwise import WorkList
 from jaxllm.kernels.ring import Extent, PageTable, Span
@@ -60,6 +63,13 @@ def test_cudnn(case):
         check_pages(backend_for("cudnn"), seed=2, total=50, page_size=8, widths=(16, 3), dtype=jnp.bfloat16, **case)
 
 
+def test_cudnn_copies_long_sequences_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(attention_cudnn, "_MOST_COPIED", 64)
+    case = {"window": 11, "image": range(17, 36), "page_size": 8, "widths": (16, 3), "dtype": jnp.bfloat16}
+    with standing_in_for_cudnn():
+        check_pages(backend_for("cudnn"), seed=2, total=50, **case)
+
+
 def test_pallas_on_a_simulated_tpu():
     backend = backend_for("pallas", query_block=4, key_block=8)
     with on_simulated_tpu():
@@ -67,17 +77,39 @@ def test_pallas_on_a_simulated_tpu():
 
 
 @pytest.mark.parametrize("name", ["xla", "pallas", "native", "dense"])
-def test_a_nan_stays_in_its_own_sequence(name):
-    backend, inputs = backend_for(name, key_block=8), Inputs.random(np.random.default_rng(0), 3, 2)
+@pytest.mark.parametrize("fault", [np.nan, np.finfo("f").max])
+def test_a_value_that_is_or_becomes_not_finite_stays_in_its_own_sequence(name, fault):
+    backend, inputs = backend_for(name, key_block=8), Inputs.random(np.random.default_rng(0), 3, 8)
     expected = inputs.expected(None)
-    inputs.arrays[2][1, 1] = np.nan
+    inputs.arrays[2][1] = fault
     zeros = np.zeros(3, np.int32)
-    span = Span(zeros, zeros, zeros + 2, extent=Extent(8), table=PageTable.of([[2], [0], [1]], zeros, 5))
-    ring = stale_ring(backend, inputs, 3, 4)
+    span = Span(zeros, zeros, zeros + 8, extent=Extent(8), table=PageTable.of([[2], [0], [1]], zeros, 5))
+    ring = stale_ring(backend, inputs, 3, 8)
     output, _ = attention(*inputs.arrays, ring, jnp.int32(1), span, **inputs.options(None, backend))
-    is_sound = np.isfinite(output).all(axis=(2, 3))
-    assert is_sound.tolist() == [[True, True], [True, False], [True, True]]
-    assert_close(output[is_sound], expected[is_sound], 1e-5)
+    assert_close(output[::2], expected[::2], 1e-5)
+    assert not (np.abs(output[1]) < 1e38).any()
+
+
+@pytest.mark.parametrize("name", ["xla", "pallas", "native", "dense"])
+def test_a_full_table_of_uneven_sequences_and_padding(name):
+    """Padding has the start that its place last held, and no pages."""
+    backend, inputs = backend_for(name, key_block=8), Inputs.random(np.random.default_rng(0), 4, 41)
+    lengths, options = np.array([40, 0, 1, 9], np.int32), inputs.options(None, backend)
+    lists = [list(range(11)), [], [11], [12, 13, 14]]
+    span = Span(0 * lengths, 0 * lengths, lengths, extent=Extent(41), table=PageTable.of(lists, [0] * 4, 15))
+    pool = stale_ring(backend, inputs, 15, 4)
+    _, pool = attention(*(x[:, :40] for x in inputs.arrays), pool, jnp.int32(1), span, **options)
+    is_real = lengths > 0
+    span = span._replace(starts=np.where(is_real, lengths, 30), lengths=is_real.astype(np.int32))
+    output, _ = attention(*(x[range(4), lengths, None] for x in inputs.arrays), pool, jnp.int32(1), span, **options)
+    assert_close(output[is_real, 0], inputs.expected(None)[range(4), lengths][is_real], 1e-5)
+
+
+def test_the_bound_on_a_windows_blocks_is_tight():
+    span = Span(None, None, None, extent=Extent(1000))
+    for size, time, window in itertools.product((1, 4, 8), (1, 2, 7), (1, 4, 5, 13)):
+        seen = (range(start - window + 1, start + time) for start in range(100, 100 + size))
+        assert span.most_blocks(size, time, window) == max(len({key // size for key in keys}) for keys in seen)
 
 
 def test_a_work_list_skips_owners_without_work():

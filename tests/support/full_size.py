@@ -75,10 +75,10 @@ def trace_engine(model, *program):
         return runner.trace(Program(*program))
 
 
-def paged_step(model, entries, width, pictures=False, pages=PAGES, **options):
+def paged_step(model, entries, width, pictures=False, pages=PAGES, longest=MAX_LENGTH, **options):
     """A forward pass over pages, and its arguments. Each table has room for the whole pool."""
     by_entry = _whole(model, (entries,))
-    span = Span(by_entry, by_entry, by_entry, extent=Extent(MAX_LENGTH))
+    span = Span(by_entry, by_entry, by_entry, extent=Extent(longest))
     pools = pool_shapes(model, pages, model.backend.page_size)
     tables = [PageTable(_whole(model, (pages,)), by_entry)] * len(pools)
     tokens = _whole(model, (entries, width))
