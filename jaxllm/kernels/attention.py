@@ -161,34 +161,22 @@ def _on_device(
     if ring is None:
         return _without_cache(queries, chunk, span, sinks, method).astype(queries.dtype), None
     chunk = as_stored(chunk, ring)
-    if _writes_first(ring, span, queries.shape[1], method):
-        ring = write(ring, chunk, layer, span, method.backend) if writes else ring
-        # cuDNN's causal mask starts at the first key. With images it gets a mask of ours, which has no such limit.
-        if method.kernel == "cudnn" and span.ahead is None:
-            output = _past_and_chunk(queries, chunk, ring, layer, span, sinks, method)
-        else:
-            output = with_sinks(attend(queries, ring, layer, span, span.key_ends(), method), sinks).output
-        return output.astype(queries.dtype), ring if writes else None
-    output = _past_and_chunk(queries, chunk, ring, layer, span, sinks, method).astype(queries.dtype)
-    if not writes:
-        return output, None
-    # Unless the write depends on the read, XLA copies the ring to keep them apart, and on CPU it drops
-    # barriers before deciding. An average of finite values is never infinite.
-    return output, write(ring, chunk, layer + jnp.isinf(output[0, 0, 0, 0]), span, method.backend)
-
-
-def _past_and_chunk(
-    queries: Float[Array, "batch time heads dim"],
-    chunk: Chunk,
-    ring: Ring,
-    layer: Int[Array, ""],
-    span: Span,
-    sinks: Float[Array, " heads"] | None,
-    method: Method,
-) -> Float[Array, "batch time heads value_dim"]:
-    """Attends over the earlier tokens and over the chunk apart."""
-    past = with_sinks(attend(queries, ring, layer, span, span.starts, method), sinks)
-    return merge(past, attend_within(queries, chunk, span, method))
+    is_written = _writes_first(ring, span, queries.shape[1], method)
+    if writes and is_written:
+        ring = write(ring, chunk, layer, span, method.backend)
+    # cuDNN's causal mask starts at the first key. With images it gets a mask of ours, which has no such limit.
+    needs_chunk_apart = method.kernel == "cudnn" and span.ahead is None
+    if is_written and not needs_chunk_apart:
+        output = with_sinks(attend(queries, ring, layer, span, span.key_ends(), method), sinks).output
+    else:
+        past = with_sinks(attend(queries, ring, layer, span, span.starts, method), sinks)
+        output = merge(past, attend_within(queries, chunk, span, method))
+    output = output.astype(queries.dtype)
+    if writes and not is_written:
+        # Unless the write depends on the read, XLA copies the ring to keep them apart, and on CPU it drops
+        # barriers before deciding. An average of finite values is never infinite.
+        ring = write(ring, chunk, layer + jnp.isinf(output[0, 0, 0, 0]), span, method.backend)
+    return output, ring if writes else None
 
 
 def _without_cache(

@@ -24,13 +24,16 @@ def attend(
     """Attention over the positions before `key_ends` in one layer of `ring`."""
     _, time, heads, _ = queries.shape
     group = heads // ring.keys.shape[2]
-    firsts, ends = (x.repeat(group, axis=1)[..., None] for x in span.seen(time, window, key_ends))
-    if span.table is not None:
-        return unfold(_over_pages(fold(queries, group), ring, layer, span, firsts, ends, scale), group, time)
-    positions = held_positions(ring, span, key_ends)[:, None]
-    mask = (positions >= firsts[:, :1]) & (positions < ends[:, :1])
-    held = held_rows(ring, layer, span, positions.shape[2])
-    return unfold(_masked_product(fold(queries, group), held, mask, scale), group, time)
+    folded = fold(queries, group)
+    firsts, ends = span.seen(time, window, key_ends)
+    if span.table is None:
+        positions = held_positions(ring, span, key_ends)
+        mask = (positions >= firsts) & (positions < ends)
+        attended = _masked_product(folded, held_rows(ring, layer, span, positions.shape[1]), mask[:, None], scale)
+    else:
+        firsts, ends = (x.repeat(group, axis=1)[..., None] for x in (firsts, ends))
+        attended = _over_pages(folded, ring, layer, span, firsts, ends, scale)
+    return unfold(attended, group, time)
 
 
 def _over_pages(
@@ -52,7 +55,7 @@ def _over_pages(
     positions = page_starts[:, None, None] + jnp.arange(size)
     mask = (positions >= firsts[owners]) & (positions < ends[owners])
     parts = _masked_product(queries[owners], read(ring, layer, span.take(owners), page_starts, size), mask, scale)
-    return _merged(parts, owners == jnp.arange(len(queries))[:, None], owners, queries.dtype)
+    return _merged(parts, owners, len(queries), queries.dtype)
 
 
 def _masked_product(
@@ -72,10 +75,9 @@ def _masked_product(
     return Attended(output, peak + jnp.log(total))
 
 
-def _merged(
-    parts: Attended, owns: Bool[Array, "batch parts"], owners: Int[Array, " parts"], dtype: jnp.dtype
-) -> Attended:
+def _merged(parts: Attended, owners: Int[Array, " parts"], batch: int, dtype: jnp.dtype) -> Attended:
     """Adds up each entry's parts by a matmul. A GPU's scatter would add them in another order on each run."""
+    owns = owners == jnp.arange(batch)[:, None]
     by_line = owns[..., None, None, None]
     log_total = jax.nn.logsumexp(jnp.where(by_line, parts.log_total, MASKED), axis=1)
     weighted = (parts.output * jnp.exp(parts.log_total - log_total[owners])).astype(dtype)

@@ -34,7 +34,7 @@ class Backend:
     prefill_chunks: tuple[int, int]  # tokens a prefill step takes: of a short prompt, and of a long one
     shared_prefills: tuple[tuple[int, int], ...] = ()  # the other shapes of such a step, as rows and tokens a row
     page_size: int = 64  # tokens
-    writes_whole_pages: bool = False  # a TPU's scatter takes its pieces one after another, so they should be large
+    writes_whole_pages: bool = False  # a scatter by token and head is reported to be slow on TPU
     attention: tuple[AttentionKernel, ...] = ()  # the first that serves a case is used
     experts: tuple[ExpertKernel, ...] = ()
     products: Literal["xla", "native"] = "xla"  # with weights, in a step that has a cache

@@ -95,7 +95,7 @@ class Span(NamedTuple):
         return self.starts + self.reached().max(axis=1)
 
     def reached(self) -> Int[Array, "batch time"]:
-        """Up to where in its chunk each token sees. Padding sees none of it."""
+        """The end of the keys that each token sees, counted from its entry's start. It is 0 for padding."""
         assert self.ahead is not None
         steps = jnp.arange(self.ahead.shape[1], dtype=jnp.int32)
         return jnp.where(steps < self.lengths[:, None], steps + 1 + self.ahead, 0)

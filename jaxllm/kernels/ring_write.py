@@ -30,16 +30,17 @@ def as_stored(chunk: Chunk, ring: Ring) -> Chunk:
 
 def write(ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span, backend: Backend) -> Ring:
     """Adds a chunk, which is already `as_stored`, to one layer of the cache."""
+    write_vectors = write_scales = _by_token
     if span.table is None:
-        vectors, scales = _by_token, _by_row
+        write_scales = _by_row
     elif backend.writes_whole_pages:
-        vectors, scales = _by_page if chunk.keys.shape[1] >= ring.page_size else _by_token, _by_page
-    else:
-        vectors, scales = _by_token, _by_token
+        write_scales = _by_page
+        if chunk.keys.shape[1] >= ring.page_size:
+            write_vectors = _by_page
     return Ring(
-        vectors(ring.keys, to_storage(chunk.keys, ring.keys.dtype), layer, span),
-        vectors(ring.values, to_storage(chunk.values, ring.values.dtype), layer, span),
-        tuple(scales(old, new, layer, span) for old, new in zip(ring.scales, chunk.scales, strict=True)),
+        write_vectors(ring.keys, to_storage(chunk.keys, ring.keys.dtype), layer, span),
+        write_vectors(ring.values, to_storage(chunk.values, ring.values.dtype), layer, span),
+        tuple(write_scales(old, new, layer, span) for old, new in zip(ring.scales, chunk.scales, strict=True)),
     )
 
 
@@ -87,5 +88,7 @@ def _slots(span: Span, time: int, page_size: int) -> Int[Array, "batch time"]:
     """Padding aims past the end of its page, and is dropped. So are tokens that a ring's own chunk would overwrite."""
     steps = jnp.arange(time, dtype=jnp.int32)
     remaining = span.lengths[:, None] - steps
-    kept = (remaining > 0) & (remaining <= (page_size if span.table is None else time))
+    kept = remaining > 0
+    if span.table is None:
+        kept &= remaining <= page_size
     return jnp.where(kept, (span.starts[:, None] + steps) % page_size, page_size)

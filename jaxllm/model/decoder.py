@@ -140,7 +140,7 @@ class Decoder(BaseModule):
     ) -> Forward:
         """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew.
 
-        With `tables`, each ring is a pool of pages, and has one of them.
+        With `tables`, which has a page table for each ring, the rings are pools of pages.
         `dtype` is that of the arithmetic. A gradient keeps each layer's matmuls or, with `remat`, only its input.
         Both default to the settings of the training step that the model is in.
         """
@@ -148,12 +148,13 @@ class Decoder(BaseModule):
         settings = self.step_settings or StepSettings(self.dtype, remat=False)
         remat = settings.remat if remat is None else remat
         run = partial(_run, rings=rings, tables=tables, dtype=dtype or settings.dtype, remat=remat)
-        inputs = (tokens, span or whole_rows(tokens.shape), pictures)
+        span = span or whole_rows(tokens.shape)
+        inputs = (tokens, span, pictures)
         if rings:
             check_stateless_ends(self)
             result = run(self, *inputs)
             # Last, since the other checks name their faults more exactly.
-            longest = inputs[1].extent.longest if tables else None
+            longest = span.extent.longest if tables else None
             check_positionwise(self, longest or max(ring.page_size for ring in rings))
             return result
         if settings.accumulation > 1:
