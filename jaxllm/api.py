@@ -47,6 +47,7 @@ def load(
     mesh: Mesh | str | None = None,
     max_length: int | None = None,
     max_batch_size: int | None = None,
+    cache_gib: float | None = None,
     revision: str | None = None,
     base: Location | None = None,
     window: int | None = None,
@@ -60,13 +61,14 @@ def load(
 ) -> LanguageModel:
     """Loads a hub id, a Hugging Face folder, a converted checkpoint, a run or a PEFT adapter onto the devices.
 
-    `mesh` is like "dp=2,tp=4". `max_length` bounds a prompt plus its reply, and `max_batch_size` is how
-    many requests run at once. `window` is the keys that a local query sees, and overrides the checkpoint.
+    `mesh` is like "dp=2,tp=4". `max_length` bounds a prompt plus its reply, and `max_batch_size` caps the
+    requests that run at once. `cache_gib` is the KV cache on each device; by default memory decides all three.
+    `window` is the keys that a local query sees, and overrides the checkpoint.
     `revision` of a run is a step. `base` is the model that adapters apply to, if not the one they name.
     `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
     `quantize` and `kv_dtype` may be "int8", for the weights and the cache. MXFP4 and FP8 weights stay as they are.
     `draft` is a smaller model, or "lookup", that guesses `draft_tokens` ahead.
-    `prefix_cache_gib` is memory in which to keep prefixes for reuse.
+    `prefix_cache_gib` is more memory for the cache, in which to keep prefixes. 0 switches their reuse off.
     `image_tokens` is the most that an image becomes.
     """
     hosts.init_hosts()
@@ -78,7 +80,7 @@ def load(
         with blaming("The draft"):
             sources = [opened] if draft is None or draft == LOOKUP else [opened, open_source(draft)]
         quantize = opened.description.quantize if quantize is None else quantize
-        storage = Storage.of(quantize, kv_dtype, guesses, opened.encoding)
+        storage = Storage.of(quantize, kv_dtype, opened.encoding)
         wanted = [_wanted(each.description, each.encoding, storage) for each in sources]
     hosts.check_alike("the run's step or the hub's commit", [each.revision for each in sources])
     stays_wide = dtype is None and opened.description.merged and not quantize
@@ -89,8 +91,10 @@ def load(
             mesh=mesh,
             max_length=max_length,
             max_batch_size=max_batch_size,
-            unstacked=unstacked,
+            cache_gib=cache_gib,
             prefix_cache_gib=prefix_cache_gib,
+            unstacked=unstacked,
+            draft_tokens=guesses,
             stored_as_bfloat16=opened.is_bfloat16,
         )
     with hosts.together():
@@ -109,6 +113,7 @@ def random_model(
     mesh: Mesh | str | None = None,
     max_length: int | None = None,
     max_batch_size: int | None = None,
+    cache_gib: float | None = None,
     window: int | None = None,
     unstacked: bool | None = None,
     quantize: str | None = None,
@@ -134,7 +139,7 @@ def random_model(
         guesses = checked_draft_tokens(draft, draft_tokens)
         with blaming("The draft"):
             described = [description] if draft is None or draft == LOOKUP else [description, open_config(draft)]
-        storage = Storage.of(quantize, kv_dtype, guesses, description.encoding)
+        storage = Storage.of(quantize, kv_dtype, description.encoding)
         wanted = [_wanted(replace(each, quantize=None), each.encoding, storage) for each in described]
     placement = place(
         wanted,
@@ -142,8 +147,10 @@ def random_model(
         mesh=mesh,
         max_length=max_length,
         max_batch_size=max_batch_size,
-        unstacked=unstacked,
+        cache_gib=cache_gib,
         prefix_cache_gib=prefix_cache_gib,
+        unstacked=unstacked,
+        draft_tokens=guesses,
         stored_as_bfloat16=True,
     )
     for model in placement.models:
@@ -191,13 +198,14 @@ def _described(
 def _wanted(description: Description, encoding: Encoding | None, asked: Storage) -> Wanted:
     """A model and its draft are both held as was asked, except that one which is stored narrow stays as it is."""
     int8 = not encoding and (asked.int8_weights or bool(description.quantize))
-    return Wanted(description.spec, replace(asked, int8_weights=int8, encoding=encoding))
+    storage = replace(asked, int8_weights=int8, encoding=encoding)
+    return Wanted(description.spec, storage, description.tower.spec if description.tower else None)
 
 
 def _assembled(placement: Placement, origin: Origin, builder: RequestBuilder, guesses: int) -> LanguageModel:
     model, *drafts = placement.models
     origin.loaded.update(flat_arrays(model.values()))
-    builder = replace(builder, max_length=placement.max_length, slots=placement.slots)
+    builder = replace(builder, max_length=placement.cache.max_length, slots=placement.cache.slots)
     image_encoder = ImageEncoder(model, origin, placement.room)
     return LanguageModel(
         model, origin, EngineFactory(placement._replace(models=drafts), builder, image_encoder, guesses)

@@ -59,9 +59,8 @@ class JaxLLM(TemplateLM):
             raise JaxLLMError(f"The model argument {unknown[0]} is not known. These are: {', '.join(_LOAD_OPTIONS)}.")
         self._lm = pretrained if is_loaded else jaxllm.load(pretrained, **options)
         self._tokenizer = self._lm._builder.need_tokenizer()
-        spec, length = self._lm.model.spec, self._lm.max_length
-        is_chosen = options.get("max_length") is not None or (is_loaded and length != spec.checked_length(None))
-        self._may_cut = is_chosen or length == spec.context_length
+        is_chosen = bool(options.get("max_length") or self._lm._factory.placement.given.max_length)
+        self._may_cut = is_chosen or self._lm.max_length == self._lm.model.spec.context_length
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_kwargs = read_template_kwargs(chat_template_kwargs) | thinking
         self._is_chat = False  # until lm-eval asks for the template

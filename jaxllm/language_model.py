@@ -73,8 +73,8 @@ class LanguageModel:
 
     def __init__(self, model: Decoder, origin: Origin, factory: EngineFactory) -> None:
         attach_origin(model, origin)
-        self.max_batch_size = factory.placement.slots
-        self.max_length = factory.placement.max_length
+        self.max_batch_size = factory.placement.cache.slots
+        self.max_length = factory.placement.cache.max_length
         self.tokenizer = factory.builder.tokenizer
         self.stop_ids = tuple(sorted(factory.builder.defaults.stop_ids))
         self._model = model
@@ -197,7 +197,7 @@ class LanguageModel:
         return results[0] if single else results
 
     def stream(self, prompt: TextOrIds | Record, **options: Any) -> Iterator[str]:
-        """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its slot."""
+        """Pieces of whole characters, which join to `generate`'s text. Dropping the iterator frees its pages."""
         if isinstance(prompt, Mapping) and any(x.get(key) for x in (prompt, options) for key in ("tools", "functions")):
             raise JaxLLMError("stream gives only text, so it would lose the calls to tools. Use stream_chat.")
         deltas = self._stream(prompt, options)

@@ -15,13 +15,11 @@ from flax import nnx
 import jaxllm
 from jaxllm import api, training
 from jaxllm.analysis.gpu_compile import compile_for_card
-from jaxllm.engine.runner import Program, Runner
-from jaxllm.engine.steps import Vocabulary
 from jaxllm.kernels.choose import portable_backend
-from jaxllm.kernels.ring import Extent
 from jaxllm.model.initialisation import fill_randomly
 from tests.support.checkpoints import EXPERTS, GEMMA, PLAMO
 from tests.support.dense import QWEN2
+from tests.support.full_size import trace_engine
 from tests.support.routed import DEEPSEEK, GPT_OSS
 from tests.support.small_gemma import SHALLOW, SMALL_GEMMA
 
@@ -111,8 +109,7 @@ def test_a_decode_step_is_one_graph_on_a_card():
         pytest.skip("CUDA graphs need a GPU")
     config = CONFIGS["plamo"] | {"vocab_size": 131072}
     model = jaxllm.random_model(config, dtype="bfloat16", mesh="tp=1", max_length=MAX_LENGTH).model
-    runner = Runner(model, 1, MAX_LENGTH, Vocabulary(model.spec.vocab_size))
-    traced = runner.trace(Program("decode", extent=Extent(MAX_LENGTH, in_order=True)))
+    traced = trace_engine(model, "decode", longest=MAX_LENGTH)
     program = compile_for_card(traced.lower, model.backend)
     assert (program.cuda_graphs, program.outside_graphs) == (1, [])
 

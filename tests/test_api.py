@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import jaxllm
-from jaxllm.devices import hosts, memory
+from jaxllm.devices import hosts
 from jaxllm.engine import placement
 from jaxllm.families.presets import config_path
 from jaxllm.kernels.native import build
@@ -52,14 +52,6 @@ def test_a_model_too_large_is_refused_before_its_weights_are_opened(tmp_path):
         jaxllm.load(tmp_path)
 
 
-def test_defaults_shrink_to_fit_but_given_options_do_not(plamo, monkeypatch):
-    monkeypatch.setattr(memory, "device_capacity", lambda mesh: 1.5e6)
-    lm = load(plamo)
-    assert (lm.max_batch_size, lm.max_length) == (2, 1024)
-    with refused("Lower max_length or max_batch_size"):
-        load(plamo, max_batch_size=8, max_length=1024)
-
-
 @pytest.mark.parametrize(
     ("native", "stored", "expected"),
     [(True, "bfloat16", "bfloat16"), (False, "bfloat16", "float32"), (True, "float16", "float32")],
@@ -78,6 +70,12 @@ def test_default_dtype_on_cpu(tmp_path, monkeypatch, native, stored, expected):
         ({"dtype": "fast"}, "dtype must be"),
         ({"max_length": 2000}, "2000.*1024"),
         ({"max_batch_size": 0}, "max_batch_size"),
+        ({"cache_gib": 0}, "cache_gib must be a positive"),
+        ({"cache_gib": "2"}, "cache_gib must be a positive"),
+        ({"cache_gib": 1e-7}, "cache_gib is 1e-07, and one request needs"),
+        ({"cache_gib": 1e-4, "max_length": 1024}, "Raise cache_gib, or lower max_length"),
+        ({"cache_gib": 10**5}, "does not fit.*Lower cache_gib"),
+        ({"prefix_cache_gib": -1}, "prefix_cache_gib must be"),
         ({"window": 0}, "window"),
         ({"revision": "main"}, "applies to hub ids"),
     ],

@@ -13,7 +13,7 @@ import jax
 from simulation import PRICES, Pass, Simulation
 
 from jaxllm.analysis.bench import run_trace
-from jaxllm.analysis.traces import DEFAULT_CONCURRENCY, TRACES, load_figures, loading_for, make_trace
+from jaxllm.analysis.traces import DEFAULT_CONCURRENCY, TRACES, load_figures, make_trace
 from jaxllm.errors import JaxLLMError
 
 COLUMNS = {
@@ -31,7 +31,7 @@ COLUMNS = {
 
 def modelled(hardware: str, load: str, args: argparse.Namespace) -> dict[str, Any]:
     trace = make_trace(load, args.requests, args.max_prompt_tokens)
-    simulation = Simulation(args.model, hardware, max_batch_size=args.max_batch_size, **loading_for(trace))
+    simulation = Simulation(args.model, hardware, max_batch_size=args.max_batch_size)
     totals = Counter[str]()
 
     def count(work: Pass) -> None:
@@ -45,6 +45,7 @@ def modelled(hardware: str, load: str, args: argparse.Namespace) -> dict[str, An
         "load": load,
         **load_figures(timings),
         "most_running": totals["most"],
+        "preemptions": simulation.engine.statistics.preemptions,
         "passes": totals["passes"],
         "padding_share": 1 - totals["real"] / totals["padded"],
         "cache_bytes_read": totals["cache"],

@@ -19,7 +19,6 @@ import jaxllm
 from jaxllm.devices import costs
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.mesh_rules import valid_sizes
-from jaxllm.devices.ring_shape import ring_capacity
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.engine.dispatch import Dispatcher
 from jaxllm.engine.engine import Engine
@@ -98,6 +97,8 @@ class Simulation:
         placement = factory.placement._replace(models=[self._lm.model])
         dispatcher = _SimulatedDispatcher(self, placement, factory.builder, factory.image_encoder, 0, {})
         self.engine = Engine(dispatcher, factory.builder)
+        with mock.patch("jaxllm.engine.engine.affordable_frames", lambda cache, _: cache.frames):
+            self.engine.take_whole_cache()
 
     def queue(self, work: Pass) -> None:
         self.on_pass(work)
@@ -119,12 +120,12 @@ def _as_if_on(hardware: Hardware) -> ExitStack:
         ranked = costs.fastest_first(spec, valid_sizes(spec, hardware.devices), work, hardware)
         return [build_mesh(sizes, jax.devices()) for sizes in ranked]
 
+    backend = tpu_backend if hardware.chip.torus else partial(gpu_backend, capability=9)
     replacements: dict[str, Any] = {
         "engine.placement.candidate_meshes": meshes,
-        "engine.placement.preferred_backend": tpu_backend
-        if hardware.chip.torus
-        else partial(gpu_backend, capability=9),
+        "engine.placement.preferred_backend": backend,
         "engine.placement.checked_backend": lambda backend, *_: backend,
+        "engine.placement.is_on_cpu": lambda _: False,
         "devices.memory.device_capacity": lambda _: hardware.chip.memory,
         "api.fill_randomly": lambda *_: None,
         "api.flat_arrays": lambda _: {},
@@ -151,7 +152,7 @@ class _SimulatedDispatcher(Dispatcher):
         super().__init__(*arguments)
         self._simulation = simulation
         model = self.placement.models[0]
-        self._backend = model.backend
+        self._backend, self._tp = model.backend, model.backend.mesh.shape["tp"]
         self._attention_flops = cache(partial(costs.attention_flops, model.spec))
         self._cache_bytes = cache(
             lambda length: costs.cache_bytes_read(model.spec, costs.Workload(1, length, storage=model.storage))
@@ -160,12 +161,13 @@ class _SimulatedDispatcher(Dispatcher):
     def _do_nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    compile_text = compile_steering = compile_pictures = make_copies = _do_nothing
+    compile_text = compile_steering = compile_tower = compile_pictures = make_copies = _do_nothing
 
     def dispatch(self, step: Step, catch_up: Callable[[], None]) -> Results:
         simulation = self._simulation
         first, *others = [self._prefill_pass(step)] if step.prefill else self._decode_passes(step)
-        copied = sum((4 if copy.kind == "swap" else 2) * self._cache_bytes(copy.length) for copy in step.copies)
+        frame_bytes = self.placement.cache.pages.frame_bytes
+        copied = 2 * self._tp * sum(frame_bytes[copy.pool] for own in step.copies.frames for copy in own)
         for each in (first._replace(copied_bytes=copied), *others):
             simulation.queue(each)
         running: Any = _Running(simulation)
@@ -175,23 +177,18 @@ class _SimulatedDispatcher(Dispatcher):
 
     def _prefill_pass(self, step: Step) -> Pass:
         rows, width = len(step.entries), step.width
-        self._simulation.programs.add(("prefill", rows, width))
-        # A local layer attends over its whole ring and then over the chunk, so masked keys are paid for too.
-        flops = sum(width * (self._attention_flops(x.start) + self._attention_flops(width) / 2) for x in step.entries)
-        # A GPU copies the rows that it reads.
-        reach = ring_capacity(self.placement.max_length) if rows == self.groups else self.shapes.longest_shared
-        read = rows * self._cache_bytes(reach) if self.shapes.bounds else 0
+        self._simulation.programs.add(("prefill", rows, width, step.reach))
         chunks = [Chunk(x.sequence, x.start, x.length) for x in step.entries if x.sequence]
-        return Pass(chunks, rows * width, rows, read, flops)
+        flops = sum(x.length * self._attention_flops(x.start + (x.length + 1) // 2) for x in chunks)
+        return Pass(chunks, rows * width, rows, 0, flops)
 
     def _decode_passes(self, step: Step) -> Iterator[Pass]:
-        rows, block = len(step.entries), self._backend.key_block
-        bound = self.shapes.decode_extent(max(x.start + x.length for x in step.entries)).longest
-        self._simulation.programs.add(("decode", rows, step.width, bound, step.steered))
+        rows = len(step.entries)
+        block = self._backend.page_size if self._backend.fixed_loops else self._backend.key_block
+        self._simulation.programs.add(("decode", rows, step.width, step.reach, step.steered))
         for ahead in range(step.width if self._backend.fixed_loops else max(x.length for x in step.entries)):
             chunks = [Chunk(x.sequence, x.start + ahead, 1) for x in step.entries if x.sequence and ahead < x.length]
-            lengths = [bound] * rows if bound else [-(-(x.start + 1) // block) * block for x in chunks]
-            yield Pass(chunks, rows, rows, sum(map(self._cache_bytes, lengths)))
+            yield Pass(chunks, rows, rows, sum(self._cache_bytes(-(-(x.start + 1) // block) * block) for x in chunks))
 
 
 def _sampled(step: Step) -> Sampled:

@@ -14,15 +14,27 @@ from jaxllm.devices import costs
 from jaxllm.devices.costs import Workload
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.groups import SequenceGroup
-from jaxllm.errors import positive_int
+from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.kernels import rates
 from jaxllm.language_model import LanguageModel
 
 _TO_ITS_LIMIT = {"temperature": 0, "ignore_eos": True, "stop": ()}
 
 
+def check_room(lm: LanguageModel, batch_size: int, length: int) -> None:
+    """The two phases can be timed apart only if all the sequences run at once."""
+    cache = lm._engine.placement.cache
+    needed = -(-batch_size // cache.groups) * cache.pages.frames_for(length)
+    if batch_size > cache.slots or (needed > cache.frames).any():
+        raise JaxLLMError(
+            f"{batch_size} sequences of {length} tokens do not fit at once in the KV cache, which holds "
+            f"{cache.tokens:,} tokens. Time fewer or shorter ones."
+        )
+
+
 def timed_run(lm: LanguageModel, prompts: list[list[int]], new_tokens: int) -> dict[str, float]:
     """Seconds to the first token of the first prompt, to those of all, and for `new_tokens` more of each."""
+    check_room(lm, len(prompts), max(map(len, prompts)) + 1 + new_tokens)
     engine, options = lm._engine, _TO_ITS_LIMIT | {"max_new_tokens": 1 + new_tokens}
     start, firsts = time.perf_counter(), []
     groups = engine.groups_for(prompts, [options] * len(prompts))

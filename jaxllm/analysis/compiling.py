@@ -106,7 +106,8 @@ def _tpu_figures(name: str, lowered: Lowered, model: Decoder, work: Workload) ->
     compiled = lowered.compile()
     if name != "decode":  # where activations can have a weight's shape
         return _memory(compiled)
-    return _memory(compiled) | {"copied": tpu_compile.copied_bytes(compiled, model, work.batch_size, work.length)}
+    rings = cache_shapes(model, work.batch_size, work.length).rings
+    return _memory(compiled) | {"copied": tpu_compile.copied_bytes(compiled, model, rings)}
 
 
 def _gpu_figures(lower: Callable[[], Lowered], model: Decoder) -> dict[str, int]:

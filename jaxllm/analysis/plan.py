@@ -8,15 +8,18 @@ from typing import Any
 
 from jaxllm.checkpoints.mapping import encoded_mapping
 from jaxllm.devices import costs
+from jaxllm.devices.cache_size import CacheOptions, CacheSize, PageCosts, cache_size
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import GIB, Hardware
 from jaxllm.devices.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
+from jaxllm.devices.page_layout import PAGE_SIZE
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.errors import JaxLLMError, optional_import
 from jaxllm.families.description import Description
 from jaxllm.spec import ModelSpec
 
 _MOST_ROWS_A_DEVICE = 2**20
+_DEFAULTS = CacheOptions()
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,20 @@ class Plan:
     hardware: Hardware
     work: Workload
     candidates: list[Sizes]
+    given: CacheOptions
 
     @classmethod
-    def of(cls, description: Description, hardware: Hardware, work: Workload, mesh: str | None = None) -> "Plan":
+    def of(
+        cls,
+        description: Description,
+        hardware: Hardware,
+        work: Workload,
+        mesh: str | None = None,
+        given: CacheOptions = _DEFAULTS,
+    ) -> "Plan":
         spec, devices = description.spec, hardware.devices
         every = valid_sizes(spec, devices) if mesh is None else [checked_sizes(spec, mesh, devices)]
-        return cls(description, hardware, work, costs.fastest_first(spec, every, work, hardware))
+        return cls(description, hardware, work, costs.fastest_first(spec, every, work, hardware), given)
 
     @property
     def sizes(self) -> Sizes:
@@ -43,6 +54,7 @@ class Plan:
         memory, time = self._memory(sizes, work), costs.step_time(spec, sizes, work, self.hardware)
         flops = costs.decode_flops(spec, work.length)
         largest, largest_sizes = max(((self._largest_batch(s), s) for s in self.candidates), key=lambda pair: pair[0])
+        cache = None if work.train else self._engine_cache(sizes)
         return {
             "hardware": str(self.hardware),
             "devices": self.hardware.devices,
@@ -70,10 +82,22 @@ class Plan:
                 "usable": int(costs.USABLE * self.hardware.chip.memory),
             },
             "fits": self._fits(sizes, work),
+            "engine_cache_tokens": cache and cache.tokens,
+            "engine_cache_bytes": cache and cache.bytes,
+            "engine_max_length": cache and cache.max_length,
             "largest_batch_size": largest,
             "largest_batch_mesh": spell_sizes(largest_sizes) if largest else None,
             "step_seconds_lower_bound": {**time._asdict(), "total": time.bound},
         }
+
+    def _engine_cache(self, sizes: Sizes) -> CacheSize | None:
+        """The one that `load` would make on this mesh."""
+        spec, tower, chip = self.description.spec, self.description.tower, self.hardware.chip
+        page_size, lanes = (TPU_LANES, TPU_LANES) if chip.torus else (PAGE_SIZE, 1)
+        pages, memory = PageCosts.of([(spec, self.work)], sizes, page_size, lanes), self._memory(sizes, self.work)
+        room = costs.USABLE * chip.memory - memory.weights - memory.working
+        tower_bytes = costs.held_bytes(tower.spec, sizes, Workload(1, 1, self.work.itemsize)) if tower else 0
+        return cache_size(spec, pages, sizes, room, self.given, tower_bytes=tower_bytes)
 
     def _parameters_with_vision(self) -> int | None:
         """Counts as publishers do, without the layers' scalars and the tower's statistics, which are constants."""

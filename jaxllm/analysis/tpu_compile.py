@@ -12,7 +12,7 @@ from jax.stages import Compiled
 
 from jaxllm.devices.hardware import COUNTED_BY_DEVICES, Hardware
 from jaxllm.errors import JaxLLMError
-from jaxllm.model.cache import cache_shapes
+from jaxllm.kernels.ring import Ring
 from jaxllm.model.decoder import Decoder
 
 # libtpu asks a cloud metadata server unless these are set before it loads.
@@ -42,7 +42,7 @@ def slice_devices(hardware: Hardware) -> list[jax.Device]:
         raise JaxLLMError(f"The TPU compiler did not start (only one process can use it at a time): {error}") from None
 
 
-def copied_bytes(compiled: Compiled, model: Decoder, batch_size: int, max_length: int) -> int:
+def copied_bytes(compiled: Compiled, model: Decoder, cache: list[Ring]) -> int:
     """The bytes in main memory that the program makes in the shape of a weight, or copies in that of a cache.
 
     An instruction in a loop counts once.
@@ -55,7 +55,7 @@ def copied_bytes(compiled: Compiled, model: Decoder, batch_size: int, max_length
         shards = [x.sharding.shard_shape(x.shape) for x in jax.tree.leaves(arrays)]
         return {essence(part) for shard in shards for part in (shard, shard[1:]) if math.prod(part) >= 2**18}
 
-    weights, rings = shapes(model), shapes(cache_shapes(model, batch_size, max_length).rings)
+    weights, rings = shapes(model), shapes(cache)
     text, total = compiled.as_text() or "", 0
     fused = set(re.findall(r"calls=(%[\w.-]+)", text))
     for computation in text.split("\n}\n"):

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.spec.models import DEFAULT_MAX_LENGTH
 
 DEFAULT_CONCURRENCY = 256  # as many as `serve` queues by default
 MAX_REQUESTS = 20_000  # the prompts of as many of 8k1k take over a gigabyte
@@ -80,12 +79,6 @@ def warm_up_trace() -> list[TraceRequest]:
 
 def longest_request(trace: list[TraceRequest]) -> int:
     return max(len(ids) + reply_tokens for ids, reply_tokens in trace)
-
-
-def loading_for(trace: list[TraceRequest]) -> dict[str, Any]:
-    """The options of `load` without which the trace would not fit. The rest stay at their defaults."""
-    longest = longest_request(trace)
-    return {"max_length": longest} if longest > DEFAULT_MAX_LENGTH else {}
 
 
 def load_figures(timings: list[Timing]) -> dict[str, Any]:

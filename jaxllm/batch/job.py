@@ -16,13 +16,14 @@ from jaxllm.batch.results import ResultFile, begins_in_old_format, open_results,
 from jaxllm.batch.settings import Settings, held_checksums
 from jaxllm.checkpoints.opening import Location
 from jaxllm.devices import hosts
+from jaxllm.devices.cache_size import MODEST_SLOTS
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.groups import SequenceGroup
 from jaxllm.errors import JaxLLMError, blaming, brief
 from jaxllm.language_model import LanguageModel
 from jaxllm.media.parts import Media
 from jaxllm.progress import progress_bar
-from jaxllm.requests.options import DEFAULT_SLOTS, MEDIA_KEYS, SamplingOptions, on_top_of
+from jaxllm.requests.options import MEDIA_KEYS, SamplingOptions, on_top_of
 from jaxllm.requests.prepare import check_alike, drawn_seed, open_model
 from jaxllm.requests.records import (
     CHAT_FIELDS,
@@ -122,19 +123,17 @@ class Job:
         self._closing.close()
 
     def start(self) -> Engine:
-        """Loads the model, if that is still to do, with no more slots or programs than the prompts need."""
+        """Loads the model, if that is still to do, with no more cache or programs than the prompts need."""
         if isinstance(self._model, LanguageModel):
             return self._model._engine
         requests = dict(islice(self._requests.items(), self.done, None))
         rows = sum(request.options.rows for request in requests.values())
-        beams = max(request.options.num_beams for request in requests.values())
-        # Few replies need few slots, and a wide search needs many. Otherwise `load` chooses what fits.
-        slots = rows if rows < DEFAULT_SLOTS else beams if beams > DEFAULT_SLOTS else None
-        engine = load(self._model, **{"max_batch_size": slots, **self._loading})._engine
+        few: dict[str, Any] = {"max_batch_size": rows} if rows < MODEST_SLOTS else {}
+        engine = load(self._model, **few | self._loading)._engine
+        engine.warms_up = False
         for where, request in requests.items():
             with blaming(where):
                 engine.builder.check_fits(request)
-        engine.compile(max(len(request.prompt.ids) for request in requests.values()), rows)
         return engine
 
     def results(

@@ -18,6 +18,7 @@ from jaxllm.model.decoder import Decoder
 from jaxllm.requests.prepare import RequestBuilder
 
 FORMAT_VERSION = 4  # of a line's settings. Those of version 1 do not state it.
+_OLD_DEFAULT_LENGTH = 4096  # max_length, before version 4
 _DECIDING_OPTIONS = ("dtype", "window", "quantize", "kv_dtype", "image_tokens")
 _PROBE = "A  b\n1234 é野"  # its ids show how a tokenizer opens and divides a text
 
@@ -49,6 +50,8 @@ class Settings:
         if version == 1 and self.origin.source and self.origin.source.stored:
             return "was made by a release that ignored this model's lm_head.weight"
         own = self._as_recorded_by(version)
+        if version < 4 and stored.get("max_length") == _OLD_DEFAULT_LENGTH < self.max_length:
+            own = own | {"max_length": _OLD_DEFAULT_LENGTH}
         keys = {*stored, *own}
         if not ("vision_weights" in stored and self.has_images):  # prompts with images may have been added since
             keys.discard("vision_weights")

@@ -127,6 +127,8 @@ def _prefill_and_decode(
 
     hint = "Here, --contexts and --new-tokens set max_length, and --batch-sizes sets max_batch_size."
     lm, load_seconds = _load(model, loading | {"max_length": longest, "max_batch_size": max(sizes)}, joining, hint)
+    measure.check_room(lm, max(sizes), longest)
+    lm._engine.take_whole_cache()
     measure.timed_run(lm, measure.random_prompts(lm, max(sizes), 2, seed=0), min(new_tokens, 2))  # it compiles
     runs = {}
     for case in ((size, length) for length in lengths for size in sizes):
@@ -176,7 +178,7 @@ def _in_process(
     profile: Path | None,
 ) -> Report:
     from jaxllm.analysis.bench import run_trace
-    from jaxllm.analysis.traces import load_figures, loading_for, longest_request, warm_up_trace
+    from jaxllm.analysis.traces import load_figures, longest_request, warm_up_trace
     from jaxllm.devices import hosts
 
     longest = longest_request(trace)
@@ -187,13 +189,14 @@ def _in_process(
             raise JaxLLMError(f"max_length is {max_length}. {hint}")
 
     check_fits(loading.get("max_length", longest))
-    lm, load_seconds = _load(model, loading_for(trace) | loading, joining, "" if "max_length" in loading else hint)
+    lm, load_seconds = _load(model, loading, joining, "")
     check_fits(lm.max_length)
-    run_trace(lm._engine, warm_up_trace(), 1, lambda _: None)  # it compiles
+    lm._engine.take_whole_cache()
+    run_trace(lm._engine, warm_up_trace(), 1, lambda _: None)
     bar = progress_bar("Running", len(trace), "requests", shown=hosts.is_first())
     with bar as advance, _profiled(profile, "load"):
         timings = run_trace(lm._engine, trace, clients, advance)
-    size = {"max_batch_size": lm.max_batch_size, "max_length": lm.max_length}
+    size = {"max_batch_size": lm.max_batch_size, "max_length": lm.max_length, "cache_tokens": lm._engine.cache_tokens}
     return _setting(model, lm, load_seconds) | size | load_figures(timings)
 
 

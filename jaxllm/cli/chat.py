@@ -58,7 +58,7 @@ def chat(
         trial = builder.encode_chat([*opening, _message("Hello", parts)], chat_template_kwargs=chat_template_kwargs)
         builder.prepare(trial, sampling, SharedSeed(0))
     engine = jaxllm.load(source, **{"max_batch_size": rows, "prefix_cache_gib": 1, **loading})._engine
-    engine.compile(at_once=rows)
+    engine.compile()
 
     history, lines, at_terminal = opening, _lines(), hosts.from_first(sys.stdin.isatty)
     while (line := hosts.from_first(lambda: next(lines, None))) is not None:

@@ -47,27 +47,27 @@ def evaluate(
         documents = perplexity.read_documents(file) if file else {}
         source, builder = open_model(model, loading)
         tokenizer, pieces = builder.need_tokenizer(), []
-        if builder.max_length < 2:
+        length = builder.spec.checked_length(loading.get("max_length"))
+        if length < 2:
             raise JaxLLMError("max_length must be at least 2, for one token to follow another.")
         for where, text in documents.items():
             with blaming(where):
-                windows = perplexity.windows(tokenizer, text, builder.max_length)
+                windows = perplexity.windows(tokenizer, text, length)
                 pieces += [builder.encode(window, replies=False, scored=True).ids for window in windows]
         if file and not pieces:
             raise JaxLLMError(f"{file} has no document of two tokens or more.")
         tasks = _find_tasks(harness) if harness else None
-    chosen_length = {"max_length": builder.max_length} if loading.get("max_length") else {}
-    # The length decides the result, so it may not shrink to fit.
-    loading["max_length"] = builder.max_length
+    if not tasks:
+        loading["max_length"] = length
     lm, report = jaxllm.load(source, **loading), dict[str, Any]()
     if file:
         with progress_bar("Scoring", sum(len(x) - 1 for x in pieces), "tokens", shown=hosts.is_first()) as advance:
             report = perplexity.perplexity(lm, pieces, advance) | {
                 "documents": len(documents),
-                "max_length": lm.max_length,
+                "max_length": length,
             }
     if tasks:
-        report["tasks"] = _run_tasks(lm, chosen_length, tasks)
+        report["tasks"] = _run_tasks(lm, tasks)
     print(json.dumps(report, default=str) if as_json else _as_text(report))
 
 
@@ -85,16 +85,14 @@ def _find_tasks(flags: dict[str, Any]) -> dict[str, Any]:
     return flags | {"tasks": [task for matches in found.values() for task in matches], "task_manager": manager}
 
 
-def _run_tasks(
-    lm: "jaxllm.LanguageModel", options: dict[str, Any], arguments: dict[str, Any]
-) -> dict[str, dict[str, Any]]:
+def _run_tasks(lm: "jaxllm.LanguageModel", arguments: dict[str, Any]) -> dict[str, dict[str, Any]]:
     import lm_eval
 
     from jaxllm.harness import JaxLLM
 
     try:
         with redirect_stdout(sys.stderr):
-            results = lm_eval.simple_evaluate(JaxLLM(lm, **options), log_samples=False, **arguments)["results"]
+            results = lm_eval.simple_evaluate(JaxLLM(lm), log_samples=False, **arguments)["results"]
     except Exception as error:  # a task is a config, a template and a download, each with errors of its own
         raise JaxLLMError(f"lm-eval failed: {type(error).__name__}: {error}") from error
     return {task: {k.removesuffix(",none"): v for k, v in row.items() if "," in k} for task, row in results.items()}

@@ -29,8 +29,9 @@ LOADING = {
     "quantize": Quantize,
     "kv_dtype": Annotated[str | None, Option(help="int8 halves the cache.")],
     "mesh": Annotated[str | None, Option(help="Such as dp=2,tp=4. By default, the best over all devices.")],
-    "max_length": Annotated[int | None, Option(help="Most tokens in a prompt plus its reply. By default, 4096.")],
-    "max_batch_size": Annotated[int | None, Option(help="Prompts that run at once.")],
+    "max_length": Annotated[int | None, Option(help="Most tokens in a prompt plus its reply. By default, what fits.")],
+    "max_batch_size": Annotated[int | None, Option(help="Most prompts at once. By default, memory decides.")],
+    "cache_gib": Annotated[float | None, Option(help="The KV cache on each device. By default, what is free.")],
     "revision": Revision,
     "base": Base,
     "window": Window,
@@ -46,7 +47,7 @@ Videos = Annotated[list[Path] | None, Option("--video", help="A video to show th
 TemplateKwargs = Annotated[str | None, Option(help='JSON for the chat template, such as {"enable_thinking": true}.')]
 PREFIXES = {
     "prefix_cache_gib": Annotated[
-        float | None, Option(help="For earlier prompts, on each device. Default 1; 0 is off.")
+        float | None, Option(help="More cache for earlier prompts, on each device. 0 switches their reuse off.")
     ]
 }
 HOSTS = {

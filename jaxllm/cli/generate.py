@@ -14,6 +14,7 @@ from jaxllm.cli.flags import (
     DRAFTING,
     HOSTS,
     LOADING,
+    PREFIXES,
     SAMPLING,
     SEEING,
     AsJson,
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from jaxllm.engine.groups import SequenceGroup
 
 
-@with_flags(loading=LOADING | DRAFTING | SEEING, sampling=SAMPLING | BATCHING, joining=HOSTS)
+@with_flags(loading=LOADING | DRAFTING | PREFIXES | SEEING, sampling=SAMPLING | BATCHING, joining=HOSTS)
 def generate(
     model: Model,
     prompt: Annotated[str | None, Argument(help="Read from standard input if left out.")] = None,

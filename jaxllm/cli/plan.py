@@ -31,6 +31,7 @@ def plan(
     """Say whether a model fits, on which mesh, and how fast it could be at best."""
     from jaxllm.analysis.plan import Plan, plot_caches
     from jaxllm.checkpoints.opening import open_config
+    from jaxllm.devices.cache_size import CacheOptions
     from jaxllm.devices.costs import Workload
     from jaxllm.devices.hardware import Hardware
     from jaxllm.spec.lora import Lora
@@ -51,7 +52,8 @@ def plan(
         own = Storage.of(quantize, loading.get("kv_dtype"), encoding=encoding)
         dtype = dtypes[name] = given or ("float32" if description.merged and not (training or quantize) else "bfloat16")
         work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], training, lora, storage=own)
-        plans[name] = Plan.of(description, devices, work, loading.get("mesh"))
+        sizing = CacheOptions.checked(description.spec, loading.get("max_length"), None, loading.get("cache_gib"), None)
+        plans[name] = Plan.of(description, devices, work, loading.get("mesh"), sizing)
     if plot:
         plot_caches({name: each.description.spec for name, each in plans.items()}, work, plot)
     reports = [{"model": name, "dtype": dtypes[name], **each.figures()} for name, each in plans.items()]
@@ -88,6 +90,7 @@ def _as_text(report: dict[str, Any]) -> str:
         **{f"  compiler, {step}": _compiled(figures) for step, figures in report.get("compiler", {}).items()},
         "Fits": "yes" if report["fits"] else "NO",
         "Largest batch": f"{largest:,}, on {report['largest_batch_mesh']}" if largest else "none",
+        "Engine's cache": not report["train"] and _engine_cache(report),
         "Roofline bound": f"at least {1e3 * time['total']:,.2f} ms a step ({seconds}), "
         f"so at most {tokens / time['total']:,.0f} tokens a second",
     }
@@ -97,6 +100,13 @@ def _as_text(report: dict[str, Any]) -> str:
         held=held, **report
     )
     return "\n".join([title, *(f"{name:21}{text}" for name, text in rows.items() if text)])
+
+
+def _engine_cache(report: dict[str, Any]) -> str:
+    if report["engine_cache_tokens"] is None:
+        return "none fits"
+    size = _size(report["engine_cache_bytes"])
+    return "{engine_cache_tokens:,} tokens in {} a device, and max_length {engine_max_length:,}".format(size, **report)
 
 
 def _compiled(figures: dict[str, Any]) -> str:

@@ -184,7 +184,7 @@ def _ring_bytes(stacks: Iterable[Stack], sizes: Sizes, work: Workload, lanes: in
     """One device's share of a ring for each of those stacks."""
     total = 0
     for stack in stacks:
-        for shape in ring_shapes(stack, sizes, work.batch_size, work.length, lanes, work.storage.slack):
+        for shape in ring_shapes(stack, sizes, work.batch_size, work.length, lanes):
             total += work.head_bytes(shape[-1]) * shard_items(sizes, shape[:-1], RING_AXES[:-1])
     return total
 

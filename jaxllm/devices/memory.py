@@ -19,6 +19,10 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 Models = list[tuple[ModelSpec, Workload]]
 
 
+def is_on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
 def device_capacity(mesh: Mesh) -> float:
     """Bytes that one device can hold, or infinity if it does not say."""
     devices = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
@@ -31,17 +35,29 @@ def device_capacity(mesh: Mesh) -> float:
     return limit / len(devices)
 
 
-def room_left(models: Models, mesh: Mesh, lanes: int) -> float:
-    """Bytes that each device can still use once it holds the models. A cache pads its heads to `lanes`."""
-    return USABLE * device_capacity(mesh) - sum(_needed(models, mesh, lanes))
+def memory_in_use(mesh: Mesh) -> float:
+    """Bytes on the fullest of this host's devices."""
+    devices = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
+    if devices[0].platform == "cpu":
+        return psutil.Process().memory_info().rss / len(devices)
+    return max((device.memory_stats() or {}).get("bytes_in_use", 0) for device in devices)
+
+
+def room_left(models: Models, mesh: Mesh) -> float:
+    """Bytes that each device can still use once it holds the models' weights."""
+    needed = _needed(models, mesh, 1)
+    return USABLE * device_capacity(mesh) - needed.weights - needed.working
 
 
 def memory_fault(models: Models, mesh: Mesh, lanes: int, smaller_cache: str) -> JaxLLMError | None:
     """The refusal, if they do not fit together. `smaller_cache` is the advice to give when the weights alone would."""
-    needed, work = _needed(models, mesh, lanes), models[0][1]
+    needed = _needed(models, mesh, lanes)
+    return None if needed.fits(device_capacity(mesh)) else too_large(models, mesh, needed.cache, smaller_cache)
+
+
+def too_large(models: Models, mesh: Mesh, cache_bytes: float, smaller_cache: str) -> JaxLLMError:
+    needed, work, capacity = _needed(models, mesh, 1), models[0][1], device_capacity(mesh)
     dtype = work.storage.narrow_weights or ("float32" if work.itemsize > 2 else "bfloat16")
-    if needed.fits(capacity := device_capacity(mesh)):
-        return None
     advice = [smaller_cache] if Memory(needed.weights + needed.working).fits(capacity) else []
     advice.append("Use a mesh with more devices on tp or fsdp")
     if not work.storage.narrow_weights:
@@ -50,7 +66,7 @@ def memory_fault(models: Models, mesh: Mesh, lanes: int, smaller_cache: str) -> 
         advice.append(f"Set {VARIABLE}={share}, since JAX takes only 75% of a card by default")
     return JaxLLMError(
         f"The model does not fit in memory: on mesh {spell_sizes(mesh.shape)}, each device needs "
-        f"{(needed.weights + needed.working) / GIB:.2f} GiB for {dtype} weights and {needed.cache / GIB:.2f} GiB for "
+        f"{(needed.weights + needed.working) / GIB:.2f} GiB for {dtype} weights and {cache_bytes / GIB:.2f} GiB for "
         f"the cache, and can use {USABLE * capacity / GIB:.2f} GiB. {'. '.join(advice)}. `jaxllm plan` shows what fits."
     )
 

@@ -1,4 +1,4 @@
-"""Beam search, with the results of transformers' default settings. Each beam runs in the row of one sequence."""
+"""Beam search, with the results of transformers' default settings. Each beam runs in the pages of one sequence."""
 
 import math
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Beam(NamedTuple):
     reply: list[Scored]
     steering: Steering
     text: ReplyReader | None  # if there are stop strings or calls to look for
-    lane: int  # whose row holds all its tokens but the last
+    lane: int  # whose pages hold all its tokens but the last
 
 
 class BeamSearch:
@@ -27,31 +27,37 @@ class BeamSearch:
 
     def __init__(self, lanes: list[Sequence], text: ReplyReader | None) -> None:
         assert lanes[0].steering
-        self._lanes = lanes
-        self._options, self._start = lanes[0].options, lanes[0].steering
-        self._running = {0: Beam(0.0, [], self._start, text, 0)}  # by lane
+        self.lanes = lanes
+        self._options, self._start, self._text = lanes[0].options, lanes[0].steering, text
+        self.restart()
+
+    def restart(self) -> None:
+        """Begins at the prompt. A search that was preempted finds the same beams again."""
+        self._running = {0: Beam(0.0, [], self._start, self._text, 0)}  # by lane
         self._finished: list[Beam] = []
         self._offers: dict[Sequence, list[Candidate]] = {}
         self._moves: list[tuple[Sequence, Sequence]] = []
+        for lane in self.lanes:
+            lane.steering = self._start
 
     def take_moves(self) -> list[tuple[Sequence, Sequence]]:
-        """Each lane whose row must be copied before the next step, and the lane that is to get it."""
+        """Each lane whose pages another is to share from the next step on, and that other lane."""
         moves, self._moves = self._moves, []
         return moves
 
     def offer(self, lane: Sequence, candidates: list[Candidate]) -> None:
         """Takes a lane's best next tokens. With those of the last lane, the search makes a step."""
         self._offers[lane] = candidates
-        if len(self._offers) == len(self._lanes):
+        if len(self._offers) == len(self.lanes):
             try:
                 self._step()
             except Exception as error:  # which concerns no other request
-                for each in self._lanes:
+                for each in self.lanes:
                     each.fail(error)
             self._offers = {}
 
     def _step(self) -> None:
-        width, going_on = len(self._lanes), list[Beam]()
+        width, going_on = len(self.lanes), list[Beam]()
         for rank, (score, lane, token) in enumerate(self._ranked()):
             if len(going_on) == width:
                 break
@@ -60,7 +66,7 @@ class BeamSearch:
                 going_on.append(beam)
             elif rank < width:  # a lower one is only a reserve for the beams that go on
                 self._finished.append(beam)
-            elif len(beam.reply) == self._lanes[0].limit:
+            elif len(beam.reply) == self.lanes[0].limit:
                 break
         self._finished = sorted(self._finished, key=self._final_score, reverse=True)[:width]
         is_full = len(self._finished) == width
@@ -72,7 +78,7 @@ class BeamSearch:
     def _ranked(self) -> list[tuple[float, int, Scored]]:
         ranked = []
         for lane, beam in self._running.items():
-            for score, token in self._offers[self._lanes[lane]]:
+            for score, token in self._offers[self.lanes[lane]]:
                 if math.isnan(token.logprob):
                     raise JaxLLMError(NOT_FINITE)
                 if score > -math.inf:
@@ -90,32 +96,32 @@ class BeamSearch:
 
     def _ends(self, beam: Beam) -> bool:
         has_stopped = beam.steering.has_stopped or beam.steering.is_complete or bool(beam.text and beam.text.stopped)
-        return has_stopped or len(beam.reply) == self._lanes[0].limit
+        return has_stopped or len(beam.reply) == self.lanes[0].limit
 
     def _final_score(self, beam: Beam) -> float:
         return beam.score / len(beam.reply) ** self._options.length_penalty
 
     def _place(self, beams: list[Beam]) -> None:
-        """A beam stays in its parent's lane if it can. So no row is both copied from and copied to."""
+        """A beam stays in its parent's lane if it can. So no lane is both copied from and copied to."""
         self._running = {}
         for beam in beams:
             self._running.setdefault(beam.lane, beam)
-        free = (lane for lane in range(len(self._lanes)) if lane not in self._running)
+        free = (lane for lane in range(len(self.lanes)) if lane not in self._running)
         for beam in beams:
             if self._running[beam.lane] is not beam:
                 lane = next(free)
                 self._running[lane] = beam
-                self._moves.append((self._lanes[beam.lane], self._lanes[lane]))
+                self._moves.append((self.lanes[beam.lane], self.lanes[lane]))
         for lane, beam in self._running.items():
-            self._lanes[lane].steering = beam.steering
-            self._lanes[lane].beam_token = beam.reply[-1].id
+            self.lanes[lane].steering = beam.steering
+            self.lanes[lane].beam_token = beam.reply[-1].id
 
     def _finish(self) -> None:
         """If a constraint allows fewer replies than there are lanes, the last one is repeated."""
         if not self._finished:
             raise JaxLLMError("No beam can go on: every token is forbidden.")
-        for rank, lane in enumerate(self._lanes):
-            lane.num_computed = len(lane.prompt)  # the rest of its row holds some other beam, so it must not be reused
+        for rank, lane in enumerate(self.lanes):
+            lane.num_computed = len(lane.prompt)  # its later pages hold some other beam, so they must not be cached
             lane.steering = self._start.fork()
             for token in self._finished[min(rank, len(self._finished) - 1)].reply:
                 lane.accept(token)

@@ -1,4 +1,4 @@
-"""Continuous batching: sequences join and leave a fixed set of slots between steps."""
+"""Continuous batching: sequences join and leave between steps."""
 
 import threading
 import time
@@ -11,14 +11,15 @@ from typing import Any
 import jax
 
 from jaxllm.devices import hosts
+from jaxllm.devices.cache_size import Frames
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.engine.beams import Candidate
+from jaxllm.engine.demand import Demand, affordable_frames
 from jaxllm.engine.dispatch import Dispatcher
 from jaxllm.engine.groups import SequenceGroup
-from jaxllm.engine.prefixes import Rows
 from jaxllm.engine.runner import Results
 from jaxllm.engine.sampling import Candidates, Sampled
-from jaxllm.engine.scheduler import Scheduler, Step
+from jaxllm.engine.scheduler import Entry, Scheduler, Step
 from jaxllm.engine.sequence import Completion, Scored, Sequence
 from jaxllm.engine.steps import NO_TOKEN
 from jaxllm.errors import blaming
@@ -40,30 +41,48 @@ class Statistics:
     decode_seconds: float = 0.0
     guessed_tokens: int = 0  # by a draft
     accepted_guesses: int = 0
+    preemptions: int = 0
 
 
 class Engine:
-    """Has no thread of its own: whoever waits for a sequence calls `step`, which advances all of them."""
+    """Has no thread of its own: whoever waits for a sequence calls `step`, which advances all of them.
+
+    It has a modest cache, and takes the whole one only while its requests need more. So between its calls, a script
+    has the devices' memory for training or for another model.
+    """
 
     def __init__(self, dispatcher: Dispatcher, builder: RequestBuilder) -> None:
         self.builder = builder
         self.statistics = Statistics()
         self.placement = dispatcher.placement
+        self.warms_up = True  # whether the first request also compiles for others of a usual size
         self._dispatcher = dispatcher
-        self._mesh = self.placement.models[0].backend.mesh
-        rows = Rows(dispatcher.rows, dispatcher.groups, dispatcher.local_rings, reuse=dispatcher.reuses)
-        self._scheduler = Scheduler(rows, dispatcher.shapes, speculates=dispatcher.speculates)
+        self._mesh, self._cache = self.placement.models[0].backend.mesh, self.placement.cache
+        reuse, speculates = self.placement.reuses_prefixes, dispatcher.speculates
+        self._scheduler = Scheduler(self._cache, dispatcher.shapes, reuse=reuse, speculates=speculates)
         self._in_flight: deque[tuple[Step, Results]] = deque()
         self._lock = threading.RLock()
-        self._compiled = False
-        self._steering_is_wanted = False
-        self._steering_is_compiled = False
+        self._demand = Demand(self._cache)
+        self._frames = self._cache.modest_frames
+        self._has_grown = False
+        self._callers = 0  # that are inside `running`
+        self._is_compiled = False  # for the demand
         self._clock = 0.0
+
+    @property
+    def cache_tokens(self) -> int:
+        """That the cache holds at its present size."""
+        return self._cache.groups * self._cache.pages.tokens_in(self._frames)
 
     @property
     def num_running(self) -> int:
         """The sequences that hold a part of the cache."""
         return len(self._scheduler.running)
+
+    @property
+    def frames_in_use(self) -> int:
+        """By sequences. Those that only the prefix cache holds are not counted."""
+        return self._scheduler.frames_in_use
 
     @property
     def num_waiting(self) -> int:
@@ -89,17 +108,21 @@ class Engine:
         return groups
 
     def add(self, groups: list[SequenceGroup]) -> None:
+        """Unless the engine has taken its whole cache, all hosts must call it."""
         with self._lock:
             # Now, so that a tower that does not load fails no other request.
             if budgets := {image.budget for group in groups for _, image in group.request.prompt.images}:
                 with self._compiling():
-                    self._dispatcher.compile_pictures(budgets, scoring=False)
+                    self._dispatcher.compile_tower(budgets)
+            if self._demand.add(groups):
+                self._is_compiled = False
+            if not self._has_grown and self._demand.exceeds(self._frames):
+                self._grow()
             for group in groups:
-                self._steering_is_wanted |= bool(group.first.steering or len(group.sequences) > 1)
                 self._scheduler.add(group.sequences)
 
     def cancel(self, sequences: list[Sequence]) -> None:
-        """Takes all of a group's that are unfinished. Those that run give up their slots at the next step."""
+        """Takes all of a group's that are unfinished. Those that run give up their pages at the next step."""
         with self._lock:
             for sequence in sequences:
                 sequence.cancel()
@@ -107,7 +130,9 @@ class Engine:
 
     @contextmanager
     def running(self, groups: list[SequenceGroup]) -> Iterator[None]:
-        """Queues the groups. On leaving, any sequence that is unfinished is cancelled and gives up its slot."""
+        """Queues the groups. On leaving, any sequence that is unfinished is cancelled."""
+        with self._lock:
+            self._callers += 1
         try:
             self.add(groups)
             yield
@@ -115,6 +140,10 @@ class Engine:
             for group in groups:
                 for sequence in group.sequences:
                     sequence.cancel()
+            with self._lock:
+                self._callers -= 1
+                if not self._callers:
+                    self._rest()
 
     def wait(self, sequence: Sequence) -> Completion:
         while not sequence.done:
@@ -136,24 +165,34 @@ class Engine:
                 return
             self.step()
 
-    def compile(self, longest_prompt: int | None = None, at_once: int | None = None, *, serving: bool = False) -> None:
-        """Compiles each shape that generating text needs, so that no request waits for the compiler.
+    def take_whole_cache(self, *, serving: bool = False) -> None:
+        """Keeps it for good, and compiles for any text, so that no request waits for the compiler.
 
-        `longest_prompt` and `at_once` leave out the shapes that only longer or more prompts need.
-        A server also compiles those for scores, pictures and steering, which others do when they first need them.
+        A server also compiles for scores, pictures and steering. All hosts must call it.
         """
         with self._lock:
-            if not self._compiled:
+            self._callers += 1
+            self._demand.expect_all(serving=serving, sees=bool(self._dispatcher.budgets))
+            if self._demand.has_pictures:
                 with self._compiling():
-                    longest = longest_prompt or self.builder.max_length
-                    self._dispatcher.compile_text(longest, at_once or self._dispatcher.rows, scoring=serving)
-                    if serving and self._dispatcher.budgets:
-                        self._dispatcher.compile_pictures(self._dispatcher.budgets, scoring=True)
-                self._compiled = True
-            if (serving or self._steering_is_wanted) and not self._steering_is_compiled:
-                with self._compiling():
-                    self._dispatcher.compile_steering()
-                self._steering_is_compiled = True
+                    self._dispatcher.compile_tower(self._dispatcher.budgets)
+            self._grow()
+            self.compile()
+
+    def compile(self) -> None:
+        """Compiles each shape that the requests so far can need, side by side."""
+        with self._lock:
+            if self._is_compiled:
+                return
+            demand, dispatcher = self._demand, self._dispatcher
+            longest_prompt, longest, at_once = demand.sizes(warms_up=self.warms_up)
+            with self._compiling():
+                dispatcher.compile_text(longest_prompt, longest, at_once, scoring=demand.is_serving)
+                if demand.has_pictures:
+                    dispatcher.compile_pictures(longest, scoring=demand.is_serving)
+                if demand.is_steered:
+                    dispatcher.compile_steering()
+            self._is_compiled = True
 
     def step(self, *, decode: bool = True) -> None:
         """Queues the next steps, then reads the earlier ones, so that the device is busy while the host works.
@@ -176,9 +215,31 @@ class Engine:
                     if self._dispatcher.speculates or results.candidates:
                         self._catch_up()
                 self._catch_up(leave=queued)
+                self.statistics.preemptions = self._scheduler.preemptions
             except BaseException as error:  # Ctrl-C too: the host and the device may now disagree
                 self._abandon(error)
                 raise
+
+    def _grow(self) -> None:
+        self._has_grown, self._is_compiled = True, False
+        if (self._cache.frames > self._frames).any():
+            with on_mesh(self._mesh):
+                self._catch_up()
+            self._dispatcher.resize(self._frames)  # which frees the cache, so that it counts as free memory
+            self._resize(affordable_frames(self._cache, self._mesh))
+
+    def _rest(self) -> None:
+        """No caller is left, so every sequence is done."""
+        self._demand = Demand(self._cache)
+        if (self._frames > self._cache.modest_frames).any():
+            self._in_flight.clear()
+            self._resize(self._cache.modest_frames)
+        self._has_grown = False
+
+    def _resize(self, frames: Frames) -> None:
+        self._frames, self._is_compiled = frames, False
+        self._scheduler.resize(frames)
+        self._dispatcher.resize(frames)
 
     def _dispatch(self, step: Step) -> Results | None:
         """Gives None for a prefill that failed and harmed only its own sequences."""
@@ -208,8 +269,8 @@ class Engine:
     def _collect(self) -> None:
         (step, results), totals, count = self._in_flight[0], self.statistics, 0
         sampled, scores, candidates = jax.device_get(jax.block_until_ready(results)[:3])
-        for row, (_, sequence, start, length, _) in enumerate(step.entries):
-            if not sequence or sequence.done:
+        for row, entry in enumerate(step.entries):
+            if not (sequence := entry.sequence) or sequence.done:
                 continue
             if (search := sequence.search) and not step.prefill:
                 search.offer(sequence, _candidates(candidates, row, sequence))
@@ -217,16 +278,15 @@ class Engine:
                 count += 1
                 continue
             before = len(sequence.ids)
-            if scores and sequence.request.scored:
-                sequence.accept_scores(_listed(scores, row, sequence)[: min(length, len(sequence.prompt) - start - 1)])
-            # A steered sequence samples its first token again, in a decode step.
-            if sampled and not (step.prefill and sequence.steering):
+            if scores and sequence.needs_scores:
+                sequence.accept_scores(entry.start, _listed(scores, row, sequence)[: entry.length])
+            if sampled and _keeps_samples(step, entry):
                 for token in _listed(sampled, row, sequence):
                     if token.id != NO_TOKEN:
                         sequence.accept(token)
                     if sequence.steering and sequence.steering.is_in_call:  # the rest were sampled without its grammar
                         break
-            count += length if step.prefill else len(sequence.ids) - before
+            count += entry.length if step.prefill else len(sequence.ids) - before
             if self._dispatcher.speculates and not step.prefill:
                 sequence.num_computed = len(sequence.ids) - 1  # which rolls the wrong guesses back
                 totals.accepted_guesses += max(len(sequence.ids) - before - 1, 0)
@@ -246,6 +306,12 @@ class Engine:
         self._in_flight.clear()
         for sequence in (*flying, *self._scheduler.drop_running()):
             sequence.fail(error)
+
+
+def _keeps_samples(step: Step, entry: Entry) -> bool:
+    """A sequence that was preempted samples those tokens again. So does a steered one its first, in a decode step."""
+    assert entry.sequence and entry.pages
+    return not (entry.pages.is_preempted or (step.prefill and entry.sequence.steering))
 
 
 def _listed(sampled: Sampled, row: int, sequence: Sequence) -> list[Scored]:

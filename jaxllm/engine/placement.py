@@ -1,48 +1,45 @@
 """Settling the options of `load`: the dtype, the mesh and the engine's size, so that they fit."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
-from numbers import Real
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxllm.devices import hosts
-from jaxllm.devices.costs import Workload, device_memory, parameter_count
+from jaxllm.devices.cache_size import MODEST_SLOTS, CacheOptions, CacheSize, PageCosts, cache_size
+from jaxllm.devices.costs import Workload, held_bytes, parameter_count
 from jaxllm.devices.dtypes import parse_dtype
 from jaxllm.devices.hardware import GIB
-from jaxllm.devices.memory import memory_fault, room_left
-from jaxllm.devices.mesh_rules import checked_sizes, shard_count, spell_sizes, valid_sizes
+from jaxllm.devices.memory import is_on_cpu, room_left, too_large
+from jaxllm.devices.mesh_rules import checked_sizes, spell_sizes, valid_sizes
 from jaxllm.devices.meshes import candidate_meshes
-from jaxllm.engine.prefixes import REUSE_SLACK
-from jaxllm.errors import JaxLLMError, blaming, positive_int
+from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
 from jaxllm.kernels.native.build import cpu_features
 from jaxllm.kernels.trials import checked_backend
-from jaxllm.limits import MAX_ROWS
 from jaxllm.model.decoder import Decoder
-from jaxllm.requests.options import DEFAULT_SLOTS
-from jaxllm.spec import ModelSpec
+from jaxllm.spec import ModelSpec, VisionSpec
 from jaxllm.spec.storage import Storage
 
-_SHORTEST_DEFAULT = 512
-_MOST_SPARE_ROWS = 8  # for each slot
 _FITS_IN_CPU_CACHE = 8 * 10**6  # parameters
 
 
 class Wanted(NamedTuple):
     spec: ModelSpec
     storage: Storage
+    tower: VisionSpec | None
 
 
 class Placement(NamedTuple):
     models: list[Decoder]  # without values
-    slots: int
-    max_length: int
-    spare_rows: int | None  # of the cache, that hold prefixes; None if none is reused
+    cache: CacheSize
+    given: CacheOptions
     room: float  # bytes left on each device, for a vision tower
+
+    @property
+    def reuses_prefixes(self) -> bool:
+        return self.given.prefix_bytes != 0
 
 
 def place(
@@ -52,32 +49,34 @@ def place(
     mesh: Mesh | str | None,
     max_length: int | None,
     max_batch_size: int | None,
-    unstacked: bool | None,
+    cache_gib: float | None,
     prefix_cache_gib: float | None,
+    unstacked: bool | None,
+    draft_tokens: int,
     stored_as_bfloat16: bool,
 ) -> Placement:
     """The first choice that fits a model and its draft. Options that were given are never changed, but refused."""
     with hosts.together():
         if unstacked not in (None, True, False):
             raise JaxLLMError(f"unstacked must be True, False or None, not {unstacked!r}.")
-        if budget := _checked_gib(prefix_cache_gib):
-            wanted = [Wanted(spec, replace(own, slack=own.slack + REUSE_SLACK)) for spec, own in wanted]
-        (spec, storage), *drafts = wanted
-        rows = DEFAULT_SLOTS if max_batch_size is None else positive_int("max_batch_size", max_batch_size, MAX_ROWS)
-        meshes = candidate_meshes(spec, mesh, Workload(rows, spec.checked_length(max_length), storage=storage))
-        for draft, _ in drafts:
-            meshes = _suiting_draft(draft, spec, meshes)
+        (spec, storage, _), *drafts = wanted
+        given = CacheOptions.checked(spec, max_length, max_batch_size, cache_gib, prefix_cache_gib)
+        usual = Workload(given.max_batch_size or MODEST_SLOTS, spec.checked_length(max_length), storage=storage)
+        meshes = candidate_meshes(spec, mesh, usual)
+        for draft in drafts:
+            meshes = _suiting_draft(draft.spec, spec, meshes)
         dtypes = _default_dtypes(spec, meshes[0], stored_as_bfloat16) if dtype is None else [parse_dtype(dtype)]
-        fit = _first_that_fits(wanted, meshes, dtypes, max_length, max_batch_size, budget)
-    chosen, dtype, slots, length, spare, room = fit
+        chosen, dtype = _first_that_fits(wanted, meshes, dtypes, given, draft_tokens)
     if scanning_copies_weights(chosen) if unstacked is None else unstacked:
-        wanted = [Wanted(spec.unstacked(), storage) for spec, storage in wanted]
-    hosts.check_alike(
-        "the model, or the options of load", (wanted, spell_sizes(chosen.shape), dtype, slots, length, spare)
-    )
+        wanted = [each._replace(spec=each.spec.unstacked()) for each in wanted]
+    hosts.check_alike("the model, or the options of load", (wanted, spell_sizes(chosen.shape), dtype, given))
+    # Hosts may differ in memory, and must have one size of cache.
+    room = min(hosts.gather(room_left(_workloads(wanted, dtype), chosen)))
+    cache = _cache_in(room, wanted, chosen, dtype, given, draft_tokens)
+    assert cache
     backend = preferred_backend(chosen)
-    models = [Decoder(spec, checked_backend(backend, spec, dtype, own), dtype, own) for spec, own in wanted]
-    return Placement(models, slots, length, spare if budget else None, room)
+    models = [Decoder(spec, checked_backend(backend, spec, dtype, own), dtype, own) for spec, own, _ in wanted]
+    return Placement(models, cache, given, room - cache.bytes)
 
 
 def _suiting_draft(draft: ModelSpec, spec: ModelSpec, meshes: list[Mesh]) -> list[Mesh]:
@@ -90,53 +89,52 @@ def _suiting_draft(draft: ModelSpec, spec: ModelSpec, meshes: list[Mesh]) -> lis
     return suited
 
 
-def _checked_gib(value: Any) -> float:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 2**20):
-        raise JaxLLMError(f"prefix_cache_gib must be a number of GiB, or 0 for none, not {value!r}.")
-    return float(value or 0) * GIB
-
-
 def _first_that_fits(
-    wanted: list[Wanted],
-    meshes: list[Mesh],
-    dtypes: list[jnp.dtype],
-    max_length: int | None,
-    max_batch_size: int | None,
-    budget: float,
-) -> tuple[Mesh, jnp.dtype, int, int, int, float]:
-    """Gives the mesh, the dtype, the slots, their length, the spare rows that `budget` pays for, and the room left."""
-    advice = "Lower max_length or max_batch_size" + (", or prefix_cache_gib" if budget else "")
+    wanted: list[Wanted], meshes: list[Mesh], dtypes: list[jnp.dtype], given: CacheOptions, draft_tokens: int
+) -> tuple[Mesh, jnp.dtype]:
     for dtype, mesh in itertools.product(dtypes, meshes):
-        backend = preferred_backend(mesh)
-        for slots, length in _engine_sizes(wanted[0].spec, mesh, max_length, max_batch_size):
-            models = [(spec, Workload(slots, length, dtype.itemsize, storage=own)) for spec, own in wanted]
-            cache = sum(device_memory(spec, mesh.shape, work, backend.head_lanes).cache for spec, work in models)
-            spare, groups = int(min(budget / cache, _MOST_SPARE_ROWS) * slots), shard_count(mesh.shape, "batch", slots)
-            while shard_count(mesh.shape, "batch", slots + spare) != groups or spare % groups:
-                spare -= 1
-            models = [(spec, replace(work, batch_size=slots + spare)) for spec, work in models]
-            if not (fault := memory_fault(models, mesh, backend.head_lanes, advice)):
-                return mesh, dtype, slots, length, spare, room_left(models, mesh, backend.head_lanes)
-    assert fault
-    raise fault
+        models = _workloads(wanted, dtype)
+        if _cache_in(room_left(models, mesh), wanted, mesh, dtype, given, draft_tokens):
+            return mesh, dtype
+    needed = given.least_bytes(wanted[0].spec, _page_costs(wanted, mesh, dtype))
+    if given.cache_bytes and given.cache_bytes < needed:
+        raise JaxLLMError(
+            f"cache_gib is {given.cache_bytes / GIB:g}, and one request needs {needed / GIB:.3g} on each device. "
+            "Raise cache_gib, or lower max_length."
+        )
+    if given.cache_bytes:
+        raise too_large(models, mesh, given.cache_bytes + (given.prefix_bytes or 0), "Lower cache_gib")
+    raise too_large(models, mesh, needed, "Lower max_length")
 
 
-def _engine_sizes(spec: ModelSpec, mesh: Mesh, max_length: int | None, slots: int | None) -> Iterator[tuple[int, int]]:
-    """Slots are given up first, because fewer of them only queue requests."""
-    groups = mesh.shape["dp"] * mesh.shape["fsdp"]
-    count, length = slots or groups * -(-DEFAULT_SLOTS // groups), spec.checked_length(max_length)
-    yield count, length
-    while slots is None and count > groups:
-        count = groups * (count // groups // 2)
-        yield count, length
-    while max_length is None and length > _SHORTEST_DEFAULT:
-        length //= 2
-        yield count, length
+def _cache_in(
+    room: float, wanted: list[Wanted], mesh: Mesh, dtype: jnp.dtype, given: CacheOptions, draft_tokens: int
+) -> CacheSize | None:
+    spec, _, tower = wanted[0]
+    return cache_size(
+        spec,
+        _page_costs(wanted, mesh, dtype),
+        mesh.shape,
+        room,
+        given,
+        tower_bytes=held_bytes(tower, mesh.shape, Workload(1, 1, dtype.itemsize)) if tower else 0,
+        draft_tokens=draft_tokens,
+        on_cpu=is_on_cpu(mesh),
+    )
+
+
+def _page_costs(wanted: list[Wanted], mesh: Mesh, dtype: jnp.dtype) -> PageCosts:
+    backend = preferred_backend(mesh)
+    return PageCosts.of(_workloads(wanted, dtype), mesh.shape, backend.page_size, backend.head_lanes)
+
+
+def _workloads(wanted: list[Wanted], dtype: jnp.dtype) -> list[tuple[ModelSpec, Workload]]:
+    return [(spec, Workload(1, 1, dtype.itemsize, storage=storage)) for spec, storage, _ in wanted]
 
 
 def _default_dtypes(spec: ModelSpec, mesh: Mesh, stored_as_bfloat16: bool) -> list[jnp.dtype]:
     narrow, wide = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
-    if mesh.devices.flat[0].platform != "cpu":
+    if not is_on_cpu(mesh):
         return [narrow]
     # BF16 wins only with the kernel or with instructions for it, and is not worth rounding other weights for.
     suited = preferred_backend(mesh).products == "native" or {"avx512_bf16", "amx_bf16"} & {*cpu_features()}

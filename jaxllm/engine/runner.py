@@ -1,6 +1,6 @@
 """The engine's side of the device: its state there, and the few compiled programs that advance it."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -10,24 +10,28 @@ import numpy as np
 from jax.stages import Compiled, Lowered, Traced
 from jaxtyping import Array
 
+from jaxllm.devices.cache_size import Frames
+from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.engine import steps
-from jaxllm.engine.prefixes import Copy
 from jaxllm.engine.sampling import Candidates, RowOptions, Sampled
-from jaxllm.engine.scheduler import Entry, Step
+from jaxllm.engine.scheduler import Copies, Entry, Step
+from jaxllm.engine.step_shapes import Reach
 from jaxllm.engine.steps import NO_TOKEN, Slots, Vocabulary
+from jaxllm.engine.tables import PageTables
 from jaxllm.kernels.fallback import compile_with_fallback
 from jaxllm.kernels.ring import Extent, Span
-from jaxllm.model.cache import allocate, cache_shapes, placeholder
+from jaxllm.model.cache import allocate, placeholder, pool_shapes
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.requests.options import SamplingOptions
 
 _IDLE = SamplingOptions()
-_UNKNOWN = Extent()
+_NO_PAGES = Reach()
 OFFSETS_AT_ONCE = 256  # for each row
+COPIES_AT_ONCE = 64
 
-Kind = Literal["prefill", "first_token", "score", "decode", "verify", "copy", "swap"]
-SteeringKind = Literal["fork", "feed", "offset", "choose", "rank"]
+Kind = Literal["prefill", "first_token", "score", "decode", "verify"]
+SteeringKind = Literal["copy", "fork", "feed", "offset", "choose", "rank"]
 _DECODE_KINDS = ("decode", "verify", "feed", "choose", "rank")
 
 
@@ -36,7 +40,7 @@ class Program(NamedTuple):
     rows: int = 1
     width: int = 1
     pictures: bool = False
-    extent: Extent = _UNKNOWN
+    reach: Reach = _NO_PAGES  # of a pass through the layers
 
 
 class Results(NamedTuple):
@@ -57,27 +61,27 @@ class Runner:
     """Each method queues a step and returns at once."""
 
     def __init__(
-        self, model: Decoder, rows: int, max_length: int, vocabulary: Vocabulary, library: Library | None = None
+        self, model: Decoder, slots: int, vocabulary: Vocabulary, library: Library, earlier: Sequence[Decoder] = ()
     ) -> None:
-        self._model, self._vocabulary = model, vocabulary
+        """The scheduler counts the pools and the kinds of pages of the `earlier` models first."""
+        self._model, self._slots, self._vocabulary, self._library = model, slots, vocabulary, library
         # Flattened once: doing it on every call costs as much as a small model's step.
         self._weights, self._structure = jax.tree.flatten(model)
-        self._shapes = Slots(
-            cache_shapes(model, rows, max_length).rings,
-            self._by_id(rows, jnp.bool),
-            self._empty((rows,), jnp.int32),
-        )
-        self._state: Slots | None = None
+        layouts = [page_layout(each.spec) for each in earlier]
+        self._tables = PageTables(model, first_kind=sum(len(layout.kinds) for layout in layouts))
+        first_pool = sum(len(layout.pools) for layout in layouts)
+        self._pools = range(first_pool, first_pool + len(page_layout(model.spec).pools))
         self._no_offsets: dict[int, Array] = {}  # zeros, by the rows of a step
-        shapes = tuple((weight.shape, weight.dtype, weight.sharding) for weight in self._weights)
-        signature = (self._structure, shapes, rows, max_length, vocabulary)
-        self._programs = {} if library is None else library.setdefault(signature, {})
 
-    @property
-    def local_rings(self) -> list[tuple[int, int]]:
-        """The window and the capacity of each."""
-        windows = (block.attention.window for block, _ in self._model.spec.cached_stacks.values())
-        return [(window, x.keys.shape[3]) for window, x in zip(windows, self._shapes.rings, strict=True) if window]
+    def resize(self, frames: Frames) -> None:
+        """Frees the cache. The next step has an empty one of this size, and programs for that."""
+        totals = tuple(self._tables.groups * int(frames[pool]) for pool in self._pools)
+        slots = self._slots
+        pools = pool_shapes(self._model, totals)
+        self._shapes = Slots(pools, self._by_id(slots, jnp.bool), self._empty((slots,), jnp.int32))
+        self._state: Slots | None = None
+        weights = tuple((weight.shape, weight.dtype, weight.sharding) for weight in self._weights)
+        self._programs = self._library.setdefault((self._structure, weights, slots, totals, self._vocabulary), {})
 
     @property
     def has_state(self) -> bool:
@@ -92,37 +96,35 @@ class Runner:
         for rows in {program.rows for program in self._programs if program.kind == "offset"} - {*self._no_offsets}:
             self._no_offsets[rows] = allocate(self._by_id(rows, jnp.float32))
 
-    def prefill(self, step: Step, extent: Extent, pictures: Pictures | None = None, *, scoring: bool) -> Results:
+    def prefill(self, step: Step, pictures: Pictures | None = None, *, scoring: bool) -> Results:
         """Gives the first token of each prompt that ends here and, with `scoring`, the scores that were asked for."""
-        (entries, width, *_), sampled, scores = step, None, None
-        last, hidden = self._run(
-            "prefill", entries, _tokens(entries, width), *[pictures] * bool(pictures), extent=extent
-        )
-        if scoring and any(entry.sequence and entry.sequence.request.scored for entry in entries):
+        (entries, width, reach, *_), sampled, scores = step, None, None
+        last, hidden = self._run("prefill", entries, _tokens(entries, width), *[pictures] * bool(pictures), reach=reach)
+        if scoring and any(entry.sequence and entry.sequence.needs_scores for entry in entries):
             scores = self._run("score", entries, hidden, _tokens(entries, width, ahead=1))
         if any(entry.samples for entry in entries):
             in_prompt = np.zeros((len(entries), self._model.spec.vocab_size), bool)
             for row, entry in zip(in_prompt, entries, strict=True):
                 if entry.sequence and entry.samples:
-                    row[entry.sequence.prompt] = True
-            ending = [entry if entry.samples else Entry(entry.slot) for entry in entries]
+                    row[entry.sequence.prompt + [token.id for token in entry.sequence.reply]] = True
+            ending = [entry if entry.samples else Entry() for entry in entries]
             sampled = self._run("first_token", ending, last, in_prompt)
         return Results(sampled, scores, chunk=last)
 
-    def decode(self, step: Step, extent: Extent) -> Results:
-        return Results(self._run("decode", step.entries, _tokens(step.entries, step.width), extent=extent))
+    def decode(self, step: Step) -> Results:
+        return Results(self._run("decode", step.entries, _tokens(step.entries, step.width), reach=step.reach))
 
-    def verify(self, step: Step, guesses: list[list[int]], extent: Extent) -> Results:
+    def verify(self, step: Step, guesses: list[list[int]]) -> Results:
         tokens = _tokens(step.entries, step.width)
         for row, own in zip(tokens, guesses, strict=True):
             row[1 : 1 + len(own)] = own
         pairs = zip(step.entries, guesses, strict=True)
         entries = [entry._replace(length=min(entry.length, 1 + len(own))) for entry, own in pairs]
-        return Results(self._run("verify", entries, tokens, extent=extent), guesses=sum(map(len, guesses)))
+        return Results(self._run("verify", entries, tokens, reach=step.reach), guesses=sum(map(len, guesses)))
 
-    def feed(self, step: Step, extent: Extent) -> Array:
+    def feed(self, step: Step) -> Array:
         """Begins a steered step, and gives what `choose` needs to end it."""
-        return self._run("feed", step.entries, _tokens(step.entries, 1), extent=extent)
+        return self._run("feed", step.entries, _tokens(step.entries, 1), reach=step.reach)
 
     def choose(self, step: Step, hidden: Array) -> Results:
         """The sequences must have been given every token before this step's."""
@@ -140,22 +142,31 @@ class Runner:
         candidates = self._run("rank", entries, *inputs) if True in searching else None
         return Results(sampled, candidates=candidates, chunk=hidden)
 
-    def copy(self, copy: Copy) -> None:
-        entry = Entry(copy.target, start=copy.start, length=copy.length - copy.start)
-        self._run(copy.kind, [entry], np.full((1, 1), copy.source, np.int32))
+    def copy(self, copies: Copies) -> None:
+        """Makes those of its own pools, and those of the sampler's state."""
+        if any(copies.frames):
+            pairs = [[[x[1:] for x in own if x.pool == pool] for pool in self._pools] for own in copies.frames]
+            for start in range(0, max(len(each) for own in pairs for each in own), COPIES_AT_ONCE):
+                moves = [[_some_moves(each, start, padding=-1) for each in own] for own in pairs]
+                self._launch(Program("copy"), [Entry()], np.array(moves))
+        for start in range(0, len(copies.slots), COPIES_AT_ONCE):
+            self._launch(Program("fork"), [Entry()], _some_moves(copies.slots, start, padding=self._slots)[None])
 
     def trace(self, program: Program) -> Traced:
-        (kind, rows, width, pictures, extent), model = program, self._model
+        (kind, rows, width, pictures, reach), model = program, self._model
 
         def run(weights: list[Array], state: Slots, places: Array, *inputs: Any) -> tuple[Any, Slots]:
             own = jax.tree.unflatten(self._structure, weights)
-            return getattr(steps, kind)(own, self._vocabulary, state, Span(*places)._replace(extent=extent), *inputs)
+            span = Span(*places)._replace(extent=Extent(reach.longest))
+            return getattr(steps, kind)(own, self._vocabulary, state, span, *inputs)
 
         run.__name__ = kind  # which a profile shows
         tokens, last = self._empty((rows, width), jnp.int32), self._empty((rows, 1, model.spec.dim), model.dtype)
         hidden = self._empty((rows, width, model.spec.dim), model.dtype, "batch", "time", None)
         mask, offsets = self._empty((rows, -(-model.spec.vocab_size // 8)), jnp.uint8), self._by_id(rows, jnp.float32)
-        inputs = {
+        inputs: tuple[Any, ...] = {
+            "copy": (self._empty((self._tables.groups, len(self._pools), COPIES_AT_ONCE, 2), jnp.int32),),
+            "fork": (self._empty((1, COPIES_AT_ONCE, 2), jnp.int32),),
             "first_token": (last, self._by_id(rows, jnp.bool)),
             "score": (hidden, tokens),
             "offset": (tokens, self._empty(tokens.shape, jnp.float32), offsets),
@@ -164,6 +175,8 @@ class Runner:
         }.get(kind, (tokens,))
         if pictures:
             inputs = (tokens, Pictures(self._empty(hidden.shape, model.dtype), tokens))
+        if reach.listed:
+            inputs = (self._tables.placeholders(rows, width, reach), *inputs)
         options = jax.tree.map(lambda x: self._empty(x.shape, x.dtype), RowOptions.of([_IDLE] * rows))
         readable = self._empty((), jnp.int32)  # by every host
         result = {"prefill": (last, hidden), "feed": last, "offset": offsets}.get(kind, readable)
@@ -190,9 +203,13 @@ class Runner:
             offsets = self._run("offset", entries, ids[part], values[part], offsets)
         return offsets
 
-    def _run(self, kind: Any, entries: list[Entry], *inputs: Any, extent: Extent = _UNKNOWN) -> Any:
+    def _run(self, kind: Any, entries: list[Entry], *inputs: Any, reach: Reach = _NO_PAGES) -> Any:
         rows, width = inputs[0].shape[:2]
-        program = Program(kind, rows, width, isinstance(inputs[-1], Pictures), extent)
+        program = Program(kind, rows, width, isinstance(inputs[-1], Pictures), reach)
+        tables = [self._tables.of(entries, width, reach)] if reach.listed else []
+        return self._launch(program, entries, *tables, *inputs)
+
+    def _launch(self, program: Program, entries: list[Entry], *inputs: Any) -> Any:
         if program not in self._programs:
             self.compile([program])
         places = np.array([(entry.slot, entry.start, entry.length) for entry in entries], np.int32).T
@@ -209,6 +226,11 @@ class Runner:
 
     def _empty(self, shape: tuple[int, ...], dtype: Any, *axes: str | None) -> Any:
         return placeholder(shape, dtype, sharding_for(self._model.backend.mesh, shape, axes))
+
+
+def _some_moves(pairs: list[tuple[int, int]], start: int, padding: int) -> np.ndarray:
+    some = pairs[start : start + COPIES_AT_ONCE]
+    return np.array(some + [(padding, padding)] * (COPIES_AT_ONCE - len(some)), np.int32)
 
 
 def _tokens(entries: list[Entry], width: int, ahead: int = 0) -> np.ndarray:

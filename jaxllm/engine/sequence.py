@@ -1,5 +1,6 @@
 """One reply on its way through the engine, and what comes back."""
 
+import hashlib
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -77,7 +78,8 @@ class Sequence:
         self.search: BeamSearch | None = None  # until it is done, since each keeps the other in memory
         self.beam_token: int | None = None  # the next that the search has this sequence feed
         self.num_computed = 0  # tokens sent to the device, which runs ahead of what has come back
-        self.cached_tokens = 0  # of those, the ones that it held already
+        self.cached_tokens = 0  # of the prompt, that the prefix cache held
+        self.prefill_length = len(prompt)  # after a preemption, the reply so far is prefilled too
         self.prompt_scores: list[Scored] = []  # if it is scored: of each token but the first
         self.reply: list[Scored] = []
         self.unread: deque[Delta] = deque()  # for a stream to take
@@ -85,7 +87,8 @@ class Sequence:
         self.error: JaxLLMError | None = None
         self._reader = reader
         self._deltas: list[Delta] = []
-        self._is_prefilled = False
+        self._has_started = False
+        self._page_hashes: list[bytes] = []
         self._ids = np.empty(len(prompt) + limit, np.int64)
         self._ids[: len(prompt)] = prompt
         for start, picture in self.pictures:
@@ -117,19 +120,17 @@ class Sequence:
         return self._ids[: len(self.prompt) + len(self.reply)]
 
     @property
-    def scoped_ids(self) -> Int[np.ndarray, " time"]:
-        """What the prefix cache compares: the ids, made unlike those of every other scope."""
-        return self.ids ^ self.request.cache_scope
-
-    @property
-    def cached_ids(self) -> Int[np.ndarray, " time"]:
-        """The scoped ids whose keys are sure to be in the cache when the next step runs."""
-        sure = len(self.prompt) + max(len(self.reply) - 1, 0)
-        return self.scoped_ids[: min(self.num_computed, sure)]
+    def num_settled(self) -> int:
+        """The tokens whose keys are sure to be in the cache when the next step runs."""
+        return min(self.num_computed, len(self.prompt) + max(len(self.reply) - 1, 0))
 
     @property
     def prompt_remaining(self) -> int:
-        return 0 if self._is_prefilled else max(len(self.prompt) - self.num_computed, 0)
+        return max(self.prefill_length - self.num_computed, 0)
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.request.scored and len(self.prompt_scores) < len(self.prompt) - 1
 
     @property
     def sampled(self) -> int:
@@ -140,9 +141,35 @@ class Sequence:
     def wants_more(self) -> bool:
         return not self.done and (self.prompt_remaining > 0 or self.sampled < self.limit)
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_computed >= self.prefill_length and self.wants_more
+
+    def page_hashes(self, length: int, page_size: int) -> list[bytes]:
+        """For each whole page within `length`, a hash of the client's scope and of all the ids up to its end."""
+        hashes = self._page_hashes
+        for start in range(len(hashes) * page_size, length - page_size + 1, page_size):
+            before = hashes[-1] if hashes else self.request.cache_scope.to_bytes(32)
+            hashes.append(hashlib.sha256(before + self._ids[start : start + page_size].tobytes()).digest())
+        return hashes[: length // page_size]
+
+    def start_after(self, cached: int) -> None:
+        self.num_computed = cached
+        if not self._has_started:
+            self.cached_tokens, self._has_started = cached, True
+
+    def restart(self) -> None:
+        """It has lost its pages. Noise goes by position, so the reply goes on as it would have."""
+        self.num_computed, self.prefill_length, self.beam_token = 0, len(self.ids), None
+
+    def next_chunk(self, width: int) -> int:
+        """How many tokens a prefill step of that width takes."""
+        return self.boundary(min(self.num_computed + width, self.prefill_length)) - self.num_computed
+
     def decode_from_last_token(self) -> None:
-        """Its row holds the prompt. A decode step feeds the last token again, and samples the reply's first."""
-        self.num_computed, self._is_prefilled = len(self.prompt) - 1, True
+        """Its pages hold the prompt. A decode step feeds the last token again, and samples the next."""
+        self.num_computed = self.prefill_length = self.prefill_length - 1
+        self._has_started = True
 
     def known_tokens(self, start: int, length: int) -> Int[np.ndarray, " known"]:
         """Those of a step's tokens that the host has seen."""
@@ -155,9 +182,10 @@ class Sequence:
     def pictures_in(self, start: int, length: int) -> list[tuple[int, Picture]]:
         return [(at - start, picture) for at, picture in self.pictures if start <= at < start + length]
 
-    def accept_scores(self, scores: list[Scored]) -> None:
+    def accept_scores(self, start: int, scores: list[Scored]) -> None:
+        """`scores` are of the tokens after position `start`. After a preemption, some come twice."""
         if all(map(self._is_finite, scores)):
-            self.prompt_scores += scores
+            self.prompt_scores += scores[len(self.prompt_scores) - start : max(len(self.prompt) - 1 - start, 0)]
             if not self.limit and len(self.prompt_scores) == len(self.prompt) - 1:
                 self.finish_reason = "length"
 

@@ -13,11 +13,12 @@ from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.devices.sharding import constrain
 from jaxllm.engine.sampling import Candidates, RowOptions, Sampled, candidates, sample_rows, scored
 from jaxllm.functional import last_position, run_chunk
-from jaxllm.kernels.ring import Ring, Span, copy_row
+from jaxllm.kernels.ring import PageTable, Ring, Span, copy_pages
 from jaxllm.model.decoder import Decoder, Pictures
 
 NO_TOKEN = -1  # as an input, the slot's last sample, which the host has not seen yet; as a result, none
 _SCORED_AT_ONCE = 128  # positions, of all the rows on a device
+Tables = list[PageTable]  # by the kind of page
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Vocabulary:
 
 
 class Slots(NamedTuple):
-    rings: list[Ring]
+    rings: list[Ring]  # the pools of pages
     seen: Bool[Array, "slots vocab"]  # for the repetition penalty
     last_tokens: Int[Array, " slots"]
 
@@ -39,10 +40,11 @@ def prefill(
     state: Slots,
     span: Span,
     __: RowOptions,
+    tables: Tables,
     tokens: Int[Array, "rows width"],
     pictures: Pictures | None = None,
 ) -> tuple[tuple[Float[Array, "rows 1 dim"], Float[Array, "rows width dim"]], Slots]:
-    hidden, rings = run_chunk(model, state.rings, tokens, span, pictures)
+    hidden, rings = run_chunk(model, state.rings, tokens, span, pictures, tables)
     return (last_position(hidden, span), hidden), state._replace(rings=rings)
 
 
@@ -77,29 +79,18 @@ def score(
 
 
 def copy(
-    model: Decoder, _: Vocabulary, state: Slots, span: Span, __: RowOptions, source: Int[Array, "1 1"]
+    model: Decoder, _: Vocabulary, state: Slots, __: Span, ___: RowOptions, moves: Int[Array, "groups pools count 2"]
 ) -> tuple[None, Slots]:
-    rings = copy_row(state.rings, model.backend, source[0, 0], span.rows[0], span.lengths[0])
+    rings = [copy_pages(ring, moves[:, pool], model.backend) for pool, ring in enumerate(state.rings)]
     return None, state._replace(rings=rings)
 
 
 def fork(
-    model: Decoder, _: Vocabulary, state: Slots, span: Span, __: RowOptions, source: Int[Array, "1 1"]
+    _: Decoder, __: Vocabulary, state: Slots, ___: Span, ____: RowOptions, moves: Int[Array, "1 count 2"]
 ) -> tuple[None, Slots]:
-    """Lets a row go on as another would, on whichever devices. It already has the positions before the span's."""
-    parent, child, start = source[0, 0], span.rows[0], span.starts[0]
-    rings = copy_row(state.rings, model.backend, parent, child, start + span.lengths[0], start=start, anywhere=True)
-    return None, state._replace(rings=rings, seen=state.seen.at[child].set(state.seen[parent]))
-
-
-def swap(
-    model: Decoder, _: Vocabulary, state: Slots, span: Span, __: RowOptions, source: Int[Array, "1 1"]
-) -> tuple[None, Slots]:
-    """Makes two rows change places, with all that the sampler keeps of them."""
-    pair = jnp.stack([source[0, 0], span.rows[0]])
-    rings = copy_row(state.rings, model.backend, pair[0], pair[1], span.lengths[0], both_ways=True)
-    seen, last_tokens = (x.at[pair].set(x[pair[::-1]]) for x in (state.seen, state.last_tokens))
-    return None, Slots(rings, seen, last_tokens)
+    """The second slot of each pair has then seen what the first has. Padding aims past the slots."""
+    sources, targets = moves[0].T
+    return None, state._replace(seen=state.seen.at[targets].set(state.seen[sources], mode="drop"))
 
 
 def first_token(
@@ -111,7 +102,7 @@ def first_token(
     hidden: Float[Array, "rows 1 dim"],
     in_prompt: Bool[Array, "rows vocab"],
 ) -> tuple[Sampled, Slots]:
-    """Samples after a prompt's last chunk. A new request clears no ring, since attention goes by position."""
+    """Samples after a prompt's last chunk."""
     active = span.lengths > 0
     state = state._replace(seen=state.seen.at[_only(state, span, active)].set(in_prompt, mode="drop"))
     sampled = _sample(model, vocabulary, hidden, in_prompt[:, None], span.starts + span.lengths, options)
@@ -124,6 +115,7 @@ def decode(
     state: Slots,
     span: Span,
     options: RowOptions,
+    tables: Tables,
     tokens: Int[Array, "rows steps"],
 ) -> tuple[Sampled, Slots]:
     """`span.lengths` steps of each row, from the first of its `tokens`. A row rests once it samples a stop id."""
@@ -135,7 +127,7 @@ def decode(
     def one(step: Array, state: Slots) -> tuple[Sampled, Slots]:
         running, fed = active(step, state), state.last_tokens[span.rows, None]
         own = span._replace(starts=span.starts + step, lengths=running.astype(jnp.int32))
-        hidden, rings = run_chunk(model, state.rings, fed, own)
+        hidden, rings = run_chunk(model, state.rings, fed, own, tables=tables)
         state = _see(state._replace(rings=rings), span, fed, running[:, None])
         sampled = _sample(model, vocabulary, hidden, state.seen[span.rows, None], own.starts + 1, options)
         return _keep(state, span, sampled, running[:, None])
@@ -159,14 +151,15 @@ def verify(
     state: Slots,
     span: Span,
     options: RowOptions,
+    tables: Tables,
     tokens: Int[Array, "rows width"],
 ) -> tuple[Sampled, Slots]:
     """Feeds a row's last token and guesses at the next ones, and keeps the samples up to the first wrong guess.
 
     Each position draws with the randomness that plain decoding would use there. So a guess decides only how far a
-    step gets, never what is sampled. The keys of wrong guesses stay in the ring, past the row's end, where none looks.
+    step gets, never what is sampled. The keys of wrong guesses stay in their page, past the end, where none looks.
     """
-    hidden, rings = run_chunk(model, state.rings, tokens, span)
+    hidden, rings = run_chunk(model, state.rings, tokens, span, tables=tables)
     fed = (tokens[..., None] == jnp.arange(model.spec.vocab_size)).cumsum(axis=1) > 0
     sampled = _sample(model, vocabulary, hidden, state.seen[span.rows, None] | fed, span.starts + 1, options)
     wrong = jnp.pad(sampled.tokens[:, :-1] != tokens[:, 1:], ((0, 0), (1, 0))).cumsum(axis=1) > 0
@@ -175,11 +168,17 @@ def verify(
 
 
 def feed(
-    model: Decoder, _: Vocabulary, state: Slots, span: Span, __: RowOptions, tokens: Int[Array, "rows 1"]
+    model: Decoder,
+    _: Vocabulary,
+    state: Slots,
+    span: Span,
+    __: RowOptions,
+    tables: Tables,
+    tokens: Int[Array, "rows 1"],
 ) -> tuple[Float[Array, "rows 1 dim"], Slots]:
     """The first half of a steered step. While it runs, the host works out what `choose` or `rank` is to be given."""
     fed = jnp.where(tokens == NO_TOKEN, state.last_tokens[span.rows, None], tokens)
-    hidden, rings = run_chunk(model, state.rings, fed, span)
+    hidden, rings = run_chunk(model, state.rings, fed, span, tables=tables)
     return hidden, _see(state._replace(rings=rings), span, fed, span.lengths[:, None] > 0)
 
 

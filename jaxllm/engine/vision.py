@@ -52,7 +52,7 @@ class ImageEncoder:
             if needed > self._room:
                 raise JaxLLMError(
                     f"The vision tower does not fit in memory: each device needs {needed / GIB:.2f} GiB for it, and "
-                    f"has {self._room / GIB:.2f} GiB left. Lower max_length or max_batch_size, or use more devices."
+                    f"has {self._room / GIB:.2f} GiB left. Give a smaller cache_gib, or use more devices."
                 )
         tower = VisionTower(described.spec, checked_backend(self._backend, described.spec, self._dtype), self._dtype)
         with on_mesh(self._backend.mesh), hosts.together():

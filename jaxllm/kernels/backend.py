@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, Mesh
 from jax.typing import DTypeLike
 
+from jaxllm.devices.page_layout import PAGE_SIZE
 from jaxllm.devices.ring_shape import TPU_LANES
 
 COSTLY = "costly"  # names the results that a gradient keeps, unless it is to recompute everything
@@ -33,7 +34,8 @@ class Backend:
     key_block: int
     prefill_chunks: tuple[int, int]  # tokens a prefill step takes: of a short prompt, and of a long one
     shared_prefills: tuple[tuple[int, int], ...] = ()  # the other shapes of such a step, as rows and tokens a row
-    page_size: int = 64  # tokens
+    decode_rows: tuple[int, ...] = (1, 8)  # of a decode step; beyond the last, they double
+    page_size: int = PAGE_SIZE  # tokens
     writes_whole_pages: bool = False  # a scatter by token and head is reported to be slow on TPU
     attention: tuple[AttentionKernel, ...] = ()  # the first that serves a case is used
     experts: tuple[ExpertKernel, ...] = ()
@@ -71,11 +73,6 @@ class Backend:
         """The multiple to which heads are padded."""
         # A TPU stores narrower heads transposed, and would copy the whole cache back for the kernel.
         return TPU_LANES if {"pallas", "splash"} & {*self.attention} else 1
-
-    @property
-    def needs_bounds(self) -> bool:
-        """Whether a kernel reads whole rows of the cache, unless it is compiled with a bound on their length."""
-        return bool({"dense", "cudnn"} & {*self.attention})
 
     def without(self, names: Container[str]) -> "Backend":
         """This back end without the kernels and the compiler options of those names."""

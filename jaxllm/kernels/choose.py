@@ -20,6 +20,7 @@ from jaxllm.kernels.matmul import LowRank
 from jaxllm.kernels.native import build
 from jaxllm.kernels.ring import Chunk, Ring, Span
 from jaxllm.kernels.settings import with_user_settings
+from jaxllm.spec import ModelSpec
 
 # From TPU7 on, the weights that a loop reads are otherwise retiled, and so copied, before it: a prefill's loop too.
 _NO_RETILING = ("xla_tpu_control_large_2nd_minor_layout_for_x16", "false")
@@ -73,6 +74,7 @@ def tpu_backend(mesh: Mesh) -> Backend:
         key_block=512,
         prefill_chunks=(128, 1024),
         shared_prefills=((1, 512), (2, 512), (4, 64), (16, 64)),
+        decode_rows=(1, 8, 32),
         page_size=TPU_LANES,  # a page's int8 scales then fill a tile's width
         writes_whole_pages=True,
         attention=("splash", "pallas"),
@@ -96,6 +98,7 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
         key_block=1024,
         prefill_chunks=(128, 2048),
         shared_prefills=((1, 512), (4, 512), (8, 64), (32, 64)),
+        decode_rows=(1, 8, 32),
         attention=("dense", "cudnn"),
         experts=("chosen", "all"),
         widest_cudnn_head=256 if capability >= 9 else 128,
@@ -140,7 +143,7 @@ def attention_kernel(
     cudnn_head = cudnn_values and dim % 8 == 0 and dim <= backend.widest_cudnn_head
     cudnn_mask = time % 8 == 0 and time <= _LONGEST_CUDNN_MASK
     cudnn_ring = ring is None or ring.page_size % 8 == 0
-    mosaic_head = {key_dim, value_dim} <= _MOSAIC_HEADS and (not latent or key_dim == _MOSAIC_BLOCK)
+    mosaic_head = _suits_mosaic(dim, key_dim, value_dim)
     serves: dict[AttentionKernel, bool] = {
         "native": dim % 2 == 0 and (ring is not None or span.ahead is not None),  # it has no gradient
         "pallas": not packed,
@@ -152,6 +155,19 @@ def attention_kernel(
     # Mosaic reads pages where they lie. A GPU's other kernels copy them first, and need a program for each bound.
     kernels = sorted(backend.attention, key=lambda kernel: not (paged and kernel == "mosaic"))
     return next((kernel for kernel in kernels if serves[kernel] and kernel not in left_out.value), "xla")
+
+
+def reads_pages_in_place(backend: Backend, spec: ModelSpec, dtype: DTypeLike) -> bool:
+    """Whether attention costs what the sequences hold. Otherwise it costs what a step's bounds allow."""
+    if not backend.fixed_loops:
+        return True
+    heads = (block.attention.head_shapes() for block, _ in spec.stacks)
+    return "mosaic" in backend.attention and dtype == jnp.bfloat16 and all(_suits_mosaic(*dims) for _, *dims in heads)
+
+
+def _suits_mosaic(query_dim: int, key_dim: int, value_dim: int) -> bool:
+    is_latent = query_dim > key_dim
+    return {key_dim, value_dim} <= _MOSAIC_HEADS and (not is_latent or key_dim == _MOSAIC_BLOCK)
 
 
 def expert_kernel(

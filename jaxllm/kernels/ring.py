@@ -4,10 +4,9 @@ The cache is a pool of pages, and position p lies in slot `p % page_size` of its
 as many pages as it needs. Without one it has a single page, its row, which is a ring. A global layer's never wraps.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +16,12 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxllm.devices.mesh_rules import mesh_axes
+from jaxllm.devices.page_layout import blocks_touched
 from jaxllm.devices.ring_shape import RING_AXES
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import from_storage
 from jaxllm.kernels.int8 import Quantized
-
-_COPIED_AT_ONCE = 256  # positions
 
 
 class Ring(NamedTuple):
@@ -44,20 +41,21 @@ class PageTable(NamedTuple):
 
     The list is flat, so its size follows the tokens that a step sees, and not the longest that a sequence may become.
     Where devices split the batch, each has its own part of the list, and counts offsets and pages from its own first.
+    A model takes a list for each frame of a page, and hands each layer the list of the frame that holds it.
     """
 
-    pages: Int[Array, " listed"]
+    pages: Int[Array, "*frames listed"]
     offsets: Int[Array, " batch"]
 
     @classmethod
-    def of(cls, pages: Sequence[Sequence[int]], released: Sequence[int], size: int) -> "PageTable":
+    def of(cls, pages: Sequence[Int[Any, "*frames _"]], released: Sequence[int], size: int) -> "PageTable":
         """From each entry's pages, which lack the first `released`, as those have left its window.
 
         An entry has its own run of the list even if it shares pages, so `size` bounds the work of a step.
         """
-        counts = np.array([len(own) for own in pages])
-        listed = np.zeros(size, np.int32)
-        listed[: counts.sum()] = np.concatenate(pages)
+        counts = np.array([np.shape(own)[-1] for own in pages])
+        listed = np.zeros((*np.shape(pages[0])[:-1], size), np.int32)
+        listed[..., : counts.sum()] = np.concatenate(pages, axis=-1)
         offsets = (counts.cumsum() - counts - released).astype(np.int32)
         return cls(listed, offsets)  # type: ignore[arg-type]
 
@@ -135,11 +133,6 @@ class Chunk(NamedTuple):
     scales: tuple[Float[Array, "batch time heads"], ...] = ()
 
 
-def blocks_touched(length: int, size: int) -> int:
-    """The most blocks that a run of positions lies in, wherever it begins."""
-    return (length + size - 2) // size + 1
-
-
 def page_of(
     rows: Int[Array, " batch"], table: PageTable | None, entry: Int[Array, "..."], position: Array, page_size: int
 ) -> Int[Array, "..."]:
@@ -203,59 +196,21 @@ def widened(stored: Ring | Chunk, dtype: DTypeLike) -> list[Float[Array, "..."]]
     return [Quantized(half, scales).widened(dtype) for half, scales in zip(halves, stored.scales, strict=True)]
 
 
-def copy_row(
-    rings: list[Ring],
-    backend: Backend,
-    source: Int[Array, ""],
-    target: Int[Array, ""],
-    length: Int[Array, ""],
-    *,
-    start: Int[Array, ""] | int = 0,
-    both_ways: bool = False,
-    anywhere: bool = False,
-) -> list[Ring]:
-    """Gives `target` at least the positions of `source` from `start` up to `length`.
+def copy_pages(ring: Ring, moves: Int[Array, "groups count 2"], backend: Backend) -> Ring:
+    """Copies from the first page of each pair to the second, in order. Each group's list is padded with -1."""
 
-    The two rows must lie on the same devices, unless `anywhere` pays for an exchange between them.
-    """
-    mesh = backend.mesh
-    holders = mesh_axes(mesh.shape, "batch", rings[0].keys.shape[1])
-    exchanges = anywhere and bool(holders)
-
-    def on_device(x: Array, source: Array, target: Array, start: Array, length: Array) -> Array:
-        rows, capacity, zero = x.shape[1], x.shape[3], jnp.int32(0)
-        size = capacity if backend.fixed_loops or capacity <= _COPIED_AT_ONCE else math.gcd(capacity, _COPIED_AT_ONCE)
-        first = lax.axis_index(holders) * rows if holders else 0
-        has_source, has_target = ((row >= first) & (row < first + rows) for row in (source, target))
-        # A device that holds neither row has nothing to do. Without a loop, it copies its first row onto itself.
-        source = jnp.where(has_source, source - first, 0)
-        target = jnp.where(has_target, target - first, 0)
-        moves = [(source, target), (target, source)] if both_ways else [(source, target)]
-
-        def copy_tile(tile: Array, x: Array) -> Array:
-            def corner(row: Array) -> tuple[Array, ...]:
-                return (zero, row, zero, tile * size % capacity, zero)[: x.ndim]
-
-            shape = (x.shape[0], 1, x.shape[2], size, *x.shape[4:])
-            parts = [lax.dynamic_slice(x, corner(row), shape) for row, _ in moves]
-            if exchanges:
-                sent = lax.psum(jnp.where(has_source, parts[0], 0), holders)
-                parts = [jnp.where(has_target, sent, lax.dynamic_slice(x, corner(target), shape))]
+    def on_device(x: Array, moves: Int[Array, "1 count 2"]) -> Array:
+        def copy(index: Array, x: Array) -> Array:
+            source, target = moves[0, index]
+            page = lax.dynamic_slice_in_dim(x, source, 1, axis=1)
             # Without the barrier, reading and writing become one operation, for which XLA copies all of x.
-            for part, (_, row) in zip(lax.optimization_barrier(parts), moves, strict=True):
-                x = lax.dynamic_update_slice(x, part, corner(row))
-            return x
+            return lax.dynamic_update_slice_in_dim(x, lax.optimization_barrier(page), target, axis=1)
 
-        if backend.fixed_loops:
-            return copy_tile(zero, x)
-        tiles = jnp.minimum(-(-length // size) - start // size, capacity // size)
-        return lax.fori_loop(start // size, start // size + (exchanges | has_target) * tiles, copy_tile, x)
+        return lax.fori_loop(0, (moves[0, :, 0] >= 0).sum(), copy, x)
 
     def in_array(x: Array) -> Array:
-        split = sharding_for(mesh, x.shape, RING_AXES[: x.ndim]).spec
-        specs = (split, *[PartitionSpec()] * 4)
-        return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(
-            x, source, target, jnp.int32(start), length
-        )
+        split = sharding_for(backend.mesh, x.shape, RING_AXES[: x.ndim]).spec
+        specs = (split, PartitionSpec(split[1]))
+        return jax.shard_map(on_device, mesh=backend.mesh, in_specs=specs, out_specs=split, check_vma=False)(x, moves)
 
-    return jax.tree.map(in_array, rings)
+    return jax.tree.map(in_array, ring)

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
+from jaxllm.devices.page_layout import blocks_touched
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import to_storage
 from jaxllm.kernels.int8 import quantized
-from jaxllm.kernels.ring import Chunk, Ring, Span, blocks_touched, page_of
+from jaxllm.kernels.ring import Chunk, Ring, Span, page_of
 
 Stack = Shaped[Array, "stack pages heads page_size *dim"]
 Tokens = Shaped[Array, "batch time heads *dim"]

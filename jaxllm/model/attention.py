@@ -87,8 +87,8 @@ class Attention(BaseModule):
         waits = False
         if context.lent is not None:
             waits = ring is not None and not writes_first(q, own, ring, span, spec.window, backend)
-            context.lent.append(Loan(own, context.layer, waits))
-        return attend(q, own.keys, own.values, ring, context.layer, writes=not waits)
+            context.lent.append(Loan(own, context.cache_layer, waits))
+        return attend(q, own.keys, own.values, ring, context.cache_layer, writes=not waits)
 
 
 def split_heads(x: Float[Array, "batch time features"], head_dim: int, backend: Backend) -> Heads:

@@ -1,5 +1,6 @@
 """The KV cache: a ring for each stack of layers that shares no other's, window-sized where they are local."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
+from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.ring_shape import RING_AXES, ring_shapes
 from jaxllm.devices.sharding import constrain, on_mesh, sharding_for, to_mesh
 from jaxllm.errors import JaxLLMError
@@ -142,19 +144,27 @@ def check_fit(cache: Cache, model: Decoder) -> None:
 
 def cache_shapes(model: Decoder, batch_size: int, max_length: int) -> Cache:
     """A cache of shapes and shardings, without values."""
-    mesh, int8 = model.backend.mesh, model.storage.int8_cache
-    dtype = jnp.int8 if int8 else storage_dtype(model.backend, model.dtype)
-
-    def part(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-        return placeholder(shape, dtype, sharding_for(mesh, shape, RING_AXES[: len(shape)]))
-
-    rings = []
-    for stack in model.spec.cached_stacks.values():
-        shapes = ring_shapes(stack, mesh.shape, batch_size, max_length, model.backend.head_lanes, model.storage.slack)
-        keys, values = (part(shape, dtype) for shape in shapes)
-        scales = tuple(part(shape[:-1], jnp.float32) for shape in shapes) if int8 else ()
-        rings.append(Ring(keys, values, scales))
+    mesh, lanes = model.backend.mesh, model.backend.head_lanes
+    stacks = model.spec.cached_stacks.values()
+    rings = [_empty_ring(model, ring_shapes(stack, mesh.shape, batch_size, max_length, lanes)) for stack in stacks]
     return Cache(rings, placeholder((batch_size,), jnp.int32, sharding_for(mesh)), max_length, mesh)
+
+
+def pool_shapes(model: Decoder, frames: Sequence[int]) -> list[Ring]:
+    """The same for the pools of a paged cache. `frames` counts each pool's on all the devices together."""
+    backend = model.backend
+    sizes = (backend.page_size, backend.mesh.shape["tp"], backend.head_lanes)
+    pools = zip(page_layout(model.spec).pools, frames, strict=True)
+    return [_empty_ring(model, pool.shapes(int(count), *sizes)) for pool, count in pools]
+
+
+def _empty_ring(model: Decoder, shapes: list[tuple[int, ...]]) -> Ring:
+    def part(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        return placeholder(shape, dtype, sharding_for(model.backend.mesh, shape, RING_AXES[: len(shape)]))
+
+    int8 = model.storage.int8_cache
+    keys, values = (part(shape, jnp.int8 if int8 else storage_dtype(model.backend, model.dtype)) for shape in shapes)
+    return Ring(keys, values, tuple(part(shape[:-1], jnp.float32) for shape in shapes) if int8 else ())
 
 
 def placeholder(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> Any:

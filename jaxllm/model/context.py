@@ -28,6 +28,11 @@ class Context:
     per_layer_input: Float[Array, "batch time width"] | None = None
     borrowed: Loan | None = None  # if the layer shares an earlier one's KV cache
     lent: list[Loan] | None = None  # if later layers share its stack's, its attention adds a loan here
+    frame_layer: Int[Array, ""] | None = None  # with pages, the layer's entry in the frame that holds it
+
+    @property
+    def cache_layer(self) -> Int[Array, ""]:
+        return self.layer if self.frame_layer is None else self.frame_layer
 
     def split(self, x: Float[Array, "batch time dim"]) -> Float[Array, "batch time dim"]:
         """Shards `x` as the residual stream is sharded."""

@@ -140,7 +140,7 @@ class Decoder(BaseModule):
     ) -> Forward:
         """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew.
 
-        With `tables`, which has a page table for each ring, the rings are pools of pages.
+        With `tables`, which has a page table for each kind of page, the rings are the pools of `page_layout`.
         `dtype` is that of the arithmetic. A gradient keeps each layer's matmuls or, with `remat`, only its input.
         Both default to the settings of the training step that the model is in.
         """
@@ -230,12 +230,8 @@ def run_embedded(
     ropes = [block.attention.rope for block, _ in spec.stacks]
     rotations = {rope: Rotation.at(positions, rope) for rope in dict.fromkeys(ropes)}
     time_axis = "time" if rings and time >= _LONG_CHUNK and mesh.shape["tp"] > 1 else None
-    table_of = dict(zip(spec.cached_stacks, tables, strict=True)) if tables else {}
-    contexts = []
-    for place, rope in enumerate(ropes):
-        own_span = span._replace(table=table_of.get(spec.lenders.get(place, place)))
-        contexts.append(Context(model.backend, own_span, rotations[rope], time_axis, jnp.int32(0)))
+    contexts = [Context(model.backend, span, rotations[rope], time_axis, jnp.int32(0)) for rope in ropes]
     x = constrain(x, mesh, "batch", time_axis, None)
     keeps_state = not (rings or model.step_settings)
     blocks = list(model.blocks)
-    return run_layers(blocks, contexts, spec, x, per_layer_inputs, rings, remat=remat, keeps_state=keeps_state)
+    return run_layers(blocks, contexts, spec, x, per_layer_inputs, rings, tables, remat=remat, keeps_state=keeps_state)

@@ -137,4 +137,4 @@ class LatentAttention(BaseModule):
         self, queries: Heads, keys: Heads, values: Heads, ring: Ring | None, context: Context
     ) -> tuple[Heads, Ring | None]:
         attend = partial(attention, window=self.spec.window, scale=self.spec.scale, backend=context.backend)
-        return attend(queries, keys, values, ring, context.layer, context.span._replace(ahead=None))
+        return attend(queries, keys, values, ring, context.cache_layer, context.span._replace(ahead=None))

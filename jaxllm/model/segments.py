@@ -11,8 +11,9 @@ from jax import checkpoint_policies as policies
 from jaxtyping import Array, Float, Float32, Int
 
 from jaxllm.kernels.backend import COSTLY
-from jaxllm.kernels.ring import Ring
+from jaxllm.kernels.ring import PageTable, Ring
 from jaxllm.model.block import Block
+from jaxllm.model.cache_layers import locate_layer, ring_numbers
 from jaxllm.model.changes import Watch, apply_changes
 from jaxllm.model.context import Context
 from jaxllm.model.loans import Loan, last_of, settled
@@ -24,7 +25,7 @@ from jaxllm.spec import ModelSpec
 _KEEP_MATMULS = policies.save_from_both_policies(
     policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(COSTLY)
 )
-Rings = dict[int, Ring]  # by the place of the stack that owns each
+Rings = dict[int, Ring]  # by their numbers in the cache
 Carry = tuple[Float[Array, "batch time dim"], Rings]
 
 
@@ -44,6 +45,7 @@ def run_layers(
     x: Float[Array, "batch time dim"],
     per_layer_inputs: Float[Array, "layers batch time width"] | None,
     rings: Sequence[Ring],
+    tables: Sequence[PageTable],
     *,
     remat: bool,
     keeps_state: bool,
@@ -54,7 +56,8 @@ def run_layers(
     change that they make to themselves only with `keeps_state`, without which such a change is refused.
     """
     backend, span = contexts[0].backend, contexts[0].span
-    held: Rings = dict(zip(spec.cached_stacks, rings, strict=True)) if rings else {}
+    held: Rings = dict(enumerate(rings))
+    ring_of = ring_numbers(spec, paged=bool(tables))
     loans: dict[int, Loan] = {}  # of the segments that have run, each stacked
 
     @partial(jax.checkpoint, policy=None if remat else _KEEP_MATMULS, static_argnums=0)
@@ -78,13 +81,16 @@ def run_layers(
         x, own = carry
         outputs, changes, lent = [], [], dict[int, Loan]()
         for place, block, per_layer_input in zip(places, *sliced, strict=True):
-            given: dict[str, Any] = {"layer": layer, "per_layer_input": per_layer_input}
             owner = spec.lenders.get(place, place)
+            given: dict[str, Any] = {"layer": layer, "per_layer_input": per_layer_input}
+            if tables:
+                given["frame_layer"], table = locate_layer(spec, place, layer, tables)
+                given["span"] = span._replace(table=table)
             if owner != place:  # the lender is in this period, or in an earlier segment
                 given["borrowed"] = lent[owner] if owner in places else last_of(loans[owner])
-            x, written, made, changed = run_block(place, block, x, (held | own).get(owner), given)
-            if place in own:
-                own = own | {place: written}
+            x, written, made, changed = run_block(place, block, x, (held | own).get(ring_of[owner]), given)
+            if rings and owner == place:
+                own = own | {ring_of[place]: written}
             if made:
                 lent[place] = made[0]
             outputs.append(x)
@@ -96,7 +102,7 @@ def run_layers(
         places = range(places.stop, places.stop + len(segment.period))
         stacks = [blocks[place] for place in places]
         inputs = [_of_layers(per_layer_inputs, spec.stacks[place].layers) for place in places]
-        own = {place: held[place] for place in places if place in held}
+        own = {ring_of[place]: held[ring_of[place]] for place in places if rings and place in ring_of}
         # Slicing out a layer's experts would read all of them. A gradient does so anyway.
         whole = in_place_leaves(stacks, matrices=backend.products == "native") if rings else ()
         body = partial(run_period, places)
@@ -107,8 +113,9 @@ def run_layers(
         mean_squares.append(squares.reshape(-1, len(x)))
         for block, changed in zip(stacks, changes, strict=True):
             apply_changes(block, changed)
-    rings = [settled(ring, loans[place], span, x, backend) if place in loans else ring for place, ring in held.items()]
-    return Forward(x, rings, jnp.concatenate(outputs), jnp.concatenate(mean_squares))
+    for place in loans if rings else ():
+        held[ring_of[place]] = settled(held[ring_of[place]], loans[place], span, x, backend)
+    return Forward(x, list(held.values()), jnp.concatenate(outputs), jnp.concatenate(mean_squares))
 
 
 def _of_layers(by_layer: Float[Array, "layers *shape"] | None, layers: range) -> Float[Array, "stack *shape"] | None:

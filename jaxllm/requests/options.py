@@ -15,7 +15,6 @@ MAX_LOGPROBS = 20
 MAX_REPLIES = 2**10  # to one prompt
 MAX_BEAMS = 32
 BEAM_CANDIDATES = 64  # of each beam in a step: one for each beam, and one for each stop id
-DEFAULT_SLOTS = 8  # requests that run at once
 MEDIA_KEYS = ("images", "videos")  # given beside the sampling options
 LARGEST_OFFSET = 1e6
 

@@ -46,9 +46,10 @@ class RequestBuilder:
             sight = Sight.of(description.tower.spec, origin.side_json("processor_config.json"), image_tokens)
         elif image_tokens is not None:
             raise JaxLLMError(f"image_tokens was given, but {description.why_blind}.")
-        length = description.spec.checked_length(max_length)
+        spec = description.spec
+        length = spec.context_length if max_length is None else spec.checked_length(max_length)
         constraints = Constraints(tokenizer) if tokenizer else None
-        return cls(description.spec, tokenizer, defaults, length, sight, description.why_blind, constraints)
+        return cls(spec, tokenizer, defaults, length, sight, description.why_blind, constraints)
 
     def prepare(
         self,

@@ -14,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from jaxllm.devices.cache_size import MODEST_SLOTS
 from jaxllm.engine.groups import SequenceGroup
 from jaxllm.engine.sequence import NOT_FINITE
 from jaxllm.errors import JaxLLMError
@@ -102,14 +103,15 @@ class Service:
         else:
             await self._routes(scope, receive, send)
 
-    def start(self, worker: Worker, slots: int) -> None:
-        self._metrics.watch(worker.engine)
-        self._card["max_model_len"] = worker.engine.builder.max_length
-        self._places.limit = slots + self._settings.max_queue
-        own = self._settings
-        self._preparer = Preparer(
-            worker.engine.builder, own.model_name, slots, self._places, own.access.api_keys, own.template_kwargs
-        )
+    def start(self, worker: Worker) -> None:
+        engine, own = worker.engine, self._settings
+        self._metrics.watch(engine)
+        self._card["max_model_len"] = engine.builder.max_length
+        self._places.limit = engine.builder.slots + own.max_queue
+        # Images and grammars take the host's memory, which the default cap on a batch does not consider.
+        costly = engine.placement.given.max_batch_size or MODEST_SLOTS
+        keys = own.access.api_keys
+        self._preparer = Preparer(engine.builder, own.model_name, costly, self._places, keys, own.template_kwargs)
         self._worker = worker
 
     async def _health(self) -> Response:

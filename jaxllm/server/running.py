@@ -47,9 +47,9 @@ def serve(load: Callable[[], LanguageModel], host: str, port: int, settings: Set
     # Process 0 accepts a constraint for all the hosts.
     hosts.check_alike("its version of llguidance", version("llguidance"))
     lm = load()
-    lm._engine.compile(serving=True)
+    lm._engine.take_whole_cache(serving=True)
     worker = server.worker = Worker(lm._engine)
-    service.start(worker, lm.max_batch_size)
+    service.start(worker)
 
     def drain(*_: object) -> None:
         worker.draining = True
@@ -93,6 +93,7 @@ def _announce(listener: socket.socket, settings: Settings, lm: LanguageModel) ->
     if settings.access.is_exposed and not settings.access.api_keys:
         print("Anyone who can reach this address can use the model. Set JAXLLM_API_KEY.", file=sys.stderr)
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-    size = f"{lm.max_batch_size} slots of {lm.max_length} tokens"
-    spare = "no prefix reuse" if (rows := lm._engine.placement.spare_rows) is None else f"{rows} more for prefixes"
-    print(f"Serving {settings.model_name} at {url} with {size}, and {spare}", file=sys.stderr, flush=True)
+    size = f"a cache of {lm._engine.cache_tokens:,} tokens, for up to {lm.max_batch_size} requests"
+    reuse = "" if lm._engine.placement.reuses_prefixes else ", without prefix reuse"
+    line = f"Serving {settings.model_name} at {url} with {size} of up to {lm.max_length:,} tokens{reuse}"
+    print(line, file=sys.stderr, flush=True)

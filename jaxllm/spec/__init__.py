@@ -4,13 +4,13 @@ from jaxllm.spec.attention import AttentionPart, AttentionSpec, RopeSpec
 from jaxllm.spec.block import BlockSpec
 from jaxllm.spec.feed_forward import Activation, Clamp, ExpertsSpec, MLPSpec, SigmoidRouting
 from jaxllm.spec.latent_attention import LatentAttentionSpec
-from jaxllm.spec.models import DEFAULT_MAX_LENGTH, Markers, ModelSpec, VisionSpec, split_path
+from jaxllm.spec.models import USUAL_LENGTH, Markers, ModelSpec, VisionSpec, split_path
 from jaxllm.spec.part import NormSpec
 from jaxllm.spec.per_layer_input import PerLayerEmbeddingSpec, PerLayerInputSpec
 from jaxllm.spec.segments import Segment, Stack, period_and_tail, segments_of
 
 __all__ = [
-    "DEFAULT_MAX_LENGTH",
+    "USUAL_LENGTH",
     "Activation",
     "AttentionPart",
     "AttentionSpec",

@@ -13,7 +13,7 @@ from jaxllm.spec.part import NormSpec
 from jaxllm.spec.per_layer_input import PER_LAYER_TABLE, PerLayerEmbeddingSpec
 from jaxllm.spec.segments import Segment, Stack, stacks_of
 
-DEFAULT_MAX_LENGTH = 4096
+USUAL_LENGTH = 4096  # tokens in a sequence, where a size must be assumed
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class ModelSpec:
     def checked_length(self, max_length: int | None) -> int:
         """The `max_length` that was given, if the context allows it, or a modest default."""
         if max_length is None:
-            return min(self.context_length, DEFAULT_MAX_LENGTH)
+            return min(self.context_length, USUAL_LENGTH)
         if positive_int("max_length", max_length) > self.context_length:
             raise JaxLLMError(f"max_length is {max_length}, but the model's context is {self.context_length} tokens.")
         return int(max_length)

@@ -12,13 +12,10 @@ class Storage:
 
     int8_weights: bool = False
     int8_cache: bool = False
-    slack: int = 0  # positions that a local ring holds beyond its window, by which a row can be rolled back
     encoding: Encoding | None = None  # of a checkpoint that was published narrow
 
     @classmethod
-    def of(
-        cls, quantize: str | None, kv_dtype: str | None = None, slack: int = 0, encoding: Encoding | None = None
-    ) -> "Storage":
+    def of(cls, quantize: str | None, kv_dtype: str | None = None, encoding: Encoding | None = None) -> "Storage":
         for name, value in (("quantize", quantize), ("kv_dtype", kv_dtype)):
             if value is not None and not (isinstance(value, str) and value == "int8"):
                 raise JaxLLMError(f"{name} must be 'int8', or be left out, not {value!r}.")
@@ -27,7 +24,7 @@ class Storage:
                 f"These weights are {encoding.name} already. Leave quantize out, or give it to `jaxllm convert` "
                 "together with --dtype, which widens them first."
             )
-        return cls(quantize is not None, kv_dtype is not None, slack, encoding)
+        return cls(quantize is not None, kv_dtype is not None, encoding)
 
     @property
     def narrow_weights(self) -> str | None:

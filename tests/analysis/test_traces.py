@@ -207,7 +207,7 @@ def test_no_secret_is_printed(run):
         ("--load 2k2k", "They are: chat, 1k1k, 8k1k, mixed"),
         ("--load chat --requests 0", "requests must be a positive"),
         ("--load chat --concurrency 0", "concurrency must be a positive"),
-        ("--load 8k1k", "context is 1024 tokens. This trace needs a max_length of 9"),
+        ("--load 8k1k", "max_length is 1024. This trace needs a max_length of 9"),
         ("--load chat", "max_length is 1024. This trace needs"),
         ("--load chat --max-length 64", "max_length is 64. This trace needs"),
         ("--load chat --rounds 2", "--rounds cannot be used with --load"),

@@ -148,6 +148,17 @@ def test_results_of_format_3_go_on(request, tmp_path, monkeypatch):
     assert output.read_text().startswith(lines[1]) and len(replies(output)) == 2
 
 
+def test_results_that_were_begun_at_the_old_default_length_go_on(folder, tmp_path):
+    edit_json(folder / "config.json", max_position_embeddings=8192)
+    output = tmp_path / "out.jsonl"
+    job = Job(folder, {"": {"prompt": [1, 2, 3]}}, output, {})
+    old = job._settings(output)._as_recorded_by(3) | {"max_length": 4096}
+    write_jsonl(output, {"settings": old, "prompt": [1, 2, 3], "text": "", "token_ids": [4], "finish_reason": "stop"})
+    assert [begun(folder, output), begun(folder, output, max_length=4096)] == [1, 1]
+    with refused('was made with {"max_length": 4096}'):
+        begun(folder, output, max_length=64)
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [

@@ -1,9 +1,12 @@
 """Whatever else runs beside a request, its replies are those that it gets alone."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
+from jaxllm.engine import placement, scheduler
+from jaxllm.kernels import choose
 from tests.support import checkpoints
 from tests.support.chips import SETTINGS, load_as
 from tests.support.models import assert_close, load
@@ -22,6 +25,7 @@ KINDS = [
     {"temperature": 1, "json_schema": SCHEMAS[0]},
     {"regex": "[xy]{2,9}z", "stop": "yy"},
     {"max_new_tokens": 0},  # it is only scored
+    {"temperature": 1, "n": 2, "repetition_penalty": 1.4, "logprobs": 2},  # it is scored too
 ]
 
 
@@ -35,12 +39,12 @@ def drawn_requests(rng, count):
     for number in range(count):
         stem = rng.choice(stems)[: rng.choice([0, 3, 70, 130, MAX_LENGTH - 12])]
         prompt = stem + rng.choices(range(20, 200), k=rng.randint(2, 8))
-        options = {"seed": number, "logprobs": 1, "max_new_tokens": rng.randint(2, 24)}
+        options = {"seed": number, "logprobs": 1, "max_new_tokens": rng.randint(2, 40)}
         yield prompt, options | KINDS[number % len(KINDS)]
 
 
 def group_for(engine, prompt, options):
-    return engine.groups_for([prompt], [options], scored=not options["max_new_tokens"])[0]
+    return engine.groups_for([prompt], [options], scored=not options["max_new_tokens"] or options["logprobs"] == 2)[0]
 
 
 def assert_a_mix_equals_each_alone(engine, alone, seed, count):
@@ -73,7 +77,8 @@ def assert_a_mix_equals_each_alone(engine, alone, seed, count):
         for actual, wanted in zip(group.choices, expected.choices, strict=True):
             assert_equal_replies(actual, wanted)
     engine.step()
-    assert (engine.num_running, engine.num_waiting) == (0, 0)
+    assert (engine.num_running, engine.num_waiting, engine.frames_in_use) == (0, 0, 0)
+    assert engine.statistics.preemptions >= count // 2
     assert any(group.first.error and group.first.num_computed for group in doomed)
     assert any(group.first.cached_tokens for group in groups)
 
@@ -84,27 +89,38 @@ def assert_equal_replies(actual, expected):
     assert_close(mine.logprobs + actual.scores().logprobs, theirs.logprobs + expected.scores().logprobs)
 
 
+def with_small_pages(chip, source, monkeypatch, tokens, **options):
+    """Each group of devices holds `tokens` in pages of 4, so that replies soon cross a page."""
+    monkeypatch.setattr(scheduler, "_HEADROOM", -8)  # so that prompts are preempted too
+    settings = {"cpu": choose.preferred_backend, **SETTINGS}[chip]
+    with monkeypatch.context() as patch:
+        patch.setattr(placement, "preferred_backend", lambda mesh: replace(settings(mesh), page_size=4))
+        costs = load(source, **options)._engine.placement.cache.pages
+        return load(source, cache_gib=costs.bytes_in(costs.frames_for(tokens)) / 2**30, **options)
+
+
 @pytest.mark.parametrize(
     ("chip", "options", "count"),
     [
-        ("cpu", {}, 22),
-        pytest.param("cpu", {"mesh": "dp=2,tp=4", "draft": "lookup"}, 66, marks=pytest.mark.exhaustive),
+        ("cpu", {}, 24),
+        pytest.param("cpu", {"mesh": "dp=2,tp=4", "draft": "lookup"}, 66, marks=pytest.mark.slow),
+        pytest.param("cpu", {"draft": "itself", "unstacked": True}, 44, marks=pytest.mark.exhaustive),
         pytest.param("gpu", {}, 66, marks=pytest.mark.exhaustive),
         pytest.param("tpu", {}, 66, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
 def test_a_mix_of_every_kind_of_request_in_a_small_cache_equals_each_alone(plamo, monkeypatch, chip, options, count):
-    size = {"max_batch_size": 4, "max_length": MAX_LENGTH}
-    options = size | {"prefix_cache_gib": 0.0005} | options
-    lm = load(plamo, **options) if chip == "cpu" else load_as(chip, plamo, monkeypatch, **options)
-    assert_a_mix_equals_each_alone(lm._engine, load(plamo, **size)._engine, seed=count, count=count)
+    options = {name: plamo if value == "itself" else value for name, value in options.items()}
+    lm = with_small_pages(chip, plamo, monkeypatch, MAX_LENGTH, max_length=MAX_LENGTH, max_batch_size=16, **options)
+    alone = load(plamo, max_batch_size=4, max_length=MAX_LENGTH, prefix_cache_gib=0)
+    assert_a_mix_equals_each_alone(lm._engine, alone._engine, seed=count, count=count)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("chip", SETTINGS)
 def test_64_replies_at_once_equal_running_alone(chip, plamo, monkeypatch):
-    """The replies end at different times, so on a GPU the rows move, and the longer ones pass a bound."""
+    """The replies end at different times, and on a GPU the longer ones pass a bound."""
     lm, alone = load_as(chip, plamo, monkeypatch, max_batch_size=64, max_length=600), load(plamo, max_batch_size=1)
     for length, most in ((40, 8), (500, 40)):
         prompts, before = prompts_of([length] * 64), lm._engine.statistics.prefill_steps

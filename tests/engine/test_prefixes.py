@@ -9,7 +9,7 @@ import pytest
 from jaxllm.analysis.reference import run_reference
 from tests.support import checkpoints
 from tests.support.engine import finished
-from tests.support.models import assert_close, load, refused
+from tests.support.models import assert_close, load
 
 SIZE = {"max_batch_size": 4, "max_length": 400}
 
@@ -26,7 +26,7 @@ def ids(length, seed):
     ],
 )
 def test_reuse_gives_the_tokens_of_a_cold_run_far_past_the_window(plamo, options):
-    warm, cold = load(plamo, prefix_cache_gib=1, **SIZE, **options), load(plamo, **SIZE, **options)
+    warm, cold = load(plamo, **SIZE, **options), load(plamo, prefix_cache_gib=0, **SIZE, **options)
 
     def cached(prompt, count=45):
         settings = {"max_new_tokens": count, "ignore_eos": True, "repetition_penalty": 1.2, "logprobs": 0}
@@ -39,9 +39,9 @@ def test_reuse_gives_the_tokens_of_a_cold_run_far_past_the_window(plamo, options
     count, chat = cached(ids(150, 0), 120)
     assert count == 0
     assert cached(chat + ids(5, 1))[0] == 256  # the next turn
-    assert cached(chat[:125] + ids(9, 2))[0] == 64  # the first answer is dropped, after the ring has passed it
+    assert cached(chat[:125] + ids(9, 2))[0] == 64  # the first answer is dropped, after the window has passed it
     system = ids(130, 3)
-    assert [cached(system + ids(200, seed), 3)[0] for seed in range(4, 8)] == [0, 0, 128, 128]
+    assert [cached(system + ids(200, seed), 3)[0] for seed in range(4, 8)] == [0, 128, 128, 128]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_a_request_that_is_not_finite_harms_no_neighbour_and_no_later_one(poison
         sequences = finished(engine, prompts, {"max_new_tokens": 9, "ignore_eos": True})
         return [None if sequence.error else sequence.completion().token_ids for sequence in sequences]
 
-    long, short = [7, 8, 9] * 22, [5, 6]  # the short one reuses no prefix, and so takes over rows that were poisoned
+    long, short = [7, 8, 9] * 22, [5, 6]  # the short one reuses no prefix, and so takes over pages that were poisoned
     after_long, after_short = replies(long, short)
     assert after_long and after_short
     for token in (302, 303):
@@ -96,5 +96,3 @@ def test_the_budget_bounds_the_memory_for_prefixes(plamo):
         return sum(x.nbytes for x in jax.live_arrays()) - sum(x.nbytes for x in before)
 
     assert 0.5 < (bytes_held(2**-10) - bytes_held(1e-9)) / 2**20 < 1.01  # the sampler's state takes a little too
-    with refused("prefix_cache_gib must be"):
-        bytes_held(-1)

@@ -9,9 +9,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from experiments.benchmarks.simulation import PRICES, Simulation
-from jaxllm.analysis.bench import run_trace
-from jaxllm.analysis.traces import TraceRequest
+from experiments.benchmarks.simulation import PRICES, Pass, Simulation
+from jaxllm.devices import costs
 from jaxllm.engine.groups import SequenceGroup
 from jaxllm.media.images import Picture
 from jaxllm.requests.request import Prompt, SharedSeed
@@ -98,7 +97,7 @@ def test_steps_keep_to_the_budget_and_to_few_programs(varied):
 def test_nothing_stays_in_use(varied):
     *_, engine = varied
     engine.step()
-    assert (engine.num_running, engine.num_waiting) == (0, 0)
+    assert (engine.num_running, engine.num_waiting, engine.frames_in_use) == (0, 0, 0)
 
 
 @each_hardware
@@ -114,7 +113,7 @@ def test_64_prompts_take_few_steps(hardware, slots, length, most):
 def test_three_that_run_on_do_not_pay_for_all_that_have_ended(hardware):
     simulation, passes = simulated(hardware)
     run_all(simulation.engine, prompts_of([40] * 64), [99 if number in (5, 40, 63) else 9 for number in range(64)])
-    assert max(work.tokens for work in passes[-60:]) <= 4
+    assert max(work.tokens for work in passes[-60:]) <= 8
 
 
 @each_hardware
@@ -205,15 +204,84 @@ def test_the_hosts_work_to_admit_a_request_does_not_grow_with_those_that_run(gib
     assert calls_to_admit(1000) < 11 * calls_to_admit(100)
 
 
-@pytest.mark.parametrize(("requests", "prefill_seconds", "step_seconds"), [(1, 0.466, 0.0242), (8, 0.475, 0.0271)])
-def test_the_h100s_prices_give_the_times_that_they_were_fitted_to(requests, prefill_seconds, step_seconds):
-    simulation = Simulation("plamo3-31b", "h100", max_batch_size=requests, max_length=4224)
+@each_hardware
+def test_memory_decides_how_many_run_and_a_preempted_sequence_keeps_its_turn(hardware):
+    simulation, passes = simulated(hardware, max_batch_size=None, max_length=2048, cache_gib=0.25)
+    engine = simulation.engine
+    sequences = run_all(engine, prompts_of([100] * 200), [400] * 200)
+    decoded = [[x.sequence for x in work.chunks if x.start >= x.sequence.prefill_length] for work in passes]
+    assert engine.cache_tokens // 500 < max(map(len, decoded)) < engine.cache_tokens // 100
+    assert engine.statistics.preemptions > 0
+    last_pass = {sequence: number for number, each in enumerate(decoded) for sequence in each}
+    assert sorted(sequences, key=last_pass.get) == sequences
 
-    def seconds(reply_tokens):
-        simulation.restart()
-        trace = [TraceRequest(prompt, reply_tokens) for prompt in prompts_of([4096] * requests)]
-        run_trace(simulation.engine, trace, requests, lambda _: None, lambda: simulation.now)
-        return simulation.now
 
-    assert seconds(1) / requests == pytest.approx(prefill_seconds, rel=0.02)
-    assert (seconds(65) - seconds(33)) / 32 == pytest.approx(step_seconds, rel=0.02)
+def test_a_long_sequence_holds_only_its_window_in_the_local_layers():
+    simulation, _ = simulated(max_length=2**16)
+    engine = simulation.engine
+    group = started(engine, ids(2**15, 0), 99)
+    while len(group.first.reply) < 9:
+        engine.step()
+    assert engine.frames_in_use == (2**15 // BLOCK + 1) + 7 * (2048 // BLOCK + 1)
+
+
+def test_replies_share_their_prompts_pages():
+    engine = simulated()[0].engine
+    engine.add(groups := engine.groups_for([ids(1000, 0)], [{"n": 50, "max_new_tokens": 9, "temperature": 1}]))
+    while not groups[0].choices[-1].reply:
+        engine.step()
+    assert engine.frames_in_use == 8 * (1000 // BLOCK + 50)
+
+
+def test_a_long_prompt_does_not_flush_the_prefix_cache():
+    """Its local pages would fill the cache three times."""
+    engine = simulated(max_length=2**16, cache_gib=0.6)[0].engine
+    chat, long = prompts_of([3000, 60_000])
+    cached = [run_all(engine, [prompt], [2])[0].cached_tokens for prompt in (chat, long, chat, long)]
+    assert cached == [0, 0, 3000 // BLOCK * BLOCK, 60_000 // BLOCK * BLOCK]
+
+
+def test_a_shared_prefix_far_behind_the_window_is_kept_from_its_second_use():
+    engine = simulated(max_length=2**15, cache_gib=0.5)[0].engine
+    system, *documents = prompts_of([640] + [20_000] * 4)
+    assert [run_all(engine, [system + own], [2])[0].cached_tokens for own in documents][2:] == [640, 640]
+
+
+def test_sequences_that_share_more_pages_than_a_table_lists_take_turns():
+    simulation, passes = simulated(max_length=2**17)
+    document = ids(100_000, 0)
+    run_all(simulation.engine, [[*document, 5 + number] for number in range(40)], [99] * 40)
+    assert max(len(work.chunks) for work in passes) == 2**21 // 100_096
+
+
+def test_a_failure_in_a_prompts_prefill_leaves_no_sibling_waiting():
+    engine = simulated(max_batch_size=4)[0].engine
+    engine.add(groups := engine.groups_for([ids(5000, 0)], [{"n": 6, "max_new_tokens": 3, "temperature": 1}]))
+    engine.step()
+    groups[0].first.fail("Its logits are not finite.")
+    for _ in range(20):
+        engine.step()
+    assert groups[0].done
+    assert engine.frames_in_use == 0
+
+
+@pytest.mark.parametrize(("rows", "step_seconds"), [(1, 0.0242), (8, 0.0271)])
+def test_the_h100s_prices_give_the_times_that_they_were_fitted_to(rows, step_seconds):
+    """On the card, prompts of 4,096 tokens took two chunks, and decode read rings of 4,608."""
+    simulation = Simulation("plamo3-31b", "h100")
+    spec = simulation.engine.builder.spec
+    ring = costs.cache_bytes_read(spec, costs.Workload(1, 4608))
+    for start in (0, 2048):
+        flops = 2048 * (costs.attention_flops(spec, start) + costs.attention_flops(spec, 2048) / 2)
+        simulation.queue(Pass([], 2048, 1, ring, flops))
+    prefill_seconds = simulation.busy_until
+    simulation.queue(Pass([], rows, rows, rows * ring))
+    assert prefill_seconds == pytest.approx(0.466, rel=0.02)
+    assert simulation.busy_until - prefill_seconds == pytest.approx(step_seconds, rel=0.02)
+
+
+@pytest.mark.parametrize(("preset", "tokens"), [("gemma4-26b-a4b", 4), ("plamo3-31b", 1)])
+def test_a_lone_row_of_a_light_model_takes_whole_strides_on_a_gpu(preset, tokens):
+    simulation = Simulation(preset, "h100")
+    run_all(simulation.engine, [ids(5, 0)], [9])
+    assert {program[2] for program in simulation.programs if program[0] == "decode"} == {tokens}

@@ -55,6 +55,16 @@ def test_a_mixed_batch_in_chunks_equals_one_pass_and_reuse_tells_images_apart(lm
     assert lm._engine.statistics.prefill_tokens - before == len(lm.tokenizer.encode(texts[3])) + 65 - 128
 
 
+def test_a_reply_to_an_image_goes_on_after_a_preemption(source, lm):
+    costs = lm._engine.placement.cache.pages
+    small = load(source, cache_gib=costs.bytes_in(costs.frames_for(320)) / 2**30, prefix_cache_gib=0)
+    options = OPTIONS | {"max_new_tokens": 150, "images": [SQUARE, WIDE]}
+    for actual, expected in zip(*(x.generate(["ab", "cd"], **options) for x in (small, lm)), strict=True):
+        assert actual.token_ids == expected.token_ids
+        assert_close(actual.logprobs, expected.logprobs)
+    assert small._engine.statistics.preemptions
+
+
 def test_the_ways_to_give_an_image_agree(lm):
     def ask(*content, **media):
         return lm.chat([{"role": "user", "content": [*content, {"type": "text", "text": "ab"}]}], **media, **OPTIONS)
@@ -97,9 +107,9 @@ def test_refusals(lm, source, plamo, tmp_path):
 
 
 def test_a_tower_that_does_not_fit_is_refused_and_text_goes_on(source, monkeypatch):
-    monkeypatch.setattr(placement, "room_left", lambda *_: 1000)
-    cramped = load(source, prefix_cache_gib=1, **SIZE)
-    with refused("vision tower does not fit.*Lower max_length"):
+    monkeypatch.setattr(placement, "room_left", lambda *_: 2**23 + 1000)
+    cramped = load(source, cache_gib=2**-7, **SIZE)
+    with refused("vision tower does not fit.*smaller cache_gib"):
         cramped.generate("a", images=SQUARE)
     assert len(cramped.generate("abc", **OPTIONS).token_ids) == 5
 

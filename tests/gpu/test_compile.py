@@ -15,18 +15,16 @@ from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.sharding import sharding_for
-from jaxllm.engine.runner import Program, Runner
-from jaxllm.engine.steps import Vocabulary
 from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.ring import Extent
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.parameters import main_array
 from jaxllm.spec import Segment
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.checkpoints import PLAMO
-from tests.support.full_size import MAX_LENGTH, PAGES, paged_step
+from tests.support.full_size import MAX_LENGTH, PAGES, paged_step, pools_of, program_of, runner_for, trace_engine
 from tests.support.gpu_programs import compile_once
+from tests.support.models import shard_bytes
 
 pytestmark = pytest.mark.gpu_compile
 
@@ -36,7 +34,6 @@ OUTSIDE_LAYERS = 10  # launches, for the embedding, RoPE's tables and the head, 
 LAUNCHES = 30
 # One of DeepSeek-V3 has seven matmuls in its attention, three rounds of choosing, and experts beside an MLP.
 MORE_LAUNCHES = {"gemma4-26b-a4b": 34, "deepseek-v3": 54}
-CAPACITY = 10240  # of the engine's cache; no other axis has this size
 INT8 = Storage(int8_weights=True)
 INT8_CACHE = Storage(int8_cache=True)
 MXFP4, FP8 = (Storage(encoding=open_config(preset).encoding) for preset in ("gpt-oss-20b", "deepseek-v3"))
@@ -67,9 +64,12 @@ def decode(model, rows):
     return compile_once(lambda: jitted.lower(*inputs), model.backend)
 
 
-def engine(model, program):
-    runner = Runner(model, 8, CAPACITY, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
-    return compile_once(lambda: runner.trace(program).lower(), model.backend)
+def engine(model, *program, **options):
+    return compile_once(lambda: trace_engine(model, *program, **options).lower(), model.backend)
+
+
+def moves_of_pools(program):
+    return [move for move in program.moves for source in move.sources if source[1:2] == (PAGES,)]
 
 
 def paged(model, *shape, **sizes):
@@ -160,18 +160,17 @@ def test_a_scan_copies_weights_and_the_portable_path_waits():
 
 
 @pytest.mark.parametrize(("preset", "hardware"), [("plamo3-31b", "h100-8"), ("gemma4-26b-a4b", "h100")])
-def test_the_engine_samples_in_the_same_graph_and_reads_only_its_bound(preset, hardware):
+def test_the_engine_samples_in_the_same_graph_and_copies_no_pool(preset, hardware):
     model = placed(shallow(preset), hardware)
-    program = engine(model, Program("decode", 4, extent=Extent(1024, in_order=True)))
+    program = engine(model, "decode", 8)
     assert_one_graph(program)
     assert not copied_weights(program, model)
-    assert not [shape for move in program.moves for shape in move.sources if CAPACITY in shape]
-    assert not re.search(rf"f32\[[\d,]*\b{CAPACITY}\]", program.compiled.as_text())  # which would be scores
+    assert not moves_of_pools(program)
 
 
 def test_a_lone_rows_stride_copies_no_weight_and_never_waits():
     model = placed(shallow("gemma4-26b-a4b", 1), storage=INT8)
-    program = engine(model, Program("decode", 1, 4, extent=Extent(1024, in_order=True)))
+    program = engine(model, "decode", 1, 4)
     assert program.unknown_loops == []
     assert not copied_weights(program, model)
     assert program.compiled.memory_analysis().temp_size_in_bytes < LITTLE  # so no widened matrix is kept
@@ -179,45 +178,57 @@ def test_a_lone_rows_stride_copies_no_weight_and_never_waits():
 
 @pytest.mark.parametrize(("preset", "storage"), [("gpt-oss-20b", MXFP4), ("qwen3-30b-a3b-fp8", FP8)])
 def test_a_lone_rows_stride_keeps_no_decoded_matrix(preset, storage):
-    program = engine(placed(shallow(preset, 1), storage=storage), Program("decode", 1, 4, extent=Extent(1024, True)))
+    program = engine(placed(shallow(preset, 1), storage=storage), "decode", 1, 4)
     assert program.compiled.memory_analysis().temp_size_in_bytes < 12e6  # less than one matrix of either
 
 
-@pytest.mark.parametrize(
-    "program",
-    [Program("decode", 4, extent=Extent(256, in_order=True)), Program("prefill", 1, 384)],
-    ids=["decode", "prefill"],
-)
-def test_a_write_that_waits_for_the_sharing_layers_copies_no_ring(program):
+def test_a_write_that_waits_for_the_sharing_layers_copies_no_ring():
     model = placed(shallow("gemma4-e4b", 4))
-    compiled = engine(model, program)
+    compiled = decode(model, 8)
     assert compiled.unknown_loops == []
     assert not copied_weights(compiled, model)
-    smallest = min(math.prod(ring.keys.shape) for ring in cache_shapes(model, 8, CAPACITY).rings)
+    smallest = min(math.prod(ring.keys.shape) for ring in cache_shapes(model, 8, MAX_LENGTH).rings)
     of_rings = [move for move in compiled.moves if any(len(shape) == 5 and shape[1] == 8 for shape in move.sources)]
     assert not [move for move in of_rings if move.bytes >= 2 * smallest]
+
+
+@pytest.mark.parametrize(
+    ("preset", "layers", "hardware", "program"),
+    [
+        ("plamo3-31b", 4, "h100", ("prefill", 1, 2048)),
+        ("plamo3-31b", 4, "a100", ("decode", 8)),
+        ("plamo3-31b", 4, "a100", ("prefill", 1, 2048)),
+        ("plamo3-31b", 4, "h100", ("copy",)),
+        ("gemma4-e4b", 4, "h100", ("prefill", 1, 384)),
+    ],
+)
+def test_layers_that_share_a_pool_write_it_in_place(preset, layers, hardware, program):
+    model, frames = placed(shallow(preset, layers), hardware), 20_000
+    compiled = compile_once(lambda: runner_for(model, frames).trace(program_of(model, *program)).lower(), model.backend)
+    pools = pools_of(model, frames)
+    assert compiled.compiled.memory_analysis().temp_size_in_bytes < min(shard_bytes(pool.keys) for pool in pools) / 2
 
 
 @pytest.mark.parametrize("kind", ["feed", "choose"])
 def test_each_half_of_a_steered_step_is_one_graph(kind):
     model = placed(shallow("plamo3-31b"))
-    program = engine(model, Program(kind, 4, extent=Extent(1024, in_order=True)))
+    program = engine(model, kind, 8)
     assert_one_graph(program)
     assert not copied_weights(program, model)
     assert program.copied_bytes < LITTLE
 
 
 @pytest.mark.parametrize(
-    ("preset", "shape", "fused"),
+    ("preset", "hardware", "shape", "fused"),
     [
-        ("plamo3-31b", (1, 2048), {"cudnn"}),
-        ("plamo3-31b", (8, 64), {"cudnn"}),
-        ("gemma4-26b-a4b", (1, 384), {"cudnn", "mosaic"}),  # at which no activation has the shape of a weight
+        ("plamo3-31b", "h100", (1, 2048), {"mosaic"}),
+        ("plamo3-31b", "a100", (8, 64), {"cudnn"}),
+        ("gemma4-26b-a4b", "h100", (1, 384), {"mosaic"}),  # at which no activation has the shape of a weight
     ],
 )
-def test_a_prefill_chunk_is_fused_and_copies_no_weight(preset, shape, fused):
-    model = placed(shallow(preset))
-    program = engine(model, Program("prefill", *shape))
+def test_a_prefill_chunk_is_fused_and_copies_no_weight(preset, hardware, shape, fused):
+    model = placed(shallow(preset), hardware)
+    program = engine(model, "prefill", *shape)
     assert (kernels(program), program.unknown_loops) == (fused, [])
     assert not copied_weights(program, model)
     assert program.compiled.as_text().startswith("HloModule jit_prefill")
@@ -240,7 +251,7 @@ def test_hopper_reads_pages_where_they_lie_in_one_graph(preset, hardware, storag
     program = paged(model, *shape)
     assert_one_graph(program)
     assert kernels(program) == {"mosaic"}
-    assert not [move for move in program.moves for source in move.sources if source[1:2] == (PAGES,)]
+    assert not moves_of_pools(program)
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,13 @@ import pytest
 
 import jaxllm
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.engine.runner import Program, Runner
-from jaxllm.engine.steps import Vocabulary
 from jaxllm.families import describe
 from jaxllm.kernels.choose import preferred_backend
 from jaxllm.kernels.cpu_bfloat16 import take_rows, take_rows_in_loop
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 from tests.support.checkpoints import PLAMO, random_ids
+from tests.support.full_size import pools_of, program_of, runner_for, trace_engine
 from tests.support.models import load, shard_bytes, with_kernels
 from tests.support.small_gemma import SMALL_GEMMA
 
@@ -28,19 +27,20 @@ def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape, 
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(smallest_stack)
 
 
-@pytest.mark.parametrize("program", [Program("decode", 1, 4), Program("prefill", 1, 16)], ids=["decode", "prefill"])
+@pytest.mark.parametrize("program", [("decode", 1, 4), ("prefill", 1, 16)], ids=["decode", "prefill"])
 def test_no_step_copies_a_shared_cache_or_widens_the_per_layer_table(program):
     sizes = {"vocab_size": 2**16, "vocab_size_per_layer_input": 2**16, "hidden_size_per_layer_input": 64}
     config = SMALL_GEMMA | sizes | {"sliding_window": 2**14, "max_position_embeddings": 2**15}
     model = Decoder(describe(config, "test").spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
-    compiled = Runner(model, 8, 2**15, Vocabulary(2**16)).trace(program).lower().compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(cache_shapes(model, 8, 2**15).rings[0].keys)
+    compiled = runner_for(model, frames=2048).trace(program_of(model, *program)).lower().compile()
+    pools = pools_of(model, 2048)
+    assert compiled.memory_analysis().temp_size_in_bytes < min(shard_bytes(pool.keys) for pool in pools) / 2
 
 
 def test_a_loop_of_decode_steps_does_not_widen_the_embedding():
     spec = describe(PLAMO | {"hidden_size": 256, "vocab_size": 2**16}, "test").spec
     model = Decoder(spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
-    compiled = Runner(model, 1, 64, Vocabulary(spec.vocab_size)).trace(Program("decode", 1, 4)).lower().compile()
+    compiled = trace_engine(model, "decode", 1, 4).lower().compile()
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(model.embedding) / 4
 
 

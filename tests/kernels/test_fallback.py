@@ -12,12 +12,11 @@ import pytest
 import jaxllm
 from jaxllm import functional, training
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.engine.runner import Program, Runner
-from jaxllm.engine.steps import Vocabulary
 from jaxllm.kernels import attention_pallas, attention_splash, choose, grouped_megablox, trials
 from jaxllm.kernels.fallback import FallbackJit
 from tests.support.checkpoints import EXPERTS, GEMMA, LLAMA, random_ids
 from tests.support.faults import failing, like_pallas, with_pallas
+from tests.support.full_size import trace_engine
 from tests.support.models import assert_close, cached_logits, refused, with_kernels
 
 IDS = random_ids(2, 6)
@@ -128,9 +127,8 @@ def test_only_decode_has_collectives_in_its_graph(monkeypatch):
 
     monkeypatch.setattr(jax, "jit", jit)
     monkeypatch.setattr(functional, "_jitted", functional._jitted.__wrapped__)
-    runner = Runner(model, 1, 16, Vocabulary(model.spec.vocab_size))
     for run in (
-        lambda: [runner.trace(Program(kind)) for kind in ("prefill", "score", "decode")],
+        lambda: [trace_engine(model, kind) for kind in ("prefill", "score", "decode")],
         lambda: cached_logits(model, np.ones((1, 2), int), 1),
     ):
         graphs.clear()

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.functional import run_chunk
-from jaxllm.model.cache import allocate
+from jaxllm.model.cache import allocate, pool_shapes
 from jaxllm.model.decoder import Pictures
 from tests.support import pages
 from tests.support.checkpoints import GEMMA, PLAMO, random_ids
@@ -26,7 +27,7 @@ def step(model, pools, *inputs):
 
 
 def check_model(model, image=None):
-    """Each group of devices that splits the batch has three sequences, and its own pages for each stack."""
+    """Each group of devices that splits the batch has three sequences, and its own pages of each kind."""
     rng, groups, length = np.random.default_rng(0), model.backend.mesh.shape["dp"], TOTAL + WIDTHS[0]
     ids = random_ids(groups * pages.SEQUENCES, length).reshape(groups, pages.SEQUENCES, length)
     ids[:, -1, : 2 * PAGE_SIZE] = ids[:, 0, : 2 * PAGE_SIZE]
@@ -40,16 +41,19 @@ def check_model(model, image=None):
     expected = np.asarray(jax.jit(type(model).__call__)(model, *whole)).reshape(*ids.shape, -1)
 
     count = pages.SEQUENCES * EACH
-    windows = [stack.block.attention.window for stack in model.spec.cached_stacks.values()]
-    owners = [[pages.Pool(count, PAGE_SIZE, window, rng) for _ in range(groups)] for window in windows]
-    pools = allocate(pages.pool_shapes(model, groups * count, PAGE_SIZE))
+    layout, model = page_layout(model.spec), with_kernels(model, page_size=PAGE_SIZE)
+    owners = [[pages.Pool(count, PAGE_SIZE, kind.window, rng) for _ in range(groups)] for kind in layout.kinds]
+    # The frames of a page lie `count` apart, after those of the earlier kinds.
+    ends = count * np.cumsum([kind.frames for kind in layout.kinds])
+    pools = allocate(pool_shapes(model, [groups * ends[-1]] * len(layout.pools)))
     for width, entries, shares in pages.steps(rng, TOTAL, PAGE_SIZE, WIDTHS, image):
         tables = []
-        for by_group in owners:
+        for by_group, kind, end in zip(owners, layout.kinds, ends, strict=True):
             for owner in by_group if shares else ():
                 owner.share(0, pages.SEQUENCES - 1, 2 * PAGE_SIZE)
             own = [owner.table(entries, pages.ends_of(entries, ahead), pages.ENTRIES * EACH) for owner in by_group]
-            tables.append(jax.tree.map(lambda *parts: np.concatenate(parts), *own))
+            table = jax.tree.map(lambda *parts: np.concatenate(parts), *own)
+            tables.append(table._replace(pages=table.pages + end - count * np.arange(1, kind.frames + 1)[:, None]))
 
         def fed(x, entries=entries, width=width):
             return np.concatenate([pages.pieces(own, entries, width) for own in x])

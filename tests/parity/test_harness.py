@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from jaxllm import load_tokenizer
-from jaxllm.spec.models import DEFAULT_MAX_LENGTH
+from jaxllm.spec.models import USUAL_LENGTH
 from tests.support.chat_families import write_family
 from tests.support.chats import assistant, user
 from tests.support.checkpoints import edit_json
@@ -40,11 +40,11 @@ def test_bad_arguments_are_refused_by_name(create, plamo):
 
 
 def test_a_prompt_is_cut_only_to_a_length_that_was_chosen(create, folder):
-    edit_json(folder / "config.json", max_position_embeddings=2 * DEFAULT_MAX_LENGTH)
-    prompt, arguments = [5] * DEFAULT_MAX_LENGTH, f"pretrained={folder},mesh=tp=1"
+    edit_json(folder / "config.json", max_position_embeddings=2 * USUAL_LENGTH)
+    prompt, arguments = [5] * USUAL_LENGTH, f"pretrained={folder},mesh=tp=1"
     with refused("by default. Give a max_length"):
         create(arguments)._fitted(prompt, 2)
-    assert create(f"{arguments},max_length={DEFAULT_MAX_LENGTH}")._fitted(prompt, 2) == prompt[2:]
+    assert create(f"{arguments},max_length={USUAL_LENGTH}")._fitted(prompt, 2) == prompt[2:]
 
 
 def test_a_task_is_scored_and_answered_through_the_chat_template(create, tmp_path):

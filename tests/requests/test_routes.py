@@ -5,10 +5,10 @@ from dataclasses import FrozenInstanceError
 
 import pytest
 
-from jaxllm import JaxLLMError, generate_file
+from jaxllm import generate_file
 from jaxllm.batch.prompts import read_prompt_file
 from jaxllm.checkpoints.opening import open_source
-from jaxllm.engine import placement
+from jaxllm.devices.cache_size import PageCosts
 from jaxllm.requests.prepare import NO_MEDIA, RequestBuilder
 from jaxllm.requests.records import encode_record
 from jaxllm.server import protocol, requests
@@ -55,9 +55,7 @@ def test_python_a_job_and_the_server_prepare_equal_requests_once_each(builder, f
 
 
 def test_a_job_names_the_line_that_an_engine_cut_to_fit_cannot_hold(plamo, tmp_path, monkeypatch):
-    fault = placement.memory_fault
-    too_large = JaxLLMError("It does not fit.")
-    monkeypatch.setattr(placement, "memory_fault", lambda x, *y: too_large if x[0][1].length > 512 else fault(x, *y))
+    monkeypatch.setattr(PageCosts, "longest", lambda *_: 512)
     prompts = write_jsonl(tmp_path / "prompts.jsonl", {"prompt": [5]}, {"prompt": [5] * 600})
     with refused("line 2: The prompt has 600 tokens, but max_length is 512"):
         generate_file(plamo, prompts, tmp_path / "results.jsonl", mesh="tp=1")

@@ -96,7 +96,7 @@ def serve(engine):
     def serving(keys=(), origins=(), most_connections=64):
         service = app.Service(app.Settings("model", Access("127.0.0.1", keys, origins, []), 7, 2**20))
         server, worker = uvicorn.Server(running.http_config(service, most_connections)), Worker(engine)
-        service.start(worker, 1)
+        service.start(worker)
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**12)
         answering = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -9,15 +9,16 @@ from jaxllm.analysis.compiling import model_on_mesh, trace_training
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.mesh_rules import MESH_AXES
+from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.engine.runner import Program, Runner
+from jaxllm.engine.step_shapes import Reach
 from jaxllm.engine.steps import Vocabulary
 from jaxllm.kernels.ring import Extent, PageTable, Span
-from jaxllm.model.cache import cache_shapes, placeholder
+from jaxllm.model.cache import cache_shapes, placeholder, pool_shapes
 from jaxllm.model.decoder import Pictures
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec.storage import PLAIN
-from tests.support.pages import pool_shapes
 
 ROWS = 8
 MAX_LENGTH = 8192
@@ -69,18 +70,38 @@ def trace_prefill(model):
         return jitted.trace(model, cache_of(model), *inputs, chunk_size=model.backend.prefill_chunks[-1])
 
 
-def trace_engine(model, *program):
-    runner = Runner(model, ROWS, MAX_LENGTH, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
+def runner_for(model, frames=PAGES, slots=ROWS):
+    """`frames` is for each pool, on all the devices together."""
+    runner, sizes = (
+        Runner(model, slots, Vocabulary(model.spec.vocab_size, stop=frozenset({1})), {}),
+        model.backend.mesh.shape,
+    )
+    runner.resize([frames // (sizes["dp"] * sizes["fsdp"])] * len(page_layout(model.spec).pools))
+    return runner
+
+
+def pools_of(model, frames=PAGES):
+    return pool_shapes(model, [frames] * len(page_layout(model.spec).pools))
+
+
+def program_of(model, kind, rows=1, width=1, pictures=False, longest=MAX_LENGTH):
+    reads_pages = kind in ("prefill", "decode", "verify", "feed")
+    reach = Reach(longest, rows * longest // model.backend.page_size) if reads_pages else Reach()
+    return Program(kind, rows, width, pictures, reach)
+
+
+def trace_engine(model, *program, **options):
     with _on_its_mesh(model):
-        return runner.trace(Program(*program))
+        return runner_for(model).trace(program_of(model, *program, **options))
 
 
 def paged_step(model, entries, width, pictures=False, pages=PAGES, longest=MAX_LENGTH, **options):
     """A forward pass over pages, and its arguments. Each table has room for the whole pool."""
     by_entry = _whole(model, (entries,))
     span = Span(by_entry, by_entry, by_entry, extent=Extent(longest))
-    pools = pool_shapes(model, pages, model.backend.page_size)
-    tables = [PageTable(_whole(model, (pages,)), by_entry)] * len(pools)
+    layout = page_layout(model.spec)
+    pools = pools_of(model, pages)
+    tables = [PageTable(_whole(model, (kind.frames, pages)), by_entry) for kind in layout.kinds]
     tokens = _whole(model, (entries, width))
     images = Pictures(_whole(model, (entries, width, model.spec.dim), model.dtype), tokens) if pictures else None
     step = jax.jit(functional.run_chunk, donate_argnums=1, **options)

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.ring import Extent, PageTable, Span
-from jaxllm.model.cache import cache_shapes, placeholder
 from tests.support.attention import Inputs, stale_ring
 from tests.support.models import assert_close
 
@@ -58,13 +57,6 @@ class Pool:
         self.users[page] -= 1
         if not self.users[page]:
             self.free.add(page)
-
-
-def pool_shapes(model, pages, page_size):
-    def with_page_size(x):
-        return placeholder((*x.shape[:3], page_size, *x.shape[4:]), x.dtype, x.sharding)
-
-    return jax.tree.map(with_page_size, cache_shapes(model, pages, 1).rings)
 
 
 def steps(rng, total, page_size, widths, image=None):

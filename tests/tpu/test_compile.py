@@ -16,14 +16,13 @@ from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.sharding import sharding_for
-from jaxllm.engine.runner import Program, Runner
-from jaxllm.engine.steps import Vocabulary
 from jaxllm.families.presets import config_path
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.collectives import COLLECTIVE, exchanged_shapes
+from tests.support.full_size import pools_of, trace_engine
 from tests.support.models import shard_bytes, with_kernels
 
 pytestmark = pytest.mark.tpu_compile
@@ -45,7 +44,7 @@ def placed(config, hardware, dtype=jnp.bfloat16, unstacked=None, storage=PLAIN, 
 def compile_step(step, model, *shape):
     compiled = compiling.compile_step(step, model, shape, 8192)
     if step is jaxllm.decode:
-        assert tpu_compile.copied_bytes(compiled, model, shape[0], 8192) == 0
+        assert tpu_compile.copied_bytes(compiled, model, cache_shapes(model, shape[0], 8192).rings) == 0
     return compiled, shard_bytes(cache_shapes(model, shape[0], 8192).rings)
 
 
@@ -118,7 +117,7 @@ def test_the_planner_is_near_the_compiler_at_the_whole_context():
     memory = compiled.memory_analysis()
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     assert plan.figures()["device_bytes"]["total"] == pytest.approx(total, rel=0.1)
-    assert tpu_compile.copied_bytes(compiled, model, 1, 262144) == 0
+    assert tpu_compile.copied_bytes(compiled, model, cache_shapes(model, 1, 262144).rings) == 0
 
 
 def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
@@ -128,7 +127,10 @@ def test_tpu7x_runs_unstacked_because_scanning_copies_weights_there():
         with_kernels(placed(config, "tpu7x-8", unstacked=flag), compiler_options=()) for flag in (False, None)
     )
     compiled = compiling.compile_step(jaxllm.decode, scanned, (8,), 8192)
-    assert tpu_compile.copied_bytes(compiled, scanned, 8, 8192) > shard_bytes(scanned.blocks) / 2
+    assert (
+        tpu_compile.copied_bytes(compiled, scanned, cache_shapes(scanned, 8, 8192).rings)
+        > shard_bytes(scanned.blocks) / 2
+    )
     compiled, _ = compile_step(jaxllm.decode, chosen, 8)
     assert kernels(compiled) == ["decode_attention"] * 4
     compiled, _ = compile_step(jaxllm.prefill, placed(config | {"num_hidden_layers": 2}, "tpu7x-8"), 1, 2048)
@@ -145,22 +147,21 @@ def test_plamo3_31b_trains_adapters_with_a_sequence_a_chip():
 
 
 def engine_program(model, *program):
-    runner = Runner(model, 8, 8192, Vocabulary(model.spec.vocab_size, stop=frozenset({1})))
-    return runner.trace(Program(*program)).lower().compile(dict(model.backend.compiler_options))
+    return trace_engine(model, *program).lower().compile(dict(model.backend.compiler_options))
 
 
 @pytest.mark.parametrize(("kind", "kernel"), [("decode", "decode_attention"), ("verify", "prefill_attention")])
 def test_several_tokens_a_dispatch_copy_nothing_and_leave_the_vocabulary_split(kind, kernel):
-    model = placed(SHORT_PERIOD, "v6e-8", storage=Storage(slack=3 * (kind == "verify")))
+    model = placed(SHORT_PERIOD, "v6e-8")
     compiled = engine_program(model, kind, 8, 4)
     assert kernels(compiled) == [kernel] * 2
     assert compiled.memory_analysis().temp_size_in_bytes < 16e6
-    assert tpu_compile.copied_bytes(compiled, model, 8, 8192) == 0
+    assert tpu_compile.copied_bytes(compiled, model, pools_of(model)) == 0
     assert max(map(max, exchanged_shapes(compiled))) <= model.spec.dim < model.spec.vocab_size // 8
 
 
-def test_copying_a_row_and_scoring_hold_little():
-    model = placed(SHORT_PERIOD, "v6e-8", storage=Storage(slack=64), dp=2, tp=4)
+def test_copying_a_page_and_scoring_hold_little():
+    model = placed(SHORT_PERIOD, "v6e-8", dp=2, tp=4)
     for program in (("copy",), ("score", 2, 1024)):
         assert engine_program(model, *program).memory_analysis().temp_size_in_bytes < 32e6
 
@@ -179,7 +180,7 @@ def test_int8_plamo3_31b_fits_four_v5e_chips_and_is_never_widened():
     compiled = engine_program(model, "decode", 8, 4)
     assert compiled.memory_analysis().argument_size_in_bytes < 0.6 * Hardware.parse("v5e-4").chip.memory
     assert compiled.memory_analysis().temp_size_in_bytes < 16e6
-    assert tpu_compile.copied_bytes(compiled, model, 8, 8192) == 0
+    assert tpu_compile.copied_bytes(compiled, model, pools_of(model)) == 0
 
 
 def test_an_int8_cache_and_an_int8_prefill_widen_nothing():

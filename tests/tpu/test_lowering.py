@@ -14,6 +14,7 @@ import pytest
 from flax import nnx
 from jax.stages import Lowered
 
+from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.model.decoder import Decoder
 from jaxllm.spec import LatentAttentionSpec
@@ -38,7 +39,7 @@ from tests.support.full_size import (
 MEGABLOX = "kernel"  # the name that JAX gives its grouped products
 MODELS = {
     "plamo3": ("plamo3-31b", abstract_tpus("v6e", tp=8), PLAIN),
-    "plamo3 with slack": ("plamo3-31b", abstract_tpus("v6e", dp=2, tp=4), Storage(slack=3)),
+    "plamo3 over dp": ("plamo3-31b", abstract_tpus("v6e", dp=2, tp=4), PLAIN),
     "plamo3 in int8": ("plamo3-31b", abstract_tpus("v5e", tp=4), Storage(int8_weights=True, int8_cache=True)),
     "plamo3 on v7x": ("plamo3-31b", abstract_tpus("v7x", tp=8), PLAIN),
     "gemma4": ("gemma4-31b", abstract_tpus("v6e", tp=8), PLAIN),
@@ -61,13 +62,11 @@ MODELS = {
 PROGRAMS = {
     "decode": trace_decode,
     "prefill": trace_prefill,
-    "paged decode": lambda model: trace_paged(model, 256, 1),
-    "paged prefill": lambda model: trace_paged(model, 16, 128),
     "paged images": lambda model: trace_paged(model, 16, 128, True),
     "engine decode": lambda model: trace_engine(model, "decode", 8, 4),
     "engine verify": lambda model: trace_engine(model, "verify", 8, 4),
     "engine prefill": lambda model: trace_engine(model, "prefill", 1, 1024),
-    "engine shared prefill": lambda model: trace_engine(model, "prefill", 16, 64),
+    "engine shared prefill": lambda model: trace_engine(model, "prefill", 32, 64),
     "engine pictures": lambda model: trace_engine(model, "prefill", 1, 1024, True),
     "engine first token": lambda model: trace_engine(model, "first_token"),
     "engine score": lambda model: trace_engine(model, "score", 2, 1024),
@@ -78,50 +77,49 @@ PROGRAMS = {
     "engine rank": lambda model: trace_engine(model, "rank", 8),
 }
 # The kernels in one trip of the scan. In a prefill, a local layer attends over its ring and over the chunk apart.
-KERNELS = {
+RING_KERNELS = {
     ("plamo3", "decode"): {"decode_attention": 8},
     ("plamo3", "prefill"): {"prefill_attention": 2 * 7 + 1},
-    ("plamo3", "engine decode"): {"decode_attention": 8},
-    ("plamo3", "engine feed"): {"decode_attention": 8},
-    ("plamo3", "engine prefill"): {"prefill_attention": 2 * 7 + 1},
-    ("plamo3", "engine shared prefill"): {"prefill_attention": 2 * 7 + 1},
-    ("plamo3 with slack", "engine verify"): {"prefill_attention": 8},
-    ("plamo3 in int8", "engine decode"): {"decode_attention": 8},
-    ("plamo3 in int8", "engine prefill"): {"prefill_attention": 2 * 7 + 1},
     ("plamo3 on v7x", "decode"): {"decode_attention": 64},  # stacks would be retiled there, so each layer stands alone
     ("gemma4", "decode"): {"decode_attention": 6},
-    ("experts", "engine decode"): {"decode_attention": 6, MEGABLOX: 3 * 6},
-    ("experts", "engine pictures"): {"prefill_attention": 2 * 5 + 1, MEGABLOX: 3 * 6},
+    ("plamo3 in int8", "prefill"): {"prefill_attention": 2 * 7 + 1},
+    ("e2b", "prefill"): {"prefill_attention": 2 * (2 * 4 + 1)},
     ("e2b", "decode"): {"decode_attention": 5 + 5},  # the layers that share a cache have a scan of their own
-    ("e2b", "engine prefill"): {"prefill_attention": 2 * (2 * 4 + 1)},
     ("e4b", "decode"): {"decode_attention": 6 + 6},
     ("narrow heads", "decode"): {"decode_attention": 1},
     ("gemma3", "decode"): {"decode_attention": 6 + 1},  # the last two layers have a scan of their own
     ("mistral", "decode"): {"decode_attention": 1},
     ("qwen2", "decode"): {"decode_attention": 1},
-    ("qwen2", "engine prefill"): {"prefill_attention": 1},
     ("qwen3", "decode"): {"decode_attention": 1},
     ("mixtral", "decode"): {"decode_attention": 1, MEGABLOX: 3},
     ("qwen3 experts", "decode"): {"decode_attention": 1, MEGABLOX: 3},
     ("gpt-oss", "decode"): {"decode_attention": 2, MEGABLOX: 3 * 2},
-    ("gpt-oss", "engine prefill"): {"prefill_attention": 2 + 1, MEGABLOX: 3 * 2},
     ("deepseek", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},  # its dense layers have a scan of their own
     ("deepseek over fsdp", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
-    ("deepseek", "engine prefill"): {"prefill_attention": 1 + 1, MEGABLOX: 3},
 }
 # Over pages a step writes first, so each layer has one call.
 PAGED_KERNELS = {
-    ("plamo3", "paged decode"): {"decode_attention": 8},
-    ("plamo3 with slack", "paged prefill"): {"prefill_attention": 8},
-    ("plamo3 in int8", "paged decode"): {"decode_attention": 8},
-    ("plamo3 in int8", "paged prefill"): {"prefill_attention": 8},
+    ("plamo3", "engine decode"): {"decode_attention": 8},
+    ("plamo3", "engine feed"): {"decode_attention": 8},
+    ("plamo3", "engine prefill"): {"prefill_attention": 8},
+    ("plamo3 over dp", "engine shared prefill"): {"prefill_attention": 8},
+    ("plamo3 over dp", "engine verify"): {"prefill_attention": 8},
+    ("plamo3 in int8", "engine decode"): {"decode_attention": 8},
+    ("plamo3 in int8", "engine prefill"): {"prefill_attention": 8},
+    ("experts", "engine decode"): {"decode_attention": 6, MEGABLOX: 3 * 6},
+    ("experts", "engine pictures"): {"prefill_attention": 6, MEGABLOX: 3 * 6},
     ("experts", "paged images"): {"prefill_attention": 6, MEGABLOX: 3 * 6},
-    ("e2b", "paged prefill"): {"prefill_attention": 5 + 5},
-    ("gpt-oss", "paged decode"): {"decode_attention": 2, MEGABLOX: 3 * 2},
-    ("deepseek", "paged decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
+    ("e2b", "engine prefill"): {"prefill_attention": 5 + 5},
+    ("gemma3", "engine decode"): {"decode_attention": 6 + 1},  # whose stacks each lie in several frames
+    ("qwen2", "engine prefill"): {"prefill_attention": 1},
+    ("gpt-oss", "engine decode"): {"decode_attention": 2, MEGABLOX: 3 * 2},
+    ("gpt-oss", "engine prefill"): {"prefill_attention": 2, MEGABLOX: 3 * 2},
+    ("deepseek", "engine decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
+    ("deepseek", "engine prefill"): {"prefill_attention": 1 + 1, MEGABLOX: 3},
 }
+KERNELS = RING_KERNELS | PAGED_KERNELS
 WITHOUT_BLOCKS = [
-    ("plamo3 with slack", f"engine {name}") for name in ("first token", "score", "copy", "fork", "choose", "rank")
+    ("plamo3 over dp", f"engine {name}") for name in ("first token", "score", "copy", "fork", "choose", "rank")
 ]
 MOVES = {"dynamic_slice", "slice", "reshape", "transpose", "convert"}
 
@@ -138,6 +136,10 @@ class Program(NamedTuple):
     @property
     def cache(self):
         return self.flow.arguments_like(self.cache_arrays)
+
+    @property
+    def pools(self):
+        return [array for array in self.flow.arguments if len(array.shape) > 3 and array.shape[1] == PAGES]
 
     @property
     def is_latent(self):
@@ -200,7 +202,7 @@ def test_a_barrier_stands_between_the_products_and_the_split_into_heads(case):
     assert {len(shape) for barrier in nearest for shape in barrier.input_shapes} == {3}  # batch, time and features
 
 
-@over(KERNELS)
+@over(RING_KERNELS)
 def test_the_cache_rides_in_the_carry_and_a_scatter_that_indexes_the_heads_writes_it(case):
     program = program_for(*case)
     for array in program.cache:
@@ -211,7 +213,7 @@ def test_the_cache_rides_in_the_carry_and_a_scatter_that_indexes_the_heads_write
         assert f"inserted_window_dims = {indexed}" in scatter.attributes["scatter_dimension_numbers"]
 
 
-@over(KERNELS)
+@over(RING_KERNELS)
 def test_attention_reads_the_whole_stack_of_the_cache_where_it_lies(case):
     for array in program_for(*case).cache:
         versions = (array, written(array).outputs[0])
@@ -220,11 +222,7 @@ def test_attention_reads_the_whole_stack_of_the_cache_where_it_lies(case):
         assert {reader.name for reader, _ in readers} == {"scatter", "kernel", *["gather"] * is_scales}
         reads = [(reader, version) for reader, version in readers if reader.name == "kernel"]
         assert len(reads) == 1 or program_for(*case).model.spec.lenders
-        for kernel, version in reads:
-            # Left free, XLA may move a small stack into VMEM and back for every layer.
-            config = json.loads(kernel.attributes["backend_config"])["custom_call_config"]
-            held_in_hbm = {"operand_index": kernel.inputs.index(version), "color": 0}
-            assert held_in_hbm in config.get("input_memory_space_colors", [])
+        assert all(is_held_in_hbm(kernel, version) for kernel, version in reads)
         # A narrower last axis would be stored transposed, and copied back for the kernel.
         assert array.shape[-1] % TPU_LANES == 0
 
@@ -232,24 +230,42 @@ def test_attention_reads_the_whole_stack_of_the_cache_where_it_lies(case):
 @over(PAGED_KERNELS)
 def test_pages_are_written_in_place_and_then_read_where_they_lie(case):
     program = program_for(*case)
-    assert kernel_counts(program.flow) == PAGED_KERNELS[case]
-    pools = [array for array in program.flow.arguments if array.shape[1:2] == (PAGES,)]
-    assert len(pools) == len(program.cache_arrays)
-    for pool in pools:
-        scatter = written(pool)
-        assert scatter.outputs[0] in program.flow.results
-        assert {reader.name for reader in scatter.outputs[0].readers} == {"kernel"}
-        assert scatter.attributes["unique_indices"] == "true"
-        by_page = case[1] != "paged decode" or len(pool.shape) == 4  # the latter are int8 scales
+    spec, is_int8 = program.model.spec, program.model.storage.int8_cache
+    assert len(program.pools) == len(page_layout(spec).pools) * (4 if is_int8 else 2)
+    for pool in program.pools:
+        by_page = case[1] in ("engine prefill", "engine pictures", "paged images") or len(pool.shape) == 4  # or scales
         indexed = [0, 1, 2] if by_page else [0, 1, 2, 3]
-        assert f"inserted_window_dims = {indexed}" in scatter.attributes["scatter_dimension_numbers"]
-        # The one other reader takes out the pages that are written, so the write depends on it.
-        others = {reader for reader in pool.readers if reader is not scatter}
-        assert [reader.name for reader in others] == ["gather"] * by_page
-        assert others <= sources(scatter.inputs, until={"gather"})
+        assert pool.shape[-1] % TPU_LANES == 0
+        reads = []
+        while pool not in program.flow.results:  # the layers that share a pool write it in turn
+            scatter = written(pool)
+            assert scatter.attributes["unique_indices"] == "true"
+            assert f"inserted_window_dims = {indexed}" in scatter.attributes["scatter_dimension_numbers"]
+            # A gather takes out the pages that are written. Unless the write waits for each read, XLA copies the pool.
+            others = {reader for reader in pool.readers if reader is not scatter}
+            assert [reader.name for reader in others - {*reads}] == ["gather"] * by_page
+            assert others <= sources(scatter.inputs, until={"gather", "kernel"}) | earlier_kernels(scatter)
+            pool = scatter.outputs[0]
+            reads = [reader for reader in pool.readers if reader.name == "kernel"]
+            assert reads
+            assert all(is_held_in_hbm(kernel, pool) for kernel in reads)
 
 
-@over([("plamo3", "prefill"), ("plamo3", "engine prefill"), ("experts", "engine pictures")])
+def earlier_kernels(operation):
+    """All that it waits for."""
+    found, last = set(), {operation}
+    while last := sources([value for each in last for value in each.inputs], until={"kernel"}) - found:
+        found |= last
+    return found
+
+
+def is_held_in_hbm(kernel, array):
+    """Left free, XLA may move a small stack into VMEM and back for every layer."""
+    config = json.loads(kernel.attributes["backend_config"])["custom_call_config"]
+    return {"operand_index": kernel.inputs.index(array), "color": 0} in config.get("input_memory_space_colors", [])
+
+
+@over([("plamo3", "prefill"), ("plamo3 in int8", "prefill")])
 def test_a_ring_that_is_read_before_it_is_written_makes_the_write_wait(case):
     """If the two could run in either order, XLA would copy the ring to keep them apart."""
     cache = program_for(*case).cache
@@ -260,7 +276,7 @@ def test_a_ring_that_is_read_before_it_is_written_makes_the_write_wait(case):
 
 
 def test_a_shared_ring_is_written_after_the_last_layer_has_read_it():
-    cache = program_for("e2b", "engine prefill").cache
+    cache = program_for("e2b", "prefill").cache
     early_reads = {array: {reader for reader in array.readers if reader.name == "kernel"} for array in cache}
     shared = {array: kernels for array, kernels in early_reads.items() if len(kernels) > 1}
     assert [len(kernels) for kernels in shared.values()] == [1 + 4, 1 + 4]  # of the local keys, and of their values
@@ -292,8 +308,8 @@ def test_encoded_experts_are_sliced_out_one_at_a_time_before_they_are_decoded(na
         }
 
 
-def test_copying_a_row_keeps_its_read_apart_from_its_write():
-    for array in program_for("plamo3 with slack", "engine copy").cache:
+def test_copying_a_page_keeps_its_read_apart_from_its_write():
+    for array in program_for("plamo3 over dp", "engine copy").pools:
         assert routes(array, MOVES) == {("dynamic_slice", "optimization_barrier"), ("dynamic_update_slice",)}
 
 

@@ -13,7 +13,7 @@ from jaxllm.devices.sharding import build_mesh
 from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.collectives import COLLECTIVE, exchanged_shapes
-from tests.support.full_size import cache_of, placed, trace_decode, trace_engine, trace_training_step
+from tests.support.full_size import cache_of, placed, pools_of, trace_decode, trace_engine, trace_training_step
 from tests.support.models import shard_bytes
 
 PERIOD = 8  # blocks in the scan's body
@@ -34,8 +34,8 @@ def collectives(compiled):
     return body, sum(others, Counter())
 
 
-def assert_holds_its_share_and_updates_the_cache_in_place(compiled, model):
-    memory, rings = compiled.memory_analysis(), cache_of(model).rings
+def assert_holds_its_share_and_updates_the_cache_in_place(compiled, model, rings):
+    memory = compiled.memory_analysis()
     assert shard_bytes(rings) == sum(2 * math.prod(array.shape) for array in jax.tree.leaves(rings)) / 8
     assert memory.alias_size_in_bytes >= shard_bytes(rings)
     weights = 2 * parameter_count(model) / model.backend.mesh.shape["tp"]
@@ -45,14 +45,14 @@ def assert_holds_its_share_and_updates_the_cache_in_place(compiled, model):
 def test_decode_has_two_all_reduces_a_block_and_one_for_the_embedding():
     model = on_cpus(tp=8)
     compiled = trace_decode(model).lower().compile()
-    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model)
+    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model, cache_of(model).rings)
     assert collectives(compiled) == ({"all-reduce": 2 * PERIOD}, {"all-reduce": 1})
 
 
 def test_the_engines_decode_leaves_the_vocabulary_split():
     model = on_cpus(dp=2, tp=4)
     compiled = trace_engine(model, "decode", 8, 4).lower().compile()
-    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model)
+    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model, pools_of(model))
     assert collectives(compiled)[0] == {"all-reduce": 2 * PERIOD}
     assert max(map(max, exchanged_shapes(compiled))) <= model.spec.dim < model.spec.vocab_size // 4
 
@@ -60,7 +60,7 @@ def test_the_engines_decode_leaves_the_vocabulary_split():
 def test_a_long_chunk_is_split_by_position_between_the_products():
     model = on_cpus(tp=8)
     compiled = trace_engine(model, "prefill", 1, 1024).lower().compile()
-    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model)
+    assert_holds_its_share_and_updates_the_cache_in_place(compiled, model, pools_of(model))
     # The CPU compiler makes each reduce-scatter as an all-reduce and a slice.
     assert collectives(compiled)[0] == {"all-reduce": 2 * PERIOD, "all-gather": 2 * PERIOD}
     assert max(map(math.prod, exchanged_shapes(compiled))) == 1024 * model.spec.dim
@@ -92,10 +92,10 @@ def test_the_per_layer_table_is_split_and_only_its_rows_move():
     assert max(map(math.prod, exchanged_shapes(compiled))) <= model.spec.vocab_size * model.spec.dim / 2  # the head
 
 
-def test_copying_a_row_exchanges_nothing():
+def test_copying_a_page_exchanges_nothing():
     model = on_cpus(dp=2, tp=4)
     compiled = trace_engine(model, "copy").lower().compile()
-    assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(cache_of(model).rings)
+    assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(pools_of(model))
     assert not COLLECTIVE.search(compiled.as_text())
 
 
