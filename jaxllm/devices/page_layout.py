@@ -52,6 +52,18 @@ class PageLayout:
     pools: list[Pool]
     kinds: list[PageKind]
     stacks: dict[int, Location]  # by place, of those that have a cache of their own
+    # Without a scan, each layer of a frame has arrays of its own. They then need no huge block of free memory.
+    is_unstacked: bool
+
+    @property
+    def arrays(self) -> list[int]:
+        """The pool of each of the cache's arrays."""
+        return [n for n, pool in enumerate(self.pools) for _ in range(pool.layers if self.is_unstacked else 1)]
+
+    def array_of(self, place: int) -> int:
+        kind, first_layer = self.stacks[place]
+        pool = self.kinds[kind].pool
+        return self.arrays.index(pool) + (first_layer % self.pools[pool].layers if self.is_unstacked else 0)
 
 
 @lru_cache(maxsize=64)
@@ -70,7 +82,7 @@ def page_layout(spec: ModelSpec) -> PageLayout:
         for number, block in enumerate(blocks.values())
     ]
     kinds = [PageKind(pool, window, -(-count // pools[pool].layers)) for (pool, window), count in layers.items()]
-    return PageLayout(pools, kinds, stacks)
+    return PageLayout(pools, kinds, stacks, all(len(stack.layers) == 1 for stack in spec.stacks))
 
 
 def blocks_touched(length: int, size: int) -> int:

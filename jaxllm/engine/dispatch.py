@@ -70,7 +70,7 @@ class Dispatcher:
 
     def compile_steering(self) -> None:
         """Compiles the forks, and the steps in which the host has a say, for the shapes of `compile_text`."""
-        forks = [Program("copy"), Program("fork")]
+        forks = [Program("copy_pages"), Program("fork")]
         programs = [*forks, *(program._replace(kind="feed", width=1) for program in self._decodes)]
         for rows in {program.rows for program in self._decodes}:
             programs += [Program("offset", rows, OFFSETS_AT_ONCE), Program("choose", rows), Program("rank", rows)]

@@ -122,7 +122,7 @@ class Engine:
                 self._scheduler.add(group.sequences)
 
     def cancel(self, sequences: list[Sequence]) -> None:
-        """Takes all of a group's that are unfinished. Those that run give up their pages at the next step."""
+        """Takes all of a group's that are unfinished."""
         with self._lock:
             for sequence in sequences:
                 sequence.cancel()

@@ -31,7 +31,7 @@ OFFSETS_AT_ONCE = 256  # for each row
 COPIES_AT_ONCE = 64
 
 Kind = Literal["prefill", "first_token", "score", "decode", "verify"]
-SteeringKind = Literal["copy", "fork", "feed", "offset", "choose", "rank"]
+SteeringKind = Literal["copy_pages", "fork", "feed", "offset", "choose", "rank"]
 _DECODE_KINDS = ("decode", "verify", "feed", "choose", "rank")
 
 
@@ -148,7 +148,7 @@ class Runner:
             pairs = [[[x[1:] for x in own if x.pool == pool] for pool in self._pools] for own in copies.frames]
             for start in range(0, max(len(each) for own in pairs for each in own), COPIES_AT_ONCE):
                 moves = [[_some_moves(each, start, padding=-1) for each in own] for own in pairs]
-                self._launch(Program("copy"), [Entry()], np.array(moves))
+                self._launch(Program("copy_pages"), [Entry()], np.array(moves))
         for start in range(0, len(copies.slots), COPIES_AT_ONCE):
             self._launch(Program("fork"), [Entry()], _some_moves(copies.slots, start, padding=self._slots)[None])
 
@@ -165,7 +165,7 @@ class Runner:
         hidden = self._empty((rows, width, model.spec.dim), model.dtype, "batch", "time", None)
         mask, offsets = self._empty((rows, -(-model.spec.vocab_size // 8)), jnp.uint8), self._by_id(rows, jnp.float32)
         inputs: tuple[Any, ...] = {
-            "copy": (self._empty((self._tables.groups, len(self._pools), COPIES_AT_ONCE, 2), jnp.int32),),
+            "copy_pages": (self._empty((self._tables.groups, len(self._pools), COPIES_AT_ONCE, 2), jnp.int32),),
             "fork": (self._empty((1, COPIES_AT_ONCE, 2), jnp.int32),),
             "first_token": (last, self._by_id(rows, jnp.bool)),
             "score": (hidden, tokens),
@@ -182,6 +182,7 @@ class Runner:
         result = {"prefill": (last, hidden), "feed": last, "offset": offsets}.get(kind, readable)
         outputs = jax.tree.map(lambda x: x.sharding, (result, self._shapes))
         flags = model.backend.decode_options if kind in _DECODE_KINDS else model.backend.compiler_options
+        flags += model.backend.engine_only_options
         jitted = jax.jit(run, donate_argnums=1, out_shardings=outputs, compiler_options=dict(flags))
         return jitted.trace(self._weights, self._shapes, self._empty((3, rows), jnp.int32), options, *inputs)
 

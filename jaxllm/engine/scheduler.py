@@ -90,6 +90,7 @@ class Scheduler:
 
     def drop_cancelled(self) -> None:
         self._waiting = deque(sequences for sequences in self._waiting if not all(x.done for x in sequences))
+        self._release_finished(everywhere=True)
 
     def drop_prefill(self, step: Step) -> list[Sequence]:
         """Gives the sequences for the prompts of a step that has failed, whose pages must not serve as prefixes."""

@@ -10,10 +10,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxllm.devices.mesh_rules import shard_count
+from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.sharding import constrain
 from jaxllm.engine.sampling import Candidates, RowOptions, Sampled, candidates, sample_rows, scored
 from jaxllm.functional import last_position, run_chunk
-from jaxllm.kernels.ring import PageTable, Ring, Span, copy_pages
+from jaxllm.kernels.ring import PageTable, Ring, Span, with_pages_copied
 from jaxllm.model.decoder import Decoder, Pictures
 
 NO_TOKEN = -1  # as an input, the slot's last sample, which the host has not seen yet; as a result, none
@@ -78,10 +79,13 @@ def score(
     return lax.fori_loop(0, -(-span.lengths.max() // size), add, empty), state
 
 
-def copy(
+def copy_pages(
     model: Decoder, _: Vocabulary, state: Slots, __: Span, ___: RowOptions, moves: Int[Array, "groups pools count 2"]
 ) -> tuple[None, Slots]:
-    rings = [copy_pages(ring, moves[:, pool], model.backend) for pool, ring in enumerate(state.rings)]
+    rings, arrays = list[Ring](), page_layout(model.spec).arrays
+    for pool in range(moves.shape[1]):
+        own = [ring for ring, number in zip(state.rings, arrays, strict=True) if number == pool]
+        rings += with_pages_copied(own, moves[:, pool], model.backend)
     return None, state._replace(rings=rings)
 
 

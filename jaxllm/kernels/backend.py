@@ -45,6 +45,7 @@ class Backend:
     fixed_loops: bool = False  # a GPU waits for the host on each trip of a loop that ends at run time
     compiler_options: CompilerOptions = ()  # for every program
     decode_only_options: CompilerOptions = ()
+    engine_only_options: CompilerOptions = ()
 
     @property
     def decode_options(self) -> CompilerOptions:
@@ -81,6 +82,7 @@ class Backend:
             attention=tuple(kernel for kernel in self.attention if kernel not in names),
             experts=tuple(kernel for kernel in self.experts if kernel not in names),
             compiler_options=tuple(option for option in self.compiler_options if option[0] not in names),
+            engine_only_options=tuple(option for option in self.engine_only_options if option[0] not in names),
             decode_only_options=tuple(option for option in self.decode_only_options if option[0] not in names),
         )
 

@@ -39,6 +39,8 @@ _FUSING_SLICES = ("xla_gpu_experimental_gemm_fusion_v2", True)
 # NCCL inside graphs is reported to hang long training runs, so only decode, which gains most, has it.
 _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,COLLECTIVES"
 _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
+# XLA counts a pool that several layers write as two. It would warn of a lack of memory, and compute things twice.
+_NO_REMAT = ("xla_disable_hlo_passes", "rematerialization")
 
 _MOSAIC_BLOCK = 64  # must divide a page, and both sides of an expert
 _MOSAIC_HEADS = {64, 128, 256, 512}
@@ -105,6 +107,7 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
         expert_tiles=32,
         fixed_loops=True,
         compiler_options=options,
+        engine_only_options=(_NO_REMAT,),
         decode_only_options=(_ONE_GRAPH,) if mesh.size > 1 else (),
     )
     has_mosaic = capability == 9 and use != "off"

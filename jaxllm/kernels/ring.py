@@ -196,21 +196,19 @@ def widened(stored: Ring | Chunk, dtype: DTypeLike) -> list[Float[Array, "..."]]
     return [Quantized(half, scales).widened(dtype) for half, scales in zip(halves, stored.scales, strict=True)]
 
 
-def copy_pages(ring: Ring, moves: Int[Array, "groups count 2"], backend: Backend) -> Ring:
+def with_pages_copied(rings: list[Ring], moves: Int[Array, "groups count 2"], backend: Backend) -> list[Ring]:
     """Copies from the first page of each pair to the second, in order. Each group's list is padded with -1."""
 
-    def on_device(x: Array, moves: Int[Array, "1 count 2"]) -> Array:
-        def copy(index: Array, x: Array) -> Array:
+    def on_device(rings: list[Ring], moves: Int[Array, "1 count 2"]) -> list[Ring]:
+        def copy(index: Array, rings: list[Ring]) -> list[Ring]:
             source, target = moves[0, index]
-            page = lax.dynamic_slice_in_dim(x, source, 1, axis=1)
-            # Without the barrier, reading and writing become one operation, for which XLA copies all of x.
-            return lax.dynamic_update_slice_in_dim(x, lax.optimization_barrier(page), target, axis=1)
+            pages = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, source, 1, axis=1), rings)
+            # Without the barrier, reading and writing become one operation, for which XLA copies the whole pool.
+            pages = lax.optimization_barrier(pages)
+            return jax.tree.map(lambda x, page: lax.dynamic_update_slice_in_dim(x, page, target, axis=1), rings, pages)
 
-        return lax.fori_loop(0, (moves[0, :, 0] >= 0).sum(), copy, x)
+        return lax.fori_loop(0, (moves[0, :, 0] >= 0).sum(), copy, rings)
 
-    def in_array(x: Array) -> Array:
-        split = sharding_for(backend.mesh, x.shape, RING_AXES[: x.ndim]).spec
-        specs = (split, PartitionSpec(split[1]))
-        return jax.shard_map(on_device, mesh=backend.mesh, in_specs=specs, out_specs=split, check_vma=False)(x, moves)
-
-    return jax.tree.map(in_array, ring)
+    split = sharding_for(backend.mesh, rings[0].keys.shape[:3], RING_AXES[:3]).spec
+    specs = (split, PartitionSpec(split[1]))
+    return jax.shard_map(on_device, mesh=backend.mesh, in_specs=specs, out_specs=split, check_vma=False)(rings, moves)

@@ -154,8 +154,9 @@ def pool_shapes(model: Decoder, frames: Sequence[int]) -> list[Ring]:
     """The same for the pools of a paged cache. `frames` counts each pool's on all the devices together."""
     backend = model.backend
     sizes = (backend.page_size, backend.mesh.shape["tp"], backend.head_lanes)
-    pools = zip(page_layout(model.spec).pools, frames, strict=True)
-    return [_empty_ring(model, pool.shapes(int(count), *sizes)) for pool, count in pools]
+    layout = page_layout(model.spec)
+    pools = [pool._replace(layers=1) if layout.is_unstacked else pool for pool in layout.pools]
+    return [_empty_ring(model, pools[number].shapes(int(frames[number]), *sizes)) for number in layout.arrays]
 
 
 def _empty_ring(model: Decoder, shapes: list[tuple[int, ...]]) -> Ring:

@@ -28,7 +28,7 @@ class Context:
     per_layer_input: Float[Array, "batch time width"] | None = None
     borrowed: Loan | None = None  # if the layer shares an earlier one's KV cache
     lent: list[Loan] | None = None  # if later layers share its stack's, its attention adds a loan here
-    frame_layer: Int[Array, ""] | None = None  # with pages, the layer's entry in the frame that holds it
+    frame_layer: Int[Array, ""] | None = None  # with pages, the layer's entry in the array that holds it
 
     @property
     def cache_layer(self) -> Int[Array, ""]:

@@ -140,7 +140,7 @@ class Decoder(BaseModule):
     ) -> Forward:
         """The one forward pass. With `rings` it continues the rows that `span` names; without, it starts anew.
 
-        With `tables`, which has a page table for each kind of page, the rings are the pools of `page_layout`.
+        With `tables`, which has a page table for each kind of page, the rings are the arrays of `page_layout`.
         `dtype` is that of the arithmetic. A gradient keeps each layer's matmuls or, with `remat`, only its input.
         Both default to the settings of the training step that the model is in.
         """

@@ -30,6 +30,7 @@ def test_each_layer_has_a_place_of_its_own_and_little_is_wasted(preset, unstacke
         (kind, first + n) for x, (kind, first) in layout.stacks.items() for n in range(len(spec.stacks[x].layers))
     ]
     assert len(set(places)) == len(places)
+    assert {*map(layout.array_of, layout.stacks)} == {*range(len(layout.arrays))}
     assert all(n < layout.kinds[kind].frames * layout.pools[layout.kinds[kind].pool].layers for kind, n in places)
     pages = PageCosts.of([(spec, Workload(1, 1))], ONE_DEVICE, 64, 1)
     assert 1 <= pages.bytes_in(pages.frames_for(1)) / (64 * cache_bytes_held(spec, Workload(1, 1))) <= 1.05

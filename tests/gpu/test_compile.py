@@ -195,18 +195,31 @@ def test_a_write_that_waits_for_the_sharing_layers_copies_no_ring():
 @pytest.mark.parametrize(
     ("preset", "layers", "hardware", "program"),
     [
+        ("plamo3-31b", 4, "h100", ("decode", 256)),
         ("plamo3-31b", 4, "h100", ("prefill", 1, 2048)),
         ("plamo3-31b", 4, "a100", ("decode", 8)),
         ("plamo3-31b", 4, "a100", ("prefill", 1, 2048)),
-        ("plamo3-31b", 4, "h100", ("copy",)),
         ("gemma4-e4b", 4, "h100", ("prefill", 1, 384)),
     ],
 )
-def test_layers_that_share_a_pool_write_it_in_place(preset, layers, hardware, program):
+def test_layers_that_share_a_pool_write_it_in_place_in_one_graph(preset, layers, hardware, program):
     model, frames = placed(shallow(preset, layers), hardware), 20_000
     compiled = compile_once(lambda: runner_for(model, frames).trace(program_of(model, *program)).lower(), model.backend)
     pools = pools_of(model, frames)
     assert compiled.compiled.memory_analysis().temp_size_in_bytes < min(shard_bytes(pool.keys) for pool in pools) / 2
+    assert_one_graph(compiled)
+
+
+def test_a_pool_that_fills_the_card_is_not_taken_for_two(capfd):
+    model = placed(shallow("plamo3-31b"))
+    runner = runner_for(model, frames=250_000)  # 66 GB
+    runner.trace(program_of(model, "decode", 8)).lower().compile()
+    assert "rematerialization" not in capfd.readouterr().err
+
+
+def test_copying_pages_copies_no_pool():
+    model = placed(shallow("plamo3-31b", 4))
+    assert trace_engine(model, "copy_pages").lower().compile().memory_analysis().temp_size_in_bytes < 1e6
 
 
 @pytest.mark.parametrize("kind", ["feed", "choose"])

@@ -162,7 +162,7 @@ def test_several_tokens_a_dispatch_copy_nothing_and_leave_the_vocabulary_split(k
 
 def test_copying_a_page_and_scoring_hold_little():
     model = placed(SHORT_PERIOD, "v6e-8", dp=2, tp=4)
-    for program in (("copy",), ("score", 2, 1024)):
+    for program in (("copy_pages",), ("score", 2, 1024)):
         assert engine_program(model, *program).memory_analysis().temp_size_in_bytes < 32e6
 
 

@@ -70,7 +70,7 @@ PROGRAMS = {
     "engine pictures": lambda model: trace_engine(model, "prefill", 1, 1024, True),
     "engine first token": lambda model: trace_engine(model, "first_token"),
     "engine score": lambda model: trace_engine(model, "score", 2, 1024),
-    "engine copy": lambda model: trace_engine(model, "copy"),
+    "engine copy": lambda model: trace_engine(model, "copy_pages"),
     "engine feed": lambda model: trace_engine(model, "feed", 8),
     "engine fork": lambda model: trace_engine(model, "fork"),
     "engine choose": lambda model: trace_engine(model, "choose", 8),
@@ -231,7 +231,7 @@ def test_attention_reads_the_whole_stack_of_the_cache_where_it_lies(case):
 def test_pages_are_written_in_place_and_then_read_where_they_lie(case):
     program = program_for(*case)
     spec, is_int8 = program.model.spec, program.model.storage.int8_cache
-    assert len(program.pools) == len(page_layout(spec).pools) * (4 if is_int8 else 2)
+    assert len(program.pools) == len(page_layout(spec).arrays) * (4 if is_int8 else 2)
     for pool in program.pools:
         by_page = case[1] in ("engine prefill", "engine pictures", "paged images") or len(pool.shape) == 4  # or scales
         indexed = [0, 1, 2] if by_page else [0, 1, 2, 3]

@@ -94,7 +94,7 @@ def test_the_per_layer_table_is_split_and_only_its_rows_move():
 
 def test_copying_a_page_exchanges_nothing():
     model = on_cpus(dp=2, tp=4)
-    compiled = trace_engine(model, "copy").lower().compile()
+    compiled = trace_engine(model, "copy_pages").lower().compile()
     assert compiled.memory_analysis().alias_size_in_bytes >= shard_bytes(pools_of(model))
     assert not COLLECTIVE.search(compiled.as_text())
 
