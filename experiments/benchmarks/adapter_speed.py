@@ -20,7 +20,7 @@ ROUNDS = 5
 
 
 def load(source: str | Path, dtype: str = "bfloat16") -> jaxllm.LanguageModel:
-    return jaxllm.load(source, dtype=dtype, max_length=1024, max_batch_size=1)
+    return jaxllm.load(source, dtype=dtype, max_length=1024, max_batch_size=1, prefix_cache_gib=0)
 
 
 def mean_logprob(lm: jaxllm.LanguageModel) -> float:

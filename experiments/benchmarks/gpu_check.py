@@ -30,7 +30,7 @@ from jaxllm.spec import AttentionSpec, ModelSpec
 from jaxllm.spec.storage import Storage
 
 SECONDS, NEW_TOKENS = 465, 32
-CASES = ("kernels", "jaxllm", "transformers", "batch-8", "int8", "widened", "mosaic-decode", "lora")
+CASES = ("kernels", "jaxllm", "transformers", "batch-8", "int8", "widened", "no-mosaic", "lora")
 # The aims on an H100. The last is the rate reported for vLLM.
 MOST_MS_A_TOKEN, LEAST_MFU, LEAST_EXPERT_RATE = 24, 0.55, 177
 
@@ -106,8 +106,8 @@ def one_case(preset: str, case: str, context: int) -> dict[str, Any]:
         return kernels_that_pass(spec)
     if case == "lora":
         return lora_step(preset, context)
-    if case == "mosaic-decode":
-        os.environ["JAXLLM_MOSAIC"] = "decode"
+    if case == "no-mosaic":
+        os.environ["JAXLLM_MOSAIC"] = "off"
     rows, start = 8 if case == "batch-8" else 1, time.perf_counter()
     run = peer(spec) if case == "transformers" else ours(preset, rows, context, case)
     loaded = time.perf_counter()

@@ -1,5 +1,6 @@
 """Timing the engine."""
 
+import itertools
 import resource
 import statistics
 import sys
@@ -19,6 +20,7 @@ from jaxllm.kernels import rates
 from jaxllm.language_model import LanguageModel
 
 _TO_ITS_LIMIT = {"temperature": 0, "ignore_eos": True, "stop": ()}
+_RUNS = itertools.count(1)  # each has a scope of its own, so that it reuses no prefix of an earlier one
 
 
 def check_room(lm: LanguageModel, batch_size: int, length: int) -> None:
@@ -37,7 +39,7 @@ def timed_run(lm: LanguageModel, prompts: list[list[int]], new_tokens: int) -> d
     check_room(lm, len(prompts), max(map(len, prompts)) + 1 + new_tokens)
     engine, options = lm._engine, _TO_ITS_LIMIT | {"max_new_tokens": 1 + new_tokens}
     start, firsts = time.perf_counter(), []
-    groups = engine.groups_for(prompts, [options] * len(prompts))
+    groups = engine.groups_for(prompts, [options] * len(prompts), cache_scope=next(_RUNS))
     with engine.running(groups):
         for group in groups:
             while not (group.first.reply or group.done):

@@ -28,7 +28,7 @@ def serve(
         list[str] | None, Option(help="A name by which clients reach it, as through a proxy. Repeat it for more.")
     ] = None,
     model_name: Annotated[str | None, Option(help="What clients call the model. By default, MODEL.")] = None,
-    max_queue: Annotated[int, Option(help="Choices that may wait for a slot. More get a 429.", min=0)] = 256,
+    max_queue: Annotated[int, Option(help="Choices that may wait to run. More get a 429.", min=0)] = 256,
     max_body_mib: Annotated[int, Option(help="A larger request gets a 413.")] = 32,
     text_only: Annotated[bool, Option("--text-only", help="Leave a vision tower unloaded.")] = False,
     chat_template_kwargs: TemplateKwargs = None,

@@ -89,7 +89,13 @@ class Engine:
         return self._scheduler.num_waiting
 
     def groups_for(
-        self, prompts: list[Any], options: list[dict[str, Any]], *, scored: bool = False, seed: Any = None
+        self,
+        prompts: list[Any],
+        options: list[dict[str, Any]],
+        *,
+        scored: bool = False,
+        seed: Any = None,
+        cache_scope: int = 0,
     ) -> list[SequenceGroup]:
         """Prepares a request for each prompt, and sets up its sequences. All hosts must call it.
 
@@ -102,7 +108,7 @@ class Engine:
             seeds = SharedSeed(drawn) if seed is None else SharedSeed(seed, by_options=True)
             for number, (prompt, own) in enumerate(zip(prompts, options, strict=True), 1):
                 with blaming(f"Prompt {number}" if len(prompts) > 1 else None):
-                    request = self.builder.prepare(prompt, own, seeds, scored=scored)
+                    request = self.builder.prepare(prompt, own, seeds, scored=scored, cache_scope=cache_scope)
                     groups.append(SequenceGroup(request, self.builder))
         check_alike([group.request for group in groups])
         return groups
