@@ -16,6 +16,7 @@ MAX_EXPERTS = 2**16
 MAX_VOCABULARY = 2**24
 MAX_TOKENS = 2**30  # in a context, a window or a training batch
 MAX_ROWS = 2**20  # in a batch
+MAX_BEAMS = 32
 MAX_STEPS = 2**30
 MAX_LORA_RANK = 2**16
 

@@ -15,7 +15,7 @@ from jaxllm.devices.hardware import GIB
 from jaxllm.devices.mesh_rules import Sizes
 from jaxllm.devices.page_layout import PageKind, page_layout
 from jaxllm.errors import JaxLLMError, positive_int
-from jaxllm.limits import MAX_ROWS
+from jaxllm.limits import MAX_BEAMS, MAX_ROWS
 from jaxllm.spec import USUAL_LENGTH, ModelSpec
 
 Frames = Int[np.ndarray, " pools"]  # on each group of devices that splits the batch
@@ -23,8 +23,10 @@ Frames = Int[np.ndarray, " pools"]  # on each group of devices that splits the b
 LONGEST_CHUNK = 2048  # tokens of one prompt in a step, on any back end
 MODEST_SLOTS = 8  # sequences that a script's cache holds between its calls
 _CPU_SLOTS, _CHIP_SLOTS, _MOST_SLOTS = 64, 256, 2048  # of one group of devices, and of all that one scheduler serves
-_CPU_TOKENS = 1024  # for each slot
+_CPU_TOKENS = 1024  # for each of those slots, since a CPU takes long to clear more
 _SAMPLER_BYTES = 24  # of temporaries for each logit
+_SAMPLER_SHARE = 0.25  # of the free memory, at most
+_UNKNOWN_ROOM = 2**50  # bytes, for a device that does not say
 _MOST_FOR_PREFIXES = 8  # times the modest cache
 _SHORTEST_DEFAULT = 512
 _SHARE_KEPT = 0.75  # of each pool's own share, when a default max_length takes from it for another
@@ -97,6 +99,7 @@ class PageCosts:
             """`share` counts such sequences in small fractions."""
             return np.clip(usual * share // usual.max(), least, most)
 
+        # The count of those that fit is the last that does. If none does, it is 0, which gives `least`.
         shares = range(1, int((most * usual.max() // usual).max()) + 2)
         return frames(bisect_left(shares, True, key=lambda share: self.bytes_in(frames(share)) > budget))
 
@@ -124,6 +127,10 @@ class CacheSize:
     working_bytes: int  # that the sampler needs besides
 
     @property
+    def group_slots(self) -> int:
+        return _group_slots(self.slots, self.groups)
+
+    @property
     def tokens(self) -> int:
         return self.groups * self.pages.tokens_in(self.frames)
 
@@ -146,40 +153,51 @@ def cache_size(
 ) -> CacheSize | None:
     """The cache that `room` bytes on each device allow, or None if they cannot hold what the options ask for."""
     groups = sizes["dp"] * sizes["fsdp"]
-    slots = options.max_batch_size or groups * _default_slots(groups, draft_tokens, on_cpu=on_cpu)
-    # Each group has every slot's tokens for the repetition penalty, and only its own logits.
-    working = slots * spec.vocab_size * (1 + (1 + draft_tokens) * _SAMPLER_BYTES // groups) // sizes["tp"]
-    modest_slots = -(-(options.max_batch_size or MODEST_SLOTS) // groups)
-    modest = modest_slots * pages.frames_for(options.max_length or min(spec.context_length, USUAL_LENGTH))
-    prefix_bytes = options.prefix_bytes or 0
-    for_prefixes = (modest * min(prefix_bytes / pages.bytes_in(modest), _MOST_FOR_PREFIXES)).astype(int)
-    modest += for_prefixes
+    # For each slot. Every group has its tokens for the repetition penalty, and only its own group has its logits.
+    sampler_bytes = spec.vocab_size * (1 + (1 + draft_tokens) * _SAMPLER_BYTES // groups) // sizes["tp"]
+    slots = options.max_batch_size or _default_slots(groups, draft_tokens, room / sampler_bytes, on_cpu=on_cpu)
+    working = slots * sampler_bytes
+    usual = pages.frames_for(options.max_length or min(spec.context_length, USUAL_LENGTH))
+    modest = -(-(options.max_batch_size or MODEST_SLOTS) // groups) * usual
 
     if options.cache_bytes:
-        budget = options.cache_bytes + prefix_bytes
+        budget = options.cache_bytes + (options.prefix_bytes or 0)
     else:
-        # A CPU shares its memory with other programs. Whatever is set aside, a modest cache comes first.
-        spare = (room - working - tower_bytes) / (2 if on_cpu else 1)
-        budget = max(spare, min(pages.bytes_in(modest), room))
-        budget = min(budget, 2**50)  # a device may not say how much it has
+        spare = (room - working - tower_bytes) / (2 if on_cpu else 1)  # a CPU shares its memory with other programs
+        # Whatever is set aside, one usual sequence comes first, or the batch that was asked for.
+        first = pages.bytes_in(modest if options.max_batch_size and options.max_length else usual)
+        budget = min(max(spare, first), room, _UNKNOWN_ROOM)
     if not options.least_bytes(spec, pages) <= budget <= room:
         return None
     length = options.max_length or pages.longest(budget, spec.context_length)
     least = pages.frames_for(length)
     if options.cache_bytes:
-        frames = pages.split(budget, least, int(budget) // np.array(pages.frame_bytes))
+        frames = pages.split(budget, least, most=int(budget) // np.array(pages.frame_bytes))
         return CacheSize(pages, groups, slots, length, frames, frames, working)
-    each = pages.frames_for(min(length, _CPU_TOKENS)) if on_cpu else least
-    most = np.maximum(np.maximum(-(-slots // groups) * each, least) + for_prefixes, modest)
-    frames = pages.split(budget, least, most)
-    return CacheSize(pages, groups, slots, length, frames, np.minimum(modest, frames), working)
+
+    most = _group_slots(slots, groups) * least
+    if on_cpu:
+        most = np.clip(_CPU_SLOTS * pages.frames_for(_CPU_TOKENS), least, most)
+    for_prefixes = (modest * min((options.prefix_bytes or 0) / pages.bytes_in(modest), _MOST_FOR_PREFIXES)).astype(int)
+    frames = pages.split(budget, least, np.maximum(most, modest) + for_prefixes)
+    return CacheSize(pages, groups, slots, length, frames, np.minimum(modest + for_prefixes, frames), working)
 
 
 def _is_gib(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < 2**20
 
 
-def _default_slots(groups: int, draft_tokens: int, *, on_cpu: bool) -> int:
-    """For each group. With more tokens in a step, its time would grow as fast as their number."""
-    slots = max((_CPU_SLOTS if on_cpu else _CHIP_SLOTS) // (1 + draft_tokens), MODEST_SLOTS)
-    return max(min(slots, _MOST_SLOTS // groups), 1)
+def _default_slots(groups: int, draft_tokens: int, room: float, *, on_cpu: bool) -> int:
+    """With more tokens in a step, its time would grow as fast as their number.
+
+    `room` counts the slots whose sampler would take all the free memory.
+    """
+    in_group = max((_CPU_SLOTS if on_cpu else _CHIP_SLOTS) // (1 + draft_tokens), MAX_BEAMS)
+    while groups * in_group > min(_MOST_SLOTS, max(room * _SAMPLER_SHARE, MODEST_SLOTS)) and in_group > 1:
+        in_group //= 2
+    return groups * in_group
+
+
+def _group_slots(slots: int, groups: int) -> int:
+    """The most sequences on one group of devices. The beams of a search stay together."""
+    return max(-(-slots // groups), min(slots, MAX_BEAMS))

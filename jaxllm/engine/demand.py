@@ -1,4 +1,9 @@
-"""What an engine's requests ask of it, which decides the size of its cache and the programs that it compiles."""
+"""What requests ask of an engine, which decides the size of its cache and the programs that it compiles."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Self
 
 import numpy as np
 from jax.sharding import Mesh
@@ -12,45 +17,59 @@ from jaxllm.spec import USUAL_LENGTH
 _SMALL_ARRAYS = 0.02  # of a device's memory, which may be in use beyond the plan before the cache shrinks for it
 
 
+@dataclass(frozen=True)
 class Demand:
-    """Of the requests since the engine was last idle."""
+    longest_prompt: int = 0
+    longest: int = 0  # sequence, at its limit
+    sequences: int = 0
+    frames: Frames | int = 0  # if all the replies ran to their limits at once
+    largest_request: Frames | int = 0  # the same for one request, whose sequences share a group of devices
+    is_steered: bool = False
+    has_pictures: bool = False
+    is_scored: bool = False  # whether to compile for that in advance
 
-    def __init__(self, cache: CacheSize) -> None:
-        self._cache = cache
-        self._longest_prompt = self._longest = self._sequences = 0
-        self._frames = np.zeros_like(cache.frames)  # if all ran at once to their limits
-        self.is_steered = self.has_pictures = self.is_serving = False
+    @classmethod
+    def of(cls, group: SequenceGroup, cache: CacheSize) -> Self:
+        first, count = group.first, len(group.sequences)
+        length = len(first.prompt) + first.limit
+        each = cache.pages.frames_for(length)
+        return cls(
+            longest_prompt=len(first.prompt),
+            longest=length,
+            sequences=count,
+            frames=count * each if first.limit else 0,  # a prompt alone holds its pages only while it is prefilled
+            largest_request=min(count, cache.group_slots) * each,
+            is_steered=bool(first.steering) or count > 1,
+            has_pictures=bool(first.pictures),
+        )
 
-    def add(self, groups: list[SequenceGroup]) -> bool:
-        """Tells whether they may need programs that the others did not."""
-        before = (self.sizes(warms_up=False), self.is_steered, self.has_pictures)
-        for group in groups:
-            first, count = group.first, len(group.sequences)
-            self._longest_prompt = max(self._longest_prompt, len(first.prompt))
-            self._longest = max(self._longest, len(first.prompt) + first.limit)
-            self._sequences = min(self._sequences + count, self._cache.slots)
-            self._frames += count * self._cache.pages.frames_for(len(first.prompt) + first.limit)
-            self.is_steered |= bool(first.steering) or count > 1
-            self.has_pictures |= bool(first.pictures)
-        return before != (self.sizes(warms_up=False), self.is_steered, self.has_pictures)
+    @classmethod
+    def total(cls, demands: Iterable["Demand"]) -> Self:
+        parts = [Demand(), *demands]
+        return cls(
+            longest_prompt=max(part.longest_prompt for part in parts),
+            longest=max(part.longest for part in parts),
+            sequences=sum(part.sequences for part in parts),
+            frames=sum(part.frames for part in parts),
+            largest_request=reduce(np.maximum, (part.largest_request for part in parts)),
+            is_steered=any(part.is_steered for part in parts),
+            has_pictures=any(part.has_pictures for part in parts),
+        )
 
-    def expect_all(self, *, serving: bool, sees: bool) -> None:
-        self._longest_prompt = self._longest = self._cache.max_length
-        self._sequences = self._cache.slots
-        self.is_steered = self.is_serving = serving
-        self.has_pictures = serving and sees
+    def with_usual_requests(self, cache: CacheSize) -> Self:
+        usual = min(USUAL_LENGTH, cache.max_length)
+        longest_prompt, longest = max(self.longest_prompt, usual), max(self.longest, usual)
+        return replace(
+            self, longest_prompt=longest_prompt, longest=longest, sequences=max(self.sequences, MODEST_SLOTS)
+        )
 
-    def sizes(self, *, warms_up: bool) -> tuple[int, int, int]:
-        """The longest prompt, the longest sequence, and the most sequences at once."""
-        usual = min(USUAL_LENGTH, self._cache.max_length) * warms_up
-        at_once = max(self._sequences, MODEST_SLOTS * warms_up)
-        return max(self._longest_prompt, usual), max(self._longest, usual), at_once
-
-    def exceeds(self, frames: Frames) -> bool:
-        """Whether a group of devices may need more, so that sequences would wait or be preempted."""
-        largest, groups = self._cache.pages.frames_for(self._longest), self._cache.groups
-        share = (self._frames + (groups - 1) * largest) // groups
-        return bool((np.minimum(share, -(-self._sequences // groups) * largest) > frames).any())
+    def exceeds_modest(self, cache: CacheSize) -> bool:
+        """Whether a group of devices may need more than the modest cache, so that sequences would be preempted."""
+        longest, groups = cache.pages.frames_for(self.longest), cache.groups
+        even_share = (self.frames + (groups - 1) * longest) // groups
+        at_once = -(-min(self.sequences, cache.slots) // groups)
+        needed = np.maximum(np.minimum(even_share, at_once * longest), self.largest_request)
+        return bool((needed > cache.modest_frames).any() and (cache.frames > cache.modest_frames).any())
 
 
 def affordable_frames(cache: CacheSize, mesh: Mesh) -> Frames:

@@ -61,18 +61,17 @@ class Engine:
         reuse, speculates = self.placement.reuses_prefixes, dispatcher.speculates
         self._scheduler = Scheduler(self._cache, dispatcher.shapes, reuse=reuse, speculates=speculates)
         self._in_flight: deque[tuple[Step, Results]] = deque()
-        self._lock = threading.RLock()
-        self._demand = Demand(self._cache)
-        self._frames = self._cache.modest_frames
-        self._has_grown = False
-        self._callers = 0  # that are inside `running`
-        self._is_compiled = False  # for the demand
+        self._lock = threading.Lock()
+        self._calls: dict[object, Demand] = {}  # those that are inside `running`
+        self._standing: Demand | None = None  # of an engine that keeps its whole cache
+        self._is_whole = False
+        self._to_compile: Demand | None = Demand()
         self._clock = 0.0
 
     @property
     def cache_tokens(self) -> int:
         """That the cache holds at its present size."""
-        return self._cache.groups * self._cache.pages.tokens_in(self._frames)
+        return self._cache.groups * self._cache.pages.tokens_in(self._scheduler.frames)
 
     @property
     def num_running(self) -> int:
@@ -113,17 +112,21 @@ class Engine:
         check_alike([group.request for group in groups])
         return groups
 
-    def add(self, groups: list[SequenceGroup]) -> None:
-        """Unless the engine has taken its whole cache, all hosts must call it."""
+    def add(self, groups: list[SequenceGroup], call: object = None) -> None:
+        """The cache stays large enough for the groups while `call` lasts.
+
+        Unless the engine has taken its whole cache, all hosts must call it.
+        """
         with self._lock:
             # Now, so that a tower that does not load fails no other request.
             if budgets := {image.budget for group in groups for _, image in group.request.prompt.images}:
                 with self._compiling():
                     self._dispatcher.compile_tower(budgets)
-            if self._demand.add(groups):
-                self._is_compiled = False
-            if not self._has_grown and self._demand.exceeds(self._frames):
-                self._grow()
+            if not self._standing:
+                own = [Demand.of(group, self._cache) for group in groups]
+                self._calls[call] = Demand.total([self._calls.get(call, Demand()), *own])
+                self._to_compile = self._demand()
+                self._resize(whole=self._is_whole or self._to_compile.exceeds_modest(self._cache))
             for group in groups:
                 self._scheduler.add(group.sequences)
 
@@ -137,19 +140,22 @@ class Engine:
     @contextmanager
     def running(self, groups: list[SequenceGroup]) -> Iterator[None]:
         """Queues the groups. On leaving, any sequence that is unfinished is cancelled."""
-        with self._lock:
-            self._callers += 1
+        call = object()
         try:
-            self.add(groups)
+            self.add(groups, call)
             yield
         finally:
             for group in groups:
                 for sequence in group.sequences:
                     sequence.cancel()
-            with self._lock:
-                self._callers -= 1
-                if not self._callers:
-                    self._rest()
+            self._calls.pop(call, None)
+            # The collector may close a stream in any thread, even one that the lock's holder is waiting for.
+            # That holder comes here too, when its own call ends.
+            if self._is_whole and not self._standing and self._lock.acquire(blocking=False):
+                try:
+                    self._resize(whole=self._demand().exceeds_modest(self._cache))
+                finally:
+                    self._lock.release()
 
     def wait(self, sequence: Sequence) -> Completion:
         while not sequence.done:
@@ -177,28 +183,20 @@ class Engine:
         A server also compiles for scores, pictures and steering. All hosts must call it.
         """
         with self._lock:
-            self._callers += 1
-            self._demand.expect_all(serving=serving, sees=bool(self._dispatcher.budgets))
-            if self._demand.has_pictures:
+            length, sees = self._cache.max_length, serving and bool(self._dispatcher.budgets)
+            self._standing = self._to_compile = Demand(
+                length, length, self._cache.slots, is_steered=serving, has_pictures=sees, is_scored=serving
+            )
+            if sees:
                 with self._compiling():
                     self._dispatcher.compile_tower(self._dispatcher.budgets)
-            self._grow()
-            self.compile()
+            self._resize(whole=True)
+            self._compile()
 
     def compile(self) -> None:
-        """Compiles each shape that the requests so far can need, side by side."""
+        """Does now what the next step would."""
         with self._lock:
-            if self._is_compiled:
-                return
-            demand, dispatcher = self._demand, self._dispatcher
-            longest_prompt, longest, at_once = demand.sizes(warms_up=self.warms_up)
-            with self._compiling():
-                dispatcher.compile_text(longest_prompt, longest, at_once, scoring=demand.is_serving)
-                if demand.has_pictures:
-                    dispatcher.compile_pictures(longest, scoring=demand.is_serving)
-                if demand.is_steered:
-                    dispatcher.compile_steering()
-            self._is_compiled = True
+            self._compile()
 
     def step(self, *, decode: bool = True) -> None:
         """Queues the next steps, then reads the earlier ones, so that the device is busy while the host works.
@@ -207,8 +205,8 @@ class Engine:
         `decode`, only prompts advance, which lets a benchmark time the two phases apart.
         """
         with self._lock, on_mesh(self._mesh):
-            self.compile()
-            try:
+            self._compile()
+            with self._or_abandoned():
                 if not self._in_flight:
                     self._clock = time.perf_counter()
                 queued = 0
@@ -222,28 +220,38 @@ class Engine:
                         self._catch_up()
                 self._catch_up(leave=queued)
                 self.statistics.preemptions = self._scheduler.preemptions
-            except BaseException as error:  # Ctrl-C too: the host and the device may now disagree
-                self._abandon(error)
-                raise
 
-    def _grow(self) -> None:
-        self._has_grown, self._is_compiled = True, False
-        if (self._cache.frames > self._frames).any():
-            with on_mesh(self._mesh):
-                self._catch_up()
-            self._dispatcher.resize(self._frames)  # which frees the cache, so that it counts as free memory
-            self._resize(affordable_frames(self._cache, self._mesh))
+    def _demand(self) -> Demand:
+        return self._standing or Demand.total(list(self._calls.values()))
 
-    def _rest(self) -> None:
-        """No caller is left, so every sequence is done."""
-        self._demand = Demand(self._cache)
-        if (self._frames > self._cache.modest_frames).any():
-            self._in_flight.clear()
-            self._resize(self._cache.modest_frames)
-        self._has_grown = False
+    def _compile(self) -> None:
+        """Compiles each shape that the requests can need, side by side."""
+        if not (demand := self._to_compile):
+            return
+        if self.warms_up:
+            demand = demand.with_usual_requests(self._cache)
+        with self._compiling():
+            self._dispatcher.compile_text(
+                demand.longest_prompt, demand.longest, demand.sequences, scoring=demand.is_scored
+            )
+            if demand.has_pictures:
+                self._dispatcher.compile_pictures(demand.longest, scoring=demand.is_scored)
+            if demand.is_steered:
+                self._dispatcher.compile_steering()
+        self._to_compile = None
 
-    def _resize(self, frames: Frames) -> None:
-        self._frames, self._is_compiled = frames, False
+    def _resize(self, *, whole: bool) -> None:
+        """The sequences that run go on in the new cache, as after a preemption."""
+        if whole == self._is_whole:
+            return
+        with self._or_abandoned():
+            self._empty_cache(self._cache.modest_frames)
+            if whole:
+                jax.block_until_ready([results for _, results in self._in_flight])  # so that the old cache is free
+                self._empty_cache(affordable_frames(self._cache, self._mesh))
+            self._is_whole, self._to_compile = whole, self._demand()
+
+    def _empty_cache(self, frames: Frames) -> None:
         self._scheduler.resize(frames)
         self._dispatcher.resize(frames)
 
@@ -307,11 +315,18 @@ class Engine:
             totals.decode_tokens += count
             totals.decode_seconds += self._clock - started
 
-    def _abandon(self, error: BaseException) -> None:
-        flying = [entry.sequence for step, _ in self._in_flight for entry in step.entries if entry.sequence]
-        self._in_flight.clear()
-        for sequence in (*flying, *self._scheduler.drop_running()):
-            sequence.fail(error)
+    @contextmanager
+    def _or_abandoned(self) -> Iterator[None]:
+        """After an error, or Ctrl-C, the host and the device may disagree. So all that runs fails."""
+        try:
+            yield
+        except BaseException as error:
+            flying = [entry.sequence for step, _ in self._in_flight for entry in step.entries if entry.sequence]
+            self._in_flight.clear()
+            for sequence in (*flying, *self._scheduler.drop_running()):
+                sequence.fail(error)
+            self._dispatcher.resize(self._scheduler.frames)
+            raise
 
 
 def _keeps_samples(step: Step, entry: Entry) -> bool:

@@ -115,7 +115,8 @@ class PageAllocator:
         for kind, cached in zip(self._kinds, self._cached, strict=True):
             first = kind.first_needed(hit.usable * self._page_size, self._page_size)
             lists.append(PageList([self._share(cached[page_hash]) for page_hash in hashes[first : hit.usable]], first))
-        return SequencePages(lists, hit.usable, (*hit, (len(sequence.prompt) - _TAIL) // self._page_size))
+        next_turn = (len(sequence.prompt) - _TAIL) // self._page_size
+        return SequencePages(lists, offered=hit.usable, branches=(hit.usable, hit.shared, next_turn))
 
     def fork(self, parent: SequencePages) -> SequencePages:
         lists = [PageList([self._share(page) for page in own.pages], own.released) for own in parent.lists]

@@ -145,10 +145,10 @@ class Runner:
     def copy(self, copies: Copies) -> None:
         """Makes those of its own pools, and those of the sampler's state."""
         if any(copies.frames):
-            pairs = [[[x[1:] for x in own if x.pool == pool] for pool in self._pools] for own in copies.frames]
-            for start in range(0, max(len(each) for own in pairs for each in own), COPIES_AT_ONCE):
-                moves = [[_some_moves(each, start, padding=-1) for each in own] for own in pairs]
-                self._launch(Program("copy_pages"), [Entry()], np.array(moves))
+            lists = [[x[1:] for x in of_group if x.pool == pool] for of_group in copies.frames for pool in self._pools]
+            for start in range(0, max(map(len, lists)), COPIES_AT_ONCE):
+                moves = np.stack([_some_moves(pairs, start, padding=-1) for pairs in lists])
+                self._launch(Program("copy_pages"), [Entry()], moves.reshape(len(copies.frames), -1, *moves.shape[1:]))
         for start in range(0, len(copies.slots), COPIES_AT_ONCE):
             self._launch(Program("fork"), [Entry()], _some_moves(copies.slots, start, padding=self._slots)[None])
 

@@ -1,7 +1,7 @@
 """Which sequences hold pages of the cache, and what each step feeds them. It never touches a device."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile, zip_longest
 from typing import NamedTuple
@@ -62,6 +62,14 @@ class _Running:
     siblings: list[Sequence] = field(default_factory=list)  # that wait for this one's prefill
 
 
+@dataclass
+class _Batch:
+    """What one group decodes in a step."""
+
+    lengths: dict[_Running, int] = field(default_factory=dict)
+    listed: int = 0  # pages in its table, where one that several sequences share is listed for each
+
+
 class Scheduler:
     """Sequences start in the order of their arrival, as memory allows. When it runs out, the newest is preempted.
 
@@ -81,7 +89,7 @@ class Scheduler:
 
     @property
     def frames_in_use(self) -> int:
-        return sum(int((self._frames - group.allocator.available).sum()) for group in self._groups)
+        return sum(int((self.frames - group.allocator.available).sum()) for group in self._groups)
 
     def add(self, sequences: list[Sequence]) -> None:
         """Takes those of one request."""
@@ -103,11 +111,12 @@ class Scheduler:
     def drop_running(self) -> list[Sequence]:
         """For when the cache is lost. Sequences that wait have nothing in it."""
         dropped = list(self.running)
-        self._begin(self._frames)
+        self._begin(self.frames)
         return dropped
 
     def resize(self, frames: Frames) -> None:
-        """Goes on in an empty cache of that size. No step may be in flight."""
+        """Goes on in an empty cache of that size."""
+        self._release_finished(everywhere=True)
         for group in self._groups:
             while group.running:
                 self._preempt(group, self._newest(group))
@@ -119,7 +128,8 @@ class Scheduler:
         Each step must have been launched when the next is asked for.
         """
         self._release_finished(everywhere=decode)
-        if not self._admit() and not decode:  # prefill alone looks at those that decode only for their memory
+        lacks_room = self._admit()
+        if lacks_room and not decode:  # prefill alone looks at those that decode only for their memory
             self._release_finished(everywhere=True)
             self._admit()
         prompts_wait = any(group.prompts for group in self._groups)
@@ -135,7 +145,7 @@ class Scheduler:
 
     def _begin(self, frames: Frames) -> None:
         cache = self._cache
-        self._frames = frames
+        self.frames = frames
         allocators = (PageAllocator(cache.pages, frames, reuse=self._reuse) for _ in range(cache.groups))
         self._groups = [_Group(allocator, 0 * frames) for allocator in allocators]
         self._free_slots = list(range(cache.slots))[::-1]
@@ -163,21 +173,21 @@ class Scheduler:
     def _admit(self) -> bool:
         """A sequence starts only when its prefill can, so that it finds the prefixes of those before it.
 
-        It tells whether the queue is empty, or only waits for other prompts.
+        It tells whether it stopped for lack of room.
         """
         while self._waiting:
             if sequences := [sequence for sequence in self._waiting[0] if sequence.wants_more]:
                 ready = [group for group in self._groups if self._can_prefill(group, sequences[0])]
                 if not ready:
-                    return True
+                    return False
                 hits = {group: group.allocator.find(sequences[0]) for group in ready}
                 # A page of prefix is worth as much as one sequence fewer in the group.
                 ready.sort(key=lambda group: len(group.running) - hits[group].usable)
                 if not (group := next((x for x in ready if self._has_room(x, sequences, hits[x])), None)):
-                    return False
+                    return True
                 self._start(group, sequences, hits[group])
             self._waiting.popleft()
-        return True
+        return False
 
     def _can_prefill(self, group: _Group, sequence: Sequence) -> bool:
         if len(group.prompts) == self._shapes.most_prompts:
@@ -188,7 +198,7 @@ class Scheduler:
         if len(sequences) > min(len(self._free_slots), self._shapes.decode_rows[-1] - len(group.running)):
             return False
         costs, allocator, first = self._cache.pages, group.allocator, sequences[0]
-        if not group.running or (group.at_limits + len(sequences) * self._at_limit(first) <= self._frames).all():
+        if not group.running or (group.at_limits + len(sequences) * self._at_limit(first) <= self.frames).all():
             return True
         # Most replies end long before their limits, so only prompts are counted in full.
         needed = costs.frames_for(first.prefill_length) - allocator.frames_in_use(first, hit)
@@ -292,11 +302,8 @@ class Scheduler:
 
     def _decode(self, *, prompts_wait: bool) -> Iterator[Step]:
         decoding = [[own for own in group.running.values() if own.sequence.is_decoding] for group in self._groups]
+        steered = self._in_steered_step([own for of_group in decoding for own in of_group])
         rows = self._shapes.decode_rows_for(max(map(len, decoding)))
-        steered = {own for each in decoding for own in each if self._is_steered(own.sequence)}
-        # The others share the step of those that are steered, unless they would lose their speculation by it.
-        if steered and not self._speculates:
-            steered = {own for each in decoding for own in each}
         # While prompts wait, a whole stride after each chunk would delay their first tokens.
         stride = 1 if prompts_wait and not self._shapes.is_lone_loop(rows) else self._shapes.stride_for(rows)
 
@@ -304,29 +311,36 @@ class Scheduler:
             return 1 if own in steered else min(stride, own.sequence.limit - own.sequence.sampled)
 
         pairs = zip(self._groups, decoding, strict=True)
-        reserved = [self._reserve(group, {own: length(own) for own in each}) for group, each in pairs]
+        reserved = [self._reserve(group, {own: length(own) for own in of_group}) for group, of_group in pairs]
         for is_steered in (True, False):
-            alike = ([pair for pair in each.items() if (pair[0] in steered) == is_steered] for each in reserved)
-            for batches in zip_longest(*map(self._within_a_table, alike), fillvalue=({}, 0)):
-                rows = self._shapes.decode_rows_for(max(len(lengths) for lengths, _ in batches))
-                reach = self._shapes.decode_reach(rows, max(listed for _, listed in batches))
-                shape = Shape(rows, 1 if is_steered else self._shapes.stride_for(rows))
-                yield self._step([lengths for lengths, _ in batches], shape, reach)._replace(steered=is_steered)
+            alike = [{own: n for own, n in lengths.items() if (own in steered) == is_steered} for lengths in reserved]
+            for batches in zip_longest(*map(self._within_a_table, alike), fillvalue=_Batch()):
+                yield self._decode_step(batches, is_steered=is_steered)
 
-    def _is_steered(self, sequence: Sequence) -> bool:
-        """A step that speculates is read at once, and can be taken back to where a call opens."""
-        return sequence.needs_steering or (sequence.may_open_call and not self._speculates)
+    def _in_steered_step(self, decoding: list[_Running]) -> set[_Running]:
+        """A step that speculates is read at once, and can be taken back to where a call opens.
 
-    def _within_a_table(self, lengths: Iterable[tuple[_Running, int]]) -> list[tuple[dict[_Running, int], int]]:
-        """Cuts them into batches, each with the count of its pages. A page that several share is listed for each."""
-        batches: list[tuple[dict[_Running, int], int]] = []
-        for own, length in lengths:
+        Without speculation to lose, the others share the step of those that are steered.
+        """
+        if self._speculates:
+            return {own for own in decoding if own.sequence.needs_steering}
+        return {*decoding} if any(x.sequence.needs_steering or x.sequence.may_open_call for x in decoding) else set()
+
+    def _within_a_table(self, lengths: dict[_Running, int]) -> list[_Batch]:
+        batches: list[_Batch] = []
+        for own, length in lengths.items():
             pages = self._shapes.pages_in(own.sequence.num_computed + length)
-            has_room = batches and batches[-1][1] + pages <= self._shapes.most_listed
-            batch, listed = batches.pop() if has_room else ({}, 0)
-            batch[own] = length
-            batches.append((batch, listed + pages))
+            if not batches or batches[-1].listed + pages > self._shapes.most_listed:
+                batches.append(_Batch())
+            batches[-1].lengths[own] = length
+            batches[-1].listed += pages
         return batches
+
+    def _decode_step(self, batches: tuple[_Batch, ...], *, is_steered: bool) -> Step:
+        rows = self._shapes.decode_rows_for(max(len(batch.lengths) for batch in batches))
+        reach = self._shapes.decode_reach(rows, max(batch.listed for batch in batches))
+        shape = Shape(rows, 1 if is_steered else self._shapes.stride_for(rows))
+        return self._step([batch.lengths for batch in batches], shape, reach)._replace(steered=is_steered)
 
     def _step(self, lengths: list[dict[_Running, int]], shape: Shape, reach: Reach) -> Step:
         entries = []

@@ -9,7 +9,6 @@ from jaxllm.devices import costs
 from jaxllm.devices.cache_size import CacheSize
 from jaxllm.kernels.choose import reads_pages_in_place
 from jaxllm.model.decoder import Decoder
-from jaxllm.requests.options import MAX_BEAMS
 from jaxllm.spec import USUAL_LENGTH
 
 # Decode steps in a dispatch. More would save little more of the host's time, and delay requests that join.
@@ -52,8 +51,7 @@ class StepShapes:
     @classmethod
     def of(cls, models: Sequence[Decoder], cache: CacheSize, guesses: int, picture_tokens: int) -> "StepShapes":
         """For a model, and perhaps its draft."""
-        backend = models[0].backend
-        rows = max(-(-cache.slots // cache.groups), min(cache.slots, MAX_BEAMS))  # a search stays in one group
+        backend, rows = models[0].backend, cache.group_slots
         short, long = (Shape(1, width) for width in backend.prefill_chunks)
         others = [long, *(Shape(min(count, rows), width) for count, width in backend.shared_prefills)]
         useful = [x for x in others if x.width <= short.width or x.suits(cache.max_length)]

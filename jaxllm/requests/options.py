@@ -9,11 +9,11 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt
 
 from checkpoints_convert.parsing import parse_json
 from jaxllm.errors import JaxLLMError, brief, validated
+from jaxllm.limits import MAX_BEAMS
 from jaxllm.text.schemas import MAX_PATTERN_LENGTH
 
 MAX_LOGPROBS = 20
 MAX_REPLIES = 2**10  # to one prompt
-MAX_BEAMS = 32
 BEAM_CANDIDATES = 64  # of each beam in a step: one for each beam, and one for each stop id
 MEDIA_KEYS = ("images", "videos")  # given beside the sampling options
 LARGEST_OFFSET = 1e6

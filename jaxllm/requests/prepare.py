@@ -9,12 +9,13 @@ from jaxllm.checkpoints.opening import open_source
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError, positive_int
+from jaxllm.limits import MAX_BEAMS
 from jaxllm.media.layout import Sight
 from jaxllm.media.parts import Media, in_order, listed_media, split_messages
 from jaxllm.model.token_ids import check_length, checked_prompt
 from jaxllm.requests.generation_config import GenerationDefaults, generation_defaults
 from jaxllm.requests.grammar import Constraint, Constraints
-from jaxllm.requests.options import BEAM_CANDIDATES, MAX_BEAMS, MEDIA_KEYS, SamplingOptions
+from jaxllm.requests.options import BEAM_CANDIDATES, MEDIA_KEYS, SamplingOptions
 from jaxllm.requests.request import Prompt, Request, SharedSeed
 from jaxllm.spec import ModelSpec
 from jaxllm.text.chat_prompts import encode_for_reply

@@ -82,6 +82,22 @@ def test_a_cache_is_no_larger_than_its_batch_can_use():
     assert sized("qwen3-32b", 60, max_batch_size=3, max_length=640, prefix_bytes=GIB / 4).tokens == 3 * 640 + 1024
 
 
+@pytest.mark.parametrize("gib", [1, 2, 4])
+def test_a_tight_device_keeps_room_for_the_tower_and_the_sampler(gib):
+    spec, tower = SPECS["llama3.1-8b"], 0.2 * GIB
+    pages = PageCosts.of([(spec, Workload(1, 1))], ONE_DEVICE, 64, 1)
+    cache = cache_size(spec, pages, ONE_DEVICE, gib * GIB, CacheOptions(), tower_bytes=tower)
+    assert cache.max_length >= 4096
+    assert cache.bytes + cache.working_bytes + tower <= gib * GIB
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_a_draft_leaves_slots_for_the_widest_search(on_cpu):
+    pages = PageCosts.of([(SPECS["plamo3-31b"], Workload(1, 1))], ONE_DEVICE, 64, 1)
+    cache = cache_size(SPECS["plamo3-31b"], pages, ONE_DEVICE, 12 * GIB, CacheOptions(), draft_tokens=15, on_cpu=on_cpu)
+    assert cache.slots == 32
+
+
 def test_a_cpu_keeps_memory_for_other_programs():
     assert sized("qwen3-32b", 1000, on_cpu=True).tokens == 65_536
     assert sized("qwen3-32b", 20, on_cpu=True).bytes <= 10 * GIB

@@ -1,6 +1,8 @@
 """A script's engine takes much memory only while its requests need it, and only what is free."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import optax
@@ -69,7 +71,47 @@ def test_a_stream_goes_on_when_another_call_makes_the_cache_grow(lm):
     first = next(stream)
     lm.generate(MANY, **UNBOUNDED)
     assert first + "".join(stream) == lm.generate("abc", **options).text
-    assert lm._engine.statistics.preemptions == 1
+    assert lm._engine.statistics.preemptions >= 1
+
+
+def test_a_paused_stream_keeps_only_what_it_needs_itself(lm, in_use):
+    held, _ = in_use
+    stream = lm.stream("abc", max_new_tokens=40, ignore_eos=True)
+    next(stream)
+    lm.generate(MANY, **UNBOUNDED)
+    for prompt in MANY[:12]:
+        lm.generate(prompt, **UNBOUNDED)
+        assert held() < 0.4 * CAPACITY
+    assert "".join(stream)
+
+
+def test_scoring_many_texts_needs_no_large_cache(lm, in_use):
+    lm.score(random_ids(40, 400).tolist())
+    assert max(in_use[1]) < 0.4 * CAPACITY
+
+
+def test_an_interrupt_while_the_cache_grows_leaves_no_stale_prefix(lm, monkeypatch):
+    prompt = random_ids(1, 200)[0].tolist()
+    expected = lm.generate(prompt, max_new_tokens=9)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(memory, "memory_in_use", mock.Mock(side_effect=KeyboardInterrupt))
+        lm.generate(MANY, **UNBOUNDED)
+    assert lm.generate(prompt, max_new_tokens=9) == expected
+
+
+def test_a_stream_may_be_closed_by_a_thread_that_a_step_waits_for(lm, monkeypatch):
+    stream, launch = lm.stream("abc", max_new_tokens=40, ignore_eos=True), getattr(*LAUNCH)
+    next(stream)
+    pool = ThreadPoolExecutor(1)
+    monkeypatch.setattr(*LAUNCH, lambda *inputs: pool.submit(stream.close).result(timeout=30) or launch(*inputs))
+    assert len(lm.generate(MANY, **UNBOUNDED)) == len(MANY)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_batch_size": 4}], ids=str)
+def test_a_search_fits_the_one_group_of_devices_that_runs_it(plamo, options):
+    search = {"num_beams": 4, "max_new_tokens": 20, "ignore_eos": True}
+    split, whole = (load(plamo, mesh=mesh, max_length=128, **options) for mesh in ("dp=4", "tp=1"))
+    assert split.generate([5] * 60, **search) == whole.generate([5] * 60, **search)
 
 
 def test_max_length_shrinks_to_fit_unless_it_was_given(plamo, monkeypatch):
