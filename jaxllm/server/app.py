@@ -49,7 +49,7 @@ _FAILED = "The server failed. Its log has the cause."
 class Settings:
     model_name: str
     access: Access
-    max_queue: int  # choices that may wait for a slot
+    max_queue: int  # choices that may wait to run
     max_body_bytes: int
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for every chat
 
@@ -172,7 +172,7 @@ class Service:
     async def _progress(
         self, worker: Worker, parsed: ParsedBody, groups: list[SequenceGroup], arrived: float, held: AsyncExitStack
     ) -> AsyncGenerator[list[Progress], None]:
-        """Leaving it early gives up the slots."""
+        """Leaving it early cancels the choices."""
         queue = asyncio.Queue[list[Progress] | None]()  # None once there is no room for more
         loop = asyncio.get_running_loop()
         logprobs = held.enter_context(Share(self._logprobs))

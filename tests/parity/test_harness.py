@@ -42,8 +42,9 @@ def test_bad_arguments_are_refused_by_name(create, plamo):
 def test_a_prompt_is_cut_only_to_a_length_that_was_chosen(create, folder):
     edit_json(folder / "config.json", max_position_embeddings=2 * USUAL_LENGTH)
     prompt, arguments = [5] * USUAL_LENGTH, f"pretrained={folder},mesh=tp=1"
+    assert create(arguments)._fitted(prompt, 2) == prompt
     with refused("by default. Give a max_length"):
-        create(arguments)._fitted(prompt, 2)
+        create(f"{arguments},cache_gib=0.001")._fitted(prompt, 2)
     assert create(f"{arguments},max_length={USUAL_LENGTH}")._fitted(prompt, 2) == prompt[2:]
 
 
