@@ -11,7 +11,7 @@ from jaxllm.devices import costs
 from jaxllm.devices.cache_size import CacheOptions, CacheSize, PageCosts, cache_size
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import GIB, Hardware
-from jaxllm.devices.mesh_rules import Sizes, checked_sizes, shard_count, spell_sizes, valid_sizes
+from jaxllm.devices.mesh_rules import Sizes, batch_groups, checked_sizes, spell_sizes, valid_sizes
 from jaxllm.devices.page_layout import PAGE_SIZE
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.errors import JaxLLMError, optional_import
@@ -96,7 +96,7 @@ class Plan:
         page_size, lanes = (TPU_LANES, TPU_LANES) if chip.torus else (PAGE_SIZE, 1)
         pages, memory = PageCosts.of([(spec, self.work)], sizes, page_size, lanes), self._memory(sizes, self.work)
         room = costs.USABLE * chip.memory - memory.weights - memory.working
-        tower_bytes = costs.held_bytes(tower.spec, sizes, Workload(1, 1, self.work.itemsize)) if tower else 0
+        tower_bytes = costs.tower_bytes(tower.spec, sizes, self.work.itemsize) if tower else 0
         return cache_size(spec, pages, sizes, room, self.given, tower_bytes=tower_bytes)
 
     def _parameters_with_vision(self) -> int | None:
@@ -113,7 +113,7 @@ class Plan:
         return self._memory(sizes, work).fits(self.hardware.chip.memory)
 
     def _largest_batch(self, sizes: Sizes) -> int:
-        groups = shard_count(sizes, "batch", sizes["dp"] * sizes["fsdp"])
+        groups = batch_groups(sizes)
         batches = range(groups, groups * _MOST_ROWS_A_DEVICE, groups)
         return groups * bisect_left(
             batches, True, key=lambda n: not self._fits(sizes, replace(self.work, batch_size=n))

@@ -28,6 +28,7 @@ from jaxllm.checkpoints.source import Source
 from jaxllm.devices import costs, hosts
 from jaxllm.devices.hardware import GIB
 from jaxllm.devices.memory import device_capacity
+from jaxllm.devices.mesh_rules import batch_groups
 from jaxllm.devices.meshes import candidate_meshes
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.errors import JaxLLMError
@@ -129,7 +130,7 @@ class Ladder:
             edge = self._past_the_edge(layer, x)
             self.rungs["window"].record(where, self._edge_error(block, *edge))
         del block
-        rows = self._mesh.shape["dp"] * self._mesh.shape["fsdp"]
+        rows = batch_groups(self._mesh.shape)
         for name, backend, dtype in (
             ("mesh", self._portable, jnp.float32),
             ("bfloat16", self._portable, jnp.bfloat16),

@@ -12,7 +12,7 @@ from jaxtyping import Int
 
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import GIB
-from jaxllm.devices.mesh_rules import Sizes
+from jaxllm.devices.mesh_rules import Sizes, batch_groups
 from jaxllm.devices.page_layout import PageKind, page_layout
 from jaxllm.errors import JaxLLMError, positive_int
 from jaxllm.limits import MAX_BEAMS, MAX_ROWS
@@ -152,12 +152,12 @@ def cache_size(
     on_cpu: bool = False,
 ) -> CacheSize | None:
     """The cache that `room` bytes on each device allow, or None if they cannot hold what the options ask for."""
-    groups = sizes["dp"] * sizes["fsdp"]
+    groups = batch_groups(sizes)
     # For each slot. Every group has its tokens for the repetition penalty, and only its own group has its logits.
     sampler_bytes = spec.vocab_size * (1 + (1 + draft_tokens) * _SAMPLER_BYTES // groups) // sizes["tp"]
     slots = options.max_batch_size or _default_slots(groups, draft_tokens, room / sampler_bytes, on_cpu=on_cpu)
     working = slots * sampler_bytes
-    usual = pages.frames_for(options.max_length or min(spec.context_length, USUAL_LENGTH))
+    usual = pages.frames_for(spec.checked_length(options.max_length))
     modest = -(-(options.max_batch_size or MODEST_SLOTS) // groups) * usual
 
     if options.cache_bytes:

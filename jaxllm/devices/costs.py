@@ -131,6 +131,11 @@ def held_bytes(spec: ModelSpec | VisionSpec, sizes: Sizes, work: Workload) -> in
     return sum(work.weight_bytes(sizes, parameter) for parameter in spec.parameters.values())
 
 
+def tower_bytes(tower: VisionSpec, sizes: Sizes, itemsize: int) -> int:
+    """A vision tower is held in the model's dtype, however the model's own weights are stored."""
+    return held_bytes(tower, sizes, Workload(1, 1, itemsize))
+
+
 def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1) -> Memory:
     """`lanes` is the multiple to which the cache pads a head."""
     held, gathered = held_bytes(spec, sizes, work), 0

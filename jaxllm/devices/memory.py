@@ -4,7 +4,6 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-import jax
 import psutil
 from jax.sharding import Mesh
 
@@ -25,8 +24,8 @@ def is_on_cpu(mesh: Mesh) -> bool:
 
 def device_capacity(mesh: Mesh) -> float:
     """Bytes that one device can hold, or infinity if it does not say."""
-    devices = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
-    if devices[0].platform != "cpu":
+    devices = mesh.local_devices
+    if not is_on_cpu(mesh):
         return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
     limit = psutil.virtual_memory().total
     for path in _CGROUP_LIMITS:
@@ -37,8 +36,8 @@ def device_capacity(mesh: Mesh) -> float:
 
 def memory_in_use(mesh: Mesh) -> float:
     """Bytes on the fullest of this host's devices."""
-    devices = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
-    if devices[0].platform == "cpu":
+    devices = mesh.local_devices
+    if is_on_cpu(mesh):
         return psutil.Process().memory_info().rss / len(devices)
     return max((device.memory_stats() or {}).get("bytes_in_use", 0) for device in devices)
 

@@ -39,6 +39,11 @@ def shard_count(sizes: Sizes, axis: str | None, length: int) -> int:
     return math.prod(sizes[name] for name in mesh_axes(sizes, axis, length))
 
 
+def batch_groups(sizes: Sizes) -> int:
+    """The groups of devices that a batch can be split over."""
+    return math.prod(sizes[name] for name in RULES["batch"])
+
+
 def shard_items(sizes: Sizes, shape: Sequence[int], axes: Axes) -> int:
     """How many of an array's values one device holds."""
     parts = (shard_count(sizes, axis, length) for axis, length in zip(axes[::-1], shape[::-1], strict=False))

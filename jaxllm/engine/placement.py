@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxllm.devices import hosts
 from jaxllm.devices.cache_size import MODEST_SLOTS, CacheOptions, CacheSize, PageCosts, cache_size
-from jaxllm.devices.costs import Workload, held_bytes, parameter_count
+from jaxllm.devices.costs import Workload, parameter_count, tower_bytes
 from jaxllm.devices.dtypes import parse_dtype
 from jaxllm.devices.hardware import GIB
 from jaxllm.devices.memory import is_on_cpu, room_left, too_large
@@ -117,7 +117,7 @@ def _cache_in(
         mesh.shape,
         room,
         given,
-        tower_bytes=held_bytes(tower, mesh.shape, Workload(1, 1, dtype.itemsize)) if tower else 0,
+        tower_bytes=tower_bytes(tower, mesh.shape, dtype.itemsize) if tower else 0,
         draft_tokens=draft_tokens,
         on_cpu=is_on_cpu(mesh),
     )

@@ -67,6 +67,8 @@ class Runner:
         self._model, self._slots, self._vocabulary, self._library = model, slots, vocabulary, library
         # Flattened once: doing it on every call costs as much as a small model's step.
         self._weights, self._structure = jax.tree.flatten(model)
+        weights = tuple((weight.shape, weight.dtype, weight.sharding) for weight in self._weights)
+        self._signature = (self._structure, weights, slots, vocabulary)  # all that programs depend on, but the pools
         layouts = [page_layout(each.spec) for each in earlier]
         self._tables = PageTables(model, first_kind=sum(len(layout.kinds) for layout in layouts))
         first_pool = sum(len(layout.pools) for layout in layouts)
@@ -80,8 +82,7 @@ class Runner:
         pools = pool_shapes(self._model, totals)
         self._shapes = Slots(pools, self._by_id(slots, jnp.bool), self._empty((slots,), jnp.int32))
         self._state: Slots | None = None
-        weights = tuple((weight.shape, weight.dtype, weight.sharding) for weight in self._weights)
-        self._programs = self._library.setdefault((self._structure, weights, slots, totals, self._vocabulary), {})
+        self._programs = self._library.setdefault((self._signature, totals), {})
 
     @property
     def has_state(self) -> bool:

@@ -93,7 +93,7 @@ class Scheduler:
 
     def add(self, sequences: list[Sequence]) -> None:
         """Takes those of one request."""
-        size = self._shapes.decode_rows[-1] if sequences[0].limit else 1  # a prompt that is only scored is never forked
+        size = self._cache.group_slots if sequences[0].limit else 1  # a prompt that is only scored is never forked
         self._waiting.extend(sequences[start : start + size] for start in range(0, len(sequences), size))
 
     def drop_cancelled(self) -> None:
@@ -195,7 +195,7 @@ class Scheduler:
         return not any(group.allocator.is_worth_waiting(sequence, own.sequence) for own in group.prompts)
 
     def _has_room(self, group: _Group, sequences: list[Sequence], hit: Hit) -> bool:
-        if len(sequences) > min(len(self._free_slots), self._shapes.decode_rows[-1] - len(group.running)):
+        if len(sequences) > min(len(self._free_slots), self._cache.group_slots - len(group.running)):
             return False
         costs, allocator, first = self._cache.pages, group.allocator, sequences[0]
         if not group.running or (group.at_limits + len(sequences) * self._at_limit(first) <= self.frames).all():

@@ -143,7 +143,7 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_computed >= self.prefill_length and self.wants_more
+        return self.wants_more and not self.prompt_remaining
 
     def page_hashes(self, length: int, page_size: int) -> list[bytes]:
         """For each whole page within `length`, a hash of the client's scope and of all the ids up to its end."""

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.devices.mesh_rules import batch_groups
 from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.engine.scheduler import Entry
@@ -19,7 +20,7 @@ class PageTables:
     def __init__(self, model: Decoder, first_kind: int) -> None:
         self._mesh, self._page_size = model.backend.mesh, model.backend.page_size
         self._kinds = dict(enumerate(page_layout(model.spec).kinds, first_kind))  # as the scheduler numbers them
-        self.groups = self._mesh.shape["dp"] * self._mesh.shape["fsdp"]
+        self.groups = batch_groups(self._mesh.shape)
 
     def placeholders(self, rows: int, width: int, reach: Reach) -> list[PageTable]:
         def by_group(*shape: int) -> jax.Array:

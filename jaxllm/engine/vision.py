@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
-from jaxllm.devices.costs import Workload, held_bytes
+from jaxllm.devices.costs import tower_bytes
 from jaxllm.devices.hardware import GIB
 from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.errors import JaxLLMError
@@ -47,7 +47,7 @@ class ImageEncoder:
     def tower(self) -> VisionTower:
         described, source = self._origin.description.tower, self._origin.source
         assert described
-        needed = held_bytes(described.spec, self._backend.mesh.shape, Workload(1, 1, self._dtype.itemsize))
+        needed = tower_bytes(described.spec, self._backend.mesh.shape, self._dtype.itemsize)
         with hosts.together():
             if needed > self._room:
                 raise JaxLLMError(

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import checkpoint_policies as policies
 from jaxtyping import Array, Float, Float32, Int
 
+from jaxllm.devices.page_layout import page_layout
 from jaxllm.kernels.backend import COSTLY
 from jaxllm.kernels.ring import PageTable, Ring
 from jaxllm.model.block import Block
-from jaxllm.model.cache_layers import locate_layer, ring_numbers
 from jaxllm.model.changes import Watch, apply_changes
 from jaxllm.model.context import Context
 from jaxllm.model.loans import Loan, last_of, settled
@@ -57,7 +57,7 @@ def run_layers(
     """
     backend, span = contexts[0].backend, contexts[0].span
     held: Rings = dict(enumerate(rings))
-    ring_of = ring_numbers(spec, paged=bool(tables))
+    ring_of = _ring_numbers(spec, paged=bool(tables))
     loans: dict[int, Loan] = {}  # of the segments that have run, each stacked
 
     @partial(jax.checkpoint, policy=None if remat else _KEEP_MATMULS, static_argnums=0)
@@ -84,7 +84,7 @@ def run_layers(
             owner = spec.lenders.get(place, place)
             given: dict[str, Any] = {"layer": layer, "per_layer_input": per_layer_input}
             if tables:
-                given["frame_layer"], table = locate_layer(spec, place, layer, tables)
+                given["frame_layer"], table = _locate_layer(spec, place, layer, tables)
                 given["span"] = span._replace(table=table)
             if owner != place:  # the lender is in this period, or in an earlier segment
                 given["borrowed"] = lent[owner] if owner in places else last_of(loans[owner])
@@ -116,6 +116,32 @@ def run_layers(
     for place in loans if rings else ():
         held[ring_of[place]] = settled(held[ring_of[place]], loans[place], span, x, backend)
     return Forward(x, list(held.values()), jnp.concatenate(outputs), jnp.concatenate(mean_squares))
+
+
+def _ring_numbers(spec: ModelSpec, *, paged: bool) -> dict[int, int]:
+    """The ring, or the array of a pool, of each stack that has a cache of its own, by the stack's place."""
+    if not paged:
+        return {place: number for number, place in enumerate(spec.cached_stacks)}
+    layout = page_layout(spec)
+    return {place: layout.array_of(place) for place in layout.stacks}
+
+
+def _locate_layer(
+    spec: ModelSpec, place: int, layer: Int[Array, ""], tables: Sequence[PageTable]
+) -> tuple[Int[Array, ""], PageTable]:
+    """The entry of a stack's layer in its array, and the table of that frame."""
+    layout, owner = page_layout(spec), spec.lenders.get(place, place)
+    kind, first = layout.stacks[owner]
+    table, size = tables[kind], layout.pools[layout.kinds[kind].pool].layers
+    last = first + len(spec.stacks[owner].layers) - 1
+    if layout.is_unstacked:
+        # Without the barrier, a GPU fuses the slice into the call of the kernel, which a CUDA graph cannot then hold.
+        return layer, table._replace(pages=jax.lax.optimization_barrier(table.pages[first // size]))
+    if owner != place or first // size == last // size:  # a borrower reads its lender's last layer
+        pages = table.pages[last // size]
+    else:
+        pages = jax.lax.dynamic_index_in_dim(table.pages, (first + layer) // size, keepdims=False)
+    return (first + layer) % size, table._replace(pages=pages)
 
 
 def _of_layers(by_layer: Float[Array, "layers *shape"] | None, layers: range) -> Float[Array, "stack *shape"] | None:
