@@ -29,7 +29,7 @@ LOADING = {
     "quantize": Quantize,
     "kv_dtype": Annotated[str | None, Option(help="int8 halves the cache.")],
     "mesh": Annotated[str | None, Option(help="Such as dp=2,tp=4. By default, the best over all devices.")],
-    "max_length": Annotated[int | None, Option(help="Most tokens in a prompt plus its reply. By default, what fits.")],
+    "max_length": Annotated[int | None, Option(help="Most tokens in a prompt plus its reply.")],
     "max_batch_size": Annotated[int | None, Option(help="Most prompts at once. By default, memory decides.")],
     "cache_gib": Annotated[float | None, Option(help="The KV cache on each device. By default, what is free.")],
     "revision": Revision,

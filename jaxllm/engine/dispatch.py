@@ -15,6 +15,8 @@ from jaxllm.engine.steps import Vocabulary
 from jaxllm.engine.vision import ImageEncoder
 from jaxllm.requests.prepare import RequestBuilder
 
+_LONGEST_DEFAULT_CHECK = 8192  # tokens; to try a user's module on a whole context would take gigabytes
+
 
 class Dispatcher:
     def __init__(
@@ -29,10 +31,11 @@ class Dispatcher:
         self.shapes = StepShapes.of(placement.models, cache, guesses, max(self.budgets, default=0))
         size = builder.tokenizer.vocab_size if builder.tokenizer else model.spec.vocab_size
         vocabulary = Vocabulary(size, builder.defaults.suppressed_ids, builder.defaults.stop_ids)
-        self._runner, self._image_encoder = Runner(model, cache.slots, vocabulary, library), image_encoder
+        checked = placement.given.max_length or min(cache.max_length, _LONGEST_DEFAULT_CHECK)
+        self._runner, self._image_encoder = Runner(model, cache.slots, checked, vocabulary, library), image_encoder
         # A draft never rests at a stop id, which may be a wrong guess.
         unstopped = replace(vocabulary, stop=frozenset())
-        self._drafters = [Runner(draft, cache.slots, unstopped, library, earlier=[model]) for draft in drafts]
+        self._drafters = [Runner(draft, cache.slots, checked, unstopped, library, earlier=[model]) for draft in drafts]
         self._decodes: list[Program] = []  # that have been compiled
         self.resize(cache.modest_frames)
 

@@ -23,6 +23,7 @@ from jaxllm.kernels.fallback import compile_with_fallback
 from jaxllm.kernels.ring import Extent, Span
 from jaxllm.model.cache import allocate, placeholder, pool_shapes
 from jaxllm.model.decoder import Decoder, Pictures
+from jaxllm.model.positionwise import check_positionwise
 from jaxllm.requests.options import SamplingOptions
 
 _IDLE = SamplingOptions()
@@ -61,10 +62,20 @@ class Runner:
     """Each method queues a step and returns at once."""
 
     def __init__(
-        self, model: Decoder, slots: int, vocabulary: Vocabulary, library: Library, earlier: Sequence[Decoder] = ()
+        self,
+        model: Decoder,
+        slots: int,
+        checked_length: int,
+        vocabulary: Vocabulary,
+        library: Library,
+        earlier: Sequence[Decoder] = (),
     ) -> None:
-        """The scheduler counts the pools and the kinds of pages of the `earlier` models first."""
+        """A user's modules are tried on a row of `checked_length`.
+
+        The scheduler counts the pools and the kinds of pages of the `earlier` models first.
+        """
         self._model, self._slots, self._vocabulary, self._library = model, slots, vocabulary, library
+        self._checked_length = checked_length
         # Flattened once: doing it on every call costs as much as a small model's step.
         self._weights, self._structure = jax.tree.flatten(model)
         weights = tuple((weight.shape, weight.dtype, weight.sharding) for weight in self._weights)
@@ -159,7 +170,10 @@ class Runner:
         def run(weights: list[Array], state: Slots, places: Array, *inputs: Any) -> tuple[Any, Slots]:
             own = jax.tree.unflatten(self._structure, weights)
             span = Span(*places)._replace(extent=Extent(reach.longest))
-            return getattr(steps, kind)(own, self._vocabulary, state, span, *inputs)
+            result = getattr(steps, kind)(own, self._vocabulary, state, span, *inputs)
+            if reach.listed:
+                check_positionwise(own, self._checked_length)
+            return result
 
         run.__name__ = kind  # which a profile shows
         tokens, last = self._empty((rows, width), jnp.int32), self._empty((rows, 1, model.spec.dim), model.dtype)

@@ -1,4 +1,7 @@
-"""The KV cache: a ring for each stack of layers that shares no other's, window-sized where they are local."""
+"""The KV cache: a ring for each stack of layers that shares no other's, window-sized where they are local.
+
+The engine has pools of pages in the same arrays.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

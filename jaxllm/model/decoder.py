@@ -153,9 +153,9 @@ class Decoder(BaseModule):
         if rings:
             check_stateless_ends(self)
             result = run(self, *inputs)
-            # Last, since the other checks name their faults more exactly.
-            longest = span.extent.longest if tables else None
-            check_positionwise(self, longest or max(ring.page_size for ring in rings))
+            # Last, since the other checks name their faults more exactly. A pool has no length, so its engine checks.
+            if not tables:
+                check_positionwise(self, max(ring.page_size for ring in rings))
             return result
         if settings.accumulation > 1:
             result = forward_in_parts(run, self, inputs, settings.accumulation)

@@ -36,7 +36,6 @@ Stream = Float[Array, "batch time dim"]
 Apply = Callable[[list[Array], Stream], list[Array]]  # a module with those weights, on a stream
 
 _SHORT_BATCH = (2, 64)  # rows and time
-_LONGEST_ROW = 8192  # a whole context would take gigabytes
 # The primitives that can shift an array and keep its shape.
 _SHIFTING = ("conv_general", "reduce_window", "pad", "scan", "while")
 # The relative change that is allowed of a token's result among other tokens, at another position, and alone.
@@ -45,7 +44,6 @@ _TOLERANCES = np.array([1e-5, 1e-3, 2e-2])
 
 
 def check_positionwise(model: "Decoder", max_length: int) -> None:
-    max_length = min(max_length, _LONGEST_ROW)
     for place, (block, stack) in enumerate(zip(model.blocks, model.spec.stacks, strict=True)):
         if edited := _edited_parts(block, f"blocks.{place}"):
             one_layer = jax.tree.map(lambda x: _shape(x, first_axis=1), without_sown(block))

@@ -146,3 +146,12 @@ def test_an_edit_that_cannot_be_tried_must_vouch_for_itself(lm):
         check_positionwise(model, 256)
     model.blocks[0].mlp.needs_no_cache = True
     check_positionwise(model, 256)
+
+
+@pytest.mark.parametrize(("given", "tried"), [(20_000, 20_000), (None, 8192)])
+def test_the_engine_tries_a_row_of_the_length_that_was_given(given, tried, monkeypatch):
+    lengths = set()
+    monkeypatch.setattr("jaxllm.engine.runner.check_positionwise", lambda _, length: lengths.add(length))
+    config = PLAMO | {"max_position_embeddings": 32_768}
+    jaxllm.random_model(config, mesh="tp=1", max_length=given, max_batch_size=1).generate([5], max_new_tokens=2)
+    assert lengths == {tried}

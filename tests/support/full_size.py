@@ -73,7 +73,7 @@ def trace_prefill(model):
 def runner_for(model, frames=PAGES, slots=ROWS):
     """`frames` is for each pool, on all the devices together."""
     runner, sizes = (
-        Runner(model, slots, Vocabulary(model.spec.vocab_size, stop=frozenset({1})), {}),
+        Runner(model, slots, MAX_LENGTH, Vocabulary(model.spec.vocab_size, stop=frozenset({1})), {}),
         model.backend.mesh.shape,
     )
     runner.resize([frames // (sizes["dp"] * sizes["fsdp"])] * len(page_layout(model.spec).pools))
