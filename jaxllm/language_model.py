@@ -8,7 +8,6 @@ from numbers import Integral
 from typing import Any, Protocol, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
@@ -28,6 +27,7 @@ from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.handover import check_usable, held_like
 from jaxllm.model.token_ids import integer_array
 from jaxllm.requests.options import MEDIA_KEYS, on_top_of
+from jaxllm.requests.prepare import RequestBuilder
 from jaxllm.requests.records import (
     CHAT_FIELDS,
     Record,
@@ -38,6 +38,7 @@ from jaxllm.requests.records import (
     own_options,
     with_common_fields,
 )
+from jaxllm.requests.request import Prompt
 from jaxllm.text.chats import NOT_A_CHAT, Messages
 from jaxllm.text.reply_parser import Delta
 
@@ -45,20 +46,13 @@ TextOrIds = str | Sequence[int]
 
 
 @jit_keeping_changes
-def _logits(model: Decoder, tokens: Array, pictures: Pictures | None, _: Array) -> Array:
+def _logits(model: Decoder, tokens: Array, pictures: Pictures | None) -> Array:
     return model(tokens, pictures)
 
 
 @jit_keeping_changes
-def _block_outputs(model: Decoder, tokens: Array, pictures: Pictures | None, _: Array) -> Array:
+def _block_outputs(model: Decoder, tokens: Array, pictures: Pictures | None) -> Array:
     return model.forward(tokens, pictures=pictures).block_outputs
-
-
-@jit_keeping_changes
-def _hidden_states(model: Decoder, tokens: Array, pictures: Pictures | None, lengths: Array) -> Array:
-    hidden = model.final_norm(model.forward(tokens, pictures=pictures).hidden)
-    is_real = jnp.arange(tokens.shape[1]) < lengths[:, None]
-    return jnp.where(is_real[..., None], hidden.astype(jnp.float32), 0)
 
 
 class HasModel(Protocol):
@@ -147,7 +141,15 @@ class LanguageModel:
 
         Rows are padded on the right, and `lengths` holds their real tokens. Padding may be any id, and gets zeros.
         """
-        return self._run(_hidden_states, token_ids, images, videos, lengths)
+        engine = self._engine
+        rows, width = self._encoded_rows(engine.builder, token_ids, images, videos, lengths)
+        groups = engine.groups_for(rows, [{"max_new_tokens": 0}] * len(rows), wants_hidden_states=True)
+        states = np.zeros((len(rows), width, self._model.spec.dim), np.float32)
+        with engine.running(groups):
+            for row, group in zip(states, groups, strict=True):
+                engine.wait(group.first)
+                np.stack(group.first.hidden_states, out=row[: len(group.first.prompt)])
+        return to_ambient_mesh(jax.make_array_from_callback(states.shape, sharding_for(self.mesh), states.__getitem__))
 
     @overload
     def score(self, texts: TextOrIds) -> Scores: ...  # type: ignore[overload-overlap]
@@ -239,29 +241,30 @@ class LanguageModel:
 
         return deltas()
 
-    def _run(
-        self, program: Callable[..., Array], token_ids: Any, images: Any, videos: Any, lengths: Any = None
-    ) -> Array:
+    def _run(self, program: Callable[..., Array], token_ids: Any, images: Any, videos: Any) -> Array:
         check_usable(self._model)
+        builder = replace(self._builder, max_length=self._model.spec.context_length)
+        rows, width = self._encoded_rows(builder, token_ids, images, videos)
+        placed = [(at, *picture) for at, row in enumerate(rows) for picture in row.images]
+        with on_mesh(self.mesh):
+            padded = np.array([row.ids + [0] * (width - len(row.ids)) for row in rows], np.int32)
+            result = program(self._model, padded, self._image_encoder.see(placed, len(rows), width) if placed else None)
+            if hosts.count() > 1:  # so that every host can read it
+                result = jax.device_put(result, sharding_for(self.mesh))
+        return to_ambient_mesh(result)
+
+    def _encoded_rows(
+        self, builder: RequestBuilder, token_ids: Any, images: Any, videos: Any, lengths: Any = None
+    ) -> tuple[list[Prompt], int]:
+        """Each row with its images, and the width that holds them all."""
         ids, spec = integer_array(token_ids, "token_ids", ("batch", "time")), self._model.spec
         batch, time = ids.shape
         if time > spec.context_length:
             raise JaxLLMError(f"token_ids has {time} tokens a row, and the context is {spec.context_length}.")
         real = [row[:length] for row, length in zip(ids, _checked_lengths(lengths, batch, time), strict=True)]
         given = (_for_each(batch, name, x, single=False) for name, x in (("images", images), ("videos", videos)))
-        builder = replace(self._builder, max_length=spec.context_length)
         rows = [builder.encode(row, listed_media(*own), replies=False) for row, *own in zip(real, *given, strict=True)]
-        ends = np.array([len(row.ids) for row in rows], np.int32)
-        width = max(time, int(ends.max()))
-        placed = [(at, *picture) for at, row in enumerate(rows) for picture in row.images]
-        with on_mesh(self.mesh):
-            padded = np.array([row.ids + [0] * (width - len(row.ids)) for row in rows], np.int32)
-            result = program(
-                self._model, padded, self._image_encoder.see(placed, batch, width) if placed else None, ends
-            )
-            if hosts.count() > 1:  # so that every host can read it
-                result = jax.device_put(result, sharding_for(self.mesh))
-        return to_ambient_mesh(result)
+        return rows, max(time, *(len(row.ids) for row in rows))
 
 
 def _groups_for(engine: Engine, prompts: list[Any], options: dict[str, Any], *, single: bool) -> list[SequenceGroup]:

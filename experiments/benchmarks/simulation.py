@@ -1,10 +1,10 @@
 """The real engine on simulated devices, which hold no weights and compute nothing.
 
-Each step is noted as passes through the model, and a clock moves on by their price. Every sampled token is the same.
+Each step is noted as a pass through the model, and a clock moves on by their price. Every sampled token is the same.
 The host costs nothing. Beams and drafts are not simulated.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
@@ -20,13 +20,11 @@ from jaxllm.devices import costs
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.mesh_rules import valid_sizes
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.engine.dispatch import Dispatcher
+from jaxllm.engine.dispatch import Chunks, Dispatcher
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.runner import Results
+from jaxllm.engine.pages import FrameCopy
 from jaxllm.engine.sampling import Sampled
-from jaxllm.engine.scheduler import Entry, Step
 from jaxllm.engine.sequence import Sequence
-from jaxllm.engine.steps import NO_TOKEN
 from jaxllm.kernels.choose import gpu_backend, tpu_backend
 from jaxllm.spec import ModelSpec
 
@@ -48,7 +46,7 @@ class Pass(NamedTuple):
 
     chunks: list[Chunk]
     tokens: int
-    sampled_rows: int
+    sampled_rows: int  # without padding
     cache_bytes: int  # that attention reads
     attention_flops: float = 0  # of prompts; a reply's attention takes only the time to read the cache
     copied_bytes: int = 0  # read and written, to move parts of the cache before it
@@ -161,41 +159,23 @@ class _SimulatedDispatcher(Dispatcher):
     def _do_nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    compile_text = compile_steering = compile_tower = compile_pictures = make_copies = _do_nothing
+    compile = compile_tower = _do_nothing
 
-    def dispatch(self, step: Step, catch_up: Callable[[], None]) -> Results:
-        simulation = self._simulation
-        first, *others = [self._prefill_pass(step)] if step.prefill else self._decode_passes(step)
+    def copy_pages(self, copies: list[list[FrameCopy]]) -> None:
         frame_bytes = self.placement.cache.pages.frame_bytes
-        copied = 2 * self._tp * sum(frame_bytes[copy.pool] for own in step.copies.frames for copy in own)
-        for each in (first._replace(copied_bytes=copied), *others):
-            simulation.queue(each)
-        running: Any = _Running(simulation)
-        if step.steered:
-            catch_up()
-        return Results(_sampled(step), chunk=running)
+        self._copied = 2 * self._tp * sum(frame_bytes[copy.pool] for own in copies for copy in own)
 
-    def _prefill_pass(self, step: Step) -> Pass:
-        rows, width = len(step.entries), step.width
-        self._simulation.programs.add(("prefill", rows, width, step.reach))
-        chunks = [Chunk(x.sequence, x.start, x.length) for x in step.entries if x.sequence]
-        flops = sum(x.length * self._attention_flops(x.start + (x.length + 1) // 2) for x in chunks)
-        return Pass(chunks, rows * width, rows, 0, flops)
-
-    def _decode_passes(self, step: Step) -> Iterator[Pass]:
-        rows = len(step.entries)
+    def _run_layers(self, groups: Chunks, model: int = 0) -> Any:
+        bucket, chunks = self.bucket_for(groups), [chunk for own in groups for chunk in own]
         block = self._backend.page_size if self._backend.fixed_loops else self._backend.key_block
-        self._simulation.programs.add(("decode", rows, step.width, step.reach, step.steered))
-        for ahead in range(step.width if self._backend.fixed_loops else max(x.length for x in step.entries)):
-            chunks = [Chunk(x.sequence, x.start + ahead, 1) for x in step.entries if x.sequence and ahead < x.length]
-            yield Pass(chunks, rows, rows, sum(self._cache_bytes(-(-(x.start + 1) // block) * block) for x in chunks))
+        read = sum(self._cache_bytes(-(-x.end // block) * block) for x in chunks if not x.is_prompt)
+        flops = sum(x.length * self._attention_flops(x.start + (x.length + 1) // 2) for x in chunks if x.is_prompt)
+        fed, sampled = [Chunk(x.sequence, x.start, x.length) for x in chunks], sum(x.samples for x in chunks)
+        self._simulation.programs.add(bucket)
+        self._simulation.queue(Pass(fed, len(groups) * bucket.tokens, sampled, read, flops, self._copied))
+        return _Running(self._simulation)
 
-
-def _sampled(step: Step) -> Sampled:
-    def count(entry: Entry) -> int:
-        return int(entry.samples) if step.prefill else entry.length
-
-    counts = np.array([count(entry) for entry in step.entries])
-    tokens: Any = np.where(np.arange(counts.max()) < counts[:, None], SAMPLED_TOKEN, NO_TOKEN)
-    no_alternatives: Any = np.zeros((*tokens.shape, 0))
-    return Sampled(tokens, 0.0 * tokens, no_alternatives, no_alternatives)
+    def _run_on(self, kind: str, hidden: Any, rows: list[Any], model: int) -> Sampled:
+        tokens: Any = np.full(len(rows), SAMPLED_TOKEN)
+        no_alternatives: Any = np.zeros((len(rows), 0))
+        return Sampled(tokens, 0.0 * tokens, no_alternatives, no_alternatives)

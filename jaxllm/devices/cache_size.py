@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -21,10 +21,11 @@ from jaxllm.spec import USUAL_LENGTH, ModelSpec
 Frames = Int[np.ndarray, " pools"]  # on each group of devices that splits the batch
 
 LONGEST_CHUNK = 2048  # tokens of one prompt in a step, on any back end
+LOGITS_AT_ONCE = 128  # rows of one group of devices, on any back end
 MODEST_SLOTS = 8  # sequences that a script's cache holds between its calls
 _CPU_SLOTS, _CHIP_SLOTS, _MOST_SLOTS = 64, 256, 2048  # of one group of devices, and of all that one scheduler serves
 _CPU_TOKENS = 1024  # for each of those slots, since a CPU takes long to clear more
-_SAMPLER_BYTES = 24  # of temporaries for each logit
+_SAMPLER_BYTES, _PENALTY_BYTES = 24, 8  # for each id: of a row's temporaries, and of a slot's counts and biases
 _SAMPLER_SHARE = 0.25  # of the free memory, at most
 _UNKNOWN_ROOM = 2**50  # bytes, for a device that does not say
 _MOST_FOR_PREFIXES = 8  # times the modest cache
@@ -153,10 +154,17 @@ def cache_size(
 ) -> CacheSize | None:
     """The cache that `room` bytes on each device allow, or None if they cannot hold what the options ask for."""
     groups = batch_groups(sizes)
-    # For each slot. Every group has its tokens for the repetition penalty, and only its own group has its logits.
-    sampler_bytes = spec.vocab_size * (1 + (1 + draft_tokens) * _SAMPLER_BYTES // groups) // sizes["tp"]
-    slots = options.max_batch_size or _default_slots(groups, draft_tokens, room / sampler_bytes, on_cpu=on_cpu)
-    working = slots * sampler_bytes
+
+    def working_for(slots: int) -> int:
+        own = _group_slots(slots, groups)
+        rows = min(own * (1 + draft_tokens), LOGITS_AT_ONCE)
+        return spec.vocab_size * (own * _PENALTY_BYTES + rows * _SAMPLER_BYTES) // sizes["tp"]
+
+    def is_affordable(slots: int) -> bool:
+        return slots <= MODEST_SLOTS or (slots <= _MOST_SLOTS and working_for(slots) <= _SAMPLER_SHARE * room)
+
+    slots = options.max_batch_size or _default_slots(groups, draft_tokens, is_affordable, on_cpu=on_cpu)
+    working = working_for(slots)
     usual = pages.frames_for(spec.checked_length(options.max_length))
     modest = -(-(options.max_batch_size or MODEST_SLOTS) // groups) * usual
 
@@ -187,13 +195,10 @@ def _is_gib(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < 2**20
 
 
-def _default_slots(groups: int, draft_tokens: int, room: float, *, on_cpu: bool) -> int:
-    """With more tokens in a step, its time would grow as fast as their number.
-
-    `room` counts the slots whose sampler would take all the free memory.
-    """
+def _default_slots(groups: int, draft_tokens: int, is_affordable: Callable[[int], bool], *, on_cpu: bool) -> int:
+    """With more tokens in a step, its time would grow as fast as their number."""
     in_group = max((_CPU_SLOTS if on_cpu else _CHIP_SLOTS) // (1 + draft_tokens), MAX_BEAMS)
-    while groups * in_group > min(_MOST_SLOTS, max(room * _SAMPLER_SHARE, MODEST_SLOTS)) and in_group > 1:
+    while in_group > 1 and not is_affordable(groups * in_group):
         in_group //= 2
     return groups * in_group
 

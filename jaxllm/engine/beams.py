@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from jaxllm.engine.logits_processor import LogitsProcessor
 from jaxllm.engine.sequence import NOT_FINITE, Scored, Sequence
-from jaxllm.engine.steering import Steering
 from jaxllm.errors import JaxLLMError
 from jaxllm.text.reply_reader import ReplyReader
 
@@ -17,7 +17,7 @@ class Candidate(NamedTuple):
 class Beam(NamedTuple):
     score: float  # the sum over its tokens
     reply: list[Scored]
-    steering: Steering
+    processor: LogitsProcessor
     text: ReplyReader | None  # if there are stop strings or calls to look for
     lane: int  # whose pages hold all its tokens but the last
 
@@ -26,9 +26,9 @@ class BeamSearch:
     """The sequences are its lanes. They take their replies, the best first, only when the search ends."""
 
     def __init__(self, lanes: list[Sequence], text: ReplyReader | None) -> None:
-        assert lanes[0].steering
+        assert lanes[0].processor
         self.lanes = lanes
-        self._options, self._start, self._text = lanes[0].options, lanes[0].steering, text
+        self._options, self._start, self._text = lanes[0].options, lanes[0].processor, text
         self.restart()
 
     def restart(self) -> None:
@@ -38,7 +38,7 @@ class BeamSearch:
         self._offers: dict[Sequence, list[Candidate]] = {}
         self._moves: list[tuple[Sequence, Sequence]] = []
         for lane in self.lanes:
-            lane.steering = self._start
+            lane.processor = self._start
 
     def take_moves(self) -> list[tuple[Sequence, Sequence]]:
         """Each lane whose pages another is to share from the next step on, and that other lane."""
@@ -87,15 +87,15 @@ class BeamSearch:
 
     def _continued(self, lane: int, token: Scored, score: float) -> Beam:
         parent = self._running[lane]
-        steering, text = parent.steering.fork(), parent.text and parent.text.fork()
-        steering.advance(token.id)
+        processor, text = parent.processor.fork(), parent.text and parent.text.fork()
+        processor.advance(token.id)
         if text:
             text.push(token.id)
-            steering.open_call(text.opened_call)
-        return Beam(score, [*parent.reply, token], steering, text, lane)
+            processor.open_call(text.opened_call)
+        return Beam(score, [*parent.reply, token], processor, text, lane)
 
     def _ends(self, beam: Beam) -> bool:
-        has_stopped = beam.steering.has_stopped or beam.steering.is_complete or bool(beam.text and beam.text.stopped)
+        has_stopped = beam.processor.has_stopped or beam.processor.is_complete or bool(beam.text and beam.text.stopped)
         return has_stopped or len(beam.reply) == self.lanes[0].limit
 
     def _final_score(self, beam: Beam) -> float:
@@ -113,8 +113,8 @@ class BeamSearch:
                 self._running[lane] = beam
                 self._moves.append((self.lanes[beam.lane], self.lanes[lane]))
         for lane, beam in self._running.items():
-            self.lanes[lane].steering = beam.steering
-            self.lanes[lane].beam_token = beam.reply[-1].id
+            self.lanes[lane].processor = beam.processor
+            self.lanes[lane].take_beam([token.id for token in beam.reply])
 
     def _finish(self) -> None:
         """If a constraint allows fewer replies than there are lanes, the last one is repeated."""
@@ -122,7 +122,8 @@ class BeamSearch:
             raise JaxLLMError("No beam can go on: every token is forbidden.")
         for rank, lane in enumerate(self.lanes):
             lane.num_computed = len(lane.prompt)  # its later pages hold some other beam, so they must not be cached
-            lane.steering = self._start.fork()
+            lane.take_beam([])
+            lane.processor = self._start.fork()
             for token in self._finished[min(rank, len(self._finished) - 1)].reply:
                 lane.accept(token)
             assert lane.done

@@ -14,6 +14,7 @@ from jaxllm.devices.costs import USABLE
 from jaxllm.engine.groups import SequenceGroup
 from jaxllm.spec import USUAL_LENGTH
 
+SERVING = frozenset({"adjust", "rank", "forks", "score", "images"})
 _SMALL_ARRAYS = 0.02  # of a device's memory, which may be in use beyond the plan before the cache shrinks for it
 
 
@@ -24,23 +25,28 @@ class Demand:
     sequences: int = 0
     frames: Frames | int = 0  # if all the replies ran to their limits at once
     largest_request: Frames | int = 0  # the same for one request, whose sequences share a group of devices
-    is_steered: bool = False
-    has_pictures: bool = False
-    is_scored: bool = False  # whether to compile for that in advance
+    needs: frozenset[str] = frozenset()  # of SERVING's, or "final_norm": the programs beyond those of plain text
 
     @classmethod
     def of(cls, group: SequenceGroup, cache: CacheSize) -> Self:
         first, count = group.first, len(group.sequences)
         length = len(first.prompt) + first.limit
         each = cache.pages.frames_for(length)
+        needs = {
+            "adjust": first.processor or first.has_penalties,
+            "rank": first.search,
+            "forks": count > 1,
+            "score": first.needs_scores,
+            "images": first.pictures,
+            "final_norm": group.request.wants_hidden_states,
+        }
         return cls(
             longest_prompt=len(first.prompt),
             longest=length,
             sequences=count,
             frames=count * each if first.limit else 0,  # a prompt alone holds its pages only while it is prefilled
             largest_request=min(count, cache.group_slots) * each,
-            is_steered=bool(first.steering) or count > 1,
-            has_pictures=bool(first.pictures),
+            needs=frozenset(name for name, is_needed in needs.items() if is_needed),
         )
 
     @classmethod
@@ -52,8 +58,7 @@ class Demand:
             sequences=sum(part.sequences for part in parts),
             frames=sum(part.frames for part in parts),
             largest_request=reduce(np.maximum, (part.largest_request for part in parts)),
-            is_steered=any(part.is_steered for part in parts),
-            has_pictures=any(part.has_pictures for part in parts),
+            needs=frozenset().union(*(part.needs for part in parts)),
         )
 
     def with_usual_requests(self, cache: CacheSize) -> Self:

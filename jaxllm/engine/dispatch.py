@@ -1,135 +1,212 @@
 """Turning a planned step into work on the devices: for the model, its draft and its vision tower."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jaxtyping import Array
 
-from jaxllm.devices.cache_size import Frames
+from jaxllm.devices.cache_size import LOGITS_AT_ONCE, Frames
+from jaxllm.engine.buckets import Bucket, Buckets
+from jaxllm.engine.demand import Demand
+from jaxllm.engine.pages import FrameCopy
 from jaxllm.engine.placement import Placement
-from jaxllm.engine.runner import OFFSETS_AT_ONCE, Library, Program, Results, Runner
-from jaxllm.engine.scheduler import Step
+from jaxllm.engine.runner import COPIES_AT_ONCE, Kind, Program, ProgramCache, Runner
+from jaxllm.engine.sampling import RowOptions, Vocabulary
+from jaxllm.engine.scheduler import LogitsRow, Step, TokenChunk
+from jaxllm.engine.sequence import Sequence
 from jaxllm.engine.speculation import look_up
-from jaxllm.engine.step_shapes import Shape, StepShapes, bounds_up_to
-from jaxllm.engine.steps import Vocabulary
 from jaxllm.engine.vision import ImageEncoder
 from jaxllm.requests.prepare import RequestBuilder
 
 _LONGEST_DEFAULT_CHECK = 8192  # tokens; to try a user's module on a whole context would take gigabytes
+_DRAFT = 1
+Chunks = list[list[TokenChunk]]  # by group of devices
+
+
+class Readout(NamedTuple):
+    """What one program gives for some rows of a step. It is not ready until it is read."""
+
+    kind: Kind
+    rows: list[LogitsRow | None]  # None for padding
+    arrays: Any
+
+
+class Launched(NamedTuple):
+    chunks: list[TokenChunk]  # with their draft tokens
+    readouts: list[Readout]
+    hidden: Array  # something to wait for, if there is no readout
 
 
 class Dispatcher:
     def __init__(
-        self, placement: Placement, builder: RequestBuilder, image_encoder: ImageEncoder, guesses: int, library: Library
+        self,
+        placement: Placement,
+        builder: RequestBuilder,
+        image_encoder: ImageEncoder,
+        draft_tokens: int,
+        programs: ProgramCache,
     ) -> None:
-        """`guesses` is how many a step checks. They come from the placement's second model, or else by lookup."""
-        self.placement = placement
-        (model, *drafts), cache = placement.models, placement.cache
-        self.groups = cache.groups
-        self.speculates = guesses > 0
+        """Draft tokens come from the placement's second model, or else by lookup."""
+        self.placement, self.draft_tokens, self._image_encoder = placement, draft_tokens, image_encoder
+        models, cache = placement.models, placement.cache
         self.budgets = {builder.sight.image_tokens, builder.sight.frame_tokens} if builder.sight else set()
-        self.shapes = StepShapes.of(placement.models, cache, guesses, max(self.budgets, default=0))
-        size = builder.tokenizer.vocab_size if builder.tokenizer else model.spec.vocab_size
-        vocabulary = Vocabulary(size, builder.defaults.suppressed_ids, builder.defaults.stop_ids)
+        self.buckets = Buckets.of(models, cache, draft_tokens, max(self.budgets, default=0))
+        size = builder.tokenizer.vocab_size if builder.tokenizer else models[0].spec.vocab_size
+        vocabulary = Vocabulary(size, builder.defaults.suppressed_ids)
         checked = placement.given.max_length or min(cache.max_length, _LONGEST_DEFAULT_CHECK)
-        self._runner, self._image_encoder = Runner(model, cache.slots, checked, vocabulary, library), image_encoder
-        # A draft never rests at a stop id, which may be a wrong guess.
-        unstopped = replace(vocabulary, stop=frozenset())
-        self._drafters = [Runner(draft, cache.slots, checked, unstopped, library, earlier=[model]) for draft in drafts]
-        self._decodes: list[Program] = []  # that have been compiled
+        most_tokens = max(bucket.tokens for bucket in self.buckets.all)
+        self._largest = self.buckets.all[0]._replace(tokens=most_tokens)
+        self.runner = Runner(models, self._largest, cache.group_slots, vocabulary, checked, programs)
+        self._sampler_buckets = models[0].backend.sampler_buckets
         self.resize(cache.modest_frames)
 
-    @property
-    def has_cache(self) -> bool:
-        """A program that fails takes the cache with it, since the cache is donated."""
-        return all(runner.has_state for runner in (self._runner, *self._drafters))
-
     def resize(self, frames: Frames) -> None:
-        for runner in (self._runner, *self._drafters):
-            runner.resize(frames)
+        self.runner.resize(frames)
 
-    def compile_text(self, longest_prompt: int, longest: int, at_once: int, *, scoring: bool) -> None:
-        """Compiles the steps for up to `at_once` sequences, of which none grows beyond `longest`."""
-        shapes = self.shapes
-        short = shapes.prefills[0]
-        needed = [x for x in shapes.prefills if x.width <= short.width or x.suits(longest_prompt)]
-        prefills = [x for shape in needed if shape.rows == 1 or at_once > 1 for x in self._prefills(shape, longest)]
-        shared = [*prefills, *(Program("first_token", program.rows) for program in prefills)]
-        most_rows = shapes.decode_rows_for(min(at_once, shapes.decode_rows[-1]))
-        decodes = self._decodes = [
-            Program("decode", self.groups * rows, shapes.stride_for(rows), reach=shapes.decode_reach(rows, pages))
-            for rows in shapes.decode_rows
-            for pages in map(shapes.pages_in, bounds_up_to(rows * longest))
-            if rows <= most_rows
-        ]
-        for drafter in self._drafters:
-            drafter.compile(decodes + shared)
-        own = decodes
-        if self.speculates:
-            own = [program._replace(kind="verify") for program in decodes]
-            own += [] if self._drafters else [program._replace(width=1) for program in decodes]
-        scores = [Program("score", program.rows, program.width) for program in prefills if scoring]
-        self._runner.compile(own + shared + scores)
-
-    def compile_steering(self) -> None:
-        """Compiles the forks, and the steps in which the host has a say, for the shapes of `compile_text`."""
-        forks = [Program("copy_pages"), Program("fork")]
-        programs = [*forks, *(program._replace(kind="feed", width=1) for program in self._decodes)]
-        for rows in {program.rows for program in self._decodes}:
-            programs += [Program("offset", rows, OFFSETS_AT_ONCE), Program("choose", rows), Program("rank", rows)]
-        self._runner.compile(programs)
-        for drafter in self._drafters:
-            drafter.compile(forks)
+    def compile(self, demand: Demand) -> None:
+        """Compiles all that the requests can need, side by side."""
+        sequences, width = min(demand.sequences, self.placement.cache.group_slots), 1 + self.draft_tokens
+        tokens = sequences * max(demand.longest_prompt, width)
+        listed = sequences * self.buckets.pages_in(demand.longest)
+        most = Bucket(tokens, sequences, 2 * sequences, demand.longest, listed, "images" in demand.needs)
+        rows = [*{self._sampler_bucket(count) for count in range(1, sequences * width + 1)}]
+        models = range(len(self.placement.models))
+        programs = [_forward(bucket, model) for bucket in self.buckets.needed_for(most)[::-1] for model in models]
+        programs += [Program("head", size, model) for size in sorted(rows) for model in models]
+        kinds: list[Any] = ["sample", *sorted(demand.needs & {"adjust", "rank"})]
+        programs += [Program(kind, size) for size in sorted(rows) for kind in kinds]
+        further = {
+            "adjust": [Program("reset")],
+            "forks": [Program("copy_pages", model=model) for model in models],
+            "score": [Program("head", LOGITS_AT_ONCE), Program("score", LOGITS_AT_ONCE)],
+            "final_norm": [Program("final_norm", LOGITS_AT_ONCE)],
+        }
+        self.runner.compile(programs + [x for need, own in further.items() if need in demand.needs for x in own])
 
     def compile_tower(self, budgets: set[int]) -> None:
-        self._image_encoder.compile(budgets, self.groups, self.shapes.picture_width)
+        self._image_encoder.compile(budgets, self.runner.groups, self.buckets.all[-1].tokens)
 
-    def compile_pictures(self, longest: int, *, scoring: bool) -> None:
-        prefills = self._prefills(Shape(1, self.shapes.picture_width), longest)
-        scores = [Program("score", self.groups, self.shapes.picture_width)] * scoring
-        self._runner.compile([*(program._replace(pictures=True) for program in prefills), *scores])
-        for drafter in self._drafters:  # which sees only text
-            drafter.compile(prefills)
+    def copy_pages(self, copies: list[list[FrameCopy]]) -> None:
+        for model, pools in enumerate(self.runner.pools) if any(copies) else ():
+            lists = [[x[1:] for x in of_group if x.pool == pool] for of_group in copies for pool in pools]
+            for start in range(0, max(map(len, lists)), COPIES_AT_ONCE):
+                moves = np.full((len(lists), COPIES_AT_ONCE, 2), -1, np.int32)
+                for row, pairs in zip(moves, lists, strict=True):
+                    row[: len(pairs[start:])] = np.reshape(pairs[start : start + COPIES_AT_ONCE], (-1, 2))
+                self.runner.run(Program("copy_pages", model=model), moves.reshape(len(copies), -1, *moves.shape[1:]))
 
-    def make_copies(self, step: Step) -> None:
-        for runner in (self._runner, *self._drafters):
-            runner.copy(step.copies)
-
-    def dispatch(self, step: Step, catch_up: Callable[[], None]) -> Results:
-        """Follows `make_copies`. A steered step calls `catch_up` to read all earlier results, once it is queued."""
-        if step.prefill:
-            return self._prefill(step)
-        if step.steered:
-            for drafter in self._drafters:  # only to keep its cache whole, for a later sequence to go on from
-                drafter.decode(step._replace(width=self.shapes.stride))
-            hidden = self._runner.feed(step)
+    def dispatch(self, step: Step, catch_up: Callable[[], None]) -> Launched:
+        """Follows `copy_pages`. If a mask depends on earlier results, `catch_up` reads them while the layers run."""
+        chunks = self._with_drafts(step.chunks) if self.draft_tokens else step.chunks
+        hidden, listed = self._run_layers(chunks), [chunk for own in chunks for chunk in own]
+        if any(chunk.samples and chunk.sequence.waits_for_host for chunk in listed):
             catch_up()
-            return self._runner.choose(step, hidden)
-        if not self.speculates:
-            return self._runner.decode(step)
-        if any(guesses := self._guesses(step)) or self._drafters:
-            return self._runner.verify(step, guesses)
-        entries = [entry._replace(length=min(entry.length, 1)) for entry in step.entries]
-        return self._runner.decode(step._replace(entries=entries, width=1))
+        return Launched(listed, list(self._readouts(hidden, chunks)), hidden)
 
-    def _prefills(self, shape: Shape, longest: int) -> list[Program]:
-        reaches = dict.fromkeys(self.shapes.prefill_reach(shape.rows, bound) for bound in bounds_up_to(longest))
-        return [Program("prefill", self.groups * shape.rows, shape.width, reach=reach) for reach in reaches]
+    def _with_drafts(self, groups: Chunks) -> Chunks:
+        drafts = self._drafted(groups) if len(self.placement.models) > 1 else None
 
-    def _prefill(self, step: Step) -> Results:
-        shape = Shape(len(step.entries) // self.groups, step.width)
-        for drafter in self._drafters:
-            drafter.prefill(step, scoring=False)
-        own = (x.sequence.pictures_in(x.start, x.length) if x.sequence else [] for x in step.entries)
-        placed = [(row, *picture) for row, pictures in enumerate(own) for picture in pictures]
-        # Only the program with pictures has their width.
-        seeing = placed or shape not in self.shapes.prefills
-        pictures = self._image_encoder.see(placed, len(step.entries), step.width) if seeing else None
-        return self._runner.prefill(step, pictures, scoring=True)
+        def with_drafts(chunk: TokenChunk) -> TokenChunk:
+            own = look_up(chunk.sequence.ids, chunk.length - 1) if drafts is None else drafts[chunk.sequence]
+            return chunk._replace(length=1 + len(own), drafts=tuple(own))
 
-    def _guesses(self, step: Step) -> list[list[int]]:
-        if not self._drafters:
-            return [look_up(entry.sequence.ids, entry.length - 1) if entry.sequence else [] for entry in step.entries]
-        # The draft's last step only fills its cache, in case every guess is right.
-        drafted = jax.device_get(self._drafters[0].decode(step).sampled).tokens.tolist()
-        return [row[: max(entry.length - 1, 0)] for row, entry in zip(drafted, step.entries, strict=True)]
+        return [[x if x.is_prompt or x.length == 1 else with_drafts(x) for x in own] for own in groups]
+
+    def _drafted(self, groups: Chunks) -> dict[Sequence, list[int]]:
+        """The draft decodes one token at a time. Its last pass only fills its cache, in case all are accepted."""
+        readouts = list[Readout]()
+
+        def one_token(chunk: TokenChunk, ahead: int) -> TokenChunk:
+            if chunk.is_prompt:
+                return chunk._replace(samples=False)
+            return chunk._replace(start=chunk.start + ahead, length=1, samples=ahead + 1 < chunk.length)
+
+        for ahead in range(1 + self.draft_tokens):
+            fed = [[one_token(x, ahead) for x in own if ahead < (1 if x.is_prompt else x.length)] for own in groups]
+            if any(fed):
+                readouts += self._readouts(self._run_layers(fed, _DRAFT), fed, _DRAFT)
+        drafts = defaultdict(list)
+        for _, rows, sampled in readouts:
+            for row, token in zip(rows, np.asarray(sampled.tokens).tolist(), strict=True):
+                if row:
+                    drafts[row.chunk.sequence].append(token)
+        return drafts
+
+    def _run_layers(self, groups: Chunks, model: int = 0) -> Array:
+        placed = [
+            (group, index + at, picture)
+            for group, own in enumerate(groups)
+            for chunk, index in _with_indices(own)
+            for at, picture in chunk.sequence.pictures_in(chunk.start, chunk.length)
+        ]
+        program = _forward(self.bucket_for(groups, has_images=bool(placed)), model)
+        bucket = program.size
+        images = self._image_encoder.see(placed, len(groups), bucket.tokens) if bucket.has_images else None
+        return self.runner.run(program, self.runner.layout(program).pack(groups), self.runner.last_tokens, images)
+
+    def bucket_for(self, groups: Chunks, *, has_images: bool = False) -> Bucket:
+        chunks = [chunk for own in groups for chunk in own]
+        needed = Bucket(
+            tokens=max(sum(chunk.length for chunk in own) for own in groups),
+            rows=max(sum(not chunk.is_prompt for chunk in own) for own in groups),
+            tiles=any(chunk.is_prompt for chunk in chunks),
+            longest=max(chunk.end for chunk in chunks),
+            listed=max(sum(self.buckets.pages_in(chunk.end) for chunk in own) for own in groups),
+            has_images=has_images,
+        )
+
+        def tiles_in(bucket: Bucket) -> int:
+            return max(sum(len(bucket.tile_starts(x.start, x.length)) for x in own if x.is_prompt) for own in groups)
+
+        return next(x for x in self.buckets.all if x.holds(needed) and tiles_in(x) <= x.tiles)
+
+    def _readouts(self, hidden: Array, groups: Chunks, model: int = 0) -> Iterator[Readout]:
+        wanted: dict[Any, list[list[LogitsRow]]] = defaultdict(lambda: [[] for _ in groups])
+        for group, own in enumerate(groups):
+            for chunk, index in _with_indices(own):
+                for kind, positions in chunk.outputs(is_draft=model == _DRAFT):
+                    wanted[kind][group] += (LogitsRow(chunk, at, index + at - chunk.start) for at in positions)
+        for kind, by_group in sorted(wanted.items(), key=lambda pair: pair[0] != "score"):  # a reply may end at once
+            while most := max(map(len, by_group)):
+                size = self._sampler_bucket(most) if kind in ("sample", "rank") else LOGITS_AT_ONCE
+                rows = [row for own in by_group for row in (own[:size] + [None] * size)[:size]]
+                yield Readout(kind, rows, jax.copy_to_host_async(self._run_on(kind, hidden, rows, model)))
+                by_group = [own[size:] for own in by_group]
+
+    def _run_on(self, kind: Kind, hidden: Array, rows: list[LogitsRow | None], model: int) -> Any:
+        runner, size = self.runner, len(rows) // self.runner.groups
+        indices = np.array([row.place if row else self._largest.tokens for row in rows], np.int32).reshape(-1, size)
+        if kind == "final_norm":
+            return runner.run(Program(kind, size), hidden, indices)
+        scores = logits = runner.run(Program("head", size, model), hidden, indices)
+        options = RowOptions.packed([row and row.record(scoring=kind == "score") for row in rows])
+        if kind == "score":
+            return runner.run(Program(kind, size), logits, options)
+        if kind == "rank":
+            return runner.run(
+                Program(kind, size), logits, options, runner.penalties.adjustments(rows), runner.last_tokens
+            )
+        if any(row and row.chunk.sequence.adjusts_logits(row.generated) for row in rows):
+            adjustments = runner.penalties.adjustments(rows)
+            scores = runner.run(Program("adjust", size), logits, options, adjustments, runner.last_tokens)
+        sampled, runner.last_tokens = runner.run(Program(kind, size), logits, scores, options, runner.last_tokens)
+        return sampled
+
+    def _sampler_bucket(self, rows: int) -> int:
+        return next((size for size in self._sampler_buckets if size >= rows), self._sampler_buckets[-1])
+
+
+def _forward(bucket: Bucket, model: int) -> Program:
+    """A draft sees only text."""
+    return Program("forward", bucket._replace(has_images=False) if model else bucket, model)
+
+
+def _with_indices(chunks: list[TokenChunk]) -> Iterator[tuple[TokenChunk, int]]:
+    """Each with the index of its first token in the step's list."""
+    index = 0
+    for chunk in chunks:
+        yield chunk, index
+        index += chunk.length

@@ -5,23 +5,22 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxllm.devices import hosts
 from jaxllm.devices.cache_size import Frames
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.engine.beams import Candidate
-from jaxllm.engine.demand import Demand, affordable_frames
-from jaxllm.engine.dispatch import Dispatcher
+from jaxllm.engine.demand import SERVING, Demand, affordable_frames
+from jaxllm.engine.dispatch import Dispatcher, Launched, Readout
 from jaxllm.engine.groups import SequenceGroup
-from jaxllm.engine.runner import Results
 from jaxllm.engine.sampling import Candidates, Sampled
-from jaxllm.engine.scheduler import Entry, Scheduler, Step
+from jaxllm.engine.scheduler import LogitsRow, Scheduler, Step
 from jaxllm.engine.sequence import Completion, Scored, Sequence
-from jaxllm.engine.steps import NO_TOKEN
 from jaxllm.errors import blaming
 from jaxllm.requests.options import SamplingOptions
 from jaxllm.requests.prepare import RequestBuilder, check_alike, drawn_seed
@@ -31,7 +30,10 @@ from jaxllm.text.reply_parser import Delta
 
 @dataclass
 class Statistics:
-    """Totals so far. A sequence's first token comes from prefill, so decode does not count it."""
+    """Totals so far. A sequence's first token comes from prefill, so decode does not count it.
+
+    The time of a step with both replies and prompts is split by their tokens.
+    """
 
     compile_seconds: float = 0.0
     prefill_steps: int = 0
@@ -58,9 +60,9 @@ class Engine:
         self.warms_up = True  # whether the first request also compiles for others of a usual size
         self._dispatcher = dispatcher
         self._mesh, self._cache = self.placement.models[0].backend.mesh, self.placement.cache
-        reuse, speculates = self.placement.reuses_prefixes, dispatcher.speculates
-        self._scheduler = Scheduler(self._cache, dispatcher.shapes, reuse=reuse, speculates=speculates)
-        self._in_flight: deque[tuple[Step, Results]] = deque()
+        reuse, draft_tokens = self.placement.reuses_prefixes, dispatcher.draft_tokens
+        self._scheduler = Scheduler(self._cache, dispatcher.buckets, reuse=reuse, draft_tokens=draft_tokens)
+        self._in_flight: deque[Launched] = deque()
         self._lock = threading.Lock()
         self._calls: dict[object, Demand] = {}  # those that are inside `running`
         self._standing: Demand | None = None  # of an engine that keeps its whole cache
@@ -93,6 +95,7 @@ class Engine:
         options: list[dict[str, Any]],
         *,
         scored: bool = False,
+        wants_hidden_states: bool = False,
         seed: Any = None,
         cache_scope: int = 0,
     ) -> list[SequenceGroup]:
@@ -108,6 +111,7 @@ class Engine:
             for number, (prompt, own) in enumerate(zip(prompts, options, strict=True), 1):
                 with blaming(f"Prompt {number}" if len(prompts) > 1 else None):
                     request = self.builder.prepare(prompt, own, seeds, scored=scored, cache_scope=cache_scope)
+                    request = replace(request, wants_hidden_states=wants_hidden_states)
                     groups.append(SequenceGroup(request, self.builder))
         check_alike([group.request for group in groups])
         return groups
@@ -180,14 +184,12 @@ class Engine:
     def take_whole_cache(self, *, serving: bool = False) -> None:
         """Keeps it for good, and compiles for any text, so that no request waits for the compiler.
 
-        A server also compiles for scores, pictures and steering. All hosts must call it.
+        A server also compiles for scores, images, penalties, constraints and beams. All hosts must call it.
         """
         with self._lock:
-            length, sees = self._cache.max_length, serving and bool(self._dispatcher.budgets)
-            self._standing = self._to_compile = Demand(
-                length, length, self._cache.slots, is_steered=serving, has_pictures=sees, is_scored=serving
-            )
-            if sees:
+            length, needs = self._cache.max_length, SERVING if serving else frozenset()
+            self._standing = self._to_compile = Demand(length, length, self._cache.slots, needs=needs)
+            if serving and self._dispatcher.budgets:
                 with self._compiling():
                     self._dispatcher.compile_tower(self._dispatcher.budgets)
             self._resize(whole=True)
@@ -199,7 +201,7 @@ class Engine:
             self._compile()
 
     def step(self, *, decode: bool = True) -> None:
-        """Queues the next steps, then reads the earlier ones, so that the device is busy while the host works.
+        """Queues the next step, then reads the one before, so that the device is busy while the host works.
 
         With a draft or with beams, each step is read at once, since what the next one feeds depends on it. Without
         `decode`, only prompts advance, which lets a benchmark time the two phases apart.
@@ -211,12 +213,11 @@ class Engine:
                     self._clock = time.perf_counter()
                 queued = 0
                 for step in self._scheduler.plan(decode=decode):
-                    results = self._dispatch(step)
-                    if results is None:
+                    if not (launched := self._dispatch(step)):
                         break
-                    self._in_flight.append((step, results))
+                    self._in_flight.append(launched)
                     queued += 1
-                    if self._dispatcher.speculates or results.candidates:
+                    if self._dispatcher.draft_tokens or any(x.kind == "rank" for x in launched.readouts):
                         self._catch_up()
                 self._catch_up(leave=queued)
                 self.statistics.preemptions = self._scheduler.preemptions
@@ -225,19 +226,12 @@ class Engine:
         return self._standing or Demand.total(list(self._calls.values()))
 
     def _compile(self) -> None:
-        """Compiles each shape that the requests can need, side by side."""
         if not (demand := self._to_compile):
             return
         if self.warms_up:
             demand = demand.with_usual_requests(self._cache)
         with self._compiling():
-            self._dispatcher.compile_text(
-                demand.longest_prompt, demand.longest, demand.sequences, scoring=demand.is_scored
-            )
-            if demand.has_pictures:
-                self._dispatcher.compile_pictures(demand.longest, scoring=demand.is_scored)
-            if demand.is_steered:
-                self._dispatcher.compile_steering()
+            self._dispatcher.compile(demand)
         self._to_compile = None
 
     def _resize(self, *, whole: bool) -> None:
@@ -247,7 +241,9 @@ class Engine:
         with self._or_abandoned():
             self._empty_cache(self._cache.modest_frames)
             if whole:
-                jax.block_until_ready([results for _, results in self._in_flight])  # so that the old cache is free
+                jax.block_until_ready(
+                    [launched.hidden for launched in self._in_flight]
+                )  # so that the old cache is free
                 self._empty_cache(affordable_frames(self._cache, self._mesh))
             self._is_whole, self._to_compile = whole, self._demand()
 
@@ -255,16 +251,17 @@ class Engine:
         self._scheduler.resize(frames)
         self._dispatcher.resize(frames)
 
-    def _dispatch(self, step: Step) -> Results | None:
-        """Gives None for a prefill that failed and harmed only its own sequences."""
-        self._dispatcher.make_copies(step)
+    def _dispatch(self, step: Step) -> Launched | None:
+        """Gives None for a step that failed before it harmed the cache. Its prompts take the blame."""
+        self._dispatcher.copy_pages(step.copies)
         try:
             return self._dispatcher.dispatch(step, self._catch_up)
         except Exception as error:
+            has_prompts = any(chunk.is_prompt for own in step.chunks for chunk in own)
             # Other hosts may have launched the step, and would wait in it for this one.
-            if not (step.prefill and self._dispatcher.has_cache) or hosts.count() > 1:
+            if not (has_prompts and self._dispatcher.runner.has_state) or hosts.count() > 1:
                 raise
-            for sequence in self._scheduler.drop_prefill(step):
+            for sequence in self._scheduler.take_back(step):
                 sequence.fail(error)
             return None
 
@@ -281,39 +278,43 @@ class Engine:
         self.statistics.compile_seconds += time.perf_counter() - start
 
     def _collect(self) -> None:
-        (step, results), totals, count = self._in_flight[0], self.statistics, 0
-        sampled, scores, candidates = jax.device_get(jax.block_until_ready(results)[:3])
-        for row, entry in enumerate(step.entries):
-            if not (sequence := entry.sequence) or sequence.done:
-                continue
-            if (search := sequence.search) and not step.prefill:
-                search.offer(sequence, _candidates(candidates, row, sequence))
-                self._scheduler.follow(search)
-                count += 1
-                continue
-            before = len(sequence.ids)
-            if scores and sequence.needs_scores:
-                sequence.accept_scores(entry.start, _listed(scores, row, sequence)[: entry.length])
-            if sampled and _keeps_samples(step, entry):
-                for token in _listed(sampled, row, sequence):
-                    if token.id != NO_TOKEN:
-                        sequence.accept(token)
-                    if sequence.steering and sequence.steering.is_in_call:  # the rest were sampled without its grammar
-                        break
-            count += entry.length if step.prefill else len(sequence.ids) - before
-            if self._dispatcher.speculates and not step.prefill:
-                sequence.num_computed = len(sequence.ids) - 1  # which rolls the wrong guesses back
-                totals.accepted_guesses += max(len(sequence.ids) - before - 1, 0)
-        totals.guessed_tokens += results.guesses
+        launched, totals = self._in_flight[0], self.statistics
+        jax.block_until_ready(launched.hidden)
+        decoded = sum(map(self._deliver, launched.readouts))
+        prefilled = sum(chunk.length for chunk in launched.chunks if chunk.is_prompt)
+        for chunk in launched.chunks if self._dispatcher.draft_tokens else ():
+            if not chunk.is_prompt and chunk.sequence.options.num_beams == 1:
+                chunk.sequence.num_computed = len(chunk.sequence.ids) - 1  # which rolls rejected drafts back
+                totals.guessed_tokens += len(chunk.drafts)
+                totals.accepted_guesses += max(chunk.sequence.num_computed - chunk.start - 1, 0) * bool(chunk.drafts)
         self._in_flight.popleft()
         started, self._clock = self._clock, time.perf_counter()
-        if step.prefill:
-            totals.prefill_steps += 1
-            totals.prefill_tokens += count
-            totals.prefill_seconds += self._clock - started
-        elif count:
-            totals.decode_tokens += count
-            totals.decode_seconds += self._clock - started
+        seconds_a_token = (self._clock - started) / max(prefilled + decoded, 1)
+        totals.prefill_steps += bool(prefilled)
+        totals.prefill_tokens += prefilled
+        totals.prefill_seconds += prefilled * seconds_a_token
+        totals.decode_tokens += decoded
+        totals.decode_seconds += decoded * seconds_a_token
+
+    def _deliver(self, readout: Readout) -> int:
+        """Gives each sequence its rows, and counts the tokens that were decoded."""
+        kind, rows, arrays = readout
+        arrays, decoded = jax.tree.map(np.asarray, arrays), 0
+        for number, row in enumerate(rows):
+            if not row or (sequence := row.chunk.sequence).done:
+                continue
+            if kind == "final_norm":
+                sequence.accept_hidden_state(row.position, arrays[number])
+            elif kind == "score":
+                sequence.accept_score(row.position, _token(arrays, number, sequence))
+            elif search := sequence.search:
+                search.offer(sequence, _candidates(arrays, number, sequence))
+                self._scheduler.follow(search)
+                decoded += 1
+            elif _is_next_token(row):
+                sequence.accept(_token(arrays, number, sequence))
+                decoded += not row.chunk.is_prompt
+        return decoded
 
     @contextmanager
     def _or_abandoned(self) -> Iterator[None]:
@@ -321,7 +322,7 @@ class Engine:
         try:
             yield
         except BaseException as error:
-            flying = [entry.sequence for step, _ in self._in_flight for entry in step.entries if entry.sequence]
+            flying = [chunk.sequence for launched in self._in_flight for chunk in launched.chunks]
             self._in_flight.clear()
             for sequence in (*flying, *self._scheduler.drop_running()):
                 sequence.fail(error)
@@ -329,23 +330,32 @@ class Engine:
             raise
 
 
-def _keeps_samples(step: Step, entry: Entry) -> bool:
-    """A sequence that was preempted samples those tokens again. So does a steered one its first, in a decode step."""
-    assert entry.sequence and entry.pages
-    return not (entry.pages.is_preempted or (step.prefill and entry.sequence.steering))
-
-
-def _listed(sampled: Sampled, row: int, sequence: Sequence) -> list[Scored]:
-    wanted = sequence.options.logprobs or 0
-    tops = zip(
-        sampled.top_tokens[row, :, :wanted].tolist(), sampled.top_logprobs[row, :, :wanted].tolist(), strict=True
+def _is_next_token(row: LogitsRow) -> bool:
+    """Each position draws with the noise that plain decoding would use there. So a draft token decides only how far a
+    step gets, never what is sampled. The keys of rejected ones stay in their page, past the end, where none looks.
+    """
+    chunk, sequence = row.chunk, row.chunk.sequence
+    if chunk.pages.is_preempted:  # it samples that token again
+        return False
+    if not (chunk.drafts and row.position > chunk.start):
+        return True
+    is_accepted = (
+        len(sequence.ids) == row.position + 1 and sequence.ids[-1] == chunk.drafts[row.position - chunk.start - 1]
     )
-    others = (dict(zip(*top, strict=True)) for top in tops)
-    return list(map(Scored, sampled.tokens[row].tolist(), sampled.logprobs[row].tolist(), others))
+    return is_accepted and sequence.takes_drafts  # or else it has opened a call, whose grammar the row lacked
+
+
+def _token(sampled: Sampled, row: int, sequence: Sequence) -> Scored:
+    return Scored(sampled.tokens.item(row), sampled.logprobs.item(row), _alternatives(sampled, row, sequence))
 
 
 def _candidates(ranked: Candidates, row: int, sequence: Sequence) -> list[Candidate]:
-    wanted = sequence.options.logprobs or 0
-    top = dict(zip(ranked.top_tokens[row, :wanted].tolist(), ranked.top_logprobs[row, :wanted].tolist(), strict=True))
+    top = _alternatives(ranked, row, sequence)
     columns = (ranked.scores[row].tolist(), ranked.tokens[row].tolist(), ranked.logprobs[row].tolist())
     return [Candidate(score, Scored(id_, logprob, top)) for score, id_, logprob in zip(*columns, strict=True)]
+
+
+def _alternatives(arrays: Sampled | Candidates, row: int, sequence: Sequence) -> dict[int, float]:
+    if not (wanted := sequence.options.logprobs):
+        return {}
+    return dict(zip(arrays.top_tokens[row, :wanted].tolist(), arrays.top_logprobs[row, :wanted].tolist(), strict=True))

@@ -9,7 +9,7 @@ import jax
 from jaxllm.engine.dispatch import Dispatcher
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.placement import Placement
-from jaxllm.engine.runner import Library
+from jaxllm.engine.runner import ProgramCache
 from jaxllm.engine.vision import ImageEncoder
 from jaxllm.model.changes import with_own_settings
 from jaxllm.model.decoder import Decoder
@@ -24,13 +24,13 @@ class EngineFactory:
     placement: Placement  # its models are only the drafts
     builder: RequestBuilder
     image_encoder: ImageEncoder
-    guesses: int
-    library: Library = field(default_factory=dict)
+    draft_tokens: int
+    programs: ProgramCache = field(default_factory=dict)
 
     def engine_for(self, model: Decoder) -> Engine:
         """Its KV cache starts empty, so no prefix that other weights computed is ever reused."""
         placement = self.placement._replace(models=[on_its_mesh(model), *self.placement.models])
-        dispatcher = Dispatcher(placement, self.builder, self.image_encoder, self.guesses, self.library)
+        dispatcher = Dispatcher(placement, self.builder, self.image_encoder, self.draft_tokens, self.programs)
         return Engine(dispatcher, self.builder)
 
 

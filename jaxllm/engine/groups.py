@@ -1,10 +1,10 @@
-"""A request's sequences: one for each reply or beam, with what steers it and reads its text."""
+"""A request's sequences: one for each reply or beam, with what constrains it and reads its text."""
 
 from dataclasses import replace
 
 from jaxllm.engine.beams import BeamSearch
+from jaxllm.engine.logits_processor import LogitsProcessor
 from jaxllm.engine.sequence import Sequence
-from jaxllm.engine.steering import Steering, steers_throughout
 from jaxllm.requests.grammar import Constraint
 from jaxllm.requests.prepare import RequestBuilder
 from jaxllm.requests.request import Request, noise_seed
@@ -39,10 +39,10 @@ def _sequence(request: Request, choice: int, grammar: Constraint | None, builder
     seed = noise_seed(((options.seed or 0) + (choice << 48)) % 2**64, prompt)
     limit = min(options.max_new_tokens, builder.max_length - len(prompt.ids))
     reader = _reader(request, seed, builder)
-    steering = _steering(request, limit, grammar, builder)
-    if steering and reader:
-        steering.open_call(reader.opened_call)
-    return Sequence(request, seed, limit, reader, steering)
+    processor = _processor(request, limit, grammar, builder)
+    if processor and reader:
+        processor.open_call(reader.opened_call)
+    return Sequence(request, seed, limit, reader, processor)
 
 
 def _reader(request: Request, seed: int, builder: RequestBuilder) -> ReplyReader | None:
@@ -61,14 +61,16 @@ def _reader(request: Request, seed: int, builder: RequestBuilder) -> ReplyReader
     )
 
 
-def _steering(request: Request, limit: int, grammar: Constraint | None, builder: RequestBuilder) -> Steering | None:
+def _processor(
+    request: Request, limit: int, grammar: Constraint | None, builder: RequestBuilder
+) -> LogitsProcessor | None:
     prompt, options, rules = request.prompt, request.options, builder.defaults.rules
     if prompt.form.banned_token:
         banned = builder.need_tokenizer().codec.whole_tokens[prompt.form.banned_token]
         rules = replace(rules, bad_words=(*rules.bad_words, (banned,)))
-    if not (grammar or (rules and limit) or options.min_new_tokens or steers_throughout(options)):
+    if not (grammar or (rules and limit) or options.min_new_tokens or options.num_beams > 1):
         return None
     if grammar and (options.is_constrained or prompt.form.must_call):
-        return Steering(options, request.stop_ids, grammar.fork(), rules, prompt.ids)
+        return LogitsProcessor(options, request.stop_ids, grammar.fork(), rules, prompt.ids)
     # Such a reply is free, but for the calls that it opens.
-    return Steering(options, request.stop_ids, None, rules, prompt.ids, calls=grammar)
+    return LogitsProcessor(options, request.stop_ids, None, rules, prompt.ids, calls=grammar)

@@ -181,8 +181,8 @@ class PageAllocator:
             self._release(page)
 
     def _wanted_hashes(self, sequence: Sequence) -> list[bytes]:
-        # The last token must run, for its logits. So must all of a prompt that is to be scored.
-        length = sequence.prefill_length - 1 if self._reuse and not sequence.needs_scores else 0
+        # The last token must run, for its logits.
+        length = sequence.prefill_length - 1 if self._reuse and not sequence.needs_whole_prompt else 0
         return sequence.page_hashes(length, self._page_size)
 
     def _leave_window(self, own: PageList, needed: int, branches: tuple[int, ...]) -> None:

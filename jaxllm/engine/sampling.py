@@ -1,6 +1,7 @@
 """Choosing tokens on the device. Options are arrays with an entry a row, so changing them compiles nothing."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,50 +13,67 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllm.devices.mesh_rules import mesh_axes
+from jaxllm.kernels.backend import Backend
 from jaxllm.requests.options import BEAM_CANDIDATES, MAX_LOGPROBS, SamplingOptions
+
+PackedOptions = UInt32[Any, "batch fields"]
+_FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int  # ids from here on are never sampled
+    suppressed: frozenset[int] = frozenset()
+
+    def restricted(self, scores: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
+        ids = jnp.arange(scores.shape[1])
+        is_suppressed = (ids[:, None] == jnp.array(sorted(self.suppressed), jnp.int32)).any(axis=1)
+        return jnp.where((ids < self.size) & ~is_suppressed, scores, -jnp.inf)
 
 
 class RowOptions(NamedTuple):
-    temperature: Float[Array, "batch 1"]
-    top_k: Int[Array, "batch 1"]
-    top_p: Float[Array, "batch 1"]
-    min_p: Float[Array, "batch 1"]
-    repetition_penalty: Float[Array, "batch 1"]
-    alternatives: Bool[Array, "batch 1"]
-    ignore_eos: Bool[Array, "batch 1"]
-    seed: UInt32[Array, "batch 2"]
+    """Each is a number on the host, and an array of shape [batch, 1] on the device. The defaults are for padding."""
+
+    temperature: Any = 0
+    top_p: Any = 1
+    min_p: Any = 0
+    repetition_penalty: Any = 1
+    presence_penalty: Any = 0
+    frequency_penalty: Any = 0
+    top_k: Any = 0
+    alternatives: Any = 0  # how many of the likeliest ids are wanted
+    seed_high: Any = 0
+    seed_low: Any = 0
+    position: Any = 0  # of the token to be sampled
+    slot: Any = 2**31 - 1
+    target: Any = 0  # the token to be scored
 
     @classmethod
-    def of(cls, rows: Sequence[SamplingOptions]) -> "RowOptions":
-        """The options become NumPy arrays, which travel with the call that uses them."""
+    def of(cls, options: SamplingOptions) -> "RowOptions":
+        floats = (getattr(options, name) for name in _FLOATS)
+        return cls._make([*floats, options.top_k, options.logprobs or 0, *divmod(options.seed or 0, 2**32), 0, 0, 0])
 
-        def gather(values: list[Any], dtype: type) -> Any:
-            return np.array(values, dtype).reshape(len(rows), -1)
+    @staticmethod
+    def packed(rows: Sequence[tuple | None]) -> PackedOptions:
+        """One array, since each transfer to a device costs the host time."""
+        padding = RowOptions()
+        return np.array([row or padding for row in rows], _RECORD).view(np.uint32).reshape(len(rows), -1)
 
-        return cls(
-            gather([row.temperature for row in rows], np.float32),
-            gather([row.top_k for row in rows], np.int32),
-            gather([row.top_p for row in rows], np.float32),
-            gather([row.min_p for row in rows], np.float32),
-            gather([row.repetition_penalty for row in rows], np.float32),
-            gather([row.logprobs for row in rows], np.bool_),
-            gather([row.ignore_eos for row in rows], np.bool_),
-            gather([divmod(row.seed or 0, 2**32) for row in rows], np.uint32),
-        )
+    @classmethod
+    def unpacked(cls, packed: PackedOptions) -> "RowOptions":
+        return cls._make(lax.bitcast_convert_type(packed[:, n, None], _RECORD[n]) for n in range(len(cls._fields)))
+
+
+_RECORD = np.dtype([(x, "f4" if x in _FLOATS else "u4" if "seed" in x else "i4") for x in RowOptions._fields])
 
 
 class Sampled(NamedTuple):
     """Log-probabilities are the model's own, before any option changes them."""
 
-    tokens: Int[Array, "*batch"]
-    logprobs: Float[Array, "*batch"]
-    top_logprobs: Float[Array, "*batch top"]
-    top_tokens: Int[Array, "*batch top"]
-
-    @classmethod
-    def filled(cls, token: int, shape: tuple[int, ...], vocab_size: int) -> "Sampled":
-        top = jnp.zeros((*shape, min(MAX_LOGPROBS, vocab_size)), jnp.float32)
-        return cls(jnp.full(shape, token, jnp.int32), jnp.zeros(shape, jnp.float32), top, top.astype(jnp.int32))
+    tokens: Int[Array, " batch"]
+    logprobs: Float[Array, " batch"]
+    top_logprobs: Float[Array, "batch top"]
+    top_tokens: Int[Array, "batch top"]
 
 
 class Filters(NamedTuple):
@@ -77,29 +95,37 @@ class Candidates(NamedTuple):
     top_logprobs: Float[Array, "batch top"]
 
 
-@jax.named_scope("sample")
-def sample_rows(
+def sample(
     logits: Float[Array, "batch vocab"],
-    allowed: Bool[Array, " vocab"],
-    seen: Bool[Array, "batch vocab"],
-    positions: Int[Array, " batch"],
-    options: RowOptions,
-    mesh: Mesh,
+    scores: Float[Array, "batch vocab"],
+    packed: PackedOptions,
+    last_tokens: Int[Array, "groups slots"],
     *,
-    offsets: Float[Array, "batch vocab"] | None = None,
-    fixed_loops: bool = False,
-) -> Sampled:
-    """A row's randomness depends on its seed and position alone, not on its slot or its neighbours.
+    vocabulary: Vocabulary,
+    backend: Backend,
+) -> tuple[Sampled, Int[Array, "groups slots"]]:
+    """Draws from `scores`, which are the logits after any penalties. Each token is then the last of its row's slot.
 
+    A row's randomness depends on its seed and position alone, not on its slot or its neighbours.
     The vocabulary stays split over the devices: they exchange only sums, maxima and their own best few.
     """
-    scores = _adjusted(logits, allowed, seen, options, offsets)
-    bits = 4 if fixed_loops or mesh_axes(mesh.shape, "vocab", logits.shape[1]) else 1
+    options, size = RowOptions.unpacked(packed), logits.shape[1]
+    bits = 4 if backend.fixed_loops or mesh_axes(backend.mesh.shape, "vocab", size) else 1
 
     def noise() -> Float[Array, "batch vocab"]:
-        return jax.vmap(partial(_noise, logits.shape[1]))(options.seed, positions)
+        return jax.vmap(partial(_noise, size))(
+            jnp.hstack([options.seed_high, options.seed_low]), options.position[:, 0]
+        )
 
-    return scored(logits, draw(scores, options, noise, bits, fixed_loops), options.alternatives.any(), mesh)
+    tokens = draw(vocabulary.restricted(scores), options, noise, bits, backend.fixed_loops)
+    keep = jax.vmap(lambda old, slots, new: old.at[slots].set(new, mode="drop"))
+    last_tokens = keep(last_tokens, *(x.reshape(len(last_tokens), -1) for x in (options.slot, tokens)))
+    return _scored(logits, tokens, options, backend.mesh), last_tokens
+
+
+def score(logits: Float[Array, "batch vocab"], packed: PackedOptions, *, backend: Backend) -> Sampled:
+    options = RowOptions.unpacked(packed)
+    return _scored(logits, options.target[:, 0], options, backend.mesh)
 
 
 def draw(
@@ -119,40 +145,29 @@ def draw(
 
 
 def candidates(
-    logits: Float[Array, "batch vocab"],
-    allowed: Bool[Array, " vocab"],
-    seen: Bool[Array, "batch vocab"],
-    options: RowOptions,
-    mesh: Mesh,
-    offsets: Float[Array, "batch vocab"],
+    logits: Float[Array, "batch vocab"], scores: Float[Array, "batch vocab"], options: RowOptions, mesh: Mesh
 ) -> Candidates:
-    """As in transformers, a beam's penalties apply to its log-probabilities, which are not normalised again."""
-    logprobs = jax.nn.log_softmax(logits)
-    scores = _adjusted(logprobs, allowed, seen, options, offsets)
     scores, tokens = _top(scores, min(BEAM_CANDIDATES, logits.shape[1]), mesh)
     # Any token will do here. With a slice of `tokens`, XLA would sort the whole vocabulary to find them.
-    own = scored(logits, jnp.zeros(len(logits), jnp.int32), options.alternatives.any(), mesh)
-    return Candidates(tokens, scores, jnp.take_along_axis(logprobs, tokens, axis=1), own.top_tokens, own.top_logprobs)
+    own = _scored(logits, jnp.zeros(len(logits), jnp.int32), options, mesh)
+    logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens, axis=1)
+    return Candidates(tokens, scores, logprobs, own.top_tokens, own.top_logprobs)
 
 
-def _adjusted(
-    scores: Float[Array, "batch vocab"],
-    allowed: Bool[Array, " vocab"],
-    seen: Bool[Array, "batch vocab"],
-    options: RowOptions,
-    offsets: Float[Array, "batch vocab"] | None,
-) -> Float[Array, "batch vocab"]:
-    penalty = options.repetition_penalty
-    scores = jnp.where(seen, jnp.where(scores > 0, scores / penalty, scores * penalty), scores)
-    return jnp.where(allowed, scores if offsets is None else scores + offsets, -jnp.inf)
-
-
-def scored(
-    logits: Float[Array, "batch vocab"], tokens: Int[Array, " batch"], alternatives: Bool[Array, ""], mesh: Mesh
+def _scored(
+    logits: Float[Array, "batch vocab"], tokens: Int[Array, " batch"], options: RowOptions, mesh: Mesh
 ) -> Sampled:
-    total, empty = jax.nn.logsumexp(logits, axis=-1), Sampled.filled(0, tokens.shape, logits.shape[1])
-    count = empty.top_tokens.shape[1]
-    top_logits, top_tokens = lax.cond(alternatives, lambda: _top(logits, count, mesh), lambda: empty[2:])
+    total, shape = jax.nn.logsumexp(logits, axis=-1), (len(logits), min(MAX_LOGPROBS, logits.shape[1]))
+    # A search for the best few costs as much as the head does, and scoring needs only the best.
+    tops: list[Callable[[], tuple[Array, Array]]] = [
+        lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
+        lambda: (
+            jnp.broadcast_to(logits.max(axis=-1)[:, None], shape),
+            jnp.broadcast_to(_best(logits)[:, None], shape),
+        ),
+        lambda: _top(logits, shape[1], mesh),
+    ]
+    top_logits, top_tokens = lax.switch(options.alternatives.max(), tops)
     chosen = jnp.where(tokens[:, None] == jnp.arange(logits.shape[1]), logits, 0).sum(axis=-1)
     return Sampled(
         tokens, jnp.where(jnp.isfinite(total), chosen - total, jnp.nan), top_logits - total[:, None], top_tokens

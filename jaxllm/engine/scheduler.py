@@ -1,17 +1,21 @@
 """Which sequences hold pages of the cache, and what each step feeds them. It never touches a device."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile, zip_longest
+from itertools import starmap, zip_longest
 from typing import NamedTuple
 
-from jaxllm.devices.cache_size import CacheSize, Frames
+import numpy as np
+
+from jaxllm.devices.cache_size import LONGEST_CHUNK, CacheSize, Frames
 from jaxllm.engine.beams import BeamSearch
+from jaxllm.engine.buckets import Bucket, Buckets
 from jaxllm.engine.pages import FrameCopy, Hit, PageAllocator, SequencePages
 from jaxllm.engine.sequence import Sequence
-from jaxllm.engine.step_shapes import Reach, Shape, StepShapes
 
+_MOST_PROMPTS = 32  # that one group prefills at a time
+_MOST_PASSED = 32  # requests that wait for a prefix, and that a later one may pass
 _HEADROOM = 0.5  # pages left free for each running sequence, without which the newest is soon preempted
 _TOO_LARGE = (
     "The request does not fit in the KV cache, even alone. "
@@ -19,29 +23,62 @@ _TOO_LARGE = (
 )
 
 
-class Entry(NamedTuple):
-    """One row of a step. A row without a sequence is padding."""
+class TokenChunk(NamedTuple):
+    """What a step feeds one sequence: a part of its prompt, or its last token and any draft tokens."""
 
-    slot: int = 0  # of the sampler's state
-    sequence: Sequence | None = None
-    start: int = 0
-    length: int = 0  # tokens of the prompt, or the most to decode
-    samples: bool = False  # whether the token sampled after it counts
-    pages: SequencePages | None = None
+    sequence: Sequence
+    slot: int  # of the sampler's state, in its group of devices
+    pages: SequencePages
+    start: int
+    length: int
+    is_prompt: bool
+    samples: bool
+    drafts: tuple[int, ...] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    def tokens(self) -> list[int]:
+        """A token that the host has not read yet is the complement of its slot."""
+        known = self.sequence.ids[self.start : self.end]
+        if self.is_prompt:
+            return np.maximum(known, 0).tolist()  # any id will do under a picture
+        return [int(known[0]) if len(known) else ~self.slot, *self.drafts]
+
+    def outputs(self, *, is_draft: bool) -> Iterator[tuple[str, range]]:
+        """The programs that are to read its hidden states, each with the positions."""
+        sequence = self.sequence
+        if self.is_prompt and not is_draft:
+            if sequence.request.wants_hidden_states:
+                yield "final_norm", range(self.start, self.end)
+            if sequence.needs_scores:
+                yield "score", range(self.start, min(self.end, len(sequence.prompt) - 1))
+        if self.samples:
+            yield "rank" if sequence.search else "sample", range(self.end - 1 - len(self.drafts), self.end)
 
 
-class Copies(NamedTuple):
-    frames: list[list[FrameCopy]]  # by group
-    slots: list[tuple[int, int]]  # a source and a target, of the tokens that a sequence has seen
+class LogitsRow(NamedTuple):
+    """A token of a step whose output is wanted."""
+
+    chunk: TokenChunk
+    position: int  # in its sequence
+    place: int  # in its group's list of tokens
+
+    @property
+    def generated(self) -> int:
+        """The tokens of the reply up to this one."""
+        return self.position + 1 - len(self.chunk.sequence.prompt)
+
+    def record(self, *, scoring: bool) -> tuple:
+        """Its `RowOptions`."""
+        sequence, following = self.chunk.sequence, self.position + 1
+        return *sequence.row_options[:-3], following, self.chunk.slot, sequence.prompt[following] if scoring else 0
 
 
 class Step(NamedTuple):
-    entries: list[Entry]  # equally many from each group of devices, in order
-    width: int  # tokens a row
-    reach: Reach
-    copies: Copies  # to make first
-    prefill: bool = False
-    steered: bool = False  # one token of decode, in which the host has a say
+    chunks: list[list[TokenChunk]]  # by group of devices; those that decode come first
+    copies: list[list[FrameCopy]]  # by group, to make first
 
 
 @dataclass(eq=False)
@@ -50,6 +87,7 @@ class _Group:
 
     allocator: PageAllocator
     at_limits: Frames  # what its sequences would hold if each ran to its limit
+    free_slots: list[int]
     running: dict[Sequence, "_Running"] = field(default_factory=dict)  # the oldest first
     prompts: list["_Running"] = field(default_factory=list)  # those among them that are being prefilled
 
@@ -62,12 +100,7 @@ class _Running:
     siblings: list[Sequence] = field(default_factory=list)  # that wait for this one's prefill
 
 
-@dataclass
-class _Batch:
-    """What one group decodes in a step."""
-
-    lengths: dict[_Running, int] = field(default_factory=dict)
-    listed: int = 0  # pages in its table, where one that several sequences share is listed for each
+Lengths = dict[_Running, int]  # the tokens that one group feeds each sequence in a step
 
 
 class Scheduler:
@@ -76,8 +109,8 @@ class Scheduler:
     A request's sequences start together. The first prefills the prompt, and its siblings then share those pages.
     """
 
-    def __init__(self, cache: CacheSize, shapes: StepShapes, *, reuse: bool, speculates: bool) -> None:
-        self._cache, self._shapes, self._reuse, self._speculates = cache, shapes, reuse, speculates
+    def __init__(self, cache: CacheSize, buckets: Buckets, *, reuse: bool, draft_tokens: int) -> None:
+        self._cache, self._buckets, self._reuse, self._draft_tokens = cache, buckets, reuse, draft_tokens
         self._waiting: deque[list[Sequence]] = deque()  # the sequences that are to start together
         self.running: dict[Sequence, _Group] = {}
         self.preemptions = 0
@@ -100,12 +133,12 @@ class Scheduler:
         self._waiting = deque(sequences for sequences in self._waiting if not all(x.done for x in sequences))
         self._release_finished(everywhere=True)
 
-    def drop_prefill(self, step: Step) -> list[Sequence]:
-        """Gives the sequences for the prompts of a step that has failed, whose pages must not serve as prefixes."""
-        for entry in step.entries:
-            if entry.sequence:
-                entry.sequence.num_computed = 0
-        requests = {id(entry.sequence.request) for entry in step.entries if entry.sequence}
+    def take_back(self, step: Step) -> list[Sequence]:
+        """For a step that has failed. Replies go on from before it, and it gives the sequences of its prompts."""
+        chunks = [chunk for own in step.chunks for chunk in own]
+        for chunk in chunks:
+            chunk.sequence.num_computed = chunk.start  # so the step's pages do not serve as prefixes
+        requests = {id(chunk.sequence.request) for chunk in chunks if chunk.is_prompt}
         return [sequence for sequence in self.running if id(sequence.request) in requests]
 
     def drop_running(self) -> list[Sequence]:
@@ -123,7 +156,7 @@ class Scheduler:
         self._begin(frames)
 
     def plan(self, *, decode: bool) -> Iterator[Step]:
-        """At most one step of prefill and then one token or stride of decode, so that prompts freeze no stream.
+        """One token of each reply, and prompts up to the budget. That is one step, unless no bucket holds it all.
 
         Each step must have been launched when the next is asked for.
         """
@@ -132,11 +165,20 @@ class Scheduler:
         if lacks_room and not decode:  # prefill alone looks at those that decode only for their memory
             self._release_finished(everywhere=True)
             self._admit()
-        prompts_wait = any(group.prompts for group in self._groups)
-        if prompts_wait:
-            yield from self._prefill()
-        if decode:
-            yield from self._decode(prompts_wait=prompts_wait)
+        none: list[Lengths] = [{} for _ in self._groups]
+        steps = [*zip_longest(*map(self._decodes, self._groups), fillvalue={})] if decode else []
+        decodes = steps.pop() if steps and self._buckets.mixes else none
+        yield from map(self._step, steps)
+        prompts = self._prompts_beside(decodes) if any(group.prompts for group in self._groups) else none
+        mixed = []
+        for group, decoded, fed in zip(self._groups, decodes, prompts, strict=True):
+            self._reserve(group, fed)
+            mixed.append({own: length for own, length in (decoded | fed).items() if own.sequence in group.running})
+        if any(mixed):
+            yield self._step(mixed)
+        for group, fed in zip(self._groups, prompts, strict=True):
+            for own in (own for own in fed if own.sequence in group.running):
+                self._after_prefill(group, own)
 
     def follow(self, search: BeamSearch) -> None:
         """Gives each beam that has moved the pages of its parent."""
@@ -147,9 +189,7 @@ class Scheduler:
         cache = self._cache
         self.frames = frames
         allocators = (PageAllocator(cache.pages, frames, reuse=self._reuse) for _ in range(cache.groups))
-        self._groups = [_Group(allocator, 0 * frames) for allocator in allocators]
-        self._free_slots = list(range(cache.slots))[::-1]
-        self._slot_copies: list[tuple[int, int]] = []
+        self._groups = [_Group(allocator, 0 * frames, list(range(cache.group_slots))) for allocator in allocators]
         self.running.clear()
 
     def _release_finished(self, *, everywhere: bool) -> None:
@@ -168,34 +208,38 @@ class Scheduler:
             group.prompts.remove(own)
         del self.running[own.sequence], group.running[own.sequence]
         group.at_limits -= self._at_limit(own.sequence)
-        self._free_slots.append(own.slot)
+        group.free_slots.append(own.slot)
 
     def _admit(self) -> bool:
-        """A sequence starts only when its prefill can, so that it finds the prefixes of those before it.
-
-        It tells whether it stopped for lack of room.
-        """
-        while self._waiting:
+        """Tells whether it stopped for lack of room. A request waits for a prefix that is being computed."""
+        passed, lacks_room = list[list[Sequence]](), False
+        while self._waiting and len(passed) < _MOST_PASSED:
+            if not (groups := [group for group in self._groups if len(group.prompts) < _MOST_PROMPTS]):
+                break
             if sequences := [sequence for sequence in self._waiting[0] if sequence.wants_more]:
-                ready = [group for group in self._groups if self._can_prefill(group, sequences[0])]
-                if not ready:
-                    return False
-                hits = {group: group.allocator.find(sequences[0]) for group in ready}
-                # A page of prefix is worth as much as one sequence fewer in the group.
-                ready.sort(key=lambda group: len(group.running) - hits[group].usable)
-                if not (group := next((x for x in ready if self._has_room(x, sequences, hits[x])), None)):
-                    return True
-                self._start(group, sequences, hits[group])
+                if ready := [group for group in groups if not self._awaits_prefix(group, sequences[0])]:
+                    if lacks_room := not self._start_on_one(ready, sequences):
+                        break
+                else:
+                    passed.append(sequences)
             self._waiting.popleft()
+        self._waiting.extendleft(passed[::-1])
+        return lacks_room
+
+    def _awaits_prefix(self, group: _Group, sequence: Sequence) -> bool:
+        return any(group.allocator.is_worth_waiting(sequence, own.sequence) for own in group.prompts)
+
+    def _start_on_one(self, groups: list[_Group], sequences: list[Sequence]) -> bool:
+        hits = {group: group.allocator.find(sequences[0]) for group in groups}
+        # A page of prefix is worth as much as one sequence fewer in the group.
+        for group in sorted(groups, key=lambda group: len(group.running) - hits[group].usable):
+            if self._has_room(group, sequences, hits[group]):
+                self._start(group, sequences, hits[group])
+                return True
         return False
 
-    def _can_prefill(self, group: _Group, sequence: Sequence) -> bool:
-        if len(group.prompts) == self._shapes.most_prompts:
-            return False
-        return not any(group.allocator.is_worth_waiting(sequence, own.sequence) for own in group.prompts)
-
     def _has_room(self, group: _Group, sequences: list[Sequence], hit: Hit) -> bool:
-        if len(sequences) > min(len(self._free_slots), self._cache.group_slots - len(group.running)):
+        if len(sequences) > min(self._cache.slots - len(self.running), len(group.free_slots)):
             return False
         costs, allocator, first = self._cache.pages, group.allocator, sequences[0]
         if not group.running or (group.at_limits + len(sequences) * self._at_limit(first) <= self.frames).all():
@@ -213,7 +257,7 @@ class Scheduler:
 
     def _start(self, group: _Group, sequences: list[Sequence], hit: Hit) -> None:
         for sequence in sequences:
-            group.running[sequence] = _Running(sequence, self._free_slots.pop(), None)
+            group.running[sequence] = _Running(sequence, group.free_slots.pop(), None)
             self.running[sequence] = group
             group.at_limits += self._at_limit(sequence)
         own = group.running[sequences[0]]
@@ -221,8 +265,8 @@ class Scheduler:
         own.sequence.start_after(hit.usable * self._cache.pages.page_size)
         group.prompts.append(own)
 
-    def _reserve(self, group: _Group, lengths: dict[_Running, int]) -> dict[_Running, int]:
-        """Gets pages for so many more tokens of each, the oldest first. It gives those that were not preempted."""
+    def _reserve(self, group: _Group, lengths: Lengths) -> None:
+        """Gets pages for so many more tokens of each. Some sequences may be preempted for that."""
         for own, length in lengths.items():
             assert own.pages
             while own.sequence in group.running and not group.allocator.reserve(own.sequence, own.pages, length):
@@ -230,7 +274,6 @@ class Scheduler:
                 if not group.running:
                     for sequence in preempted:
                         sequence.fail(_TOO_LARGE)
-        return {own: length for own, length in lengths.items() if own.sequence in group.running}
 
     def _newest(self, group: _Group) -> _Running:
         return next(own for own in reversed(group.running.values()) if own.pages)
@@ -251,38 +294,90 @@ class Scheduler:
         self._waiting.appendleft(sequences)
         return sequences
 
-    def _prefill(self) -> Iterator[Step]:
-        queues = [group.prompts for group in self._groups]
-        if all(self._can_share(queue[0]) for queue in queues if queue):
-            queues = [list(takewhile(self._can_share, queue)) for queue in queues]
-        else:
-            queues = [queue[:1] for queue in queues]
-        shape = self._shapes.prefill_for([[own.sequence.prompt_remaining for own in queue] for queue in queues])
-        queues = [queue[: shape.rows] for queue in queues]
-        if any(x.sequence.pictures_in(x.sequence.num_computed, shape.width) for queue in queues for x in queue):
-            shape = Shape(1, self._shapes.picture_width)
-        chunks = [
-            self._reserve(group, {own: own.sequence.next_chunk(shape.width) for own in queue})
-            for group, queue in zip(self._groups, queues, strict=True)
-        ]
-        if not any(chunks):
+    def _decodes(self, group: _Group) -> list[Lengths]:
+        """In several steps, if the sequences share more pages than one table lists."""
+
+        def length(sequence: Sequence) -> int:
+            drafts = self._draft_tokens and sequence.takes_drafts
+            return min(1 + self._draft_tokens, sequence.limit - sequence.sampled) if drafts else 1
+
+        lengths = {own: length(sequence) for sequence, own in group.running.items() if sequence.is_decoding}
+        self._reserve(group, lengths)
+        steps, room = list[Lengths](), 0
+        for own in (own for own in lengths if own.sequence in group.running):
+            pages = self._pages_listed(own, lengths[own])
+            if pages > room:
+                steps.append({})
+                room = self._buckets.most_listed
+            steps[-1][own] = lengths[own]
+            room -= pages
+        return steps
+
+    def _prompts_beside(self, decodes: Iterable[Lengths]) -> list[Lengths]:
+        """Fills the bucket that feeds the most tokens of prompts for its cost. What is left goes in a later step."""
+        used = [(sum(own.values()), len(own), sum(starmap(self._pages_listed, own.items()))) for own in decodes]
+        has_images = any(own.sequence.pictures for group in self._groups for own in group.prompts)
+        best, best_rate = list[Lengths](), 0.0
+        for bucket in (x for x in self._buckets.all if x.tiles and x.has_images <= has_images):
+            if any(rows > bucket.rows for _, rows, _ in used):
+                continue
+            rooms = [bucket._replace(tokens=bucket.tokens - n, listed=bucket.listed - pages) for n, _, pages in used]
+            fills = [self._fill(group.prompts, room) for group, room in zip(self._groups, rooms, strict=True)]
+            pairs = zip(self._groups, rooms, fills, strict=True)
+            if all(room.tokens >= 0 and (not x.prompts or x.prompts[0] in fed) for x, room, fed in pairs):
+                rate = sum(sum(fed.values()) for fed in fills) / (bucket.tokens + self._buckets.step_overhead)
+                best, best_rate = (fills, rate) if rate > best_rate else (best, best_rate)
+        return best
+
+    def _fill(self, prompts: list[_Running], room: Bucket) -> Lengths:
+        """The prompts with the least left go first. Half the room is kept for the oldest, so that none starves."""
+
+        def fitting(own: _Running, room: Bucket) -> int:
+            sequence, start = own.sequence, own.sequence.num_computed
+            in_tiles = room.tiles * room.tile_width - start % room.tile_alignment
+            in_table = min(room.listed * self._buckets.page_size, room.longest) - start
+            most = max(min(room.tokens, in_tiles, in_table, LONGEST_CHUNK), 0)
+            return sequence.next_chunk(most, with_images=room.has_images)
+
+        def without(room: Bucket, own: _Running, length: int) -> Bucket:
+            tiles = room.tiles - len(room.tile_starts(own.sequence.num_computed, length))
+            listed = room.listed - self._pages_listed(own, length)
+            return room._replace(tokens=room.tokens - length, tiles=tiles, listed=listed)
+
+        fed = Lengths()
+        if not prompts or not fitting(oldest := prompts[0], room):
+            return fed
+        kept = fitting(oldest, room._replace(tokens=room.tokens // 2, tiles=room.tiles // 2)) or fitting(oldest, room)
+        for own in sorted(prompts, key=lambda own: own.sequence.prompt_remaining):
+            if length := fitting(own, room if own is oldest or oldest in fed else without(room, oldest, kept)):
+                fed[own], room = length, without(room, own, length)
+            if oldest in fed and not (room.tokens and room.tiles):
+                break
+        return fed
+
+    def _pages_listed(self, own: _Running, length: int) -> int:
+        return self._buckets.pages_in(own.sequence.num_computed + length)
+
+    def _step(self, lengths: Iterable[Lengths]) -> Step:
+        chunks = [list(starmap(self._feed, of_group.items())) for of_group in lengths]
+        return Step(chunks, [group.allocator.take_copies() for group in self._groups])
+
+    def _feed(self, own: _Running, length: int) -> TokenChunk:
+        sequence, start, is_prompt = own.sequence, own.sequence.num_computed, own.sequence.prompt_remaining > 0
+        sequence.num_computed += length
+        # A search ranks all its beams in one step, which follows the prompt's.
+        samples = not sequence.prompt_remaining and sequence.limit > 0 and not (is_prompt and sequence.search)
+        assert own.pages
+        return TokenChunk(sequence, own.slot, own.pages, start, length, is_prompt, samples)
+
+    def _after_prefill(self, group: _Group, own: _Running) -> None:
+        """At the prompt's end, the siblings share its pages. Each feeds the last token again, for its own logits."""
+        assert own.pages
+        group.allocator.offer(own.sequence, own.pages)
+        if own.sequence.prompt_remaining or not own.sequence.limit:
             return
-        longest = max(own.sequence.num_computed + length for fed in chunks for own, length in fed.items())
-        yield self._step(chunks, shape, self._shapes.prefill_reach(shape.rows, longest))._replace(prefill=True)
-        for group, fed in zip(self._groups, chunks, strict=True):
-            for own in fed:
-                assert own.pages
-                group.allocator.offer(own.sequence, own.pages)
-                if own.sequence.limit and not own.sequence.prompt_remaining:
-                    self._end_prefill(group, own)
-
-    def _can_share(self, own: _Running) -> bool:
-        return not own.sequence.pictures and own.sequence.prefill_length <= self._shapes.longest_shared
-
-    def _end_prefill(self, group: _Group, own: _Running) -> None:
-        """The token that prefill samples serves only the first sequence of a request, and only if it is not steered."""
         group.prompts.remove(own)
-        if own.sequence.steering:
+        if own.sequence.search:
             own.sequence.decode_from_last_token()
         for sibling in own.siblings:
             if not sibling.done:
@@ -297,62 +392,3 @@ class Scheduler:
         if target.pages:
             group.allocator.close(target.pages)
         target.pages = group.allocator.fork(source.pages)
-        if parent.options.repetition_penalty != 1:
-            self._slot_copies.append((source.slot, target.slot))
-
-    def _decode(self, *, prompts_wait: bool) -> Iterator[Step]:
-        decoding = [[own for own in group.running.values() if own.sequence.is_decoding] for group in self._groups]
-        steered = self._in_steered_step([own for of_group in decoding for own in of_group])
-        rows = self._shapes.decode_rows_for(max(map(len, decoding)))
-        # While prompts wait, a whole stride after each chunk would delay their first tokens.
-        stride = 1 if prompts_wait and not self._shapes.is_lone_loop(rows) else self._shapes.stride_for(rows)
-
-        def length(own: _Running) -> int:
-            return 1 if own in steered else min(stride, own.sequence.limit - own.sequence.sampled)
-
-        pairs = zip(self._groups, decoding, strict=True)
-        reserved = [self._reserve(group, {own: length(own) for own in of_group}) for group, of_group in pairs]
-        for is_steered in (True, False):
-            alike = [{own: n for own, n in lengths.items() if (own in steered) == is_steered} for lengths in reserved]
-            for batches in zip_longest(*map(self._within_a_table, alike), fillvalue=_Batch()):
-                yield self._decode_step(batches, is_steered=is_steered)
-
-    def _in_steered_step(self, decoding: list[_Running]) -> set[_Running]:
-        """A step that speculates is read at once, and can be taken back to where a call opens.
-
-        Without speculation to lose, the others share the step of those that are steered.
-        """
-        if self._speculates:
-            return {own for own in decoding if own.sequence.needs_steering}
-        return {*decoding} if any(x.sequence.needs_steering or x.sequence.may_open_call for x in decoding) else set()
-
-    def _within_a_table(self, lengths: dict[_Running, int]) -> list[_Batch]:
-        batches: list[_Batch] = []
-        for own, length in lengths.items():
-            pages = self._shapes.pages_in(own.sequence.num_computed + length)
-            if not batches or batches[-1].listed + pages > self._shapes.most_listed:
-                batches.append(_Batch())
-            batches[-1].lengths[own] = length
-            batches[-1].listed += pages
-        return batches
-
-    def _decode_step(self, batches: tuple[_Batch, ...], *, is_steered: bool) -> Step:
-        rows = self._shapes.decode_rows_for(max(len(batch.lengths) for batch in batches))
-        reach = self._shapes.decode_reach(rows, max(batch.listed for batch in batches))
-        shape = Shape(rows, 1 if is_steered else self._shapes.stride_for(rows))
-        return self._step([batch.lengths for batch in batches], shape, reach)._replace(steered=is_steered)
-
-    def _step(self, lengths: list[dict[_Running, int]], shape: Shape, reach: Reach) -> Step:
-        entries = []
-        for of_group in lengths:
-            entries += [self._feed(own, length) for own, length in of_group.items()]
-            entries += [Entry()] * (shape.rows - len(of_group))
-        copies = Copies([group.allocator.take_copies() for group in self._groups], self._slot_copies)
-        self._slot_copies = []
-        return Step(entries, shape.width, reach, copies)
-
-    def _feed(self, own: _Running, length: int) -> Entry:
-        sequence, start = own.sequence, own.sequence.num_computed
-        sequence.num_computed += length
-        samples = not sequence.prompt_remaining and sequence.limit > 0
-        return Entry(own.slot, sequence, start, length, samples, own.pages)

@@ -3,15 +3,18 @@
 import hashlib
 import math
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float32, Int
 
-from jaxllm.engine.steering import Steering
+from jaxllm.engine.logits_processor import LogitsProcessor
+from jaxllm.engine.sampling import RowOptions
 from jaxllm.errors import JaxLLMError
 from jaxllm.media.images import Picture
+from jaxllm.requests.options import SamplingOptions
 from jaxllm.requests.request import Request
 from jaxllm.text.reply_parser import Delta, ToolCall, joined
 from jaxllm.text.reply_reader import ReplyReader
@@ -64,30 +67,38 @@ def _as_failure(reason: str | BaseException) -> JaxLLMError:
     return failure
 
 
+def _has_penalties(options: SamplingOptions) -> bool:
+    counts_reply = options.presence_penalty or options.frequency_penalty
+    return bool(counts_reply or options.repetition_penalty != 1 or options.logit_bias)
+
+
 class Sequence:
     def __init__(
-        self, request: Request, seed: int, limit: int, reader: ReplyReader | None, steering: Steering | None
+        self, request: Request, seed: int, limit: int, reader: ReplyReader | None, processor: LogitsProcessor | None
     ) -> None:
         """`limit` is the most tokens to generate, which a nearly full context makes fewer than was asked."""
         self.request = request
         self.prompt = prompt = request.prompt.ids
         self.pictures = request.prompt.images
         self.options = request.options.model_copy(update={"seed": seed})
+        self.row_options = RowOptions.of(self.options)
+        self.has_penalties = _has_penalties(self.options) or bool(processor and processor.has_rules)
         self.limit = limit
-        self.steering = steering
+        self.processor = processor
         self.search: BeamSearch | None = None  # until it is done, since each keeps the other in memory
-        self.beam_token: int | None = None  # the next that the search has this sequence feed
         self.num_computed = 0  # tokens sent to the device, which runs ahead of what has come back
         self.cached_tokens = 0  # of the prompt, that the prefix cache held
         self.prefill_length = len(prompt)  # after a preemption, the reply so far is prefilled too
         self.prompt_scores: list[Scored] = []  # if it is scored: of each token but the first
+        self.hidden_states: list[Float32[np.ndarray, " dim"]] = []  # if it asks for them: of each token of the prompt
         self.reply: list[Scored] = []
         self.unread: deque[Delta] = deque()  # for a stream to take
-        self.finish_reason: FinishReason | None = None if limit or (request.scored and len(prompt) > 1) else "length"
+        self.finish_reason: FinishReason | None = None if limit or self.needs_whole_prompt else "length"
         self.error: JaxLLMError | None = None
         self._reader = reader
         self._deltas: list[Delta] = []
         self._has_started = False
+        self._num_beam_tokens = 0
         self._page_hashes: list[bytes] = []
         self._ids = np.empty(len(prompt) + limit, np.int64)
         self._ids[: len(prompt)] = prompt
@@ -99,16 +110,17 @@ class Sequence:
         return self.finish_reason is not None or self.error is not None
 
     @property
-    def needs_steering(self) -> bool:
-        """Whether the host has a say in the next token to be sampled."""
-        steering = self.steering
-        is_short = self.sampled < self.options.min_new_tokens
-        return bool(steering and (steering.is_lasting or steering.is_in_call or is_short))
+    def takes_drafts(self) -> bool:
+        return not (self.search or (self.processor and self.processor.is_constrained))
 
     @property
-    def may_open_call(self) -> bool:
-        """If so, the device must not run ahead of the host, which constrains the token after the opening."""
-        return bool(self.steering and self.steering.may_open_call)
+    def waits_for_host(self) -> bool:
+        """Whether its last token must be read before the next is sampled. That may have opened a call, say."""
+        return bool(self.processor and (self.processor.is_constrained or self.processor.may_open_call))
+
+    @property
+    def logit_bias(self) -> Mapping[int, float]:
+        return self.processor.logit_bias if self.processor else self.options.logit_bias
 
     @property
     def reasoning_tokens(self) -> int:
@@ -117,7 +129,7 @@ class Sequence:
     @property
     def ids(self) -> Int[np.ndarray, " time"]:
         """The prompt, and as much of the reply as has come back. A picture's tokens are a negative id of its own."""
-        return self._ids[: len(self.prompt) + len(self.reply)]
+        return self._ids[: len(self.prompt) + len(self.reply) + self._num_beam_tokens]
 
     @property
     def num_settled(self) -> int:
@@ -133,6 +145,11 @@ class Sequence:
         return self.request.scored and len(self.prompt_scores) < len(self.prompt) - 1
 
     @property
+    def needs_whole_prompt(self) -> bool:
+        """Whether it wants an output at each position, so that no prefix can be skipped."""
+        return self.needs_scores or self.request.wants_hidden_states
+
+    @property
     def sampled(self) -> int:
         """Tokens that the device has been asked for."""
         return max(self.num_computed - len(self.prompt) + 1, 0)
@@ -144,6 +161,11 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.wants_more and not self.prompt_remaining
+
+    def adjusts_logits(self, generated: int) -> bool:
+        """Whether the token that follows so many of the reply has a penalty, a bias or a mask."""
+        is_constrained = bool(self.processor and self.processor.is_constrained)
+        return self.has_penalties or is_constrained or generated < self.options.min_new_tokens
 
     def page_hashes(self, length: int, page_size: int) -> list[bytes]:
         """For each whole page within `length`, a hash of the client's scope and of all the ids up to its end."""
@@ -160,20 +182,24 @@ class Sequence:
 
     def restart(self) -> None:
         """It has lost its pages. Noise goes by position, so the reply goes on as it would have."""
-        self.num_computed, self.prefill_length, self.beam_token = 0, len(self.ids), None
+        self.take_beam([])
+        self.num_computed, self.prefill_length = 0, len(self.ids)
 
-    def next_chunk(self, width: int) -> int:
-        """How many tokens a prefill step of that width takes."""
-        return self.boundary(min(self.num_computed + width, self.prefill_length)) - self.num_computed
+    def take_beam(self, tokens: list[int]) -> None:
+        """Its pages hold that beam but for the last token, which the next step feeds."""
+        self._num_beam_tokens = len(tokens)
+        self._ids[len(self.prompt) :][: len(tokens)] = tokens
+
+    def next_chunk(self, most: int, *, with_images: bool) -> int:
+        """How many tokens of the prompt a step takes, if it has room for `most`."""
+        images = [] if with_images else self.pictures_in(self.num_computed, most)
+        end = min(self.num_computed + (images[0][0] if images else most), self.prefill_length)
+        return self.boundary(end) - self.num_computed
 
     def decode_from_last_token(self) -> None:
         """Its pages hold the prompt. A decode step feeds the last token again, and samples the next."""
         self.num_computed = self.prefill_length = self.prefill_length - 1
         self._has_started = True
-
-    def known_tokens(self, start: int, length: int) -> Int[np.ndarray, " known"]:
-        """Those of a step's tokens that the host has seen."""
-        return self.ids[start:][:length] if self.beam_token is None else np.array([self.beam_token])
 
     def boundary(self, position: int) -> int:
         """The last place up to `position` at which the prompt can be cut. A picture's tokens must run together."""
@@ -182,11 +208,17 @@ class Sequence:
     def pictures_in(self, start: int, length: int) -> list[tuple[int, Picture]]:
         return [(at - start, picture) for at, picture in self.pictures if start <= at < start + length]
 
-    def accept_scores(self, start: int, scores: list[Scored]) -> None:
-        """`scores` are of the tokens after position `start`. After a preemption, some come twice."""
-        if all(map(self._is_finite, scores)):
-            self.prompt_scores += scores[len(self.prompt_scores) - start : max(len(self.prompt) - 1 - start, 0)]
-            if not self.limit and len(self.prompt_scores) == len(self.prompt) - 1:
+    def accept_score(self, position: int, token: Scored) -> None:
+        """`token` is the one after `position`. After a preemption, some come twice."""
+        if position == len(self.prompt_scores) and self._is_finite(token):
+            self.prompt_scores.append(token)
+            if not (self.limit or self.needs_scores):
+                self.finish_reason = "length"
+
+    def accept_hidden_state(self, position: int, state: Float32[np.ndarray, " dim"]) -> None:
+        if position == len(self.hidden_states):
+            self.hidden_states.append(state)
+            if len(self.hidden_states) == len(self.prompt):
                 self.finish_reason = "length"
 
     def accept(self, token: Scored) -> None:
@@ -198,19 +230,19 @@ class Sequence:
             self.fail(error)
 
     def _append(self, token: Scored) -> None:
-        if self.steering:
-            self.steering.advance(token.id)
+        if self.processor:
+            self.processor.advance(token.id)
         self._ids[len(self.ids)] = token.id
         self.reply.append(token)
-        is_stop_id = self.steering.has_stopped if self.steering else token.id in self.request.stop_ids
-        stopped = is_stop_id or bool(self.steering and self.steering.is_complete)
+        is_stop_id = self.processor.has_stopped if self.processor else token.id in self.request.stop_ids
+        stopped = is_stop_id or bool(self.processor and self.processor.is_complete)
         last = stopped or len(self.reply) == self.limit
         if reader := self._reader:
             if delta := reader.push(None if is_stop_id else token.id, last=last, cut=last and not stopped):
                 self._deltas.append(delta)
                 self.unread.append(delta)
-            if self.steering:
-                self.steering.open_call(reader.opened_call)
+            if self.processor:
+                self.processor.open_call(reader.opened_call)
             stopped |= reader.stopped
         if stopped:
             self._end("tool_calls" if reader and reader.call_count else "stop")
@@ -248,8 +280,8 @@ class Sequence:
     def _end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         self.search = None
-        if self.steering:
-            self.steering.release()
+        if self.processor:
+            self.processor.release()
 
     def _is_finite(self, token: Scored) -> bool:
         if math.isnan(token.logprob):

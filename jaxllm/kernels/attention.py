@@ -1,6 +1,6 @@
 """Attention, with or without a cache. It is `attend`, by whichever kernel serves the case, and `write`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -57,7 +57,7 @@ def attention(
     tokens, stored = PartitionSpec(batch, None, heads), PartitionSpec(None, batch, heads)
     method = Method(attention_kernel(backend, queries, Chunk(keys, values), ring, span), window, scale, backend)
     on_device = jax.shard_map(
-        partial(_on_device, method=method, writes=writes),
+        partial(_ragged_on_device if span.ragged else _on_device, method=method, writes=writes),
         mesh=mesh,
         in_specs=(tokens, tokens, stored, PartitionSpec(), PartitionSpec(batch), PartitionSpec(heads)),
         out_specs=(tokens, stored),
@@ -164,6 +164,52 @@ def _on_device(
     is_written = _writes_first(ring, span, queries.shape[1], method)
     if writes and is_written:
         ring = write(ring, chunk, layer, span, method.backend)
+    output = _with_cache(queries, chunk, ring, layer, span, sinks, method, is_written=is_written)
+    if writes and not is_written:
+        # Unless the write depends on the read, XLA copies the ring to keep them apart, and on CPU it drops
+        # barriers before deciding. An average of finite values is never infinite.
+        ring = write(ring, chunk, layer + jnp.isinf(output[0, 0, 0, 0]), span, method.backend)
+    return output, ring if writes else None
+
+
+def _ragged_on_device(
+    queries: Float[Array, "1 tokens heads dim"],
+    chunk: Chunk,
+    ring: Ring | None,
+    layer: Int[Array, ""],
+    span: Span,
+    sinks: Float[Array, " heads"] | None,
+    *,
+    method: Method,
+    writes: bool,
+) -> tuple[Float[Array, "1 tokens heads value_dim"], Ring | None]:
+    assert span.ragged and ring
+    backend, chunk = method.backend, as_stored(chunk, ring)
+    parts = [(x.take(queries), jax.tree.map(x.take, chunk), span.of_rectangle(x)) for x in span.ragged.rectangles]
+    # Every write comes before the reads. Otherwise XLA would copy the pool to keep them apart.
+    if writes and backend.writes_whole_pages:
+        for _, own_chunk, own_span in parts:
+            ring = write(ring, own_chunk, layer, own_span, backend)
+    elif writes:
+        ring = write(ring, jax.tree.map(lambda x: x.swapaxes(0, 1), chunk), layer, span.by_token(), backend)
+    outputs = []
+    for own_queries, own_chunk, own_span in parts:
+        own_method = replace(method, kernel=attention_kernel(backend, own_queries, own_chunk, ring, own_span))
+        outputs.append(_with_cache(own_queries, own_chunk, ring, layer, own_span, sinks, own_method, is_written=True))
+    return span.ragged.listed(outputs), ring if writes else None
+
+
+def _with_cache(
+    queries: Float[Array, "batch time heads dim"],
+    chunk: Chunk,
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    sinks: Float[Array, " heads"] | None,
+    method: Method,
+    *,
+    is_written: bool,
+) -> Float[Array, "batch time heads value_dim"]:
     # cuDNN's causal mask starts at the first key. With images it gets a mask of ours, which has no such limit.
     needs_chunk_apart = method.kernel == "cudnn" and span.ahead is None
     if is_written and not needs_chunk_apart:
@@ -171,12 +217,7 @@ def _on_device(
     else:
         past = with_sinks(attend(queries, ring, layer, span, span.starts, method), sinks)
         output = merge(past, attend_within(queries, chunk, span, method))
-    output = output.astype(queries.dtype)
-    if writes and not is_written:
-        # Unless the write depends on the read, XLA copies the ring to keep them apart, and on CPU it drops
-        # barriers before deciding. An average of finite values is never infinite.
-        ring = write(ring, chunk, layer + jnp.isinf(output[0, 0, 0, 0]), span, method.backend)
-    return output, ring if writes else None
+    return output.astype(queries.dtype)
 
 
 def _without_cache(

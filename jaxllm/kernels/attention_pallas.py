@@ -86,7 +86,10 @@ def attend(
 
     runs, steps, walk = batch, jnp.maximum(counts.max(), 1), None
     if span.table is not None:
-        walk = _Walk.of(counts.max(axis=1), len(span.table.pages) * page_size // size + 2 * batch)
+        most_steps = len(span.table.pages) * page_size // size + 2 * batch
+        if span.extent.shares_runs:
+            most_steps = batch * span.most_blocks(size, lines // tiling.group, tiling.window)
+        walk = _Walk.of(counts.max(axis=1), most_steps)
         runs, steps = len(walk.cuts) - 1, jnp.diff(walk.cuts).max()
 
     def query_index(run: Array, head: Array, block: Array, index: Array, plan: Ref) -> tuple[Array | int, ...]:

@@ -42,6 +42,7 @@ _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
 # XLA counts a pool that several layers write as two. It would warn of a lack of memory, and compute things twice.
 _NO_REMAT = ("xla_disable_hlo_passes", "rematerialization")
 
+_CHIP_BUCKETS = (8, 64, 128, 192, 256, 384, 512, 1024, 2048)  # closest where the matmuls begin to bound a step
 _MOSAIC_BLOCK = 64  # must divide a page, and both sides of an expert
 _MOSAIC_HEADS = {64, 128, 256, 512}
 _LONGEST_DENSE_CHUNK = 8  # tokens, over pages: a sequence's last one and its draft tokens
@@ -75,8 +76,10 @@ def tpu_backend(mesh: Mesh) -> Backend:
         query_block=128,
         key_block=512,
         prefill_chunks=(128, 1024),
-        shared_prefills=((1, 512), (2, 512), (4, 64), (16, 64)),
-        decode_rows=(1, 8, 32),
+        token_buckets=_CHIP_BUCKETS,
+        step_overhead=128,
+        prompt_tile=TPU_LANES,
+        sampler_buckets=(8, 32, 128),
         page_size=TPU_LANES,  # a page's int8 scales then fill a tile's width
         writes_whole_pages=True,
         attention=("splash", "pallas"),
@@ -99,8 +102,10 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
         query_block=1024,  # each step of an XLA loop is several launches here, so the steps are large
         key_block=1024,
         prefill_chunks=(128, 2048),
-        shared_prefills=((1, 512), (4, 512), (8, 64), (32, 64)),
-        decode_rows=(1, 8, 32),
+        token_buckets=_CHIP_BUCKETS,
+        step_overhead=128,
+        prompt_tile=16,
+        sampler_buckets=(8, 32, 128),
         attention=("dense", "cudnn"),
         experts=("chosen", "all"),
         widest_cudnn_head=256 if capability >= 9 else 128,

@@ -22,6 +22,7 @@ from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import from_storage
 from jaxllm.kernels.int8 import Quantized
+from jaxllm.kernels.ragged import Ragged, Rectangle
 
 
 class Ring(NamedTuple):
@@ -67,6 +68,7 @@ class Extent:
 
     longest: int | None = None  # no sequence holds more tokens after the step
     in_order: bool = False  # the batch is the first rows of the cache, in order; on each device, of its own share
+    shares_runs: bool = False  # entries may share a run of the table, so its size does not bound their work
 
 
 class Span(NamedTuple):
@@ -75,6 +77,8 @@ class Span(NamedTuple):
     With a `table`, that says where they go, and `rows` is not read. Several entries may then continue one sequence,
     if they meet at the edges of pages. An image may span them. It must end in this step, and each entry's run of the
     table must reach as far as its tokens see.
+
+    With `ragged`, a batch entry is the list of one group of devices, and the table has the offsets of its entries.
     """
 
     rows: Int[Array, " batch"]
@@ -85,6 +89,27 @@ class Span(NamedTuple):
     ahead: Int[Array, "batch time"] | None = None
     extent: Extent = Extent()
     table: PageTable | None = None
+    ragged: Ragged | None = None
+
+    def positions(self, time: int) -> Int[Array, "batch time"]:
+        return self.ragged.positions if self.ragged else self.starts[:, None] + jnp.arange(time, dtype=jnp.int32)
+
+    def of_rectangle(self, rectangle: Rectangle) -> "Span":
+        """On one device, the span of a part of a ragged step."""
+        assert self.ragged and self.table
+        starts, lengths, has_tiles = rectangle.starts[0], rectangle.lengths[0], rectangle is self.ragged.tiles
+        offsets = self.table.offsets[-len(starts) :] if has_tiles else self.table.offsets[: len(starts)]
+        ahead = rectangle.take(self.ahead) if has_tiles and self.ahead is not None else None
+        extent, table = Extent(self.extent.longest, shares_runs=has_tiles), self.table._replace(offsets=offsets)
+        return Span(jnp.zeros_like(starts), starts, lengths, ahead=ahead, extent=extent, table=table)
+
+    def by_token(self) -> "Span":
+        """On one device, a span in which each token of a ragged step is an entry."""
+        assert self.ragged and self.table
+        positions = self.ragged.positions[0]
+        is_real = jnp.arange(len(positions)) < self.lengths
+        table = self.table._replace(offsets=self.table.offsets[self.ragged.entries[0]])
+        return Span(jnp.zeros_like(positions), positions, is_real.astype(jnp.int32), table=table)
 
     def key_ends(self) -> Int[Array, " batch"]:
         """The position after the last key that each entry sees. With pages, an image may go on in the next entry."""
@@ -117,7 +142,7 @@ class Span(NamedTuple):
         self, time: int, window: int | None, key_ends: Int[Array, " batch"]
     ) -> tuple[Int[Array, "batch time"], Int[Array, "batch time"]]:
         """The first key position that each query sees, and the one after its last."""
-        positions = self.starts[:, None] + jnp.arange(time, dtype=jnp.int32)
+        positions = self.positions(time)
         firsts = jnp.maximum(positions - window + 1, 0) if window else jnp.zeros_like(positions)
         if self.documents is not None:
             firsts = jnp.maximum(firsts, self.documents)

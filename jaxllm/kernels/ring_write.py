@@ -48,7 +48,7 @@ def write(ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span, backend: 
 def _by_token(old: Stack, new: Tokens, layer: Int[Array, ""], span: Span) -> Stack:
     batch, time, heads = new.shape[:3]
     page_size = old.shape[3]
-    positions = span.starts[:, None] + jnp.arange(time, dtype=jnp.int32)
+    positions = span.positions(time)
     pages = page_of(span.rows, span.table, jnp.arange(batch)[:, None], positions, page_size)
     # On TPU a dynamic_update_slice, or a scatter that leaves the heads as a slice, copies the whole cache.
     where = (layer, pages[..., None], jnp.arange(heads), _slots(span, time, page_size)[..., None])

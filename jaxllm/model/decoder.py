@@ -206,6 +206,8 @@ def _run(
     if pictures:
         span = span._replace(ahead=jnp.maximum(pictures.ahead, 0))
         x = jnp.where(pictures.ahead[..., None] < 0, x, pictures.embeddings)
+    if span.ragged:  # the CPU's matmuls skip the rows of zeros at the end
+        x = jnp.where(jnp.arange(x.shape[1])[:, None] < span.lengths[:, None, None], x, 0)
     per_layer_inputs = None
     if model.spec.per_layer_embedding:
         per_layer_inputs = model.per_layer_embedding(tokens, x, model.backend, cached=bool(rings))
@@ -224,7 +226,7 @@ def run_embedded(
 ) -> Forward:
     """The forward pass from the first layer on."""
     time, spec, mesh = x.shape[1], model.spec, model.backend.mesh
-    positions = span.starts[:, None] + jnp.arange(time)
+    positions = span.positions(time)
     if span.documents is not None:
         positions -= span.documents
     ropes = [block.attention.rope for block, _ in spec.stacks]

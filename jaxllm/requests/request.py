@@ -32,6 +32,7 @@ class Request:
     stop_ids: frozenset[int]
     scored: bool = False  # whether the prompt's own tokens get log-probabilities
     cache_scope: int = 0  # 63 bits. Prefixes and compiled grammars are shared only within one scope.
+    wants_hidden_states: bool = False  # of the prompt's tokens, in place of a reply
 
     def as_json(self) -> dict[str, Any]:
         """For the other hosts."""
@@ -43,6 +44,7 @@ class Request:
             "stop_ids": sorted(self.stop_ids),
             "scored": self.scored,
             "cache_scope": self.cache_scope,
+            "wants_hidden_states": self.wants_hidden_states,
         }
 
     @classmethod
@@ -50,7 +52,8 @@ class Request:
         images = tuple((start, _image_from_json(*image)) for start, image in values["images"])
         prompt = Prompt(values["ids"], images, ReplyForm(**values["form"]))
         options = SamplingOptions(**values["options"])
-        return cls(prompt, options, frozenset(values["stop_ids"]), values["scored"], values["cache_scope"])
+        plain = (values[name] for name in ("scored", "cache_scope", "wants_hidden_states"))
+        return cls(prompt, options, frozenset(values["stop_ids"]), *plain)
 
 
 def _image_as_json(image: Picture) -> list[Any]:

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jaxllm.engine.step_shapes import Reach
+from jaxllm.engine.steps import Vocabulary
 
 from jaxllm import functional
 from jaxllm.analysis.compiling import model_on_mesh, trace_training
@@ -12,8 +14,6 @@ from jaxllm.devices.mesh_rules import MESH_AXES
 from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.engine.runner import Program, Runner
-from jaxllm.engine.step_shapes import Reach
-from jaxllm.engine.steps import Vocabulary
 from jaxllm.kernels.ring import Extent, PageTable, Span
 from jaxllm.model.cache import cache_shapes, placeholder, pool_shapes
 from jaxllm.model.decoder import Pictures

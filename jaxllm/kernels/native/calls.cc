@@ -27,7 +27,11 @@ static const T* data(const ffi::AnyBuffer& array) {
 
 template <class Matrices>
 static void multiply_by(const ffi::AnyBuffer& x, const Matrices& matrices) {
-  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
+  const int64_t inputs = x.dimensions().back(), all_rows = x.element_count() / inputs;
+  const int64_t rows = x.element_type() == ffi::F32 ? rows_before_zeros(data<uint32_t>(x), all_rows, inputs)
+                                                    : rows_before_zeros(data<uint16_t>(x), all_rows, inputs);
+  clear_rows(matrices, rows, all_rows);
+  if (!rows) return;
   if (x.element_type() == ffi::F32)
     products(*threads, data<float>(x), rows, inputs, matrices);
   else

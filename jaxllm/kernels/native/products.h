@@ -53,6 +53,27 @@ void over_blocks(Threads& threads, const EncodedMatrix<E>& matrix, int64_t input
   });
 }
 
+// A step's padding is rows of zeros at the end of x. Their results are zeros too, and take no arithmetic.
+template <class Bits>
+int64_t rows_before_zeros(const Bits* x, int64_t rows, int64_t inputs) {
+  for (; rows; --rows) {
+    Bits any = 0;
+    for (int64_t i = (rows - 1) * inputs; i < rows * inputs; ++i) any |= x[i];
+    if (Bits(any << 1)) break;  // without the sign
+  }
+  return rows;
+}
+
+template <class M>
+void clear_rows(const M& matrix, int64_t first, int64_t end) {
+  std::fill(matrix.result + first * matrix.outputs, matrix.result + end * matrix.outputs, 0.0f);
+}
+
+template <class W>
+void clear_rows(const std::vector<Matrix<W>>& matrices, int64_t first, int64_t end) {
+  for (const auto& matrix : matrices) clear_rows(matrix, first, end);
+}
+
 // What a task gets for each weight.
 template <class Matrices>
 struct Given {
