@@ -19,7 +19,7 @@ from jaxllm.kernels.choose import portable_backend
 from jaxllm.model.initialisation import fill_randomly
 from tests.support.checkpoints import EXPERTS, GEMMA, PLAMO
 from tests.support.dense import QWEN2
-from tests.support.full_size import trace_engine
+from tests.support.full_size import trace_engine, trace_step
 from tests.support.routed import DEEPSEEK, GPT_OSS
 from tests.support.small_gemma import SHALLOW, SMALL_GEMMA
 
@@ -109,9 +109,9 @@ def test_a_decode_step_is_one_graph_on_a_card():
         pytest.skip("CUDA graphs need a GPU")
     config = CONFIGS["plamo"] | {"vocab_size": 131072}
     model = jaxllm.random_model(config, dtype="bfloat16", mesh="tp=1", max_length=MAX_LENGTH).model
-    traced = trace_engine(model, "decode", longest=MAX_LENGTH)
-    program = compile_for_card(traced.lower, model.backend)
-    assert (program.cuda_graphs, program.outside_graphs) == (1, [])
+    for traced in (trace_step(model, 8, max_length=MAX_LENGTH), trace_engine(model, "sample", 8)):
+        program = compile_for_card(traced.lower, model.backend)
+        assert (program.cuda_graphs, program.outside_graphs) == (1, [])
 
 
 @pytest.mark.parametrize("lora", [None, training.Lora(8)], ids=["all weights", "adapters"])

@@ -51,7 +51,7 @@ class Buckets:
         while sizes[-1] < 2 * decoded:
             sizes.append(2 * sizes[-1])
         sizes = [max(smallest, width), *_up_to([x for x in sizes if x > width], cache.group_slots * cache.max_length)]
-        with_images = [max(sizes[-1], (image_tokens + decoded + 127) // 128 * 128)] if image_tokens else []
+        with_images = max(sizes[-1], (image_tokens + decoded + 127) // 128 * 128)
         in_place = all(reads_pages_in_place(x.backend, x.spec, x.dtype) for x in models)
         most_listed = -(-max(_MOST_LISTED if in_place else _MOST_COPIED, cache.max_length) // backend.page_size)
         make = _mixed_buckets if in_place else _separate_buckets
@@ -73,21 +73,21 @@ class Buckets:
 
 
 def _mixed_buckets(
-    backend: Backend, cache: CacheSize, width: int, most_listed: int, sizes: list[int], with_images: list[int]
+    backend: Backend, cache: CacheSize, width: int, most_listed: int, sizes: list[int], with_images: int
 ) -> Iterator[Bucket]:
     """For kernels that cost what the sequences hold. The smallest bucket has no tiles, which a lone reply gains by."""
     pages = -(-cache.max_length // backend.page_size)
     alignment = backend.page_size if backend.writes_whole_pages else 1
-    for number, tokens in enumerate([*sizes, *with_images]):
+    for number, tokens in enumerate([*sizes, with_images]):
         rows, tile = min(tokens, cache.group_slots), max(min(backend.prompt_tile, tokens), alignment)
         whole_tiles = -(-tokens // tile) if number else 0
         tiles = whole_tiles + min(whole_tiles, _MOST_SPARE_TILES)
         listed = min((rows + tiles) * pages, most_listed + pages)  # so that any prompt fits beside the replies
-        yield Bucket(tokens, rows, tiles, cache.max_length, listed, number >= len(sizes), width, tile, alignment)
+        yield Bucket(tokens, rows, tiles, cache.max_length, listed, number == len(sizes), width, tile, alignment)
 
 
 def _separate_buckets(
-    backend: Backend, cache: CacheSize, width: int, most_listed: int, sizes: list[int], with_images: list[int]
+    backend: Backend, cache: CacheSize, width: int, most_listed: int, sizes: list[int], with_images: int
 ) -> Iterator[Bucket]:
     """For kernels that copy all the pages that a bucket has room for. Each fourfold bound on those is a bucket.
 
@@ -100,11 +100,11 @@ def _separate_buckets(
         for bound in _up_to([bound for bound in bounds if 4 * bound >= rows * _SHORTEST_BOUND], most * size):
             yield Bucket(tokens, rows, 0, min(bound, cache.max_length), min(bound // size, most), row_width=width)
     fourfold = [tokens for tokens in (sizes[-1] // 16, sizes[-1] // 4) if tokens >= 128] + sizes[-1:]
-    for number, tokens in enumerate([*fourfold, *with_images]):
+    for number, tokens in enumerate([*fourfold, with_images]):
         for bound in _up_to(bounds, cache.max_length):
             tiles, longest = max(min(_MOST_COPIED // 4 // bound, tokens // 32), 2), min(bound, cache.max_length)
-            listed, has_images = tiles * -(-longest // size), number >= len(fourfold)
-            yield Bucket(tokens, 0, tiles, longest, listed, has_images, tile_width=-(-tokens // (8 * tiles)) * 8)
+            listed, has_images = tiles * -(-longest // size), number == len(fourfold)
+            yield Bucket(tokens, 0, tiles, longest, listed, has_images, width, -(-tokens // (8 * tiles)) * 8)
 
 
 def _up_to(sizes: Iterable[int], needed: int) -> list[int]:

@@ -57,9 +57,7 @@ class Dispatcher:
         size = builder.tokenizer.vocab_size if builder.tokenizer else models[0].spec.vocab_size
         vocabulary = Vocabulary(size, builder.defaults.suppressed_ids)
         checked = placement.given.max_length or min(cache.max_length, _LONGEST_DEFAULT_CHECK)
-        most_tokens = max(bucket.tokens for bucket in self.buckets.all)
-        self._largest = self.buckets.all[0]._replace(tokens=most_tokens)
-        self.runner = Runner(models, self._largest, cache.group_slots, vocabulary, checked, programs)
+        self.runner = Runner(models, self.buckets.all[-1], cache.group_slots, vocabulary, checked, programs)
         self._sampler_buckets = models[0].backend.sampler_buckets
         self.resize(cache.modest_frames)
 
@@ -71,7 +69,8 @@ class Dispatcher:
         sequences, width = min(demand.sequences, self.placement.cache.group_slots), 1 + self.draft_tokens
         tokens = sequences * max(demand.longest_prompt, width)
         listed = sequences * self.buckets.pages_in(demand.longest)
-        most = Bucket(tokens, sequences, 2 * sequences, demand.longest, listed, "images" in demand.needs)
+        has_images = "images" in demand.needs and bool(self.budgets)
+        most = Bucket(tokens, sequences, 2 * sequences, demand.longest, listed, has_images)
         rows = [*{self._sampler_bucket(count) for count in range(1, sequences * width + 1)}]
         models = range(len(self.placement.models))
         programs = [_forward(bucket, model) for bucket in self.buckets.needed_for(most)[::-1] for model in models]
@@ -178,7 +177,7 @@ class Dispatcher:
 
     def _run_on(self, kind: Kind, hidden: Array, rows: list[LogitsRow | None], model: int) -> Any:
         runner, size = self.runner, len(rows) // self.runner.groups
-        indices = np.array([row.place if row else self._largest.tokens for row in rows], np.int32).reshape(-1, size)
+        indices = np.array([row.place if row else hidden.shape[1] for row in rows], np.int32).reshape(-1, size)
         if kind == "final_norm":
             return runner.run(Program(kind, size), hidden, indices)
         scores = logits = runner.run(Program("head", size, model), hidden, indices)

@@ -134,12 +134,15 @@ class Scheduler:
         self._release_finished(everywhere=True)
 
     def take_back(self, step: Step) -> list[Sequence]:
-        """For a step that has failed. Replies go on from before it, and it gives the sequences of its prompts."""
+        """For a failed step. It gives the sequences of its one prompt. If there were more, each tries alone."""
         chunks = [chunk for own in step.chunks for chunk in own]
         for chunk in chunks:
-            chunk.sequence.num_computed = chunk.start  # so the step's pages do not serve as prefixes
-        requests = {id(chunk.sequence.request) for chunk in chunks if chunk.is_prompt}
-        return [sequence for sequence in self.running if id(sequence.request) in requests]
+            chunk.sequence.num_computed = chunk.start
+        prompts = [chunk.sequence for chunk in chunks if chunk.is_prompt]
+        if len(prompts) > 1:
+            self._suspects = prompts
+            return []
+        return [sequence for sequence in self.running if sequence.request is prompts[0].request]
 
     def drop_running(self) -> list[Sequence]:
         """For when the cache is lost. Sequences that wait have nothing in it."""
@@ -169,7 +172,9 @@ class Scheduler:
         steps = [*zip_longest(*map(self._decodes, self._groups), fillvalue={})] if decode else []
         decodes = steps.pop() if steps and self._buckets.mixes else none
         yield from map(self._step, steps)
-        prompts = self._prompts_beside(decodes) if any(group.prompts for group in self._groups) else none
+        suspect = self._suspects.pop() if self._suspects else None
+        queues = [[own for own in group.prompts if suspect in (None, own.sequence)] for group in self._groups]
+        prompts = self._prompts_beside(decodes, queues) if any(queues) else none
         mixed = []
         for group, decoded, fed in zip(self._groups, decodes, prompts, strict=True):
             self._reserve(group, fed)
@@ -190,6 +195,7 @@ class Scheduler:
         self.frames = frames
         allocators = (PageAllocator(cache.pages, frames, reuse=self._reuse) for _ in range(cache.groups))
         self._groups = [_Group(allocator, 0 * frames, list(range(cache.group_slots))) for allocator in allocators]
+        self._suspects = list[Sequence]()  # whose prompts shared a step that failed
         self.running.clear()
 
     def _release_finished(self, *, everywhere: bool) -> None:
@@ -313,18 +319,18 @@ class Scheduler:
             room -= pages
         return steps
 
-    def _prompts_beside(self, decodes: Iterable[Lengths]) -> list[Lengths]:
+    def _prompts_beside(self, decodes: Iterable[Lengths], queues: list[list[_Running]]) -> list[Lengths]:
         """Fills the bucket that feeds the most tokens of prompts for its cost. What is left goes in a later step."""
         used = [(sum(own.values()), len(own), sum(starmap(self._pages_listed, own.items()))) for own in decodes]
-        has_images = any(own.sequence.pictures for group in self._groups for own in group.prompts)
+        has_images = any(own.sequence.pictures for queue in queues for own in queue)
         best, best_rate = list[Lengths](), 0.0
         for bucket in (x for x in self._buckets.all if x.tiles and x.has_images <= has_images):
             if any(rows > bucket.rows for _, rows, _ in used):
                 continue
             rooms = [bucket._replace(tokens=bucket.tokens - n, listed=bucket.listed - pages) for n, _, pages in used]
-            fills = [self._fill(group.prompts, room) for group, room in zip(self._groups, rooms, strict=True)]
-            pairs = zip(self._groups, rooms, fills, strict=True)
-            if all(room.tokens >= 0 and (not x.prompts or x.prompts[0] in fed) for x, room, fed in pairs):
+            fills = list(map(self._fill, queues, rooms))
+            feeds_oldest = all(queue[0] in fed for queue, fed in zip(queues, fills, strict=True) if queue)
+            if feeds_oldest and all(room.tokens >= 0 for room in rooms):
                 rate = sum(sum(fed.values()) for fed in fills) / (bucket.tokens + self._buckets.step_overhead)
                 best, best_rate = (fills, rate) if rate > best_rate else (best, best_rate)
         return best

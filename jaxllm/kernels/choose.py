@@ -42,7 +42,7 @@ _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
 # XLA counts a pool that several layers write as two. It would warn of a lack of memory, and compute things twice.
 _NO_REMAT = ("xla_disable_hlo_passes", "rematerialization")
 
-_CHIP_BUCKETS = (8, 64, 128, 192, 256, 384, 512, 1024, 2048)  # closest where the matmuls begin to bound a step
+_CHIP_BUCKETS = (1, 8, 64, 128, 192, 256, 512, 1024, 2048)  # closest where the matmuls begin to bound a step
 _MOSAIC_BLOCK = 64  # must divide a page, and both sides of an expert
 _MOSAIC_HEADS = {64, 128, 256, 512}
 _LONGEST_DENSE_CHUNK = 8  # tokens, over pages: a sequence's last one and its draft tokens

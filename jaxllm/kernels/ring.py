@@ -99,6 +99,8 @@ class Span(NamedTuple):
         assert self.ragged and self.table
         starts, lengths, has_tiles = rectangle.starts[0], rectangle.lengths[0], rectangle is self.ragged.tiles
         offsets = self.table.offsets[-len(starts) :] if has_tiles else self.table.offsets[: len(starts)]
+        # Without the barrier, a GPU fuses the slice into the call of the kernel, which a CUDA graph cannot then hold.
+        offsets = lax.optimization_barrier(offsets)
         ahead = rectangle.take(self.ahead) if has_tiles and self.ahead is not None else None
         extent, table = Extent(self.extent.longest, shares_runs=has_tiles), self.table._replace(offsets=offsets)
         return Span(jnp.zeros_like(starts), starts, lengths, ahead=ahead, extent=extent, table=table)

@@ -44,8 +44,8 @@ def recite(builder, *pieces, chat=None, messages=None, **options):
         ids += tokenizer.codec.encode(piece) if is_text else tokenizer.codec.encode_parts(piece)
     for at, id_ in enumerate([*ids, tokenizer.eos_id]):
         mask = np.full(VOCABULARY // 8, 255, np.uint8)
-        if sequence.steering and not sequence.done:
-            sequence.steering.restrict(mask)
+        if sequence.processor and not sequence.done:
+            sequence.processor.restrict(mask, len(sequence.reply))
         if not np.unpackbits(mask, bitorder="little")[id_]:
             raise Forbidden(tokenizer.decode(ids[: at + 1]))
         sequence.accept(Scored(id_, 0.0, {}))

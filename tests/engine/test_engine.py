@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from jaxllm.analysis.reference import run_reference
+from jaxllm.engine.scheduler import TokenChunk
 from tests.support import checkpoints
 from tests.support.chips import load_as
-from tests.support.engine import LAUNCH, before_launch
+from tests.support.engine import LAUNCH
 from tests.support.models import assert_close, load, refused
 
 SIZE = {"max_batch_size": 4, "max_length": 400}
@@ -80,6 +81,21 @@ def test_nothing_compiles_after_the_first_request(plamo, monkeypatch, chip):
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.warm_up
+def test_hidden_states_and_scores_compile_nothing_for_a_new_length(plamo, caplog):
+    lm, ids = load(plamo, **SIZE), checkpoints.random_ids(5, 400)
+    lm.hidden_states(ids[:1, :3])
+    lm.score(ids[0, :3])
+    with jax.log_compiles():
+        hidden = lm.hidden_states(ids, [400, 1, 129, 64, 7])
+        lm.score(PROMPTS)
+    assert "Compiling" not in caplog.text
+    is_real = np.arange(400)[:, None] < np.array([400, 1, 129, 64, 7])[:, None, None]
+    assert_close(hidden, np.where(is_real, lm.model.hidden_states(ids), 0))
+    with refused("401 tokens.*Raise max_length"):
+        lm.hidden_states([[5] * 401])
+
+
 def test_stop_ids(folder, lm):
     free = lm.generate("abc", **SAMPLED).token_ids
     # The prompt holds the BOS, which is also a stop id.
@@ -121,22 +137,25 @@ def test_threads_share_the_engine(lm):
 def test_a_failure_spares_the_other_requests(lm, monkeypatch, place):
     """A program that fails takes the cache with it, and so every sequence that is running."""
     engine, expected = lm._engine, lm.generate("a", **SAMPLED)
-    running, bad, waiting = engine.groups_for(["a", "b", "a"], [SAMPLED, SAMPLED | {"n": 2}, SAMPLED])
-    targets = {"before launch": before_launch(engine), "text": (bad.first._reader, "push"), "device": LAUNCH}
+    running, bad, beside, waiting = engine.groups_for([*"abaa"], [SAMPLED, SAMPLED | {"n": 2}, SAMPLED, SAMPLED])
+    targets = {"before launch": (TokenChunk, "tokens"), "text": (bad.first._reader, "push"), "device": LAUNCH}
 
-    def fail(*_, **__):
+    def fail(first, *_, tokens=TokenChunk.tokens, **__):
+        if isinstance(first, TokenChunk) and first.sequence is not bad.first:
+            return tokens(first)
         raise MemoryError
 
     with engine.running([running]):
         engine.step()
-        with engine.running([bad, waiting]):
+        with engine.running([bad, beside, waiting]):
             with monkeypatch.context() as patch, pytest.raises(MemoryError) if place == "device" else nullcontext():
                 patch.setattr(*targets[place], fail)
                 while not bad.first.done:
                     engine.step()
-            assert engine.result(waiting) == expected
             assert "MemoryError" in str(bad.first.error)
-            assert running.first.error if place == "device" else engine.result(running) == expected
+            for other in (running, beside):
+                assert other.first.error if place == "device" else engine.result(other) == expected
+            assert engine.result(waiting) == expected
 
 
 @pytest.mark.parametrize("launches", [0, 1, 3])

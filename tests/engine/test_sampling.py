@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.engine.sampling import RowOptions, filtered, sample_rows
+from jaxllm.engine.sampling import RowOptions, Vocabulary, filtered, sample
+from jaxllm.kernels.choose import portable_backend
 from jaxllm.requests.generation_config import generation_defaults
 from jaxllm.requests.options import SamplingOptions
 from tests.support.models import refused
@@ -22,15 +23,15 @@ def probabilities(logits, options):
     return (weights / weights.sum())[np.argsort(order)]
 
 
-def draw(logits, rows, seen=False, allowed=True):
-    shape = (len(rows), len(logits))
-    arrays = (
-        np.broadcast_to(np.float32(logits), shape),
-        np.broadcast_to(allowed, shape[1:]),
-        np.broadcast_to(seen, shape),
-    )
-    program = jax.jit(partial(sample_rows, mesh=build_mesh({}, jax.devices())))
-    return np.asarray(program(*arrays, np.zeros(len(rows), np.int32), RowOptions.of(rows)).tokens)
+def packed(rows):
+    return RowOptions.packed([RowOptions.of(options) for options in rows])
+
+
+def draw(logits, rows, suppressed=()):
+    logits = np.broadcast_to(np.float32(logits), (len(rows), len(logits)))
+    backend = portable_backend(build_mesh({}, jax.devices()))
+    program = jax.jit(partial(sample, vocabulary=Vocabulary(logits.shape[1], frozenset(suppressed)), backend=backend))
+    return np.asarray(program(logits, logits, packed(rows), np.zeros((1, 1), np.int32))[0].tokens)
 
 
 @pytest.mark.parametrize("bits", [1, 4])
@@ -46,7 +47,7 @@ def test_filters_equal_a_sort(bits):
         )
         for _ in logits
     ]
-    actual = np.asarray(jax.nn.softmax(filtered(logits, RowOptions.of(rows), bits)))
+    actual = np.asarray(jax.nn.softmax(filtered(logits, RowOptions.unpacked(packed(rows)), bits)))
     expected = np.stack([probabilities(*pair) for pair in zip(logits, rows, strict=True)])
     assert np.array_equal(actual > 0, expected > 0)
     np.testing.assert_allclose(actual, expected, atol=1e-6)
@@ -60,12 +61,9 @@ def test_draws_follow_the_distribution():
     assert ((counts - expected)[:4] ** 2 / expected[:4]).sum() < 16.3  # chi-squared, 3 degrees, p = 0.001
 
 
-def test_penalty_and_forbidden_ids():
-    penalised = [SamplingOptions(repetition_penalty=2), SamplingOptions()]
-    assert draw([3.0, 2.0], penalised, seen=[True, False]).tolist() == [1, 0]
-    assert draw([-1.0, -1.5], penalised, seen=[True, False]).tolist() == [1, 0]
+def test_a_suppressed_id_is_never_drawn():
     rows = [SamplingOptions(temperature=temperature) for temperature in (1e-40, 1e30)]
-    assert draw([9.0, 0.0], rows, allowed=[False, True]).tolist() == [1, 1]
+    assert draw([9.0, 0.0], rows, suppressed=[0]).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ def drafted(plamo, tmp_path_factory):
 
 def check_unchanged(lm, plain):
     """The window is far shorter than a reply, so rings wrap over guesses that were rolled back."""
-    for options in ({}, {"repetition_penalty": 1.3}, {"temperature": 0.3, "top_k": 4, "seed": 1}):
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.1, "logit_bias": {9: 1}, "min_new_tokens": 30}
+    for options in ({}, penalties, {"temperature": 0.3, "top_k": 4, "seed": 1}):
         options |= {"max_new_tokens": 61, "ignore_eos": True, "logprobs": 0}
         for actual, expected in zip(lm.generate(PROMPTS, **options), plain.generate(PROMPTS, **options), strict=True):
             assert (actual.token_ids, actual.text) == (expected.token_ids, expected.text)

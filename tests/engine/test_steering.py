@@ -9,7 +9,7 @@ import pytest
 from jaxllm.analysis.reference import run_reference
 from tests.support import checkpoints
 from tests.support.chips import load_as
-from tests.support.engine import programs_run
+from tests.support.engine import LAUNCH, programs_run
 from tests.support.models import assert_close, load, refused
 from tests.support.steering import SCHEMAS, count_valid
 from tests.support.tokenizers import write_kind
@@ -114,6 +114,21 @@ def test_biases_and_penalties_equal_the_reference(plamo, lm):
     counts = np.stack([np.bincount(ids[:at], minlength=KNOWN) for at in range(16)])
     assert ids == (logits + list(bias.values()) - 1.5 * (counts > 0) - 2 * counts).argmax(axis=1).tolist()
     assert 1 < ids.count(40) < 16
+
+
+@pytest.mark.parametrize("options", [{"presence_penalty": 1}, {"logit_bias": {40: 1}}, {"min_new_tokens": 9}], ids=str)
+def test_penalties_do_not_wait_for_the_host(lm, monkeypatch, options):
+    engine, launch, unread = lm._engine, getattr(*LAUNCH), []
+    (group,) = engine.groups_for([PROMPT], [{"max_new_tokens": 9, "ignore_eos": True} | options])
+
+    def watched(*arguments):
+        unread.append(group.first.sampled - len(group.first.reply))
+        return launch(*arguments)
+
+    monkeypatch.setattr(*LAUNCH, watched)
+    with engine.running([group]):
+        engine.result(group)
+    assert set(unread[unread.index(2) :]) == {2}  # each program's own token, and that of the step before
 
 
 def test_stop_ids_and_min_new_tokens(lm):

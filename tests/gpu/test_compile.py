@@ -22,7 +22,7 @@ from jaxllm.spec import Segment
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.checkpoints import PLAMO
-from tests.support.full_size import MAX_LENGTH, PAGES, paged_step, pools_of, program_of, runner_for, trace_engine
+from tests.support.full_size import MAX_LENGTH, PAGES, buckets_of, pools_of, trace_engine, trace_step
 from tests.support.gpu_programs import compile_once
 from tests.support.models import shard_bytes
 
@@ -64,17 +64,12 @@ def decode(model, rows):
     return compile_once(lambda: jitted.lower(*inputs), model.backend)
 
 
-def engine(model, *program, **options):
-    return compile_once(lambda: trace_engine(model, *program, **options).lower(), model.backend)
+def step(model, tokens, **options):
+    return compile_once(lambda: trace_step(model, tokens, **options).lower(), model.backend)
 
 
 def moves_of_pools(program):
     return [move for move in program.moves for source in move.sources if source[1:2] == (PAGES,)]
-
-
-def paged(model, *shape, **sizes):
-    step, arguments = paged_step(model, *shape, **sizes, compiler_options=dict(model.backend.decode_options))
-    return compile_once(lambda: step.lower(*arguments), model.backend)
 
 
 def assert_one_graph(program):
@@ -159,27 +154,29 @@ def test_a_scan_copies_weights_and_the_portable_path_waits():
     assert program.cuda_graphs > 1
 
 
-@pytest.mark.parametrize(("preset", "hardware"), [("plamo3-31b", "h100-8"), ("gemma4-26b-a4b", "h100")])
-def test_the_engine_samples_in_the_same_graph_and_copies_no_pool(preset, hardware):
-    model = placed(shallow(preset), hardware)
-    program = engine(model, "decode", 8)
+@pytest.mark.parametrize(("tokens", "hardware"), [(1, "h100"), (2048, "h100"), (2048, "h100-8")])
+def test_a_step_of_the_whole_31b_is_one_graph_that_copies_neither_weights_nor_pool(tokens, hardware):
+    model = placed(open_config("plamo3-31b"), hardware)
+    program = step(model, tokens, max_length=2**18)
     assert_one_graph(program)
     assert not copied_weights(program, model)
     assert not moves_of_pools(program)
+    assert program.compiled.as_text().startswith("HloModule jit_forward")
 
 
-def test_a_lone_rows_stride_copies_no_weight_and_never_waits():
-    model = placed(shallow("gemma4-26b-a4b", 1), storage=INT8)
-    program = engine(model, "decode", 1, 4)
+def test_a_server_has_at_most_ten_buckets():
+    model = placed(open_config("gemma4-31b"))
+    assert len(buckets_of(model, max_length=2**18, image_tokens=1120)) <= 10
+
+
+@pytest.mark.parametrize(
+    ("preset", "storage", "most"),
+    [("gemma4-26b-a4b", INT8, LITTLE), ("gpt-oss-20b", MXFP4, 12e6), ("qwen3-30b-a3b-fp8", FP8, 12e6)],
+)
+def test_a_lone_reply_keeps_no_widened_matrix(preset, storage, most):
+    program = step(placed(shallow(preset, 1), storage=storage), 1)
     assert program.unknown_loops == []
-    assert not copied_weights(program, model)
-    assert program.compiled.memory_analysis().temp_size_in_bytes < LITTLE  # so no widened matrix is kept
-
-
-@pytest.mark.parametrize(("preset", "storage"), [("gpt-oss-20b", MXFP4), ("qwen3-30b-a3b-fp8", FP8)])
-def test_a_lone_rows_stride_keeps_no_decoded_matrix(preset, storage):
-    program = engine(placed(shallow(preset, 1), storage=storage), "decode", 1, 4)
-    assert program.compiled.memory_analysis().temp_size_in_bytes < 12e6  # less than one matrix of either
+    assert program.compiled.memory_analysis().temp_size_in_bytes < most
 
 
 def test_a_write_that_waits_for_the_sharing_layers_copies_no_ring():
@@ -193,27 +190,23 @@ def test_a_write_that_waits_for_the_sharing_layers_copies_no_ring():
 
 
 @pytest.mark.parametrize(
-    ("preset", "layers", "hardware", "program"),
+    ("preset", "hardware", "tokens"),
     [
-        ("plamo3-31b", 4, "h100", ("decode", 256)),
-        ("plamo3-31b", 4, "h100", ("prefill", 1, 2048)),
-        ("plamo3-31b", 4, "a100", ("decode", 8)),
-        ("plamo3-31b", 4, "a100", ("prefill", 1, 2048)),
-        ("gemma4-e4b", 4, "h100", ("prefill", 1, 384)),
+        ("plamo3-31b", "h100", 256),
+        ("plamo3-31b", "a100", 8),
+        ("plamo3-31b", "a100", 2048),
+        ("gemma4-e4b", "h100", 384),
     ],
 )
-def test_layers_that_share_a_pool_write_it_in_place_in_one_graph(preset, layers, hardware, program):
-    model, frames = placed(shallow(preset, layers), hardware), 20_000
-    compiled = compile_once(lambda: runner_for(model, frames).trace(program_of(model, *program)).lower(), model.backend)
-    pools = pools_of(model, frames)
-    assert compiled.compiled.memory_analysis().temp_size_in_bytes < min(shard_bytes(pool.keys) for pool in pools) / 2
-    assert_one_graph(compiled)
+def test_layers_that_share_a_pool_write_it_in_place_in_one_graph(preset, hardware, tokens):
+    model, frames = placed(shallow(preset, 4), hardware), 20_000
+    program, pools = step(model, tokens, frames=frames), pools_of(model, frames)
+    assert program.compiled.memory_analysis().temp_size_in_bytes < min(shard_bytes(pool.keys) for pool in pools) / 2
+    assert_one_graph(program)
 
 
 def test_a_pool_that_fills_the_card_is_not_taken_for_two(capfd):
-    model = placed(shallow("plamo3-31b"))
-    runner = runner_for(model, frames=250_000)  # 66 GB
-    runner.trace(program_of(model, "decode", 8)).lower().compile()
+    trace_step(placed(shallow("plamo3-31b")), 8, frames=250_000).lower().compile()  # 66 GB
     assert "rematerialization" not in capfd.readouterr().err
 
 
@@ -222,67 +215,58 @@ def test_copying_pages_copies_no_pool():
     assert trace_engine(model, "copy_pages").lower().compile().memory_analysis().temp_size_in_bytes < 1e6
 
 
-@pytest.mark.parametrize("kind", ["feed", "choose"])
-def test_each_half_of_a_steered_step_is_one_graph(kind):
-    model = placed(shallow("plamo3-31b"))
-    program = engine(model, kind, 8)
-    assert_one_graph(program)
-    assert not copied_weights(program, model)
-    assert program.copied_bytes < LITTLE
+def test_the_sampler_is_one_graph():
+    model = placed(shallow("plamo3-31b", 1), "h100-8")
+    assert_one_graph(compile_once(lambda: trace_engine(model, "sample", 8).lower(), model.backend))
+
+
+def test_the_head_is_not_copied():
+    model = placed(shallow("plamo3-31b", 1))
+    assert trace_engine(model, "head", 8).lower().compile().memory_analysis().temp_size_in_bytes < LITTLE
 
 
 @pytest.mark.parametrize(
-    ("preset", "hardware", "shape", "fused"),
+    ("preset", "hardware", "storage", "tokens", "options"),
     [
-        ("plamo3-31b", "h100", (1, 2048), {"mosaic"}),
-        ("plamo3-31b", "a100", (8, 64), {"cudnn"}),
-        ("gemma4-26b-a4b", "h100", (1, 384), {"mosaic"}),  # at which no activation has the shape of a weight
+        ("plamo3-31b", "h100", INT8_CACHE, 128, {}),
+        ("plamo3-31b", "h100-8", PLAIN, 8, {}),
+        ("gemma4-26b-a4b", "h100", PLAIN, 8, {}),
+        ("gemma4-26b-a4b", "h100", PLAIN, 512, {}),
+        ("gemma4-31b", "h100", INT8_CACHE, 384, {"images": True}),
+        ("gemma4-e4b", "h100", PLAIN, 8, {"draft_tokens": 3}),
+        ("gpt-oss-20b", "h100", PLAIN, 1, {}),
+        ("deepseek-v3", "h100-8", INT8_CACHE, 8, {}),
     ],
+    ids=str,
 )
-def test_a_prefill_chunk_is_fused_and_copies_no_weight(preset, hardware, shape, fused):
-    model = placed(shallow(preset), hardware)
-    program = engine(model, "prefill", *shape)
-    assert (kernels(program), program.unknown_loops) == (fused, [])
-    assert not copied_weights(program, model)
-    assert program.compiled.as_text().startswith("HloModule jit_prefill")
-
-
-@pytest.mark.parametrize(
-    ("preset", "hardware", "storage", "shape"),
-    [
-        ("plamo3-31b", "h100", PLAIN, (1, 1)),
-        ("plamo3-31b", "h100", INT8_CACHE, (128, 1)),
-        ("plamo3-31b", "h100-8", PLAIN, (32, 64)),
-        ("gemma4-31b", "h100", INT8_CACHE, (6, 64, True)),
-        ("gemma4-e4b", "h100", PLAIN, (8, 4)),
-        ("gpt-oss-20b", "h100", PLAIN, (1, 1)),
-        ("deepseek-v3", "h100-8", INT8_CACHE, (8, 1)),
-    ],
-)
-def test_hopper_reads_pages_where_they_lie_in_one_graph(preset, hardware, storage, shape):
+def test_hopper_reads_pages_where_they_lie_in_one_graph(preset, hardware, storage, tokens, options):
     model = placed(shallow(preset, 4 if preset == "gemma4-e4b" else 2), hardware, storage)
-    program = paged(model, *shape)
+    program = step(model, tokens, **options)
     assert_one_graph(program)
     assert kernels(program) == {"mosaic"}
     assert not moves_of_pools(program)
+    assert "images" in options or not copied_weights(program, model)
 
 
 @pytest.mark.parametrize(
-    ("preset", "hardware", "storage", "shape", "fused"),
+    ("preset", "hardware", "storage", "tokens", "options", "fused"),
     [
-        ("plamo3-31b", "a100", PLAIN, (128, 1), set()),
-        ("plamo3-31b", "b200", INT8_CACHE, (16, 4), set()),
-        ("plamo3-31b", "a100", PLAIN, (4, 512), {"cudnn"}),
-        ("gemma4-31b", "a100", PLAIN, (4, 512), set()),  # whose heads are too wide for cuDNN there
+        ("plamo3-31b", "a100", PLAIN, 128, {}, set()),
+        ("plamo3-31b", "b200", INT8_CACHE, 64, {"draft_tokens": 3}, set()),
+        ("plamo3-31b", "a100", PLAIN, 512, {"prompts": True}, {"cudnn"}),
+        ("gemma4-31b", "a100", PLAIN, 512, {"prompts": True}, set()),  # whose heads are too wide for cuDNN there
     ],
+    ids=str,
 )
-def test_other_cards_read_pages_without_waiting_for_the_host(preset, hardware, storage, shape, fused):
-    program = paged(placed(shallow(preset), hardware, storage), *shape)
+def test_other_cards_read_pages_without_waiting_for_the_host(preset, hardware, storage, tokens, options, fused):
+    model = placed(shallow(preset), hardware, storage)
+    program = step(model, tokens, **options)
     assert (kernels(program), program.host_waits) == (fused, 0)
+    assert not copied_weights(program, model)
 
 
 def test_cudnn_does_not_copy_a_long_sequence_for_all_the_entries_at_once():
-    program = paged(placed(shallow("plamo3-31b"), "a100"), 32, 64, longest=2**18)
+    program = step(placed(shallow("plamo3-31b"), "a100"), 512, prompts=True, max_length=2**18)
     one_copy = 2**18 * 4096
     assert program.host_waits == 0
     assert program.compiled.memory_analysis().temp_size_in_bytes < 2 * one_copy

@@ -10,7 +10,7 @@ from jaxllm.kernels.cpu_bfloat16 import take_rows, take_rows_in_loop
 from jaxllm.model.cache import cache_shapes
 from jaxllm.model.decoder import Decoder
 from tests.support.checkpoints import PLAMO, random_ids
-from tests.support.full_size import pools_of, program_of, runner_for, trace_engine
+from tests.support.full_size import pools_of, trace_step
 from tests.support.models import load, shard_bytes, with_kernels
 from tests.support.small_gemma import SMALL_GEMMA
 
@@ -27,20 +27,20 @@ def test_no_step_widens_or_copies_the_stacked_weights_or_the_cache(step, shape, 
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(smallest_stack)
 
 
-@pytest.mark.parametrize("program", [("decode", 1, 4), ("prefill", 1, 16)], ids=["decode", "prefill"])
-def test_no_step_copies_a_shared_cache_or_widens_the_per_layer_table(program):
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_no_step_copies_a_shared_cache_or_widens_the_per_layer_table(tokens):
     sizes = {"vocab_size": 2**16, "vocab_size_per_layer_input": 2**16, "hidden_size_per_layer_input": 64}
     config = SMALL_GEMMA | sizes | {"sliding_window": 2**14, "max_position_embeddings": 2**15}
     model = Decoder(describe(config, "test").spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
-    compiled = runner_for(model, frames=2048).trace(program_of(model, *program)).lower().compile()
+    compiled = trace_step(model, tokens, frames=2048).lower().compile()
     pools = pools_of(model, 2048)
     assert compiled.memory_analysis().temp_size_in_bytes < min(shard_bytes(pool.keys) for pool in pools) / 2
 
 
-def test_a_loop_of_decode_steps_does_not_widen_the_embedding():
+def test_a_step_does_not_widen_the_embedding():
     spec = describe(PLAMO | {"hidden_size": 256, "vocab_size": 2**16}, "test").spec
     model = Decoder(spec, preferred_backend(build_mesh({}, jax.devices())), "bfloat16")
-    compiled = trace_engine(model, "decode", 1, 4).lower().compile()
+    compiled = trace_step(model, 1).lower().compile()
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(model.embedding) / 4
 
 

@@ -16,7 +16,7 @@ from jaxllm.kernels import attention_pallas, attention_splash, choose, grouped_m
 from jaxllm.kernels.fallback import FallbackJit
 from tests.support.checkpoints import EXPERTS, GEMMA, LLAMA, random_ids
 from tests.support.faults import failing, like_pallas, with_pallas
-from tests.support.full_size import trace_engine
+from tests.support.full_size import trace_step
 from tests.support.models import assert_close, cached_logits, refused, with_kernels
 
 IDS = random_ids(2, 6)
@@ -113,7 +113,7 @@ def test_a_switch_leaves_kernels_out(monkeypatch):
         choose.tpu_backend(mesh)
 
 
-def test_only_decode_has_collectives_in_its_graph(monkeypatch):
+def test_only_decode_and_the_engine_have_collectives_in_their_graphs(monkeypatch):
     gpu = choose.gpu_backend(build_mesh({"tp": 2}, jax.devices()), 9.0)
     assert GRAPHS not in dict(gpu.compiler_options)  # which training and the vision tower take
     model = with_kernels(
@@ -127,14 +127,10 @@ def test_only_decode_has_collectives_in_its_graph(monkeypatch):
 
     monkeypatch.setattr(jax, "jit", jit)
     monkeypatch.setattr(functional, "_jitted", functional._jitted.__wrapped__)
-    for run in (
-        lambda: [trace_engine(model, kind) for kind in ("prefill", "score", "decode")],
-        lambda: cached_logits(model, np.ones((1, 2), int), 1),
-    ):
-        graphs.clear()
-        run()
-        assert [name for name, kinds in graphs.items() if "COLLECTIVES" in kinds] == ["decode"]
-        assert graphs["prefill"] == ""
+    trace_step(model, 8)
+    cached_logits(model, np.ones((1, 2), int), 1)
+    assert [name for name, kinds in graphs.items() if "COLLECTIVES" in kinds] == ["forward", "decode"]
+    assert graphs["prefill"] == ""
 
 
 @pytest.mark.parametrize("where", ["XLA_FLAGS", "LIBTPU_INIT_ARGS", "a file"])

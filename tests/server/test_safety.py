@@ -30,7 +30,6 @@ from jaxllm.server.worker import Worker
 from jaxllm.text import template_process
 from jaxllm.text.chat_template import ChatTemplate
 from tests.support import checkpoints
-from tests.support.engine import before_launch
 from tests.support.models import load, refused
 from tests.support.waiting import until
 
@@ -479,7 +478,7 @@ def test_a_request_that_fails_to_start_fails_alone_and_is_told_no_cause(serve, e
     target = {
         "preparation": (RequestBuilder, "prepare", fail),
         "engine": (engine, "add", fail),
-        "prefill": (*before_launch(engine), fail),
+        "prefill": (engine._dispatcher, "bucket_for", fail),
         "other host": (hosts, "gather", gather),
     }
     assert server.ask(TEXT, HELLO).status == 200

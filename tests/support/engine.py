@@ -12,11 +12,6 @@ from tests.support.models import assert_close, load
 LAUNCH = (jax.stages.Compiled, "__call__")  # to patch: the call of any of the engine's programs
 
 
-def before_launch(engine):
-    """To patch: the host's work for a step with a prompt, while the cache is still whole."""
-    return engine._dispatcher._runner, "prefill"
-
-
 @contextmanager
 def programs_run():
     """Yields a set that gains each of the engine's compiled programs that runs."""

@@ -3,20 +3,19 @@
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
-from jaxllm.engine.step_shapes import Reach
-from jaxllm.engine.steps import Vocabulary
 
 from jaxllm import functional
 from jaxllm.analysis.compiling import model_on_mesh, trace_training
 from jaxllm.checkpoints.opening import open_config
+from jaxllm.devices.cache_size import CacheSize
 from jaxllm.devices.costs import Workload
-from jaxllm.devices.mesh_rules import MESH_AXES
+from jaxllm.devices.mesh_rules import MESH_AXES, batch_groups
 from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.sharding import sharding_for
+from jaxllm.engine.buckets import Buckets
 from jaxllm.engine.runner import Program, Runner
-from jaxllm.kernels.ring import Extent, PageTable, Span
+from jaxllm.engine.sampling import Vocabulary
 from jaxllm.model.cache import cache_shapes, placeholder, pool_shapes
-from jaxllm.model.decoder import Pictures
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec.storage import PLAIN
 
@@ -70,48 +69,30 @@ def trace_prefill(model):
         return jitted.trace(model, cache_of(model), *inputs, chunk_size=model.backend.prefill_chunks[-1])
 
 
-def runner_for(model, frames=PAGES, slots=ROWS):
-    """`frames` is for each pool, on all the devices together."""
-    runner, sizes = (
-        Runner(model, slots, MAX_LENGTH, Vocabulary(model.spec.vocab_size, stop=frozenset({1})), {}),
-        model.backend.mesh.shape,
-    )
-    runner.resize([frames // (sizes["dp"] * sizes["fsdp"])] * len(page_layout(model.spec).pools))
-    return runner
-
-
 def pools_of(model, frames=PAGES):
     return pool_shapes(model, [frames] * len(page_layout(model.spec).pools))
 
 
-def program_of(model, kind, rows=1, width=1, pictures=False, longest=MAX_LENGTH):
-    reads_pages = kind in ("prefill", "decode", "verify", "feed")
-    reach = Reach(longest, rows * longest // model.backend.page_size) if reads_pages else Reach()
-    return Program(kind, rows, width, pictures, reach)
+def buckets_of(model, slots=256, max_length=MAX_LENGTH, draft_tokens=0, image_tokens=0):
+    """`slots` is for each group of devices."""
+    return Buckets.of([model], CacheSize(None, 1, slots, max_length, None, None, 0), draft_tokens, image_tokens).all
 
 
-def trace_engine(model, *program, **options):
+def trace_engine(model, kind, size=0, frames=PAGES, slots=256, largest=None):
+    """`frames` is for each pool, on all the devices together."""
     with _on_its_mesh(model):
-        return runner_for(model).trace(program_of(model, *program, **options))
+        largest = largest or buckets_of(model, slots)[-1]
+        runner = Runner([model], largest, slots, Vocabulary(model.spec.vocab_size), MAX_LENGTH, {})
+        runner.resize([frames // batch_groups(model.backend.mesh.shape)] * len(page_layout(model.spec).pools))
+        return runner.trace(Program(kind, size))
 
 
-def paged_step(model, entries, width, pictures=False, pages=PAGES, longest=MAX_LENGTH, **options):
-    """A forward pass over pages, and its arguments. Each table has room for the whole pool."""
-    by_entry = _whole(model, (entries,))
-    span = Span(by_entry, by_entry, by_entry, extent=Extent(longest))
-    layout = page_layout(model.spec)
-    pools = pools_of(model, pages)
-    tables = [PageTable(_whole(model, (kind.frames, pages)), by_entry) for kind in layout.kinds]
-    tokens = _whole(model, (entries, width))
-    images = Pictures(_whole(model, (entries, width, model.spec.dim), model.dtype), tokens) if pictures else None
-    step = jax.jit(functional.run_chunk, donate_argnums=1, **options)
-    return step, (model, pools, tokens, span, images, tables)
-
-
-def trace_paged(model, *shape, **sizes):
-    step, arguments = paged_step(model, *shape, **sizes)
-    with _on_its_mesh(model):
-        return step.trace(*arguments)
+def trace_step(model, tokens, *, prompts=False, images=False, frames=PAGES, slots=256, **options):
+    """The engine's forward pass, in the smallest bucket for so many tokens of long sequences."""
+    buckets = buckets_of(model, slots, image_tokens=tokens * images, **options)
+    suited = [x for x in buckets if x.tokens >= tokens and x.has_images == images and (x.tiles or not prompts)]
+    bucket = max((x for x in suited if x[:2] == suited[0][:2]), key=lambda x: (x.longest, x.listed))
+    return trace_engine(model, "forward", bucket, frames, slots, buckets[-1])
 
 
 def trace_training_step(model, config, lora=None):

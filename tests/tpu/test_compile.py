@@ -22,7 +22,7 @@ from jaxllm.model.vision import VisionTower
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.collectives import COLLECTIVE, exchanged_shapes
-from tests.support.full_size import pools_of, trace_engine
+from tests.support.full_size import pools_of, trace_engine, trace_step
 from tests.support.models import shard_bytes, with_kernels
 
 pytestmark = pytest.mark.tpu_compile
@@ -100,7 +100,7 @@ def test_gemma4_sees():
     config["text_config"] |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     model = placed(config, "v6e-8")
     assert model.spec.layers[0].attention.two_way
-    assert kernels(engine_program(model, "prefill", 1, 1024, True)) == ["prefill_attention"] * 3
+    assert sorted(kernels(step(model, 1024, images=True))) == ["decode_attention"] * 3 + ["prefill_attention"] * 3
     tower = VisionTower(open_config(config).tower.spec, model.backend, model.dtype)
     shapes = (((2520, 768), jnp.uint8), ((2520, 2), jnp.int32), ((), jnp.int32))
     inputs = (placeholder(*shape, sharding_for(model.backend.mesh)) for shape in shapes)
@@ -146,14 +146,14 @@ def test_plamo3_31b_trains_adapters_with_a_sequence_a_chip():
     assert {"fwd", "dq", "dkv"} == set(re.findall(r"%splash_mha_([a-z]+)", compiled.as_text()))
 
 
-def engine_program(model, *program):
-    return trace_engine(model, *program).lower().compile(dict(model.backend.compiler_options))
+def step(model, tokens, **options):
+    return trace_step(model, tokens, **options).lower().compile()
 
 
-@pytest.mark.parametrize(("kind", "kernel"), [("decode", "decode_attention"), ("verify", "prefill_attention")])
-def test_several_tokens_a_dispatch_copy_nothing_and_leave_the_vocabulary_split(kind, kernel):
+@pytest.mark.parametrize(("draft_tokens", "kernel"), [(0, "decode_attention"), (3, "prefill_attention")])
+def test_a_step_of_replies_copies_nothing(draft_tokens, kernel):
     model = placed(SHORT_PERIOD, "v6e-8")
-    compiled = engine_program(model, kind, 8, 4)
+    compiled = step(model, 1, draft_tokens=draft_tokens)
     assert kernels(compiled) == [kernel] * 2
     assert compiled.memory_analysis().temp_size_in_bytes < 16e6
     assert tpu_compile.copied_bytes(compiled, model, pools_of(model)) == 0
@@ -162,12 +162,12 @@ def test_several_tokens_a_dispatch_copy_nothing_and_leave_the_vocabulary_split(k
 
 def test_copying_a_page_and_scoring_hold_little():
     model = placed(SHORT_PERIOD, "v6e-8", dp=2, tp=4)
-    for program in (("copy_pages",), ("score", 2, 1024)):
-        assert engine_program(model, *program).memory_analysis().temp_size_in_bytes < 32e6
+    for program in (("copy_pages",), ("head", 128), ("score", 128)):
+        assert trace_engine(model, *program).lower().compile().memory_analysis().temp_size_in_bytes < 32e6
 
 
 def test_a_long_chunk_is_split_by_position_between_the_products():
-    compiled = engine_program(placed(SHORT_PERIOD, "v6e-8"), "prefill", 1, 1024)
+    compiled = step(placed(SHORT_PERIOD, "v6e-8"), 1024)
     # Each block has two reduce-scatters, which the compiler makes as fused all-reduces, and two all-gathers.
     assert len(re.findall(r"calls=%all-reduce-scatter", compiled.as_text())) >= 4
     assert sorted(collectives_in_blocks(compiled)[0]) == ["all-gather"] * 4
@@ -177,7 +177,7 @@ def test_a_long_chunk_is_split_by_position_between_the_products():
 def test_int8_plamo3_31b_fits_four_v5e_chips_and_is_never_widened():
     # One layer's gate in BF16 is 66 MB on each device.
     model = placed("plamo3-31b", "v5e-4", storage=Storage(int8_weights=True), tp=4)
-    compiled = engine_program(model, "decode", 8, 4)
+    compiled = step(model, 8)
     assert compiled.memory_analysis().argument_size_in_bytes < 0.6 * Hardware.parse("v5e-4").chip.memory
     assert compiled.memory_analysis().temp_size_in_bytes < 16e6
     assert tpu_compile.copied_bytes(compiled, model, pools_of(model)) == 0
@@ -185,8 +185,8 @@ def test_int8_plamo3_31b_fits_four_v5e_chips_and_is_never_widened():
 
 def test_an_int8_cache_and_an_int8_prefill_widen_nothing():
     model = placed(SHORT_PERIOD, "v5e-4", storage=Storage(int8_weights=True, int8_cache=True), tp=4)
-    for program in (("decode", 8, 4), ("prefill", 1, 1024)):
-        assert engine_program(model, *program).memory_analysis().temp_size_in_bytes < 32e6
+    for tokens in (8, 1024):
+        assert step(model, tokens).memory_analysis().temp_size_in_bytes < 32e6
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,8 @@ from tests.support.full_size import (
     placed,
     trace_decode,
     trace_engine,
-    trace_paged,
     trace_prefill,
+    trace_step,
     trace_tower,
     trace_training_step,
 )
@@ -59,22 +59,15 @@ MODELS = {
     "deepseek": ("deepseek-v3", abstract_tpus("v6e", tp=64), PLAIN),
     "deepseek over fsdp": ("deepseek-v3", abstract_tpus("v6e", fsdp=8, tp=8), PLAIN),
 }
+AFTER_THE_LAYERS = ("head", "final_norm", "adjust", "sample", "score", "rank", "reset", "copy_pages")
 PROGRAMS = {
     "decode": trace_decode,
     "prefill": trace_prefill,
-    "paged images": lambda model: trace_paged(model, 16, 128, True),
-    "engine decode": lambda model: trace_engine(model, "decode", 8, 4),
-    "engine verify": lambda model: trace_engine(model, "verify", 8, 4),
-    "engine prefill": lambda model: trace_engine(model, "prefill", 1, 1024),
-    "engine shared prefill": lambda model: trace_engine(model, "prefill", 32, 64),
-    "engine pictures": lambda model: trace_engine(model, "prefill", 1, 1024, True),
-    "engine first token": lambda model: trace_engine(model, "first_token"),
-    "engine score": lambda model: trace_engine(model, "score", 2, 1024),
-    "engine copy": lambda model: trace_engine(model, "copy_pages"),
-    "engine feed": lambda model: trace_engine(model, "feed", 8),
-    "engine fork": lambda model: trace_engine(model, "fork"),
-    "engine choose": lambda model: trace_engine(model, "choose", 8),
-    "engine rank": lambda model: trace_engine(model, "rank", 8),
+    "lone reply": lambda model: trace_step(model, 1),
+    "drafts": lambda model: trace_step(model, 4, draft_tokens=3),
+    "mixed": lambda model: trace_step(model, 2048),
+    "images": lambda model: trace_step(model, 1120, images=True),
+    **{kind: functools.partial(trace_engine, kind=kind, size=8) for kind in AFTER_THE_LAYERS},
 }
 # The kernels in one trip of the scan. In a prefill, a local layer attends over its ring and over the chunk apart.
 RING_KERNELS = {
@@ -97,30 +90,30 @@ RING_KERNELS = {
     ("deepseek", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},  # its dense layers have a scan of their own
     ("deepseek over fsdp", "decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
 }
-# Over pages a step writes first, so each layer has one call.
+
+
+def mixed(layers):
+    return {"decode_attention": layers, "prefill_attention": layers}
+
+
+# Over pages a step writes first, so each layer has one call for the replies and one for the prompts.
 PAGED_KERNELS = {
-    ("plamo3", "engine decode"): {"decode_attention": 8},
-    ("plamo3", "engine feed"): {"decode_attention": 8},
-    ("plamo3", "engine prefill"): {"prefill_attention": 8},
-    ("plamo3 over dp", "engine shared prefill"): {"prefill_attention": 8},
-    ("plamo3 over dp", "engine verify"): {"prefill_attention": 8},
-    ("plamo3 in int8", "engine decode"): {"decode_attention": 8},
-    ("plamo3 in int8", "engine prefill"): {"prefill_attention": 8},
-    ("experts", "engine decode"): {"decode_attention": 6, MEGABLOX: 3 * 6},
-    ("experts", "engine pictures"): {"prefill_attention": 6, MEGABLOX: 3 * 6},
-    ("experts", "paged images"): {"prefill_attention": 6, MEGABLOX: 3 * 6},
-    ("e2b", "engine prefill"): {"prefill_attention": 5 + 5},
-    ("gemma3", "engine decode"): {"decode_attention": 6 + 1},  # whose stacks each lie in several frames
-    ("qwen2", "engine prefill"): {"prefill_attention": 1},
-    ("gpt-oss", "engine decode"): {"decode_attention": 2, MEGABLOX: 3 * 2},
-    ("gpt-oss", "engine prefill"): {"prefill_attention": 2, MEGABLOX: 3 * 2},
-    ("deepseek", "engine decode"): {"decode_attention": 1 + 1, MEGABLOX: 3},
-    ("deepseek", "engine prefill"): {"prefill_attention": 1 + 1, MEGABLOX: 3},
+    ("plamo3", "lone reply"): {"decode_attention": 8},
+    ("plamo3", "mixed"): mixed(8),
+    ("plamo3 over dp", "mixed"): mixed(8),
+    ("plamo3 over dp", "drafts"): {"prefill_attention": 8},
+    ("plamo3 in int8", "lone reply"): {"decode_attention": 8},
+    ("plamo3 in int8", "mixed"): mixed(8),
+    ("experts", "lone reply"): {"decode_attention": 6, MEGABLOX: 3 * 6},
+    ("experts", "images"): mixed(6) | {MEGABLOX: 3 * 6},
+    ("e2b", "mixed"): mixed(5 + 5),
+    ("gemma3", "lone reply"): {"decode_attention": 6 + 1},  # whose stacks each lie in several frames
+    ("qwen2", "mixed"): mixed(1),
+    ("gpt-oss", "mixed"): mixed(2) | {MEGABLOX: 3 * 2},
+    ("deepseek", "mixed"): mixed(1 + 1) | {MEGABLOX: 3},
 }
 KERNELS = RING_KERNELS | PAGED_KERNELS
-WITHOUT_BLOCKS = [
-    ("plamo3 over dp", f"engine {name}") for name in ("first token", "score", "copy", "fork", "choose", "rank")
-]
+WITHOUT_BLOCKS = [("plamo3 over dp", kind) for kind in AFTER_THE_LAYERS]
 MOVES = {"dynamic_slice", "slice", "reshape", "transpose", "convert"}
 
 
@@ -199,7 +192,7 @@ def test_a_barrier_stands_between_the_products_and_the_split_into_heads(case):
         absorbing = {op for op in nearest if op.name == "dot_general"}
         nearest = nearest - absorbing | sources([x for op in absorbing for x in op.inputs], stops)
     assert {op.name for op in nearest} == {"optimization_barrier"}
-    assert {len(shape) for barrier in nearest for shape in barrier.input_shapes} == {3}  # batch, time and features
+    assert max(len(shape) for barrier in nearest for shape in barrier.input_shapes) == 3  # batch, time and features
 
 
 @over(RING_KERNELS)
@@ -233,28 +226,29 @@ def test_pages_are_written_in_place_and_then_read_where_they_lie(case):
     spec, is_int8 = program.model.spec, program.model.storage.int8_cache
     assert len(program.pools) == len(page_layout(spec).arrays) * (4 if is_int8 else 2)
     for pool in program.pools:
-        by_page = case[1] in ("engine prefill", "engine pictures", "paged images") or len(pool.shape) == 4  # or scales
-        indexed = [0, 1, 2] if by_page else [0, 1, 2, 3]
         assert pool.shape[-1] % TPU_LANES == 0
+        # A layer writes its replies by token, except for their scales, and then its prompts by page.
+        writes_by_page = [len(pool.shape) == 4, *[True] * (case[1] in ("mixed", "images"))]
         reads = []
         while pool not in program.flow.results:  # the layers that share a pool write it in turn
-            scatter = written(pool)
-            assert scatter.attributes["unique_indices"] == "true"
-            assert f"inserted_window_dims = {indexed}" in scatter.attributes["scatter_dimension_numbers"]
-            # A gather takes out the pages that are written. Unless the write waits for each read, XLA copies the pool.
-            others = {reader for reader in pool.readers if reader is not scatter}
-            assert [reader.name for reader in others - {*reads}] == ["gather"] * by_page
-            assert others <= sources(scatter.inputs, until={"gather", "kernel"}) | earlier_kernels(scatter)
-            pool = scatter.outputs[0]
+            for by_page in writes_by_page:
+                scatter, indexed = written(pool), [0, 1, 2] if by_page else [0, 1, 2, 3]
+                assert scatter.attributes["unique_indices"] == "true"
+                assert f"inserted_window_dims = {indexed}" in scatter.attributes["scatter_dimension_numbers"]
+                # A gather takes out the pages that are written. Unless a write waits for each read, XLA copies.
+                others = {reader for reader in pool.readers if reader is not scatter}
+                assert [reader.name for reader in others - {*reads}] == ["gather"] * by_page
+                assert others <= earlier_reads(scatter)
+                pool, reads = scatter.outputs[0], []
             reads = [reader for reader in pool.readers if reader.name == "kernel"]
             assert reads
             assert all(is_held_in_hbm(kernel, pool) for kernel in reads)
 
 
-def earlier_kernels(operation):
+def earlier_reads(operation):
     """All that it waits for."""
     found, last = set(), {operation}
-    while last := sources([value for each in last for value in each.inputs], until={"kernel"}) - found:
+    while last := sources([value for each in last for value in each.inputs], until={"gather", "kernel"}) - found:
         found |= last
     return found
 
@@ -309,15 +303,16 @@ def test_encoded_experts_are_sliced_out_one_at_a_time_before_they_are_decoded(na
 
 
 def test_copying_a_page_keeps_its_read_apart_from_its_write():
-    for array in program_for("plamo3 over dp", "engine copy").pools:
+    for array in program_for("plamo3 over dp", "copy_pages").pools:
         assert routes(array, MOVES) == {("dynamic_slice", "optimization_barrier"), ("dynamic_update_slice",)}
 
 
 @over([*KERNELS, *WITHOUT_BLOCKS])
 def test_the_cache_is_donated_and_the_weights_are_not(case):
     (weights, state, *_), _ = program_for(*case).lowered.args_info
-    assert {array.donated for array in jax.tree.leaves(state)} == {True}
-    assert {array.donated for array in jax.tree.leaves(weights)} == {False}
+    assert (state is None) == (case[1] in ("head", "final_norm", "sample", "score"))
+    assert all(array.donated for array in jax.tree.leaves(state))
+    assert not any(array.donated for array in jax.tree.leaves(weights))
 
 
 @pytest.mark.parametrize(

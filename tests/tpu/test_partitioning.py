@@ -13,7 +13,15 @@ from jaxllm.devices.sharding import build_mesh
 from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.collectives import COLLECTIVE, exchanged_shapes
-from tests.support.full_size import cache_of, placed, pools_of, trace_decode, trace_engine, trace_training_step
+from tests.support.full_size import (
+    cache_of,
+    placed,
+    pools_of,
+    trace_decode,
+    trace_engine,
+    trace_step,
+    trace_training_step,
+)
 from tests.support.models import shard_bytes
 
 PERIOD = 8  # blocks in the scan's body
@@ -49,21 +57,28 @@ def test_decode_has_two_all_reduces_a_block_and_one_for_the_embedding():
     assert collectives(compiled) == ({"all-reduce": 2 * PERIOD}, {"all-reduce": 1})
 
 
-def test_the_engines_decode_leaves_the_vocabulary_split():
+def test_a_step_exchanges_only_the_residual_stream():
     model = on_cpus(dp=2, tp=4)
-    compiled = trace_engine(model, "decode", 8, 4).lower().compile()
+    compiled = trace_step(model, 32).lower().compile()
     assert_holds_its_share_and_updates_the_cache_in_place(compiled, model, pools_of(model))
-    assert collectives(compiled)[0] == {"all-reduce": 2 * PERIOD}
-    assert max(map(max, exchanged_shapes(compiled))) <= model.spec.dim < model.spec.vocab_size // 4
+    assert collectives(compiled) == ({"all-reduce": 2 * PERIOD}, {"all-reduce": 1})
+    assert max(map(math.prod, exchanged_shapes(compiled))) == 32 * model.spec.dim
+
+
+@pytest.mark.parametrize("kind", ["head", "adjust", "sample", "score"])
+def test_the_vocabulary_stays_split(kind):
+    model = on_cpus(dp=2, tp=4)
+    compiled = trace_engine(model, kind, 8).lower().compile()
+    assert all(max(shape, default=1) <= model.spec.dim for shape in exchanged_shapes(compiled))
 
 
 def test_a_long_chunk_is_split_by_position_between_the_products():
     model = on_cpus(tp=8)
-    compiled = trace_engine(model, "prefill", 1, 1024).lower().compile()
+    compiled = trace_step(model, 512).lower().compile()
     assert_holds_its_share_and_updates_the_cache_in_place(compiled, model, pools_of(model))
     # The CPU compiler makes each reduce-scatter as an all-reduce and a slice.
     assert collectives(compiled)[0] == {"all-reduce": 2 * PERIOD, "all-gather": 2 * PERIOD}
-    assert max(map(math.prod, exchanged_shapes(compiled))) == 1024 * model.spec.dim
+    assert max(map(math.prod, exchanged_shapes(compiled))) == 512 * model.spec.dim
 
 
 @pytest.mark.slow

@@ -8,8 +8,7 @@ from tests.support.full_size import (
     abstract_tpus,
     placed,
     trace_decode,
-    trace_engine,
-    trace_paged,
+    trace_step,
     trace_tower,
     trace_training_step,
 )
@@ -36,17 +35,16 @@ def assert_fits(traced):
 def test_decode_and_prefill(preset, dtype, int8_cache):
     model = placed(preset, abstract_tpus(), dtype, Storage(int8_cache=int8_cache))
     assert_fits(trace_decode(model))
-    pictures = preset.startswith("gemma4")
-    assert_fits(trace_engine(model, "prefill", 1, model.backend.prefill_chunks[-1], pictures))
+    assert_fits(trace_step(model, 2048, images=preset.startswith("gemma4")))
 
 
 @pytest.mark.parametrize("int8_cache", [False, True])
 @pytest.mark.parametrize("preset", ["plamo3-31b", "gemma4-31b", "llama2-7b", "deepseek-v3"])
 def test_pages(preset, dtype, int8_cache):
-    """Tables of 32,768 pages list 4 million tokens."""
+    """With the largest tables, which list over 2 million tokens."""
     model = placed(preset, abstract_tpus(), dtype, Storage(int8_cache=int8_cache))
-    for shape in ((512, 1), (16, 128, preset.startswith("gemma4"))):
-        traced = trace_paged(model, *shape, pages=32768)
+    for options in ({"images": preset.startswith("gemma4")}, {"draft_tokens": 15, "slots": 32}):
+        traced = trace_step(model, 2048, max_length=2**18, **options)
         assert_fits(traced)
         assert max(map(scalar_bytes, pallas_calls(traced.jaxpr.jaxpr))) <= SMEM_BYTES
 
