@@ -36,7 +36,7 @@ _NO_CUB = ("xla_gpu_enable_cub_radix_sort", False)
 # With this option, JAX 0.10.2 does not finish compiling even four layers.
 _FUSING_SLICES = ("xla_gpu_experimental_gemm_fusion_v2", True)
 # These are XLA's own defaults and the collectives, each of which would otherwise end a CUDA graph.
-# NCCL inside graphs is reported to hang long training runs, so only decode, which gains most, has it.
+# NCCL inside graphs is reported to hang long training runs, so only decode and the engine, which gain most, have it.
 _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,COLLECTIVES"
 _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
 # XLA counts a pool that several layers write as two. It would warn of a lack of memory, and compute things twice.

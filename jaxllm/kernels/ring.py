@@ -74,9 +74,9 @@ class Extent:
 class Span(NamedTuple):
     """Batch entry i adds `lengths[i]` tokens to cache row `rows[i]`, which holds `starts[i]` so far.
 
-    With a `table`, that says where they go, and `rows` is not read. Several entries may then continue one sequence,
-    if they meet at the edges of pages. An image may span them. It must end in this step, and each entry's run of the
-    table must reach as far as its tokens see.
+    With a `table`, that says where they go, and `rows` is not read. Several entries may then continue one sequence.
+    They must meet at the edges of pages where whole pages are written. An image may span them. It must end in this
+    step, and each entry's run of the table must reach as far as its tokens see.
 
     With `ragged`, a batch entry is the list of one group of devices, and the table has the offsets of its entries.
     """
