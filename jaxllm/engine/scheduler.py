@@ -301,7 +301,7 @@ class Scheduler:
         return sequences
 
     def _decodes(self, group: _Group) -> list[Lengths]:
-        """In several steps, if the sequences share more pages than one table lists."""
+        """In several steps, if the sequences are very many, or share more pages than one table lists."""
 
         def length(sequence: Sequence) -> int:
             drafts = self._draft_tokens and sequence.takes_drafts
@@ -312,7 +312,7 @@ class Scheduler:
         steps, room = list[Lengths](), 0
         for own in (own for own in lengths if own.sequence in group.running):
             pages = self._pages_listed(own, lengths[own])
-            if pages > room:
+            if pages > room or len(steps[-1]) == self._buckets.most_rows:
                 steps.append({})
                 room = self._buckets.most_listed
             steps[-1][own] = lengths[own]

@@ -293,6 +293,13 @@ def test_sequences_that_share_more_pages_than_a_table_lists_take_turns():
     assert max(sum(not x.is_prompt for x in work.chunks) for work in passes) == 2**21 // 100_096
 
 
+def test_thousands_of_replies_take_turns_within_the_budget():
+    simulation, passes = simulated(max_batch_size=3000, max_length=128)
+    run_all(simulation.engine, prompts_of([2] * 3000), [99] * 3000)
+    assert max(work.tokens for work in passes) <= TOKEN_BUDGET
+    assert max(sum(not x.is_prompt for x in work.chunks) for work in passes) == TOKEN_BUDGET // 2
+
+
 def test_a_failure_in_a_prompts_prefill_leaves_no_sibling_waiting():
     engine = simulated(max_batch_size=4)[0].engine
     engine.add(groups := engine.groups_for([ids(5000, 0)], [{"n": 6, "max_new_tokens": 3, "temperature": 1}]))
