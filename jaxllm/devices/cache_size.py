@@ -21,7 +21,7 @@ from jaxllm.spec import USUAL_LENGTH, ModelSpec
 Frames = Int[np.ndarray, " pools"]  # on each group of devices that splits the batch
 
 LONGEST_CHUNK = 2048  # tokens of one prompt in a step, on any back end
-LOGITS_AT_ONCE = 128  # rows of one group of devices, on any back end
+LOGITS_AT_ONCE = 128  # the most rows of one group of devices, on any back end
 MODEST_SLOTS = 8  # sequences that a script's cache holds between its calls
 _CPU_SLOTS, _CHIP_SLOTS, _MOST_SLOTS = 64, 256, 2048  # of one group of devices, and of all that one scheduler serves
 _CPU_TOKENS = 1024  # for each of those slots, since a CPU takes long to clear more

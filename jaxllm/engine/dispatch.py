@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxllm.devices.cache_size import LOGITS_AT_ONCE, Frames
+from jaxllm.devices.cache_size import Frames
 from jaxllm.engine.buckets import Bucket, Buckets
 from jaxllm.engine.demand import Demand
 from jaxllm.engine.pages import FrameCopy
@@ -59,6 +59,7 @@ class Dispatcher:
         checked = placement.given.max_length or min(cache.max_length, _LONGEST_DEFAULT_CHECK)
         self.runner = Runner(models, self.buckets.all[-1], cache.group_slots, vocabulary, checked, programs)
         self._sampler_buckets = models[0].backend.sampler_buckets
+        self._scored_rows = models[0].backend.scored_rows
         self.resize(cache.modest_frames)
 
     def resize(self, frames: Frames) -> None:
@@ -80,8 +81,8 @@ class Dispatcher:
         further = {
             "adjust": [Program("reset")],
             "forks": [Program("copy_pages", model=model) for model in models],
-            "score": [Program("head", LOGITS_AT_ONCE), Program("score", LOGITS_AT_ONCE)],
-            "final_norm": [Program("final_norm", LOGITS_AT_ONCE)],
+            "score": [Program("head", self._scored_rows), Program("score", self._scored_rows)],
+            "final_norm": [Program("final_norm", self._scored_rows)],
         }
         self.runner.compile(programs + [x for need, own in further.items() if need in demand.needs for x in own])
 
@@ -170,7 +171,7 @@ class Dispatcher:
                     wanted[kind][group] += (LogitsRow(chunk, at, index + at - chunk.start) for at in positions)
         for kind, by_group in sorted(wanted.items(), key=lambda pair: pair[0] != "score"):  # a reply may end at once
             while most := max(map(len, by_group)):
-                size = self._sampler_bucket(most) if kind in ("sample", "rank") else LOGITS_AT_ONCE
+                size = self._sampler_bucket(most) if kind in ("sample", "rank") else self._scored_rows
                 rows = [row for own in by_group for row in (own[:size] + [None] * size)[:size]]
                 yield Readout(kind, rows, jax.copy_to_host_async(self._run_on(kind, hidden, rows, model)))
                 by_group = [own[size:] for own in by_group]

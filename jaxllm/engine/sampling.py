@@ -26,6 +26,8 @@ class Vocabulary:
     suppressed: frozenset[int] = frozenset()
 
     def restricted(self, scores: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
+        if self.size >= scores.shape[1] and not self.suppressed:
+            return scores
         ids = jnp.arange(scores.shape[1])
         is_suppressed = (ids[:, None] == jnp.array(sorted(self.suppressed), jnp.int32)).any(axis=1)
         return jnp.where((ids < self.size) & ~is_suppressed, scores, -jnp.inf)
@@ -168,7 +170,7 @@ def _scored(
         lambda: _top(logits, shape[1], mesh),
     ]
     top_logits, top_tokens = lax.switch(options.alternatives.max(), tops)
-    chosen = jnp.where(tokens[:, None] == jnp.arange(logits.shape[1]), logits, 0).sum(axis=-1)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
     return Sampled(
         tokens, jnp.where(jnp.isfinite(total), chosen - total, jnp.nan), top_logits - total[:, None], top_tokens
     )

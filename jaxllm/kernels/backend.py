@@ -33,10 +33,11 @@ class Backend:
     query_block: int  # attention works on this many queries and keys at a time
     key_block: int
     prefill_chunks: tuple[int, int]  # tokens that `jaxllm.prefill` takes at a time: of a short prompt, and at most
-    token_buckets: tuple[int, ...] = (1, 8, 32, 128, 512)  # of the engine's steps; the last is their budget
+    token_buckets: tuple[int, ...] = (1, 8, 32, 64, 256)  # of the engine's steps; the last is their budget
     step_overhead: int = 16  # what a step costs besides its tokens, chiefly to read the weights, in tokens
     prompt_tile: int = 64  # tokens of a prompt in one entry of attention
-    sampler_buckets: tuple[int, ...] = (1, 4, 16)  # rows of logits at a time
+    sampler_buckets: tuple[int, ...] = (1, 8, 16)  # rows of logits at a time
+    scored_rows: int = 32  # the same for a prompt that is scored
     page_size: int = PAGE_SIZE  # tokens
     writes_whole_pages: bool = False  # a scatter by token and head is reported to be slow on TPU
     attention: tuple[AttentionKernel, ...] = ()  # the first that serves a case is used

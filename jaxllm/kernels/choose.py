@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxllm.devices.cache_size import LOGITS_AT_ONCE
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import AttentionKernel, Backend, CompilerOptions, ExpertKernel, device_of, left_out
@@ -79,7 +80,8 @@ def tpu_backend(mesh: Mesh) -> Backend:
         token_buckets=_CHIP_BUCKETS,
         step_overhead=128,
         prompt_tile=TPU_LANES,
-        sampler_buckets=(8, 32, 128),
+        sampler_buckets=(8, 32, LOGITS_AT_ONCE),
+        scored_rows=LOGITS_AT_ONCE,
         page_size=TPU_LANES,  # a page's int8 scales then fill a tile's width
         writes_whole_pages=True,
         attention=("splash", "pallas"),
@@ -105,7 +107,8 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
         token_buckets=_CHIP_BUCKETS,
         step_overhead=128,
         prompt_tile=16,
-        sampler_buckets=(8, 32, 128),
+        sampler_buckets=(8, 32, LOGITS_AT_ONCE),
+        scored_rows=LOGITS_AT_ONCE,
         attention=("dense", "cudnn"),
         experts=("chosen", "all"),
         widest_cudnn_head=256 if capability >= 9 else 128,

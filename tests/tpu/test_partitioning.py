@@ -74,11 +74,11 @@ def test_the_vocabulary_stays_split(kind):
 
 def test_a_long_chunk_is_split_by_position_between_the_products():
     model = on_cpus(tp=8)
-    compiled = trace_step(model, 512).lower().compile()
+    compiled = trace_step(model, 256).lower().compile()
     assert_holds_its_share_and_updates_the_cache_in_place(compiled, model, pools_of(model))
     # The CPU compiler makes each reduce-scatter as an all-reduce and a slice.
     assert collectives(compiled)[0] == {"all-reduce": 2 * PERIOD, "all-gather": 2 * PERIOD}
-    assert max(map(math.prod, exchanged_shapes(compiled))) == 512 * model.spec.dim
+    assert max(map(math.prod, exchanged_shapes(compiled))) == 256 * model.spec.dim
 
 
 @pytest.mark.slow
