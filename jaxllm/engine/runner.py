@@ -1,7 +1,7 @@
 """The engine's side of the devices: its state there, and the compiled programs that advance it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -73,11 +73,7 @@ class Runner:
         self._layouts: dict[Program, BatchLayout] = {}
         self._by_slot = (self.groups, slots, models[0].spec.vocab_size)
         self._slot_tokens = self._empty(self._by_slot[:2], jnp.int32, "batch", None)
-
-    @cached_property
-    def last_tokens(self) -> Array:
-        """That each slot sampled. The next step feeds them, before the host has read them."""
-        return allocate(self._slot_tokens)
+        self.last_tokens: Array | None = None  # that each slot sampled, which the next step feeds
 
     def resize(self, frames: Frames) -> None:
         """Frees the state. The next step has an empty cache of this size, and programs for that."""
@@ -100,10 +96,12 @@ class Runner:
         return self._layouts[program]
 
     def compile(self, wanted: Iterable[Program]) -> None:
-        """Compiles those that are new, side by side, and allocates their state."""
+        """Compiles those that are new, side by side, and allocates the state."""
         keys = {program: self._key(program) for program in wanted if program not in self._programs}
         new = {key: partial(self._lower, program) for program, key in keys.items() if key not in self._cache}
         self._cache |= {key: x.compiled for key, x in compile_with_fallback(self._backend, new).items()}
+        if self.last_tokens is None:
+            self.last_tokens = allocate(self._slot_tokens)
         for program, key in keys.items():
             if program.state is not None and program.state not in self._states:
                 self._states[program.state] = allocate(self._shapes[program.state])

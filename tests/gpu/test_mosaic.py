@@ -54,6 +54,11 @@ def test_attention_over_pages(backend, case):
     pages.check_pages(backend, seed=2, dtype=jnp.bfloat16, **case)
 
 
+def test_a_ragged_step(backend):
+    case = {"dim": 64, "window": 70, "heads": (8, 1), "image": range(50, 90), "dtype": jnp.bfloat16}
+    pages.check_ragged(backend, total=100, page_size=64, tile=16, **case)
+
+
 @pytest.mark.parametrize("lengths", [[262144], [100_000, *[300] * 511], [4096] * 8, [0] * 4, [70_000] * 20 + [1] * 9])
 def test_splits_cover_each_tiles_keys_once_and_share_them_evenly(lengths):
     ends, busy = np.repeat(lengths, 64).reshape(-1, 64), 33

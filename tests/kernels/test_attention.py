@@ -14,7 +14,7 @@ from jaxllm.kernels.ring import Span
 from tests.support.attention import backend_for, check, check_picture
 from tests.support.checkpoints import PLAMO
 from tests.support.gpu import like_cudnn
-from tests.support.pages import check_pages
+from tests.support.pages import check_pages, check_ragged
 from tests.support.tpu_interpreter import on_simulated_tpu
 
 SPEC = describe(PLAMO, "test").spec
@@ -177,6 +177,8 @@ def test_pages_on_this_accelerator(monkeypatch, mosaic, case):
     assert backend.platform != "cpu", "JAX sees no TPU or GPU"
     sizes = {"total": 1500, "page_size": backend.page_size, "widths": (128, 1, 4), "heads": (8, 1)}
     check_pages(backend, seed=0, dtype=jnp.bfloat16, **sizes, **case)
+    sizes = {"total": 880, "page_size": backend.page_size, "tile": backend.prompt_tile, "heads": (8, 1)}
+    check_ragged(backend, dtype=jnp.bfloat16, **sizes, **case)
 
 
 @pytest.mark.accelerator

@@ -13,7 +13,7 @@ from jaxllm.kernels.ring import Extent, PageTable, Span
 from tests.support.attention import Inputs, backend_for, stale_ring
 from tests.support.gpu import standing_in_for_cudnn
 from tests.support.models import assert_close
-from tests.support.pages import check_pages
+from tests.support.pages import check_pages, check_ragged
 from tests.support.tpu_interpreter import on_simulated_tpu
 
 CASES = {
@@ -28,6 +28,24 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_seeded_cases(name, case):
     check_pages(backend_for(name, query_block=4, key_block=8), seed=len(case), total=30, **CASES[case])
+
+
+@pytest.mark.parametrize("name", ["xla", "pallas", "native"])
+@pytest.mark.parametrize(("case", "row_width"), [("window and sinks", 3), ("image", 1), ("latent", 1)])
+def test_a_ragged_step(name, case, row_width):
+    check_ragged(backend_for(name, query_block=4, key_block=8), total=27, row_width=row_width, **CASES[case])
+
+
+@pytest.mark.parametrize("image", [None, range(17, 36)])
+def test_a_ragged_step_with_the_kernels_that_copy_pages(image):
+    backend = backend_for("cudnn", attention=("dense", "cudnn"), fixed_loops=True)
+    with standing_in_for_cudnn():
+        check_ragged(backend, window=11, total=48, page_size=8, tile=16, image=image, dtype=jnp.bfloat16)
+
+
+def test_a_ragged_step_on_a_simulated_tpu():
+    with on_simulated_tpu():
+        check_ragged(backend_for("pallas", query_block=8, key_block=8), total=27, **CASES["image"])
 
 
 @pytest.mark.parametrize("name", ["xla", "pallas", "native"])

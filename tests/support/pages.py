@@ -1,13 +1,16 @@
 """Feeding sequences through a paged cache as an engine would, and checking any attention kernel that way."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.engine.buckets import Bucket
 from jaxllm.kernels.attention import attention
+from jaxllm.kernels.ragged import Ragged
 from jaxllm.kernels.ring import Extent, PageTable, Span
 from tests.support.attention import Inputs, stale_ring
 from tests.support.models import assert_close
@@ -144,3 +147,38 @@ def check_pages(backend, *, seed, window, total, page_size=4, widths=(8, 1, 3), 
     for new, old in zip(*map(jax.tree.leaves, (ring, before)), strict=True):
         assert np.array_equal(new[0], old[0], equal_nan=True)
         assert np.array_equal(new[1, untouched], old[1, untouched], equal_nan=True)
+
+
+def check_ragged(backend, *, window, total, page_size=4, tile=8, row_width=1, image=None, **shapes):
+    """Ragged steps of prompts alone, of both, and of replies alone. An image must lie in the last two thirds."""
+    rng, third = np.random.default_rng(0), total // 3
+    inputs, ahead = Inputs.random(rng, SEQUENCES, total + 1, **shapes), ahead_in(image, total + 1)
+    expected, each = inputs.expected(window, ahead), -(-(total + 1) // page_size)
+    pool = Pool(SEQUENCES * each, page_size, window, rng)
+    ring = stale_ring(backend, inputs, len(pool.free), page_size)
+    alignment = page_size if backend.writes_whole_pages else 1
+    bucket = Bucket(total + 3, SEQUENCES, total // tile + 4, total + 1, 0, False, row_width, tile, alignment)
+    for rows, prompts in (
+        ([], [Entry(0, 0, 3), Entry(1, 0, third)]),
+        ([Entry(0, 3, row_width)], [Entry(2, 0, 1), Entry(1, third, total - third)]),
+        ([Entry(1, total, 1), Entry(2, 1, row_width), Entry(0, 3 + row_width, 1)], []),
+    ):
+        chunks = rows + prompts
+        entries = [(number, x.start, x.length) for number, x in enumerate(rows)] + [(0, 0, 0)] * (SEQUENCES - len(rows))
+        for number, x in enumerate(prompts, len(rows)):
+            edges = pairwise([*bucket.tile_starts(x.start, x.length), x.start + x.length])
+            entries += [(number, start, end - start) for start, end in edges]
+        owners, starts, lengths = np.array(entries + [(0, 0, 0)] * (SEQUENCES + bucket.tiles - len(entries))).T
+        table = pool.table(chunks, [x.start + x.length for x in chunks], SEQUENCES * each)
+        places = np.array([(x.sequence, x.start + step) for x in chunks for step in range(x.length)])
+        listed = tuple(np.pad(places, ((0, bucket.tokens - len(places)), (0, 0))).T[:, None])
+        zero = np.zeros(1, np.int32)
+        span = Span(zero, zero, zero + len(places), extent=Extent(total + 1))._replace(
+            ahead=ahead[listed[1]] if image else None,
+            table=table._replace(offsets=table.offsets[owners]),
+            ragged=Ragged.of(jnp.array([starts]), jnp.array([lengths]), bucket.tokens, SEQUENCES, row_width, tile),
+        )
+        own = (x[listed] for x in inputs.arrays)
+        output, ring = jax.device_get(attention(*own, ring, jnp.int32(1), span, **inputs.options(window, backend)))
+        assert_close(output[0, : len(places)], expected[tuple(places.T)], inputs.tolerance)
+        assert not output[0, len(places) :].any()
