@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -185,13 +186,12 @@ class Dispatcher:
         options = RowOptions.packed([row and row.record(scoring=kind == "score") for row in rows])
         if kind == "score":
             return runner.run(Program(kind, size), logits, options)
-        if kind == "rank":
-            return runner.run(
-                Program(kind, size), logits, options, runner.penalties.adjustments(rows), runner.last_tokens
-            )
-        if any(row and row.chunk.sequence.adjusts_logits(row.generated) for row in rows):
-            adjustments = runner.penalties.adjustments(rows)
-            scores = runner.run(Program("adjust", size), logits, options, adjustments, runner.last_tokens)
+        if kind == "rank" or any(row and row.chunk.sequence.adjusts_logits(row.generated) for row in rows):
+            adjustments = runner.penalties.adjustments(rows, partial(runner.run, Program("reset")))
+            inputs = (logits, options, adjustments, runner.last_tokens)
+            if kind == "rank":
+                return runner.run(Program(kind, size), *inputs)
+            scores = runner.run(Program("adjust", size), *inputs)
         sampled, runner.last_tokens = runner.run(Program(kind, size), logits, scores, options, runner.last_tokens)
         return sampled
 

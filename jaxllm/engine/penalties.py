@@ -89,10 +89,10 @@ class _Held(NamedTuple):
 class PenaltyTracker:
     """Knows what each slot of the state holds."""
 
-    def __init__(self, shape: tuple[int, ...], width: int, reset_slot: Callable[..., None]) -> None:
+    def __init__(self, shape: tuple[int, ...], width: int) -> None:
         """`shape` is the state's. `width` is the most tokens that a sequence gains in a step."""
         self._groups, self._slots, self._vocab_size = shape
-        self._width, self._reset_slot = width, reset_slot
+        self._width = width
         self._held: dict[tuple[int, int], _Held] = {}  # by group and slot
 
     def empty(self, rows: int) -> Adjustments:
@@ -101,8 +101,8 @@ class PenaltyTracker:
         masks: Any = np.full((*shape, -(-self._vocab_size // 8)), 255, np.uint8)
         return Adjustments(np.full(shape, self._slots, np.int32), tokens, tokens.copy(), masks)  # type: ignore[arg-type]
 
-    def adjustments(self, rows: list[LogitsRow | None]) -> Adjustments:
-        """For equally many rows of each group. Some of the state may be reset first."""
+    def adjustments(self, rows: list[LogitsRow | None], reset_slot: Callable[..., None]) -> Adjustments:
+        """For equally many rows of each group. It calls `reset_slot` for each slot that is out of date."""
         per_group = len(rows) // self._groups
         result: tuple = self.empty(per_group)
         for number, row in enumerate(rows):
@@ -112,13 +112,13 @@ class PenaltyTracker:
             if sequence.processor:
                 sequence.processor.restrict(mask, row.generated)
             if sequence.has_penalties:
-                new = self._uncounted(number // per_group, row)
+                new = self._uncounted(number // per_group, row, reset_slot)
                 unread = row.chunk.drafts[: row.position - row.chunk.start] or [_LAST_SAMPLED]
                 slot[...], read[: len(new)] = row.chunk.slot, new
                 pending[: len(unread)] = unread if row.position >= len(sequence.ids) else self._vocab_size
         return Adjustments(*result)
 
-    def _uncounted(self, group: int, row: LogitsRow) -> Int[np.ndarray, " tokens"]:
+    def _uncounted(self, group: int, row: LogitsRow, reset_slot: Callable[..., None]) -> Int[np.ndarray, " tokens"]:
         sequence, pages, slot = row.chunk.sequence, row.chunk.pages, row.chunk.slot
         ids, logit_bias = sequence.ids, sequence.logit_bias
         held, self._held[group, slot] = self._held.get((group, slot)), _Held(pages, logit_bias, len(ids))
@@ -129,5 +129,5 @@ class PenaltyTracker:
         counts[sequence.prompt] |= _IN_PROMPT
         biases = np.zeros(self._vocab_size, np.float32)
         biases[list(logit_bias)] = list(logit_bias.values())
-        self._reset_slot(np.where(np.arange(self._groups) == group, slot, self._slots).astype(np.int32), counts, biases)
+        reset_slot(np.where(np.arange(self._groups) == group, slot, self._slots).astype(np.int32), counts, biases)
         return ids[:0]

@@ -83,7 +83,7 @@ class Runner:
         self._shapes[_PENALTIES] = PenaltyState(*by_id)
         self._states: dict[Any, Any] = {}
         self._programs: dict[Program, Compiled] = {}
-        self.penalties = PenaltyTracker(self._by_slot, self._largest.row_width, partial(self.run, Program("reset")))
+        self.penalties = PenaltyTracker(self._by_slot, self._largest.row_width)
 
     @property
     def has_state(self) -> bool:

@@ -1,4 +1,6 @@
+import gc
 import itertools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -126,6 +128,20 @@ def test_interleaved_and_abandoned_streams(lm):
     rounds = itertools.zip_longest(*(lm.stream(prompt, **SAMPLED) for prompt in PROMPTS), fillvalue="")
     assert ["".join(pieces) for pieces in zip(*rounds, strict=True)] == expected
     assert lm._engine.statistics.decode_tokens - before == len(PROMPTS) * 11
+
+
+def test_a_dropped_engine_frees_its_cache_without_the_collector(lm):
+    """A loop that trains and generates makes an engine for each new set of weights."""
+    lm.generate("a", repetition_penalty=2, max_new_tokens=2)  # so that the copy traces nothing
+    copy = lm.with_weights(lm.model)
+    copy.generate("a", repetition_penalty=2, max_new_tokens=2)
+    runner = weakref.ref(copy._engine._dispatcher.runner)
+    gc.disable()
+    try:
+        del copy
+        assert runner() is None
+    finally:
+        gc.enable()
 
 
 def test_threads_share_the_engine(lm):
