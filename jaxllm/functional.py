@@ -105,7 +105,7 @@ def run_chunk(
     return hidden, constrain_rings(rings, model.backend.mesh)
 
 
-def last_position(hidden: Float[Array, "batch time dim"], span: Span) -> Float[Array, "batch 1 dim"]:
+def _last_position(hidden: Float[Array, "batch time dim"], span: Span) -> Float[Array, "batch 1 dim"]:
     """A sum, unlike a gather, leaves the positions split over the devices."""
     last = jnp.arange(hidden.shape[1]) == span.lengths[:, None] - 1
     return jnp.where(last[..., None], hidden, 0).sum(axis=1, keepdims=True)
@@ -163,7 +163,7 @@ def _append(
         hidden, rings = run_chunk(
             model, carry[1], lax.dynamic_slice_in_dim(tokens, index * chunk_size, chunk_size, 1), span
         )
-        return jnp.where(span.lengths[:, None, None] > 0, last_position(hidden, span), carry[0]), rings
+        return jnp.where(span.lengths[:, None, None] > 0, _last_position(hidden, span), carry[0]), rings
 
     start = (jnp.zeros((batch, 1, model.spec.dim), model.dtype), cache.rings)
     if time == chunk_size:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxllm.devices.cache_size import Frames
 from jaxllm.engine.buckets import Bucket, Buckets
 from jaxllm.engine.demand import Demand
 from jaxllm.engine.pages import FrameCopy
@@ -61,10 +60,7 @@ class Dispatcher:
         self.runner = Runner(models, self.buckets.all[-1], cache.group_slots, vocabulary, checked, programs)
         self._sampler_buckets = models[0].backend.sampler_buckets
         self._scored_rows = models[0].backend.scored_rows
-        self.resize(cache.modest_frames)
-
-    def resize(self, frames: Frames) -> None:
-        self.runner.resize(frames)
+        self.runner.resize(cache.modest_frames)
 
     def compile(self, demand: Demand) -> None:
         """Compiles all that the requests can need, side by side."""
@@ -73,12 +69,12 @@ class Dispatcher:
         listed = sequences * self.buckets.pages_in(demand.longest)
         has_images = "images" in demand.needs and bool(self.budgets)
         most = Bucket(tokens, sequences, 2 * sequences, demand.longest, listed, has_images)
-        rows = [*{self._sampler_bucket(count) for count in range(1, sequences * width + 1)}]
+        rows = sorted({self._sampler_bucket(count) for count in range(1, sequences * width + 1)})
         models = range(len(self.placement.models))
         programs = [_forward(bucket, model) for bucket in self.buckets.needed_for(most)[::-1] for model in models]
-        programs += [Program("head", size, model) for size in sorted(rows) for model in models]
+        programs += [Program("head", size, model) for size in rows for model in models]
         kinds: list[Any] = ["sample", *sorted(demand.needs & {"adjust", "rank"})]
-        programs += [Program(kind, size) for size in sorted(rows) for kind in kinds]
+        programs += [Program(kind, size) for size in rows for kind in kinds]
         further = {
             "adjust": [Program("reset")],
             "forks": [Program("copy_pages", model=model) for model in models],

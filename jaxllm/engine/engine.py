@@ -241,15 +241,14 @@ class Engine:
         with self._or_abandoned():
             self._empty_cache(self._cache.modest_frames)
             if whole:
-                jax.block_until_ready(
-                    [launched.hidden for launched in self._in_flight]
-                )  # so that the old cache is free
+                # The old cache is free only once its steps have run.
+                jax.block_until_ready([launched.hidden for launched in self._in_flight])
                 self._empty_cache(affordable_frames(self._cache, self._mesh))
             self._is_whole, self._to_compile = whole, self._demand()
 
     def _empty_cache(self, frames: Frames) -> None:
         self._scheduler.resize(frames)
-        self._dispatcher.resize(frames)
+        self._dispatcher.runner.resize(frames)
 
     def _dispatch(self, step: Step) -> Launched | None:
         """Gives None for a step that failed before it harmed the cache. Its prompts take the blame."""
@@ -326,22 +325,22 @@ class Engine:
             self._in_flight.clear()
             for sequence in (*flying, *self._scheduler.drop_running()):
                 sequence.fail(error)
-            self._dispatcher.resize(self._scheduler.frames)
+            self._dispatcher.runner.resize(self._scheduler.frames)
             raise
 
 
 def _is_next_token(row: LogitsRow) -> bool:
-    """Each position draws with the noise that plain decoding would use there. So a draft token decides only how far a
-    step gets, never what is sampled. The keys of rejected ones stay in their page, past the end, where none looks.
+    """Whether the row's sample goes into the reply. After draft tokens, it does only if they were all accepted.
+
+    The keys of rejected ones stay in their page, past the sequence's end, where no query sees them.
     """
     chunk, sequence = row.chunk, row.chunk.sequence
     if chunk.pages.is_preempted:  # it samples that token again
         return False
     if not (chunk.drafts and row.position > chunk.start):
         return True
-    is_accepted = (
-        len(sequence.ids) == row.position + 1 and sequence.ids[-1] == chunk.drafts[row.position - chunk.start - 1]
-    )
+    draft = chunk.drafts[row.position - chunk.start - 1]
+    is_accepted = len(sequence.ids) == row.position + 1 and sequence.ids[-1] == draft
     return is_accepted and sequence.takes_drafts  # or else it has opened a call, whose grammar the row lacked
 
 

@@ -110,13 +110,17 @@ class Sequence:
         return self.finish_reason is not None or self.error is not None
 
     @property
+    def is_constrained(self) -> bool:
+        return bool(self.processor and self.processor.is_constrained)
+
+    @property
     def takes_drafts(self) -> bool:
-        return not (self.search or (self.processor and self.processor.is_constrained))
+        return not (self.search or self.is_constrained)
 
     @property
     def waits_for_host(self) -> bool:
         """Whether its last token must be read before the next is sampled. That may have opened a call, say."""
-        return bool(self.processor and (self.processor.is_constrained or self.processor.may_open_call))
+        return self.is_constrained or bool(self.processor and self.processor.may_open_call)
 
     @property
     def logit_bias(self) -> Mapping[int, float]:
@@ -164,8 +168,7 @@ class Sequence:
 
     def adjusts_logits(self, generated: int) -> bool:
         """Whether the token that follows so many of the reply has a penalty, a bias or a mask."""
-        is_constrained = bool(self.processor and self.processor.is_constrained)
-        return self.has_penalties or is_constrained or generated < self.options.min_new_tokens
+        return self.has_penalties or self.is_constrained or generated < self.options.min_new_tokens
 
     def page_hashes(self, length: int, page_size: int) -> list[bytes]:
         """For each whole page within `length`, a hash of the client's scope and of all the ids up to its end."""
