@@ -19,7 +19,7 @@ from jaxllm.checkpoints.side_files import READ_FOR_TEXT, side_files
 from jaxllm.checkpoints.source import Location, Origin
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh
-from jaxllm.engine.compile_cache import enable_compile_cache
+from jaxllm.engine.compiler import enable_compile_cache
 from jaxllm.engine.engines import EngineFactory
 from jaxllm.engine.placement import Placement, Wanted, place
 from jaxllm.engine.speculation import LOOKUP, checked_draft_tokens

@@ -93,7 +93,7 @@ class Simulation:
         self.on_pass: Callable[[Pass], object] = lambda _: None
         factory = self._lm._factory
         placement = factory.placement._replace(models=[self._lm.model])
-        dispatcher = _SimulatedDispatcher(self, placement, factory.builder, factory.image_encoder, 0, {})
+        dispatcher = _SimulatedDispatcher(self, placement, factory.builder, factory.image_encoder, 0, factory.compiler)
         self.engine = Engine(dispatcher, factory.builder)
         with mock.patch("jaxllm.engine.engine.affordable_frames", lambda cache, _: cache.frames):
             self.engine.take_whole_cache()
@@ -166,7 +166,7 @@ class _SimulatedDispatcher(Dispatcher):
         self._copied = 2 * self._tp * sum(frame_bytes[copy.pool] for own in copies for copy in own)
 
     def _run_layers(self, groups: Chunks, model: int = 0) -> Any:
-        bucket, chunks = self.bucket_for(groups), [chunk for own in groups for chunk in own]
+        bucket, chunks = next(self.buckets_for(groups)), [chunk for own in groups for chunk in own]
         block = self._backend.page_size if self._backend.fixed_loops else self._backend.key_block
         read = sum(self._cache_bytes(-(-x.end // block) * block) for x in chunks if not x.is_prompt)
         flops = sum(x.length * self._attention_flops(x.start + (x.length + 1) // 2) for x in chunks if x.is_prompt)

@@ -31,7 +31,7 @@ def verify(
     from jaxllm.analysis.verify import Ladder, Options
     from jaxllm.analysis.witnesses import Expected, Witness
     from jaxllm.devices import hosts
-    from jaxllm.engine.compile_cache import enable_compile_cache
+    from jaxllm.engine.compiler import enable_compile_cache
     from jaxllm.requests.prepare import open_model
 
     join_hosts(joining)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +11,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxllm.engine.buckets import Bucket, Buckets
+from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.demand import Demand
 from jaxllm.engine.pages import FrameCopy
 from jaxllm.engine.placement import Placement
-from jaxllm.engine.runner import COPIES_AT_ONCE, Kind, Program, ProgramCache, Runner
+from jaxllm.engine.runner import COPIES_AT_ONCE, Kind, Program, Runner
 from jaxllm.engine.sampling import RowOptions, Vocabulary
 from jaxllm.engine.scheduler import LogitsRow, Step, TokenChunk
 from jaxllm.engine.sequence import Sequence
@@ -47,7 +49,7 @@ class Dispatcher:
         builder: RequestBuilder,
         image_encoder: ImageEncoder,
         draft_tokens: int,
-        programs: ProgramCache,
+        compiler: Compiler,
     ) -> None:
         """Draft tokens come from the placement's second model, or else by lookup."""
         self.placement, self.draft_tokens, self._image_encoder = placement, draft_tokens, image_encoder
@@ -57,13 +59,37 @@ class Dispatcher:
         size = builder.tokenizer.vocab_size if builder.tokenizer else models[0].spec.vocab_size
         vocabulary = Vocabulary(size, builder.defaults.suppressed_ids)
         checked = placement.given.max_length or min(cache.max_length, _LONGEST_DEFAULT_CHECK)
-        self.runner = Runner(models, self.buckets.all[-1], cache.group_slots, vocabulary, checked, programs)
+        self.runner = Runner(models, self.buckets.all[-1], cache.group_slots, vocabulary, checked, compiler)
         self._sampler_buckets = models[0].backend.sampler_buckets
         self._scored_rows = models[0].backend.scored_rows
         self.runner.resize(cache.modest_frames)
+        self._is_serving = False
 
-    def compile(self, demand: Demand) -> None:
-        """Compiles all that the requests can need, side by side."""
+    def compile(self, demand: Demand, first: Step | None = None) -> None:
+        """Begins with the programs of the `first` step, and returns. Without one, it waits for all."""
+        programs = self._programs_for(demand)
+        if first:
+            rows = max(sum(chunk.samples for chunk in own) for own in first.chunks)
+            self.runner.compile(self._programs_of(next(self.buckets_for(first.chunks)), rows) + programs)
+        else:
+            self._compile_and_wait(programs, programs)
+
+    def start_serving(self, demand: Demand) -> None:
+        """Waits for the largest bucket, which stands in for the others until they are compiled.
+
+        A script's steps wait for their own programs instead, so that its rounding does not depend on the clock.
+        """
+        largest = [bucket for bucket in self.buckets.all if not bucket.has_images][-1]
+        self._compile_and_wait(self._programs_of(largest, 1), self._programs_for(demand))
+        self._is_serving = True
+
+    def _compile_and_wait(self, awaited: list[Program], others: list[Program]) -> None:
+        self.runner.compile(awaited + others)
+        for program in awaited:
+            self.runner.compiled(program)
+
+    def _programs_for(self, demand: Demand) -> list[Program]:
+        """All that the requests can need, from the smallest up."""
         sequences, width = min(demand.sequences, self.placement.cache.group_slots), 1 + self.draft_tokens
         tokens = sequences * max(demand.longest_prompt, width)
         listed = sequences * self.buckets.pages_in(demand.longest)
@@ -71,17 +97,25 @@ class Dispatcher:
         most = Bucket(tokens, sequences, 2 * sequences, demand.longest, listed, has_images)
         rows = sorted({self._sampler_bucket(count) for count in range(1, sequences * width + 1)})
         models = range(len(self.placement.models))
-        programs = [_forward(bucket, model) for bucket in self.buckets.needed_for(most)[::-1] for model in models]
+        buckets = self.buckets.needed_for(most)
+        programs = self._programs_of(buckets[0], rows[0])
+        programs += [_forward(bucket, model) for bucket in buckets[1:] for model in models]
         programs += [Program("head", size, model) for size in rows for model in models]
         kinds: list[Any] = ["sample", *sorted(demand.needs & {"adjust", "rank"})]
-        programs += [Program(kind, size) for size in rows for kind in kinds]
+        programs += [Program(kind, size) for kind in kinds for size in rows]
         further = {
             "adjust": [Program("reset")],
             "forks": [Program("copy_pages", model=model) for model in models],
             "score": [Program("head", self._scored_rows), Program("score", self._scored_rows)],
             "final_norm": [Program("final_norm", self._scored_rows)],
         }
-        self.runner.compile(programs + [x for need, own in further.items() if need in demand.needs for x in own])
+        return programs + [x for need, own in further.items() if need in demand.needs for x in own]
+
+    def _programs_of(self, bucket: Bucket, rows: int) -> list[Program]:
+        """Those of one step of plain text."""
+        models, size = range(len(self.placement.models)), self._sampler_bucket(rows)
+        by_model = [(_forward(bucket, model), Program("head", size, model)) for model in models]
+        return [*chain(*by_model), Program("sample", size)]
 
     def compile_tower(self, budgets: set[int]) -> None:
         self._image_encoder.compile(budgets, self.runner.groups, self.buckets.all[-1].tokens)
@@ -139,12 +173,13 @@ class Dispatcher:
             for chunk, index in _with_indices(own)
             for at, picture in chunk.sequence.pictures_in(chunk.start, chunk.length)
         ]
-        program = _forward(self.bucket_for(groups, has_images=bool(placed)), model)
+        program = self._chosen(_forward(x, model) for x in self.buckets_for(groups, has_images=bool(placed)))
         bucket = program.size
         images = self._image_encoder.see(placed, len(groups), bucket.tokens) if bucket.has_images else None
         return self.runner.run(program, self.runner.layout(program).pack(groups), self.runner.last_tokens, images)
 
-    def bucket_for(self, groups: Chunks, *, has_images: bool = False) -> Bucket:
+    def buckets_for(self, groups: Chunks, *, has_images: bool = False) -> Iterator[Bucket]:
+        """Those that hold the step, the cheapest first."""
         chunks = [chunk for own in groups for chunk in own]
         needed = Bucket(
             tokens=max(sum(chunk.length for chunk in own) for own in groups),
@@ -158,7 +193,14 @@ class Dispatcher:
         def tiles_in(bucket: Bucket) -> int:
             return max(sum(len(bucket.tile_starts(x.start, x.length)) for x in own if x.is_prompt) for own in groups)
 
-        return next(x for x in self.buckets.all if x.holds(needed) and tiles_in(x) <= x.tiles)
+        return (x for x in self.buckets.all if x.holds(needed) and tiles_in(x) <= x.tiles)
+
+    def _chosen(self, suited: Iterator[Program]) -> Program:
+        """The first, unless a server has compiled a later one and not yet that."""
+        best = next(suited)
+        if not self._is_serving or self.runner.is_compiled(best) or not self.runner.num_compiling:
+            return best
+        return next(filter(self.runner.is_compiled, suited), best)
 
     def _readouts(self, hidden: Array, groups: Chunks, model: int = 0) -> Iterator[Readout]:
         wanted: dict[Any, list[list[LogitsRow]]] = defaultdict(lambda: [[] for _ in groups])
@@ -168,7 +210,9 @@ class Dispatcher:
                     wanted[kind][group] += (LogitsRow(chunk, at, index + at - chunk.start) for at in positions)
         for kind, by_group in sorted(wanted.items(), key=lambda pair: pair[0] != "score"):  # a reply may end at once
             while most := max(map(len, by_group)):
-                size = self._sampler_bucket(most) if kind in ("sample", "rank") else self._scored_rows
+                size = self._scored_rows
+                if kind in ("sample", "rank"):
+                    size = self._chosen(Program(kind, self._sampler_bucket(count)) for count in (most, 1)).size
                 rows = [row for own in by_group for row in (own[:size] + [None] * size)[:size]]
                 yield Readout(kind, rows, jax.copy_to_host_async(self._run_on(kind, hidden, rows, model)))
                 by_group = [own[size:] for own in by_group]

@@ -35,7 +35,7 @@ class Statistics:
     The time of a step with both replies and prompts is split by their tokens.
     """
 
-    compile_seconds: float = 0.0
+    compile_seconds: float = 0.0  # that requests waited
     prefill_steps: int = 0
     prefill_tokens: int = 0
     prefill_seconds: float = 0.0
@@ -67,7 +67,8 @@ class Engine:
         self._calls: dict[object, Demand] = {}  # those that are inside `running`
         self._standing: Demand | None = None  # of an engine that keeps its whole cache
         self._is_whole = False
-        self._to_compile: Demand | None = Demand()
+        self._is_demand_new = True
+        self._has_sampled = False
         self._clock = 0.0
 
     @property
@@ -88,6 +89,11 @@ class Engine:
     @property
     def num_waiting(self) -> int:
         return self._scheduler.num_waiting
+
+    @property
+    def num_compiling(self) -> int:
+        """Programs that are compiling behind the steps, or wait to."""
+        return self._dispatcher.runner.num_compiling
 
     def groups_for(
         self,
@@ -129,8 +135,8 @@ class Engine:
             if not self._standing:
                 own = [Demand.of(group, self._cache) for group in groups]
                 self._calls[call] = Demand.total([self._calls.get(call, Demand()), *own])
-                self._to_compile = self._demand()
-                self._resize(whole=self._is_whole or self._to_compile.exceeds_modest(self._cache))
+                self._is_demand_new = True
+                self._resize(whole=self._is_whole or self._demand().exceeds_modest(self._cache))
             for group in groups:
                 self._scheduler.add(group.sequences)
 
@@ -182,57 +188,55 @@ class Engine:
             self.step()
 
     def take_whole_cache(self, *, serving: bool = False) -> None:
-        """Keeps it for good, and compiles for any text, so that no request waits for the compiler.
+        """Keeps it for good, and compiles for any text. All hosts must call it.
 
-        A server also compiles for scores, images, penalties, constraints and beams. All hosts must call it.
+        A server also compiles for scores, images, penalties, constraints and beams, but returns once it can answer.
         """
-        with self._lock:
+        with self._lock, self._compiling():
             length, needs = self._cache.max_length, SERVING if serving else frozenset()
-            self._standing = self._to_compile = Demand(length, length, self._cache.slots, needs=needs)
+            self._standing = Demand(length, length, self._cache.slots, needs=needs)
             if serving and self._dispatcher.budgets:
-                with self._compiling():
-                    self._dispatcher.compile_tower(self._dispatcher.budgets)
+                self._dispatcher.compile_tower(self._dispatcher.budgets)
             self._resize(whole=True)
-            self._compile()
+            (self._dispatcher.start_serving if serving else self._dispatcher.compile)(self._standing)
+            self._is_demand_new = False
 
     def compile(self) -> None:
-        """Does now what the next step would."""
-        with self._lock:
-            self._compile()
+        """Waits for all the programs that would be compiled behind the next step."""
+        with self._lock, self._compiling():
+            self._dispatcher.compile(self._demand_to_compile())
 
     def step(self, *, decode: bool = True) -> None:
         """Queues the next step, then reads the one before, so that the device is busy while the host works.
 
-        With a draft or with beams, each step is read at once, since what the next one feeds depends on it. Without
-        `decode`, only prompts advance, which lets a benchmark time the two phases apart.
+        Without `decode`, only prompts advance, which lets a benchmark time the two phases apart.
         """
-        with self._lock, on_mesh(self._mesh):
-            self._compile()
-            with self._or_abandoned():
-                if not self._in_flight:
-                    self._clock = time.perf_counter()
-                queued = 0
-                for step in self._scheduler.plan(decode=decode):
-                    if not (launched := self._dispatch(step)):
-                        break
-                    self._in_flight.append(launched)
-                    queued += 1
-                    if self._dispatcher.draft_tokens or any(x.kind == "rank" for x in launched.readouts):
-                        self._catch_up()
-                self._catch_up(leave=queued)
-                self.statistics.preemptions = self._scheduler.preemptions
+        with self._lock, on_mesh(self._mesh), self._or_abandoned():
+            if not self._in_flight:
+                self._clock = time.perf_counter()
+            queued = 0
+            for step in self._scheduler.plan(decode=decode):
+                if not (launched := self._dispatch(step)):
+                    break
+                self._in_flight.append(launched)
+                queued += 1
+                if self._is_read_at_once(launched):
+                    self._catch_up()
+            self._catch_up(leave=queued)
+            self.statistics.preemptions = self._scheduler.preemptions
+
+    def _is_read_at_once(self, launched: Launched) -> bool:
+        """Drafts and beams decide what the next step feeds. The very first token must not wait for its program."""
+        kinds = {readout.kind for readout in launched.readouts}
+        is_first = "sample" in kinds and not self._has_sampled
+        self._has_sampled |= is_first
+        return is_first or "rank" in kinds or bool(self._dispatcher.draft_tokens)
 
     def _demand(self) -> Demand:
         return self._standing or Demand.total(list(self._calls.values()))
 
-    def _compile(self) -> None:
-        if not (demand := self._to_compile):
-            return
-        if self.warms_up:
-            demand = demand.with_usual_requests(self._cache)
-        with self._compiling():
-            self._dispatcher.compile(demand)
-        self._to_compile = None
+    def _demand_to_compile(self) -> Demand:
+        return self._demand().with_usual_requests(self._cache) if self.warms_up else self._demand()
 
     def _resize(self, *, whole: bool) -> None:
         """The sequences that run go on in the new cache, as after a preemption."""
@@ -244,7 +248,7 @@ class Engine:
                 # The old cache is free only once its steps have run.
                 jax.block_until_ready([launched.hidden for launched in self._in_flight])
                 self._empty_cache(affordable_frames(self._cache, self._mesh))
-            self._is_whole, self._to_compile = whole, self._demand()
+            self._is_whole, self._is_demand_new = whole, True
 
     def _empty_cache(self, frames: Frames) -> None:
         self._scheduler.resize(frames)
@@ -252,17 +256,25 @@ class Engine:
 
     def _dispatch(self, step: Step) -> Launched | None:
         """Gives None for a step that failed before it harmed the cache. Its prompts take the blame."""
+        runner = self._dispatcher.runner
+        if self._is_demand_new:
+            with self._compiling():
+                self._dispatcher.compile(self._demand_to_compile(), step)
+            self._is_demand_new = False
+        waited = runner.waited_seconds
         self._dispatcher.copy_pages(step.copies)
         try:
             return self._dispatcher.dispatch(step, self._catch_up)
         except Exception as error:
             has_prompts = any(chunk.is_prompt for own in step.chunks for chunk in own)
             # Other hosts may have launched the step, and would wait in it for this one.
-            if not (has_prompts and self._dispatcher.runner.has_state) or hosts.count() > 1:
+            if not (has_prompts and runner.has_state) or hosts.count() > 1:
                 raise
             for sequence in self._scheduler.take_back(step):
                 sequence.fail(error)
             return None
+        finally:
+            self._count_compiling(runner.waited_seconds - waited)
 
     def _catch_up(self, leave: int = 0) -> None:
         """Reads the results of all steps but the latest `leave`."""
@@ -274,7 +286,12 @@ class Engine:
         start = time.perf_counter()
         with on_mesh(self._mesh):
             yield
-        self.statistics.compile_seconds += time.perf_counter() - start
+        self._count_compiling(time.perf_counter() - start)
+
+    def _count_compiling(self, seconds: float) -> None:
+        """They are left out of the step's own time."""
+        self.statistics.compile_seconds += seconds
+        self._clock = min(self._clock + seconds, time.perf_counter())
 
     def _collect(self) -> None:
         launched, totals = self._in_flight[0], self.statistics

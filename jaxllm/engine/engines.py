@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
+from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.dispatch import Dispatcher
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.placement import Placement
-from jaxllm.engine.runner import ProgramCache
 from jaxllm.engine.vision import ImageEncoder
 from jaxllm.model.changes import with_own_settings
 from jaxllm.model.decoder import Decoder
@@ -25,12 +25,12 @@ class EngineFactory:
     builder: RequestBuilder
     image_encoder: ImageEncoder
     draft_tokens: int
-    programs: ProgramCache = field(default_factory=dict)
+    compiler: Compiler = field(default_factory=Compiler)
 
     def engine_for(self, model: Decoder) -> Engine:
         """Its KV cache starts empty, so no prefix that other weights computed is ever reused."""
         placement = self.placement._replace(models=[on_its_mesh(model), *self.placement.models])
-        dispatcher = Dispatcher(placement, self.builder, self.image_encoder, self.draft_tokens, self.programs)
+        dispatcher = Dispatcher(placement, self.builder, self.image_encoder, self.draft_tokens, self.compiler)
         return Engine(dispatcher, self.builder)
 
 

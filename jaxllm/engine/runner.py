@@ -1,6 +1,8 @@
 """The engine's side of the devices: its state there, and the compiled programs that advance it."""
 
+import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -12,13 +14,15 @@ from jaxtyping import Array
 from jaxllm.devices.cache_size import Frames
 from jaxllm.devices.mesh_rules import batch_groups
 from jaxllm.devices.page_layout import page_layout
-from jaxllm.devices.sharding import sharding_for
+from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.engine import penalties, programs, sampling
 from jaxllm.engine.batch import BatchLayout
 from jaxllm.engine.buckets import Bucket
+from jaxllm.engine.compiler import Compiler, wait_for
 from jaxllm.engine.penalties import PenaltyState, PenaltyTracker
 from jaxllm.engine.sampling import RowOptions, Vocabulary
-from jaxllm.kernels.fallback import compile_with_fallback
+from jaxllm.kernels import native
+from jaxllm.kernels.backend import Backend
 from jaxllm.model.cache import allocate, placeholder, pool_shapes
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.positionwise import check_positionwise
@@ -45,8 +49,36 @@ class Program(NamedTuple):
         return _PENALTIES if self.kind in ("adjust", "rank", "reset") else None
 
 
-# Compiled programs hold no weights, so runners of the same structure and shapes can share them.
-ProgramCache = dict[Hashable, Compiled]
+class Definition(NamedTuple):
+    """A program's function and shapes. It holds no array, so it keeps no memory while it waits to be compiled."""
+
+    name: str
+    backend: Backend
+    model_tree: Any
+    weights: list[Any]
+    state: Any
+    function: Callable[..., Any]
+    inputs: list[Any]
+    result: Any
+    checked_length: int  # of the row on which a user's modules are tried, or 0
+
+    def trace(self) -> Traced:
+        def run(weights: list[Array], state: Any, *inputs: Any) -> tuple[Any, Any]:
+            model: list[Any] = [jax.tree.unflatten(self.model_tree, weights)] if self.model_tree else []
+            outputs = self.function(*model, state, *inputs) if state else (self.function(*model, *inputs), None)
+            if self.checked_length:
+                check_positionwise(model[0], self.checked_length)
+            return outputs
+
+        run.__name__ = self.name  # which a profile shows
+        shardings = jax.tree.map(lambda x: x.sharding, (self.result, self.state))
+        options = dict(self.backend.decode_options + self.backend.engine_only_options)
+        jitted = jax.jit(run, donate_argnums=1, out_shardings=shardings, compiler_options=options)
+        return jitted.trace(self.weights, self.state, *self.inputs)
+
+    def lower(self) -> Lowered:
+        with on_mesh(self.backend.mesh):
+            return self.trace().lower()
 
 
 class Runner:
@@ -57,15 +89,15 @@ class Runner:
         slots: int,
         vocabulary: Vocabulary,
         checked_length: int,
-        cache: ProgramCache,
+        compiler: Compiler,
     ) -> None:
         """`slots` is for each group of devices. A user's modules are tried on a row of `checked_length`."""
-        self._models, self._largest, self._vocabulary, self._cache = models, largest, vocabulary, cache
+        self._models, self._largest, self._vocabulary, self._compiler = models, largest, vocabulary, compiler
         self._checked_length, self._backend = checked_length, models[0].backend
         self.groups = batch_groups(self._backend.mesh.shape)
         # Flattened once: doing it on every call costs as much as a small model's step.
         self._flat = [jax.tree.flatten(model) for model in models]
-        self._signatures = [(tree, *((x.shape, x.dtype, x.sharding) for x in leaves)) for leaves, tree in self._flat]
+        self._signatures = [(tree, *map(_without_values, leaves)) for leaves, tree in self._flat]
         # The scheduler numbers the draft's pools and kinds of pages after the model's.
         layouts = [page_layout(model.spec) for model in models]
         self.pools = [list(x) for x in _numbered(layout.pools for layout in layouts)]
@@ -74,6 +106,7 @@ class Runner:
         self._by_slot = (self.groups, slots, models[0].spec.vocab_size)
         self._slot_tokens = self._empty(self._by_slot[:2], jnp.int32, "batch", None)
         self.last_tokens: Array | None = None  # that each slot sampled, which the next step feeds
+        self.waited_seconds = 0.0  # for the compiler
 
     def resize(self, frames: Frames) -> None:
         """Frees the state. The next step has an empty cache of this size, and programs for that."""
@@ -82,7 +115,7 @@ class Runner:
         by_id = (self._empty(self._by_slot, x, "batch", None, "vocab") for x in (jnp.int32, jnp.float32))
         self._shapes[_PENALTIES] = PenaltyState(*by_id)
         self._states: dict[Any, Any] = {}
-        self._programs: dict[Program, Compiled] = {}
+        self._programs: dict[Program, Future[Compiled]] = {}
         self.penalties = PenaltyTracker(self._by_slot, self._largest.row_width)
 
     @property
@@ -96,47 +129,54 @@ class Runner:
         return self._layouts[program]
 
     def compile(self, wanted: Iterable[Program]) -> None:
-        """Compiles those that are new, side by side, and allocates the state."""
-        keys = {program: self._key(program) for program in wanted if program not in self._programs}
-        new = {key: partial(self._lower, program) for program, key in keys.items() if key not in self._cache}
-        self._cache |= {key: x.compiled for key, x in compile_with_fallback(self._backend, new).items()}
+        """Begins to compile those that are new, in order, and meanwhile allocates the state."""
+        new = [program for program in dict.fromkeys(wanted) if program not in self._programs]
+        lowerings = {self._key(program): self.definition(program).lower for program in new}
+        self._programs |= zip(new, self._compiler.submit(self._backend, lowerings), strict=True)
         if self.last_tokens is None:
             self.last_tokens = allocate(self._slot_tokens)
-        for program, key in keys.items():
-            if program.state is not None and program.state not in self._states:
-                self._states[program.state] = allocate(self._shapes[program.state])
-            self._programs[program] = self._cache[key]
+        zeros = native.zeros if self._backend.products == "native" else jnp.zeros
+        for state in dict.fromkeys(program.state for program in new):
+            if state is not None and state not in self._states:
+                self._states[state] = allocate(self._shapes[state], zeros)
+
+    def is_compiled(self, program: Program) -> bool:
+        return program in self._programs and self._programs[program].done()
+
+    @property
+    def num_compiling(self) -> int:
+        return sum(not future.done() for future in list(self._programs.values()))
+
+    def compiled(self, program: Program) -> Compiled:
+        """Waits for it."""
+        if self.is_compiled(program) and not self._programs[program].exception():
+            return self._programs[program].result()
+        start = time.perf_counter()
+        try:
+            self.compile([program])
+            return wait_for(self._programs[program])
+        except Exception:
+            self._programs.pop(program, None)  # so that the next request tries again
+            raise
+        finally:
+            self.waited_seconds += time.perf_counter() - start
 
     def run(self, program: Program, *inputs: Any) -> Any:
         """Queues it, and returns at once."""
-        if program not in self._programs:
-            self.compile([program])
+        compiled = self.compiled(program)
         weights = self._flat[program.model][0] if program.reads_weights else []
         if program.state is None:
-            return self._programs[program](weights, None, *inputs)[0]
+            return compiled(weights, None, *inputs)[0]
         state, self._states[program.state] = self._states[program.state], None
-        result, self._states[program.state] = self._programs[program](weights, state, *inputs)
+        result, self._states[program.state] = compiled(weights, state, *inputs)
         return result
 
-    def trace(self, program: Program) -> Traced:
-        function, inputs, result = self._definition(program)
-        weights, tree = self._flat[program.model] if program.reads_weights else ([], None)
-        state = self._shapes.get(program.state)
+    def definition(self, program: Program) -> Definition:
+        tree, *weights = self._signatures[program.model] if program.reads_weights else [None]
+        state, checked_length = self._shapes.get(program.state), self._checked_length * (program.kind == "forward")
+        return Definition(program.kind, self._backend, tree, weights, state, *self._function(program), checked_length)
 
-        def run(weights: list[Array], state: Any, *inputs: Any) -> tuple[Any, Any]:
-            model: list[Any] = [jax.tree.unflatten(tree, weights)] if tree else []
-            outputs = function(*model, state, *inputs) if state else (function(*model, *inputs), None)
-            if program.kind == "forward":
-                check_positionwise(model[0], self._checked_length)
-            return outputs
-
-        run.__name__ = program.kind  # which a profile shows
-        shardings = jax.tree.map(lambda x: x.sharding, (result, state))
-        options = dict(self._backend.decode_options + self._backend.engine_only_options)
-        jitted = jax.jit(run, donate_argnums=1, out_shardings=shardings, compiler_options=options)
-        return jitted.trace(weights, state, *inputs)
-
-    def _definition(self, program: Program) -> tuple[Callable[..., Any], list[Any], Any]:
+    def _function(self, program: Program) -> tuple[Callable[..., Any], list[Any], Any]:
         """The function, its inputs after the model and the state, and where its result is to lie."""
         model, groups, size = self._models[program.model], self.groups, program.size
         hidden = self._empty((groups, self._largest.tokens, model.spec.dim), model.dtype, "batch", None, None)
@@ -176,14 +216,15 @@ class Runner:
         signature = self._signatures[program.model] if program.reads_weights else None
         return program, signature, self._frames[program.state] if isinstance(program.state, int) else None
 
-    def _lower(self, program: Program) -> Lowered:
-        return self.trace(program).lower()
-
     def _by_group(self, x: Any) -> Any:
         return self._empty(x.shape, x.dtype, "batch", *[None] * (x.ndim - 1))
 
     def _empty(self, shape: tuple[int, ...], dtype: Any, *axes: str | None) -> Any:
         return placeholder(shape, dtype, sharding_for(self._backend.mesh, shape, axes))
+
+
+def _without_values(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding, weak_type=array.weak_type)
 
 
 def _numbered(lists: Iterable[list[Any]]) -> list[dict[int, Any]]:

@@ -3,7 +3,7 @@
 The engine has pools of pages in the same arrays.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -176,11 +176,11 @@ def placeholder(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedShardin
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
-def allocate(shapes: Tree) -> Tree:
+def allocate(shapes: Tree, zeros: Callable[..., Array] = jnp.zeros) -> Tree:
     """Zeros for each placeholder, made on the devices that hold them."""
-    return jax.tree.map(lambda leaf: _zeros(leaf.shape, leaf.dtype, leaf.sharding), shapes)
+    return jax.tree.map(lambda leaf: _zeros(zeros, leaf.shape, leaf.dtype, leaf.sharding), shapes)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> Array:
-    return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), sharding)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _zeros(zeros: Callable[..., Array], shape: tuple[int, ...], dtype: DTypeLike, sharding: NamedSharding) -> Array:
+    return jax.lax.with_sharding_constraint(zeros(shape, dtype), sharding)

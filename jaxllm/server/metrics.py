@@ -25,6 +25,8 @@ class Metrics:
     def watch(self, engine: Engine) -> None:
         slots = prometheus.Gauge("jaxllm_slots_in_use", "Of the batch.", registry=self._registry)
         slots.set_function(lambda: engine.num_running)
+        compiling = prometheus.Gauge("jaxllm_programs_compiling", "Behind the steps.", registry=self._registry)
+        compiling.set_function(lambda: engine.num_compiling)
         compiled = prometheus.Counter("jaxllm_compilations", "Since the server was ready.", registry=self._registry)
         jax.monitoring.register_event_duration_secs_listener(
             lambda event, *_, **__: compiled.inc(event.endswith("jaxpr_to_mlir_module_duration"))

@@ -5,7 +5,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxllm.devices import hosts
-from jaxllm.engine.compile_cache import enable_compile_cache
+from jaxllm.engine.compiler import enable_compile_cache
 
 
 @pytest.fixture

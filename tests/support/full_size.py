@@ -13,6 +13,7 @@ from jaxllm.devices.mesh_rules import MESH_AXES, batch_groups
 from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.engine.buckets import Buckets
+from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.runner import Program, Runner
 from jaxllm.engine.sampling import Vocabulary
 from jaxllm.model.cache import cache_shapes, placeholder, pool_shapes
@@ -82,9 +83,9 @@ def trace_engine(model, kind, size=0, frames=PAGES, slots=256, largest=None):
     """`frames` is for each pool, on all the devices together."""
     with _on_its_mesh(model):
         largest = largest or buckets_of(model, slots)[-1]
-        runner = Runner([model], largest, slots, Vocabulary(model.spec.vocab_size), MAX_LENGTH, {})
+        runner = Runner([model], largest, slots, Vocabulary(model.spec.vocab_size), MAX_LENGTH, Compiler())
         runner.resize([frames // batch_groups(model.backend.mesh.shape)] * len(page_layout(model.spec).pools))
-        return runner.trace(Program(kind, size))
+        return runner.definition(Program(kind, size)).trace()
 
 
 def trace_step(model, tokens, *, prompts=False, images=False, frames=PAGES, slots=256, **options):

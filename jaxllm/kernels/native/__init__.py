@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from jaxllm.kernels.blockwise import Attended, Tiling
@@ -53,3 +54,8 @@ def attend(
     arrays = (queries, ring.keys, ring.values, *places, *ring.scales)
     call = jax.ffi.ffi_call("jaxllm_attention", results, vmap_method="sequential")
     return Attended(*call(*arrays, window=np.int64(tiling.window or 2**31), scale=np.float32(tiling.scale)))
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """They take memory only as they are written."""
+    return jax.ffi.ffi_call("jaxllm_zeros", jax.ShapeDtypeStruct(shape, dtype))()

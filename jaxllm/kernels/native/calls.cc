@@ -1,4 +1,6 @@
 // The kernels as XLA FFI calls. __init__.py gives the arrays' shapes.
+#include <sys/mman.h>
+
 #include "attention.h"
 #include "peak.h"
 #include "products.h"
@@ -111,6 +113,24 @@ static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ff
   return ffi::Error::Success();
 }
 
+// Linux gives memory zeroed when it is first touched, so a large cache costs neither time nor memory until it is used.
+static ffi::Error call_zeros(ffi::Result<ffi::AnyBuffer> result) {
+  char *const start = static_cast<char*>(result->untyped_data()), *const end = start + result->size_bytes();
+  char *first = end, *last = end;  // of the memory that is left to Linux
+#ifdef __linux__
+  constexpr uintptr_t kHugePage = 2 << 20;
+  char* const aligned = start + -reinterpret_cast<uintptr_t>(start) % kHugePage;
+  const int64_t size = (end - aligned) / int64_t(kHugePage) * kHugePage;
+  if (size > 0 && !madvise(aligned, size, MADV_DONTNEED)) {
+    madvise(aligned, size, MADV_HUGEPAGE);
+    first = aligned, last = aligned + size;
+  }
+#endif
+  std::fill(start, first, 0);
+  std::fill(last, end, 0);
+  return ffi::Error::Success();
+}
+
 extern "C" void jaxllm_start(int count) { threads = new Threads(count); }
 
 extern "C" int64_t jaxllm_peak_flops(bool bfloat16) {
@@ -119,6 +139,8 @@ extern "C" int64_t jaxllm_peak_flops(bool bfloat16) {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_products, call_products,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_zeros, call_zeros, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_encoded_product, call_encoded_product, ffi::Ffi::Bind()
