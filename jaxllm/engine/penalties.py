@@ -69,7 +69,7 @@ def rank(
 ) -> tuple[Candidates, PenaltyState]:
     """As in transformers, a beam's penalties apply to its log-probabilities, which are not normalised again."""
     scores, state = adjust(state, jax.nn.log_softmax(logits), packed, *others)
-    return candidates(logits, vocabulary.restricted(scores), RowOptions.unpacked(packed), backend.mesh), state
+    return candidates(logits, vocabulary.restricted(scores), RowOptions.unpacked(packed), backend), state
 
 
 def reset(

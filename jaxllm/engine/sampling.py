@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllm.devices.mesh_rules import mesh_axes
+from jaxllm.kernels import native
 from jaxllm.kernels.backend import Backend
 from jaxllm.requests.options import BEAM_CANDIDATES, MAX_LOGPROBS, SamplingOptions
 
@@ -114,20 +115,21 @@ def sample(
     options, size = RowOptions.unpacked(packed), logits.shape[1]
     bits = 4 if backend.fixed_loops or mesh_axes(backend.mesh.shape, "vocab", size) else 1
 
-    def noise() -> Float[Array, "batch vocab"]:
-        return jax.vmap(partial(_noise, size))(
-            jnp.hstack([options.seed_high, options.seed_low]), options.position[:, 0]
-        )
+    def drawn(scores: Float[Array, "rows vocab"], options: RowOptions) -> Int[Array, " rows"]:
+        seeds = jnp.hstack([options.seed_high, options.seed_low])
+        noise = partial(jax.vmap(partial(_noise, size)), seeds, options.position[:, 0])
+        return draw(scores, options, noise, bits, backend.fixed_loops)
 
-    tokens = draw(vocabulary.restricted(scores), options, noise, bits, backend.fixed_loops)
+    scores = vocabulary.restricted(scores)
+    tokens = _row_by_row(drawn, scores, options) if backend.products == "native" else drawn(scores, options)
     keep = jax.vmap(lambda old, slots, new: old.at[slots].set(new, mode="drop"))
     last_tokens = keep(last_tokens, *(x.reshape(len(last_tokens), -1) for x in (options.slot, tokens)))
-    return _scored(logits, tokens, options, backend.mesh), last_tokens
+    return _scored(logits, tokens, options, backend), last_tokens
 
 
 def score(logits: Float[Array, "batch vocab"], packed: PackedOptions, *, backend: Backend) -> Sampled:
     options = RowOptions.unpacked(packed)
-    return _scored(logits, options.target[:, 0], options, backend.mesh)
+    return _scored(logits, options.target[:, 0], options, backend)
 
 
 def draw(
@@ -146,28 +148,45 @@ def draw(
     return lax.cond(greedy.all(), lambda: _best(scores), drawn)
 
 
+def _row_by_row(
+    drawn: Callable[..., Int[Array, " 1"]], scores: Float[Array, "batch vocab"], options: RowOptions
+) -> Int[Array, " batch"]:
+    """On a CPU, a row's arrays stay in its cache, and a greedy row or one of padding then costs next to nothing."""
+    is_drawn = options.temperature[:, 0] != 0
+    rows = jnp.nonzero(is_drawn, size=len(scores))[0]
+
+    def draw_row(number: Array, tokens: Array) -> Array:
+        own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, rows[number], 1), (scores, options))
+        return tokens.at[rows[number]].set(drawn(*own)[0])
+
+    # Without the condition, XLA would move a lone row's work out of a loop of no trips.
+    draw_all = partial(lax.fori_loop, 0, is_drawn.sum(), draw_row)
+    return lax.cond(is_drawn.any(), draw_all, lambda best: best, native.summary(scores)[0])
+
+
 def candidates(
-    logits: Float[Array, "batch vocab"], scores: Float[Array, "batch vocab"], options: RowOptions, mesh: Mesh
+    logits: Float[Array, "batch vocab"], scores: Float[Array, "batch vocab"], options: RowOptions, backend: Backend
 ) -> Candidates:
-    scores, tokens = _top(scores, min(BEAM_CANDIDATES, logits.shape[1]), mesh)
+    scores, tokens = _top(scores, min(BEAM_CANDIDATES, logits.shape[1]), backend.mesh)
     # Any token will do here. With a slice of `tokens`, XLA would sort the whole vocabulary to find them.
-    own = _scored(logits, jnp.zeros(len(logits), jnp.int32), options, mesh)
+    own = _scored(logits, jnp.zeros(len(logits), jnp.int32), options, backend)
     logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens, axis=1)
     return Candidates(tokens, scores, logprobs, own.top_tokens, own.top_logprobs)
 
 
 def _scored(
-    logits: Float[Array, "batch vocab"], tokens: Int[Array, " batch"], options: RowOptions, mesh: Mesh
+    logits: Float[Array, "batch vocab"], tokens: Int[Array, " batch"], options: RowOptions, backend: Backend
 ) -> Sampled:
-    total, shape = jax.nn.logsumexp(logits, axis=-1), (len(logits), min(MAX_LOGPROBS, logits.shape[1]))
+    is_native, shape = backend.products == "native", (len(logits), min(MAX_LOGPROBS, logits.shape[1]))
+    best, total = native.summary(logits) if is_native else (None, jax.nn.logsumexp(logits, axis=-1))
     # A search for the best few costs as much as the head does, and scoring needs only the best.
     tops: list[Callable[[], tuple[Array, Array]]] = [
         lambda: (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)),
         lambda: (
             jnp.broadcast_to(logits.max(axis=-1)[:, None], shape),
-            jnp.broadcast_to(_best(logits)[:, None], shape),
+            jnp.broadcast_to((_best(logits) if best is None else best)[:, None], shape),
         ),
-        lambda: _top(logits, shape[1], mesh),
+        lambda: _top(logits, shape[1], backend.mesh),
     ]
     top_logits, top_tokens = lax.switch(options.alternatives.max(), tops)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]

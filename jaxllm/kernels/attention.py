@@ -192,6 +192,10 @@ def _ragged_on_device(
             ring = write(ring, own_chunk, layer, own_span, backend)
     elif writes:
         ring = write(ring, jax.tree.map(lambda x: x.swapaxes(0, 1), chunk), layer, span.by_token(), backend)
+    if method.kernel in ("native",):
+        arguments = (queries, ring, layer, span, method.window, method.scale, method.kernel, backend)
+        output = with_sinks(attention_tiled.attend_listed(*arguments), sinks).output
+        return output.astype(queries.dtype), ring if writes else None
     outputs = []
     for own_queries, own_chunk, own_span in parts:
         own_method = replace(method, kernel=attention_kernel(backend, own_queries, own_chunk, ring, own_span))

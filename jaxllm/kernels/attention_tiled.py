@@ -27,12 +27,30 @@ def attend(
     backend: Backend,
 ) -> Attended:
     """Attention over the positions before `key_ends` in one layer of `ring`."""
-    tiling = _tiling(queries, ring, span, window, scale, backend)
     if kernel == "native":
-        return native.attend(queries, ring, layer, span, key_ends, tiling)
+        return native.attend(queries, ring, layer, span, key_ends, window, scale)
+    tiling = _tiling(queries, ring, span, window, scale, backend)
     folded, span = _folded(queries, span, tiling, kernel, backend)
     result = _folded_kernel(kernel, backend)(folded, ring, layer, span, key_ends, tiling)
     return unfold(result, tiling.group, queries.shape[1])
+
+
+def attend_listed(
+    queries: Float[Array, "1 tokens heads dim"],
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    window: int | None,
+    scale: float,
+    kernel: AttentionKernel,
+    backend: Backend,
+) -> Attended:
+    """Attention for a whole ragged step in one call, by a kernel that takes the list of tokens as it is."""
+    assert span.ragged
+    firsts = jnp.concatenate([x.sources[0, :, 0] for x in span.ragged.rectangles])
+    entries = span.by_entry()
+    no_limits = jnp.full_like(firsts, 2**31 - 1)  # each token's own bound is tighter
+    return native.attend(queries, ring, layer, entries, no_limits, window, scale, firsts)
 
 
 def attend_within(
@@ -50,7 +68,7 @@ def attend_within(
     own = Ring(*jax.tree.map(lambda x: _pad_time(x, key_block).swapaxes(1, 2)[None], chunk))
     tiling = _tiling(queries, own, span, window, scale, backend)
     if kernel == "native":  # which is never chosen where a gradient may be needed
-        return native.attend(queries, own, jnp.int32(0), span, span.lengths, tiling)
+        return native.attend(queries, own, jnp.int32(0), span, span.lengths, window, scale)
 
     def forward(folded: Array, own: Ring, span: Span) -> Attended:
         return _folded_kernel(kernel, backend)(folded, own, jnp.int32(0), span, span.lengths, tiling)

@@ -105,6 +105,13 @@ class Span(NamedTuple):
         extent, table = Extent(self.extent.longest, shares_runs=has_tiles), self.table._replace(offsets=offsets)
         return Span(jnp.zeros_like(starts), starts, lengths, ahead=ahead, extent=extent, table=table)
 
+    def by_entry(self) -> "Span":
+        """On one device, the span of all the entries of a ragged step. `ahead` stays by token."""
+        assert self.ragged
+        starts = jnp.concatenate([x.starts[0] for x in self.ragged.rectangles])
+        lengths = jnp.concatenate([x.lengths[0] for x in self.ragged.rectangles])
+        return self._replace(rows=jnp.zeros_like(starts), starts=starts, lengths=lengths, ragged=None)
+
     def by_token(self) -> "Span":
         """On one device, a span in which each token of a ragged step is an entry."""
         assert self.ragged and self.table

@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Int, Shaped
 
 from jaxllm.devices.page_layout import blocks_touched
+from jaxllm.kernels import native
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import to_storage
 from jaxllm.kernels.int8 import quantized
@@ -31,6 +32,9 @@ def as_stored(chunk: Chunk, ring: Ring) -> Chunk:
 
 def write(ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span, backend: Backend) -> Ring:
     """Adds a chunk, which is already `as_stored`, to one layer of the cache."""
+    if span.table is not None and backend.products == "native":
+        pages, slots = _places(ring.keys, span, chunk.keys.shape[1])
+        return jax.tree.map(lambda old, new: native.write(old, new, layer, pages, slots), ring, Ring(*chunk))
     write_vectors = write_scales = _by_token
     if span.table is None:
         write_scales = _by_row
@@ -46,12 +50,9 @@ def write(ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span, backend: 
 
 
 def _by_token(old: Stack, new: Tokens, layer: Int[Array, ""], span: Span) -> Stack:
-    batch, time, heads = new.shape[:3]
-    page_size = old.shape[3]
-    positions = span.positions(time)
-    pages = page_of(span.rows, span.table, jnp.arange(batch)[:, None], positions, page_size)
+    pages, slots = _places(old, span, new.shape[1])
     # On TPU a dynamic_update_slice, or a scatter that leaves the heads as a slice, copies the whole cache.
-    where = (layer, pages[..., None], jnp.arange(heads), _slots(span, time, page_size)[..., None])
+    where = (layer, pages[..., None], jnp.arange(new.shape[2]), slots[..., None])
     return old.at[where].set(new, mode="drop", unique_indices=span.table is not None)
 
 
@@ -83,6 +84,12 @@ def _by_page(old: Stack, new: Tokens, layer: Int[Array, ""], span: Span) -> Stac
     merged = jnp.where(is_new_by_head, jax.vmap(in_slots)(new, first_slots), held)
     targets = jnp.where(is_new.any(axis=-1), pages, page_count)  # past the end, a page is dropped
     return old.at[layer, targets[..., None], jnp.arange(heads)].set(merged, mode="drop", unique_indices=True)
+
+
+def _places(old: Stack, span: Span, time: int) -> tuple[Int[Array, "batch time"], Int[Array, "batch time"]]:
+    """Each token's page and slot."""
+    page_size, entries = old.shape[3], jnp.arange(len(span.starts))[:, None]
+    return page_of(span.rows, span.table, entries, span.positions(time), page_size), _slots(span, time, page_size)
 
 
 def _slots(span: Span, time: int, page_size: int) -> Int[Array, "batch time"]:

@@ -9,8 +9,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxllm.devices.sharding import constrain
+from jaxllm.kernels import native
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.matmul import linear, linears
+from jaxllm.kernels.matmul import Layer, linear, linears
 from jaxllm.model.module import BaseModule
 from jaxllm.spec import Activation
 
@@ -36,6 +37,12 @@ class MLP(BaseModule):
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "batch time dim"], backend: Backend) -> Float[Array, "batch time dim"]:
-        gate, up = linears(x, [self.gate.get_value(), self.up.get_value()], backend)
-        hidden = constrain(gated(self.activation, gate, up), backend.mesh, "batch", None, "mlp")
+        hidden = constrain(self._hidden(x, backend), backend.mesh, "batch", None, "mlp")
         return linear(hidden, self.down.get_value(), backend)
+
+    def _hidden(self, x: Float[Array, "batch time dim"], backend: Backend) -> Float[Array, "batch time width"]:
+        gate, up = weights = [self.gate.get_value(), self.up.get_value()]
+        is_native = all(isinstance(weight, Layer) and weight.stack.dtype == x.dtype for weight in weights)
+        if is_native and not callable(self.activation):
+            return native.gated_product(x, gate.stack, up.stack, gate.index, self.activation)
+        return gated(self.activation, *linears(x, weights, backend))

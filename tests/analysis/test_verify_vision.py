@@ -117,8 +117,8 @@ def test_swapped_axes_are_located(seeing, monkeypatch, retraced):
 
 @pytest.mark.slow
 def test_a_kernel_that_sees_the_padding_is_located(seeing, monkeypatch, retraced):
-    def faulty(queries, ring, layer, span, key_ends, tiling):
-        return attend(queries, ring, layer, span._replace(ahead=span.ahead + 1), key_ends + 1, tiling)
+    def faulty(queries, ring, layer, span, key_ends, *options):
+        return attend(queries, ring, layer, span._replace(ahead=span.ahead + 1), key_ends + 1, *options)
 
     attend = native.attend
     monkeypatch.setattr(native, "attend", faulty)

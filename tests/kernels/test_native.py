@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from jaxllm.kernels import native
-from jaxllm.kernels.blockwise import Tiling
 from jaxllm.kernels.native import build
 from jaxllm.kernels.ring import Ring, Span
 from tests.support.encoded import random_stack
@@ -64,15 +63,15 @@ def test_attention_at_the_edges_of_every_tile(dtype, stored, time, group, dim, c
     halves = [rng.uniform(-127, 127, shape).astype(stored) for _ in "kv"]
     scales = [rng.uniform(0.5, 1, shape[:-1]).astype(np.float32) for _ in "kv" if stored == jnp.int8]
     row, start, length, key_end = (np.array([n], np.int32) for n in (0, end - time, time, end))
-    tiling = Tiling(group, time, capacity, window, scale=1 / 127 / dim**0.5)
+    scale = 1 / 127 / dim**0.5
     assert build.available()
-    arguments = (queries, Ring(*halves, tuple(scales)), np.int32(1), Span(row, start, length), key_end, tiling)
-    actual = jax.jit(native.attend, static_argnums=5)(*arguments).output
+    arguments = (queries, Ring(*halves, tuple(scales)), np.int32(1), Span(row, start, length), key_end, window, scale)
+    actual = jax.jit(native.attend, static_argnums=(5, 6))(*arguments).output
 
     wide = [half * scale[..., None] for half, scale in zip(halves, scales, strict=True)] if scales else halves
     keys, values = (half[1, 0].astype(float)[:, np.arange(end) % capacity].repeat(group, axis=0) for half in wide)
     distance = np.arange(end - time, end)[:, None] - np.arange(end)
-    weights = np.exp(np.einsum("qhd,hkd->hqk", queries[0].astype(float), keys) * tiling.scale)
+    weights = np.exp(np.einsum("qhd,hkd->hqk", queries[0].astype(float), keys) * scale)
     weights *= (distance >= 0) & (distance < (window or end))
     expected = np.einsum("hqk,hkd->qhd", weights / weights.sum(axis=-1, keepdims=True), values)
     assert_close(actual[0] / 127, expected / 127, 1e-5 if dtype == jnp.float32 else 1e-2)

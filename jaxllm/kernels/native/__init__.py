@@ -8,9 +8,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
-from jaxllm.kernels.blockwise import Attended, Tiling
+from jaxllm.kernels.blockwise import Attended
+from jaxllm.kernels.cpu_bfloat16 import from_storage
 from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.ring import Ring, Span
+from jaxllm.spec import Activation
 
 
 def products(
@@ -21,6 +23,21 @@ def products(
     assert {x.dtype.name, stacks[0].dtype.name} <= {"float32", "bfloat16", "int8"}
     results = [jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), jnp.float32) for stack in stacks]
     return jax.ffi.ffi_call("jaxllm_products", results, vmap_method="sequential")(x, layer.astype(jnp.int32), *stacks)
+
+
+def gated_product(
+    x: Float[Array, "*batch inputs"],
+    gate: Float[Array, "stack outputs inputs"],
+    up: Float[Array, "stack outputs inputs"],
+    layer: Int[Array, ""],
+    activation: Activation,
+) -> Float[Array, "*batch outputs"]:
+    """`activation(x @ gate[layer].T) * (x @ up[layer].T)`. All three have one dtype, to which each factor is rounded."""
+    assert gate.shape == up.shape and gate.shape[2:] == x.shape[-1:]
+    assert x.dtype == gate.dtype == up.dtype and x.dtype in (jnp.float32, jnp.bfloat16)
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], gate.shape[1]), x.dtype)
+    call = jax.ffi.ffi_call("jaxllm_gated_product", result, vmap_method="sequential")
+    return call(x, layer.astype(jnp.int32), gate, up, is_gelu={"silu": False, "gelu_tanh": True}[activation])
 
 
 def encoded_product(
@@ -41,19 +58,46 @@ def attend(
     layer: Int[Array, ""],
     span: Span,
     key_ends: Int[Array, " batch"],
-    tiling: Tiling,
+    window: int | None,
+    scale: float,
+    firsts: Int[Array, " entries"] | None = None,
 ) -> Attended:
-    """Unlike the other kernels, it takes and gives unfolded heads: XLA's transposes would cost a tenth of a prefill."""
+    """With `firsts`, the queries are one list, in which each entry's tokens begin at that index.
+
+    Unlike the other kernels, it takes and gives unfolded heads: XLA's transposes would cost a tenth of a prefill.
+    """
     key_dim, value_dim = ring.keys.shape[4], ring.values.shape[4]
     assert queries.shape[3] in (key_dim, key_dim + value_dim) and key_dim % 2 == queries.shape[3] % 2 == 0
     assert queries.dtype in (jnp.float32, jnp.bfloat16) and bool(ring.scales) == (ring.keys.dtype == jnp.int8)
     results = [jax.ShapeDtypeStruct((*queries.shape[:3], width), jnp.float32) for width in (value_dim, 1)]
     table = (span.rows, jnp.zeros(0)) if span.table is None else span.table
-    ahead = jnp.zeros(0) if span.ahead is None else span.ahead
-    places = (x.astype(jnp.int32) for x in (layer, *table, span.starts, span.lengths, key_ends, ahead))
+    optional = (jnp.zeros(0) if x is None else x for x in (span.ahead, firsts))
+    places = (x.astype(jnp.int32) for x in (layer, *table, span.starts, span.lengths, key_ends, *optional))
     arrays = (queries, ring.keys, ring.values, *places, *ring.scales)
     call = jax.ffi.ffi_call("jaxllm_attention", results, vmap_method="sequential")
-    return Attended(*call(*arrays, window=np.int64(tiling.window or 2**31), scale=np.float32(tiling.scale)))
+    return Attended(*call(*arrays, window=np.int64(window or 2**31), scale=np.float32(scale)))
+
+
+def write(
+    pool: Shaped[Array, "stack pages heads page_size *dim"],
+    tokens: Shaped[Array, "batch time heads *dim"],
+    layer: Int[Array, ""],
+    pages: Int[Array, "batch time"],
+    slots: Int[Array, "batch time"],
+) -> Shaped[Array, "stack pages heads page_size *dim"]:
+    """A scatter. XLA's own would be fused with RoPE, and neither would then be vectorised."""
+    assert tokens.shape == (*pages.shape, pool.shape[2], *pool.shape[4:]) and slots.shape == pages.shape
+    assert tokens.dtype == from_storage(pool).dtype
+    call = jax.ffi.ffi_call("jaxllm_write", jax.ShapeDtypeStruct(pool.shape, pool.dtype), input_output_aliases={0: 0})
+    return call(pool, tokens.reshape(-1, *tokens.shape[2:]), *(x.astype(jnp.int32) for x in (layer, pages, slots)))
+
+
+def summary(logits: Float32[Array, "*batch vocab"]) -> tuple[Int[Array, "*batch"], Float32[Array, "*batch"]]:
+    """`argmax` and `logsumexp` of each row."""
+    assert logits.dtype == jnp.float32
+    results = [jax.ShapeDtypeStruct(logits.shape[:-1], dtype) for dtype in (jnp.int32, jnp.float32)]
+    best, log_total = jax.ffi.ffi_call("jaxllm_summary", results)(logits)
+    return best, log_total
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:

@@ -1,8 +1,6 @@
 // Blockwise attention over a cache that is read where it lies. ring.py explains pages, and blockwise.py lines.
 #pragma once
 
-#include <cmath>
-
 #include "vectors.h"
 
 constexpr int64_t kLines = 192, kKeys = 128;  // of a block
@@ -35,7 +33,7 @@ struct Head {
   const int32_t* ahead;  // [time], or null
   int64_t query_dim, key_dim, value_dim, group, query_heads, window;
   float scale;
-  int64_t start, length, key_end;  // the first query's position, the real queries, and the end of the keys
+  int64_t start, key_end;  // the first query's position, and the end of the keys
 
   bool is_latent() const { return query_dim > key_dim; }  // then the value is part of the key too
   int64_t place(int64_t line) const { return line / group * query_heads + line % group; }  // in [time, query_heads]
@@ -163,7 +161,6 @@ void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries,
   constexpr int64_t in_word = kPaired ? 2 : 1;
   const int64_t dim = head.value_dim, padded = parts(dim, kLanes) * kLanes;
   const int64_t query_stride = parts(head.query_dim, kLanes) * kLanes, key_words = head.key_dim / in_word;
-  const int64_t real = std::clamp<int64_t>(head.length * head.group - first, 0, count);
   float* const keys = spare((kKeys + kLines) * (query_stride + padded) + 2 * kTile * kKeys);
   Block block{keys, keys + kKeys * query_stride, padded};
   float *weighted = block.values + kKeys * padded, *own = weighted + kLines * padded;
@@ -172,7 +169,7 @@ void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries,
   Line lines[kLines];
   int64_t end = 0;
   for (int64_t i = 0; i < count; ++i) {
-    lines[i] = {Floats{}, kMasked, head.first_key(first + i), i < real ? head.end_key(first + i) : 0};
+    lines[i] = {Floats{}, kMasked, head.first_key(first + i), head.end_key(first + i)};
     end = std::max(end, lines[i].end_key);
     const Q* query = queries + head.place(first + i) * head.query_dim;
     if constexpr (kPaired)
@@ -184,8 +181,8 @@ void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries,
   for (int64_t at = lines[0].first_key, held; at < end; at += held) {
     held = std::min(end - at, head.pages.block_from(at));
     pack<kPaired>(head, at, held, block);
-    for (int64_t tile = 0; tile < real; tile += kTile) {
-      const int64_t size = std::min(kTile, real - tile), seen = std::min(held, lines[tile + size - 1].end_key - at);
+    for (int64_t tile = 0; tile < count; tile += kTile) {
+      const int64_t size = std::min(kTile, count - tile), seen = std::min(held, lines[tile + size - 1].end_key - at);
       if (seen <= 0) continue;
       auto score = [&](int64_t word, int64_t words, float* to) {
         const float* lanes = own + tile * query_stride + word;

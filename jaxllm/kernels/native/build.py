@@ -22,7 +22,7 @@ import psutil
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import cache_folder, scratch_folder
 
-TARGETS = ("jaxllm_products", "jaxllm_encoded_product", "jaxllm_attention", "jaxllm_zeros")
+TARGETS = ("products", "gated_product", "encoded_product", "attention", "write", "summary", "zeros")
 _SOURCES = Path(__file__).parent
 _CPUINFO = Path("/proc/cpuinfo")
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-strict-aliasing", "-w")
@@ -46,7 +46,7 @@ def started() -> ctypes.CDLL | None:
         logging.getLogger("jaxllm").warning(message, reason)
         return None
     library.jaxllm_start(threads)
-    for name in TARGETS:
+    for name in (f"jaxllm_{target}" for target in TARGETS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     library.jaxllm_peak_flops.restype = ctypes.c_int64
     return library

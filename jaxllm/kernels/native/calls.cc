@@ -1,7 +1,7 @@
 // The kernels as XLA FFI calls. __init__.py gives the arrays' shapes.
-#include <sys/mman.h>
-
 #include "attention.h"
+#include "logits.h"
+#include "memory.h"
 #include "peak.h"
 #include "products.h"
 #include "xla/ffi/api/ffi.h"
@@ -27,17 +27,25 @@ static const T* data(const ffi::AnyBuffer& array) {
   return static_cast<const T*>(array.untyped_data());
 }
 
+static int64_t real_rows(const ffi::AnyBuffer& x) {
+  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
+  return x.element_type() == ffi::F32 ? rows_before_zeros(data<uint32_t>(x), rows, inputs)
+                                      : rows_before_zeros(data<uint16_t>(x), rows, inputs);
+}
+
+template <class X, class Matrices>
+static void multiply_rows_by(const ffi::AnyBuffer& x, int64_t rows, const Matrices& matrices) {
+  const int64_t inputs = x.dimensions().back();
+  clear_rows(matrices, rows, x.element_count() / inputs);
+  if (rows) products(*threads, data<X>(x), rows, inputs, matrices);
+}
+
 template <class Matrices>
 static void multiply_by(const ffi::AnyBuffer& x, const Matrices& matrices) {
-  const int64_t inputs = x.dimensions().back(), all_rows = x.element_count() / inputs;
-  const int64_t rows = x.element_type() == ffi::F32 ? rows_before_zeros(data<uint32_t>(x), all_rows, inputs)
-                                                    : rows_before_zeros(data<uint16_t>(x), all_rows, inputs);
-  clear_rows(matrices, rows, all_rows);
-  if (!rows) return;
   if (x.element_type() == ffi::F32)
-    products(*threads, data<float>(x), rows, inputs, matrices);
+    multiply_rows_by<float>(x, real_rows(x), matrices);
   else
-    products(*threads, data<Bf16>(x), rows, inputs, matrices);
+    multiply_rows_by<Bf16>(x, real_rows(x), matrices);
 }
 
 static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs stacks,
@@ -57,6 +65,20 @@ static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::Remaining
   return ffi::Error::Success();
 }
 
+static ffi::Error call_gated_product(ffi::AnyBuffer x, Integers layer, ffi::AnyBuffer gate, ffi::AnyBuffer up,
+                                     bool is_gelu, ffi::Result<ffi::AnyBuffer> result) {
+  const auto shape = gate.dimensions();
+  const int64_t first = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1) * shape[1] * shape[2];
+  auto multiply = [&](auto type) {
+    using T = decltype(type);
+    T* const to = static_cast<T*>(result->untyped_data());
+    const GatedMatrices<T> both{data<T>(gate) + first, data<T>(up) + first, to, shape[1], real_rows(x), is_gelu};
+    multiply_rows_by<T>(x, both.rows, both);
+  };
+  x.element_type() == ffi::F32 ? multiply(float()) : multiply(Bf16());
+  return ffi::Error::Success();
+}
+
 static ffi::Error call_encoded_product(ffi::AnyBuffer x, Integers layer, ffi::AnyBuffer codes, ffi::AnyBuffer scales,
                                        ffi::Result<Reals> result) {
   const auto shape = codes.dimensions(), blocks = scales.dimensions();
@@ -73,36 +95,57 @@ static ffi::Error call_encoded_product(ffi::AnyBuffer x, Integers layer, ffi::An
   return ffi::Error::Success();
 }
 
-// Without `offsets`, `pages` has each entry's one page.
+// Without `offsets`, `pages` has each entry's one page. Without `firsts`, each entry has a row of the queries.
 static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values, Integers layer,
                                  Integers pages, Integers offsets, Integers starts, Integers lengths, Integers key_ends,
-                                 Integers ahead, ffi::RemainingArgs scales, int64_t window, float scale,
-                                 ffi::Result<Reals> output, ffi::Result<Reals> log_total) {
+                                 Integers ahead, Integers firsts, ffi::RemainingArgs scales, int64_t window,
+                                 float scale, ffi::Result<Reals> output, ffi::Result<Reals> log_total) {
   const auto shape = queries.dimensions(), pool = keys.dimensions();
   const int64_t heads = pool[2], page_size = pool[3], key_dim = pool[4], value_dim = values.dimensions()[4];
-  const int64_t query_dim = shape[3], group = shape[2] / heads, lines = shape[1] * group, blocks = parts(lines, kLines);
+  const int64_t query_dim = shape[3], query_heads = shape[2], group = query_heads / heads, tokens = shape[0] * shape[1];
   const int64_t first_page = std::clamp<int64_t>(*layer.typed_data(), 0, pool[0] - 1) * pool[1];
   auto pages_of = [&](int64_t entry) -> Pages {
     if (!offsets.element_count()) return {pages.typed_data() + entry, 1, 0, pool[1], page_size, heads * page_size};
     const int64_t listed = pages.element_count();
     return {pages.typed_data(), listed, offsets.typed_data()[entry], pool[1], page_size, heads * page_size};
   };
+  struct Task {
+    int64_t entry, token, head, first, count;  // the entry's first token, and some lines of one KV head
+  };
+  std::vector<Task> tasks;
+  int64_t covered = 0;
+  auto pad_until = [&](int64_t token) {
+    float *const mixed = output->typed_data(), *const totals = log_total->typed_data();
+    std::fill(mixed + covered * query_heads * value_dim, mixed + token * query_heads * value_dim, 0.f);
+    std::fill(totals + covered * query_heads, totals + token * query_heads, kMasked);
+  };
+  for (int64_t entry = 0; entry < int64_t(starts.element_count()); ++entry) {
+    const int64_t token = firsts.element_count() ? firsts.typed_data()[entry] : entry * shape[1];
+    const int64_t length = std::min<int64_t>({lengths.typed_data()[entry], shape[1], tokens - token});
+    if (length <= 0 || token < covered) continue;
+    pad_until(token);
+    covered = token + length;
+    for (int64_t head = 0; head < heads; ++head)
+      for (int64_t first = 0; first < length * group; first += kLines)
+        tasks.push_back({entry, token, head, first, std::min(kLines, length * group - first)});
+  }
+  pad_until(tokens);
   with_type(keys, [&](auto type) {
     using T = decltype(type);
-    threads->run(shape[0] * heads * blocks, [&](int64_t task) {
-      const int64_t entry = task / blocks / heads, head_index = task / blocks % heads, first = task % blocks * kLines;
-      const int64_t slot = (first_page * heads + head_index) * page_size;
-      const int64_t line = entry * heads * lines + head_index * group;
+    threads->run(tasks.size(), [&](int64_t number) {
+      const Task task = tasks[number];
+      const int64_t entry = task.entry, first = task.first, count = task.count;
+      const int64_t slot = (first_page * heads + task.head) * page_size;
+      const int64_t line = task.token * query_heads + task.head * group;
       auto scales_of = [&](int half) {
         return scales.empty() ? nullptr : scales.get<Reals>(half)->typed_data() + slot;
       };
       // clang-format off
       const Head<T> head{data<T>(keys) + slot * key_dim, data<T>(values) + slot * value_dim, scales_of(0), scales_of(1),
-                         pages_of(entry), ahead.element_count() ? ahead.typed_data() + entry * shape[1] : nullptr,
-                         query_dim, key_dim, value_dim, group, shape[2], window, scale,
-                         starts.typed_data()[entry], lengths.typed_data()[entry], key_ends.typed_data()[entry]};
+                         pages_of(entry), ahead.element_count() ? ahead.typed_data() + task.token : nullptr,
+                         query_dim, key_dim, value_dim, group, query_heads, window, scale,
+                         starts.typed_data()[entry], key_ends.typed_data()[entry]};
       // clang-format on
-      const int64_t count = std::min(kLines, lines - first);
       float *mixed = output->typed_data() + line * value_dim, *totals = log_total->typed_data() + line;
       if (queries.element_type() == ffi::F32)
         attend<false>(head, first, count, data<float>(queries) + line * query_dim, mixed, totals);
@@ -113,25 +156,39 @@ static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ff
   return ffi::Error::Success();
 }
 
-// Linux gives memory zeroed when it is first touched, so a large cache costs neither time nor memory until it is used.
-static ffi::Error call_zeros(ffi::Result<ffi::AnyBuffer> result) {
-  char *const start = static_cast<char*>(result->untyped_data()), *const end = start + result->size_bytes();
-  char *first = end, *last = end;  // of the memory that is left to Linux
-#ifdef __linux__
-  constexpr uintptr_t kHugePage = 2 << 20;
-  char* const aligned = start + -reinterpret_cast<uintptr_t>(start) % kHugePage;
-  const int64_t size = (end - aligned) / int64_t(kHugePage) * kHugePage;
-  if (size > 0 && !madvise(aligned, size, MADV_DONTNEED)) {
-    madvise(aligned, size, MADV_HUGEPAGE);
-    first = aligned, last = aligned + size;
+// The result is the pool's own memory. A token whose page or slot is out of range is dropped.
+static ffi::Error call_write(ffi::AnyBuffer, ffi::AnyBuffer tokens, Integers layer, Integers pages, Integers slots,
+                             ffi::Result<ffi::AnyBuffer> pool) {
+  const auto shape = pool->dimensions();
+  const int64_t heads = shape[2], page_size = shape[3], bytes = tokens.size_bytes() / pages.element_count() / heads;
+  const int64_t first_page = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1) * shape[1];
+  for (int64_t token = 0; token < int64_t(pages.element_count()); ++token) {
+    const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
+    if (page < 0 || page >= shape[1] || slot < 0 || slot >= page_size) continue;
+    char* to = static_cast<char*>(pool->untyped_data()) + ((first_page + page) * heads * page_size + slot) * bytes;
+    for (int64_t head = 0; head < heads; ++head, to += page_size * bytes)
+      std::memcpy(to, data<char>(tokens) + (token * heads + head) * bytes, bytes);
   }
-#endif
-  std::fill(start, first, 0);
-  std::fill(last, end, 0);
   return ffi::Error::Success();
 }
 
-extern "C" void jaxllm_start(int count) { threads = new Threads(count); }
+static ffi::Error call_summary(Reals logits, ffi::Result<Integers> best, ffi::Result<Reals> log_total) {
+  const int64_t size = logits.dimensions().back();
+  threads->run(best->element_count(), [&](int64_t row) {
+    summarise(logits.typed_data() + row * size, size, best->typed_data()[row], log_total->typed_data()[row]);
+  });
+  return ffi::Error::Success();
+}
+
+static ffi::Error call_zeros(ffi::Result<ffi::AnyBuffer> result) {
+  zero_lazily(static_cast<char*>(result->untyped_data()), result->size_bytes());
+  return ffi::Error::Success();
+}
+
+extern "C" void jaxllm_start(int count) {
+  threads = new Threads(count);
+  keep_freed_memory();
+}
 
 extern "C" int64_t jaxllm_peak_flops(bool bfloat16) {
   return bfloat16 ? peak_flops<kCanPair<Bf16, Bf16>>(*threads) : peak_flops<false>(*threads);
@@ -140,13 +197,22 @@ extern "C" int64_t jaxllm_peak_flops(bool bfloat16) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_products, call_products,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().RemainingRets());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_summary, call_summary, ffi::Ffi::Bind().Arg<Reals>().Ret<Integers>().Ret<Reals>());
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_zeros, call_zeros, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 
 // clang-format off
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_gated_product, call_gated_product, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+    .Attr<bool>("is_gelu").Ret<ffi::AnyBuffer>());
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_encoded_product, call_encoded_product, ffi::Ffi::Bind()
     .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<Reals>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_write, call_write, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, call_attention, ffi::Ffi::Bind()
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
     .Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>()
-    .RemainingArgs().Attr<int64_t>("window").Attr<float>("scale").Ret<Reals>().Ret<Reals>());
+    .Arg<Integers>().RemainingArgs().Attr<int64_t>("window").Attr<float>("scale").Ret<Reals>().Ret<Reals>());

@@ -23,6 +23,15 @@ struct EncodedMatrix {
   int64_t outputs;
 };
 
+// activation(x @ gate.T) * (x @ up.T), in the type of x.
+template <class T>
+struct GatedMatrices {
+  const T *gate, *up;
+  T* result;
+  int64_t outputs, rows;
+  bool is_gelu;  // or else SiLU
+};
+
 // Calls `task` with the weight, the result, its stride and the outputs of each block.
 // The unnamed count is for the overload below, since these weights need no widening.
 template <class W, class Task>
@@ -53,6 +62,24 @@ void over_blocks(Threads& threads, const EncodedMatrix<E>& matrix, int64_t input
   });
 }
 
+// The same for a gate and an up matrix, whose blocks are combined while they are still in the cache.
+template <class T, class Task>
+void over_blocks(Threads& threads, const GatedMatrices<T>& both, int64_t inputs, int64_t, Task task) {
+  threads.run(parts(both.outputs, kBlock), [&](int64_t block) {
+    static thread_local Scratch spare;
+    float *const gates = spare(2 * both.rows * kBlock), *const ups = gates + both.rows * kBlock;
+    const int64_t first = block * kBlock, count = std::min(kBlock, both.outputs - first);
+    task(both.gate + first * inputs, gates, kBlock, count);
+    task(both.up + first * inputs, ups, kBlock, count);
+    for (int64_t row = 0; row < both.rows; ++row)
+      for (int64_t at = 0; at < count; at += kLanes) {
+        const Floats gate = rounded<T>(load(gates + row * kBlock + at)), up = rounded<T>(load(ups + row * kBlock + at));
+        const Floats share = sigmoid(both.is_gelu ? 1.5957691216f * gate * (1 + 0.044715f * gate * gate) : gate);
+        store(both.result + row * both.outputs + first + at, rounded<T>(gate * share * up), count - at);
+      }
+  });
+}
+
 // A step's padding is rows of zeros at the end of x. Their results are zeros too, and take no arithmetic.
 template <class Bits>
 int64_t rows_before_zeros(const Bits* x, int64_t rows, int64_t inputs) {
@@ -66,7 +93,7 @@ int64_t rows_before_zeros(const Bits* x, int64_t rows, int64_t inputs) {
 
 template <class M>
 void clear_rows(const M& matrix, int64_t first, int64_t end) {
-  std::fill(matrix.result + first * matrix.outputs, matrix.result + end * matrix.outputs, 0.0f);
+  std::fill(matrix.result + first * matrix.outputs, matrix.result + end * matrix.outputs, 0);
 }
 
 template <class W>
@@ -82,6 +109,10 @@ struct Given {
 template <class W>
 struct Given<std::vector<Matrix<W>>> {
   using Type = W;
+};
+template <class T>
+struct Given<GatedMatrices<T>> {
+  using Type = T;
 };
 
 // Dot products along the lanes. Memory bounds this, so it is read in order and fetched ahead.

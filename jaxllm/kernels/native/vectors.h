@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -101,6 +102,31 @@ inline Floats exponential(Floats x) {
   Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f, series = splat(1.f / 5040);
   for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * rest + term;
   return x < -87.f ? Floats{} : series * (Floats)(((Ints)shifted + 127) << 23);
+}
+
+inline Floats sigmoid(Floats x) {
+  const Floats small = exponential(x > 0 ? -x : x);
+  return (x > 0 ? splat(1) : small) / (1 + small);
+}
+
+// The nearest value that a T holds.
+template <class T>
+Floats rounded(Floats x) {
+  if constexpr (sizeof(T) == 4) return x;
+  const Ints bits = x == x ? (Ints)x : (Ints)splat(NAN);
+  return (Floats)((bits + 0x7fff + (bits >> 16 & 1)) & ~0xffff);
+}
+
+// Writes no further than `count`. The values must be `rounded`.
+template <class T>
+void store(T* to, Floats x, int64_t count) {
+  using Halves = Bf16 __attribute__((vector_size(2 * kLanes)));
+  const Halves halves = __builtin_convertvector((Ints)x >> 16, Halves);
+  const void* from = sizeof(T) == 4 ? static_cast<const void*>(&x) : &halves;
+  if (count >= kLanes)
+    std::memcpy(to, from, kLanes * sizeof(T));
+  else
+    std::memcpy(to, from, count * sizeof(T));
 }
 
 template <class T>
