@@ -154,6 +154,78 @@ void pack(const Head<T>& head, int64_t position, int64_t count, Block& block) {
   }
 }
 
+// Packing a block takes longer than multiplying a few lines by it, as decode has. So the next three read BF16 where
+// it lies, a vector of rows at a time, and meanwhile fetch as many from `later`.
+constexpr int kFewLines = 8, kPair = 2 * kLanes;
+
+inline Floats words_at(const void* from) { return load(static_cast<const float*>(from)); }
+
+template <int kCount>
+void score_in_place(const Bf16* keys, const Bf16* later, int64_t rows, int64_t dim, const float* queries,
+                    float* scores) {
+  Floats sums[kCount][kLanes];
+  for (int row = 0; row < kLanes; ++row, keys += row < rows ? dim : 0) {
+    Floats own[kCount] = {};
+    for (int64_t at = 0; at < dim; at += kPair, later += kPair) {
+      __builtin_prefetch(later);
+      for (int line = 0; line < kCount; ++line)
+        own[line] = add_pairs(own[line], load(queries + line * dim + at / 2), words_at(keys + at));
+    }
+    for (int line = 0; line < kCount; ++line) sums[line][row] = own[line];
+  }
+  for (int line = 0; line < kCount; ++line) store(scores + line * kKeys, sums_of(sums[line]));
+}
+
+template <int kCount>
+void mix_in_place(const Bf16* values, const Bf16* later, int64_t rows, int64_t dim, const float* weights,
+                  float* weighted) {
+  for (int64_t at = 0; at < dim; at += kPair) {
+    Floats even[kCount] = {}, odd[kCount] = {};  // columns
+    for (int64_t row = 0; row < rows; row += 2, later += 2 * kPair) {
+      prefetch(later, 2 * kPair);
+      const Ints first = (Ints)words_at(values + row * dim + at);
+      const Ints second = row + 1 < rows ? (Ints)words_at(values + (row + 1) * dim + at) : Ints{};
+      for (int line = 0; line < kCount; ++line) {
+        const Floats pair = splat(weights[line * kKeys + row / 2]);
+        even[line] = add_pairs(even[line], pair, (Floats)((first & 0xffff) | second << 16));
+        odd[line] = add_pairs(odd[line], pair, (Floats)((first >> 16 & 0xffff) | (second & ~0xffff)));
+      }
+    }
+    for (int line = 0; line < kCount; ++line) {
+      float* const to = weighted + line * dim + at;
+      store(to, load(to) + interleave<0>(even[line], odd[line]));
+      store(to + kLanes, load(to + kLanes) + interleave<kLanes / 2>(even[line], odd[line]));
+    }
+  }
+}
+
+// One block of `held` keys from `position`.
+template <int kCount = kFewLines>
+void attend_in_place(const Head<Bf16>& head, const Block& block, int64_t position, int64_t held, int64_t count,
+                     Line* lines, const float* queries, float* scores, float* weighted) {
+  if constexpr (kCount > 1)
+    if (count < kCount)
+      return attend_in_place<kCount - 1>(head, block, position, held, count, lines, queries, scores, weighted);
+  constexpr int kAhead = 3;
+  const int64_t key_dim = head.key_dim, dim = head.value_dim, vectors = parts(held, kLanes);
+  // In the order of reading: the keys, the values, and then the next block's keys, or else the next head's.
+  const Bf16* order[2 * kKeys / kLanes + kAhead];
+  for (int64_t v = 0; v < vectors; ++v) {
+    const int64_t slot = head.pages.slot(position + v * kLanes);
+    order[v] = head.keys + slot * key_dim, order[vectors + v] = head.values + slot * dim;
+  }
+  const bool is_last = position + held >= lines[kCount - 1].end_key;
+  for (int64_t v = 0, next = is_last ? lines[0].first_key : position + held; v < kAhead; ++v)
+    order[2 * vectors + v] = head.keys + (head.pages.slot(next + v * kLanes) + is_last * head.pages.size) * key_dim;
+  for (int64_t v = 0; v < vectors; ++v)
+    score_in_place<kCount>(order[v], order[v + kAhead], held - v * kLanes, key_dim, queries, scores + v * kLanes);
+  for (int i = 0; i < kCount; ++i)
+    softmax_step<true>(head, block, position, held, lines[i], scores + i * kKeys, weighted + i * dim);
+  for (int64_t v = 0; v < vectors; ++v)
+    mix_in_place<kCount>(order[vectors + v], order[vectors + v + kAhead], std::min<int64_t>(kLanes, held - v * kLanes),
+                         dim, scores + v * kLanes / 2, weighted);
+}
+
 // For `count` lines from line `first`. The three arrays begin at the first query head of this KV head.
 template <bool kPaired, class T, class Q>
 void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries, float* output, float* log_total) {
@@ -180,6 +252,11 @@ void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries,
 
   for (int64_t at = lines[0].first_key, held; at < end; at += held) {
     held = std::min(end - at, head.pages.block_from(at));
+    if constexpr (kPaired && sizeof(T) == 2)
+      if (count <= kFewLines && !head.is_latent() && head.key_dim % kPair == 0 && dim % kPair == 0) {
+        attend_in_place(head, block, at, held, count, lines, own, scores, weighted);
+        continue;
+      }
     pack<kPaired>(head, at, held, block);
     for (int64_t tile = 0; tile < count; tile += kTile) {
       const int64_t size = std::min(kTile, count - tile), seen = std::min(held, lines[tile + size - 1].end_key - at);

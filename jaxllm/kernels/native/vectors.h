@@ -96,6 +96,15 @@ inline float sum(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
+// Lane i of the result is the sum of vector i.
+inline Floats sums_of(Floats (&x)[kLanes]) {
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half; half /= 2)
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i) x[i] = interleave<0>(x[i], x[i + half]) + interleave<kLanes / 2>(x[i], x[i + half]);
+  return x[0];
+}
+
 // For x <= 0: a power of two, times a Taylor series of the rest.
 inline Floats exponential(Floats x) {
   Floats shifted = x * 1.44269504f + 12582912.f, power = shifted - 12582912.f;  // adding 1.5 * 2^23 rounds
