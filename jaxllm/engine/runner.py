@@ -22,7 +22,8 @@ from jaxllm.engine.compiler import Compiler, wait_for
 from jaxllm.engine.penalties import PenaltyState, PenaltyTracker
 from jaxllm.engine.sampling import RowOptions, Vocabulary
 from jaxllm.kernels import native
-from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.backend import Backend, CompilerOptions
+from jaxllm.kernels.choose import step_options
 from jaxllm.model.cache import allocate, placeholder, pool_shapes
 from jaxllm.model.decoder import Decoder, Pictures
 from jaxllm.model.positionwise import check_positionwise
@@ -60,6 +61,7 @@ class Definition(NamedTuple):
     function: Callable[..., Any]
     inputs: list[Any]
     result: Any
+    options: CompilerOptions
     checked_length: int  # of the row on which a user's modules are tried, or 0
 
     def trace(self) -> Traced:
@@ -72,8 +74,7 @@ class Definition(NamedTuple):
 
         run.__name__ = self.name  # which a profile shows
         shardings = jax.tree.map(lambda x: x.sharding, (self.result, self.state))
-        options = dict(self.backend.decode_options + self.backend.engine_only_options)
-        jitted = jax.jit(run, donate_argnums=1, out_shardings=shardings, compiler_options=options)
+        jitted = jax.jit(run, donate_argnums=1, out_shardings=shardings, compiler_options=dict(self.options))
         return jitted.trace(self.weights, self.state, *self.inputs)
 
     def lower(self) -> Lowered:
@@ -173,8 +174,13 @@ class Runner:
 
     def definition(self, program: Program) -> Definition:
         tree, *weights = self._signatures[program.model] if program.reads_weights else [None]
-        state, checked_length = self._shapes.get(program.state), self._checked_length * (program.kind == "forward")
-        return Definition(program.kind, self._backend, tree, weights, state, *self._function(program), checked_length)
+        backend, state = self._backend, self._shapes.get(program.state)
+        options, checked_length = backend.decode_options + backend.engine_only_options, 0
+        if program.kind == "forward":
+            options += step_options(backend, self._models[program.model].spec, program.size.tokens)
+            checked_length = self._checked_length
+        parts = self._function(program)
+        return Definition(program.kind, backend, tree, weights, state, *parts, options, checked_length)
 
     def _function(self, program: Program) -> tuple[Callable[..., Any], list[Any], Any]:
         """The function, its inputs after the model and the state, and where its result is to lie."""

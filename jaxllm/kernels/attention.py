@@ -191,7 +191,7 @@ def _ragged_on_device(
         for _, own_chunk, own_span in parts:
             ring = write(ring, own_chunk, layer, own_span, backend)
     elif writes:
-        ring = write(ring, jax.tree.map(lambda x: x.swapaxes(0, 1), chunk), layer, span.by_token(), backend)
+        ring = write(ring, chunk, layer, span, backend)
     if method.kernel in ("native",):
         arguments = (queries, ring, layer, span, method.window, method.scale, method.kernel, backend)
         output = with_sinks(attention_tiled.attend_listed(*arguments), sinks).output

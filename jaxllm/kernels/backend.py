@@ -49,6 +49,7 @@ class Backend:
     compiler_options: CompilerOptions = ()  # for every program
     decode_only_options: CompilerOptions = ()
     engine_only_options: CompilerOptions = ()
+    small_step_options: CompilerOptions = ()
 
     @property
     def decode_options(self) -> CompilerOptions:
@@ -80,13 +81,18 @@ class Backend:
 
     def without(self, names: Container[str]) -> "Backend":
         """This back end without the kernels and the compiler options of those names."""
+
+        def kept(options: CompilerOptions) -> CompilerOptions:
+            return tuple(option for option in options if option[0] not in names)
+
         return replace(
             self,
             attention=tuple(kernel for kernel in self.attention if kernel not in names),
             experts=tuple(kernel for kernel in self.experts if kernel not in names),
-            compiler_options=tuple(option for option in self.compiler_options if option[0] not in names),
-            engine_only_options=tuple(option for option in self.engine_only_options if option[0] not in names),
-            decode_only_options=tuple(option for option in self.decode_only_options if option[0] not in names),
+            compiler_options=kept(self.compiler_options),
+            decode_only_options=kept(self.decode_only_options),
+            engine_only_options=kept(self.engine_only_options),
+            small_step_options=kept(self.small_step_options),
         )
 
 

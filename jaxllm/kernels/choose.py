@@ -29,6 +29,11 @@ _NO_RETILING = ("xla_tpu_control_large_2nd_minor_layout_for_x16", "false")
 _NO_WINDOWS = ("xla_tpu_enable_windowed_einsum_for_reduce_scatter", "false")
 # XLA would use half the width for the work between the kernels.
 _WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
+# Between the CPU kernels, handing a small array to XLA's own threads takes longer than the work on it.
+_ONE_THREAD = (
+    ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),
+    ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+)
 # Merging the Q, K and V products would concatenate, and so copy, their weights on every step.
 _NO_MERGING = ("xla_gpu_dot_merger_threshold_mb", 0)
 # On a card, CUB would sort the logits. A CUDA graph cannot hold its call, so the host would wait inside every step.
@@ -44,6 +49,7 @@ _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
 _NO_REMAT = ("xla_disable_hlo_passes", "rematerialization")
 
 _CHIP_BUCKETS = (1, 8, 64, 128, 192, 256, 512, 1024, 2048)  # closest where the matmuls begin to bound a step
+_SMALL_STEP = 2**19  # values of the residual stream, times the threads that wait while one works on them
 _MOSAIC_BLOCK = 64  # must divide a page, and both sides of an expert
 _MOSAIC_HEADS = {64, 128, 256, 512}
 _LONGEST_DENSE_CHUNK = 8  # tokens, over pages: a sequence's last one and its draft tokens
@@ -68,7 +74,7 @@ def preferred_backend(mesh: Mesh) -> Backend:
         return portable_backend(mesh)
     wide = (_WIDE_VECTORS,) if "avx512f" in build.cpu_features() else ()
     backend = replace(portable_backend(mesh), attention=("native",), products="native", compiler_options=wide)
-    return with_user_settings(backend)
+    return with_user_settings(replace(backend, small_step_options=_ONE_THREAD))
 
 
 def tpu_backend(mesh: Mesh) -> Backend:
@@ -128,6 +134,13 @@ def _with_mosaic(backend: Backend, *, for_decode: bool) -> Backend:
         return replace(backend, attention=("cudnn", "mosaic", "dense"))
     # Mosaic's attention has not been timed beside the others, so over rings it serves only what would be a loop.
     return replace(backend, attention=(*backend.attention, "mosaic"))
+
+
+def step_options(backend: Backend, spec: ModelSpec, tokens: int) -> CompilerOptions:
+    """The further compiler options for the layers of an engine's step. Experts leave XLA much work in any step."""
+    if not backend.small_step_options or any(block.experts for block, _ in spec.stacks):
+        return ()
+    return backend.small_step_options if tokens * spec.dim * build.thread_count() <= _SMALL_STEP else ()
 
 
 def scanning_copies_weights(mesh: Mesh) -> bool:

@@ -112,14 +112,6 @@ class Span(NamedTuple):
         lengths = jnp.concatenate([x.lengths[0] for x in self.ragged.rectangles])
         return self._replace(rows=jnp.zeros_like(starts), starts=starts, lengths=lengths, ragged=None)
 
-    def by_token(self) -> "Span":
-        """On one device, a span in which each token of a ragged step is an entry."""
-        assert self.ragged and self.table
-        positions = self.ragged.positions[0]
-        is_real = jnp.arange(len(positions)) < self.lengths
-        table = self.table._replace(offsets=self.table.offsets[self.ragged.entries[0]])
-        return Span(jnp.zeros_like(positions), positions, is_real.astype(jnp.int32), table=table)
-
     def key_ends(self) -> Int[Array, " batch"]:
         """The position after the last key that each entry sees. With pages, an image may go on in the next entry."""
         if self.table is None or self.ahead is None:

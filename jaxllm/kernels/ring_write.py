@@ -33,8 +33,7 @@ def as_stored(chunk: Chunk, ring: Ring) -> Chunk:
 def write(ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span, backend: Backend) -> Ring:
     """Adds a chunk, which is already `as_stored`, to one layer of the cache."""
     if span.table is not None and backend.products == "native":
-        pages, slots = _places(ring.keys, span, chunk.keys.shape[1])
-        return jax.tree.map(lambda old, new: native.write(old, new, layer, pages, slots), ring, Ring(*chunk))
+        return native.write(ring, chunk, layer, *_places(ring.keys, span, chunk.keys.shape[1]))
     write_vectors = write_scales = _by_token
     if span.table is None:
         write_scales = _by_row
@@ -88,7 +87,8 @@ def _by_page(old: Stack, new: Tokens, layer: Int[Array, ""], span: Span) -> Stac
 
 def _places(old: Stack, span: Span, time: int) -> tuple[Int[Array, "batch time"], Int[Array, "batch time"]]:
     """Each token's page and slot."""
-    page_size, entries = old.shape[3], jnp.arange(len(span.starts))[:, None]
+    page_size = old.shape[3]
+    entries = span.ragged.entries if span.ragged else jnp.arange(len(span.starts))[:, None]
     return page_of(span.rows, span.table, entries, span.positions(time), page_size), _slots(span, time, page_size)
 
 
@@ -99,4 +99,4 @@ def _slots(span: Span, time: int, page_size: int) -> Int[Array, "batch time"]:
     kept = remaining > 0
     if span.table is None:
         kept &= remaining <= page_size
-    return jnp.where(kept, (span.starts[:, None] + steps) % page_size, page_size)
+    return jnp.where(kept, span.positions(time) % page_size, page_size)

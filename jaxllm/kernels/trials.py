@@ -55,7 +55,7 @@ def checked_backend(
             yield from (experts_error(tried, spec.dim, width, dtype) for width in _expert_widths(spec))
 
     _check_hosts_alike(backend)
-    for name, value in backend.decode_options:
+    for name, value in backend.decode_options + backend.small_step_options:
         if reason := _failure(partial(_compile_with, backend, name, value)):
             warnings.warn(f"Steps may be slower, because the compiler refused {name}: {reason}", RuntimeWarning, 2)
             backend = backend.without({name})

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32, Int, Shaped
 from jaxllm.kernels.blockwise import Attended
 from jaxllm.kernels.cpu_bfloat16 import from_storage
 from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.ring import Ring, Span
+from jaxllm.kernels.ring import Chunk, Ring, Span
 from jaxllm.spec import Activation
 
 
@@ -32,7 +32,7 @@ def gated_product(
     layer: Int[Array, ""],
     activation: Activation,
 ) -> Float[Array, "*batch outputs"]:
-    """`activation(x @ gate[layer].T) * (x @ up[layer].T)`. All three have one dtype, to which each factor is rounded."""
+    """`activation(x @ gate[layer].T) * (x @ up[layer].T)`. All have one dtype, to which each factor is rounded."""
     assert gate.shape == up.shape and gate.shape[2:] == x.shape[-1:]
     assert x.dtype == gate.dtype == up.dtype and x.dtype in (jnp.float32, jnp.bfloat16)
     result = jax.ShapeDtypeStruct((*x.shape[:-1], gate.shape[1]), x.dtype)
@@ -79,17 +79,18 @@ def attend(
 
 
 def write(
-    pool: Shaped[Array, "stack pages heads page_size *dim"],
-    tokens: Shaped[Array, "batch time heads *dim"],
-    layer: Int[Array, ""],
-    pages: Int[Array, "batch time"],
-    slots: Int[Array, "batch time"],
-) -> Shaped[Array, "stack pages heads page_size *dim"]:
+    pool: Ring, chunk: Chunk, layer: Int[Array, ""], pages: Int[Array, "batch time"], slots: Int[Array, "batch time"]
+) -> Ring:
     """A scatter. XLA's own would be fused with RoPE, and neither would then be vectorised."""
-    assert tokens.shape == (*pages.shape, pool.shape[2], *pool.shape[4:]) and slots.shape == pages.shape
-    assert tokens.dtype == from_storage(pool).dtype
-    call = jax.ffi.ffi_call("jaxllm_write", jax.ShapeDtypeStruct(pool.shape, pool.dtype), input_output_aliases={0: 0})
-    return call(pool, tokens.reshape(-1, *tokens.shape[2:]), *(x.astype(jnp.int32) for x in (layer, pages, slots)))
+    (olds, structure), news = jax.tree.flatten(pool), jax.tree.leaves(chunk)
+    for old, new in zip(olds, news, strict=True):
+        assert new.shape == (*pages.shape, old.shape[2], *old.shape[4:]) and slots.shape == pages.shape
+        assert new.dtype == from_storage(old).dtype
+    places = [x.astype(jnp.int32) for x in (layer, pages, slots)]
+    results = [jax.ShapeDtypeStruct(old.shape, old.dtype) for old in olds]
+    aliases = {len(places) + number: number for number in range(len(olds))}
+    call = jax.ffi.ffi_call("jaxllm_write", results, input_output_aliases=aliases)
+    return jax.tree.unflatten(structure, call(*places, *olds, *news))
 
 
 def summary(logits: Float32[Array, "*batch vocab"]) -> tuple[Int[Array, "*batch"], Float32[Array, "*batch"]]:

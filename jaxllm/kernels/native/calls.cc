@@ -156,19 +156,24 @@ static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ff
   return ffi::Error::Success();
 }
 
-// The result is the pool's own memory. A token whose page or slot is out of range is dropped.
-static ffi::Error call_write(ffi::AnyBuffer, ffi::AnyBuffer tokens, Integers layer, Integers pages, Integers slots,
-                             ffi::Result<ffi::AnyBuffer> pool) {
-  const auto shape = pool->dimensions();
-  const int64_t heads = shape[2], page_size = shape[3], bytes = tokens.size_bytes() / pages.element_count() / heads;
-  const int64_t first_page = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1) * shape[1];
-  for (int64_t token = 0; token < int64_t(pages.element_count()); ++token) {
-    const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
-    if (page < 0 || page >= shape[1] || slot < 0 || slot >= page_size) continue;
-    char* to = static_cast<char*>(pool->untyped_data()) + ((first_page + page) * heads * page_size + slot) * bytes;
-    for (int64_t head = 0; head < heads; ++head, to += page_size * bytes)
-      std::memcpy(to, data<char>(tokens) + (token * heads + head) * bytes, bytes);
-  }
+// `arrays` are the pools, whose own memory the results are, and then the tokens for each.
+// A token whose page or slot is out of range is dropped.
+static ffi::Error call_write(Integers layer, Integers pages, Integers slots, ffi::RemainingArgs arrays,
+                             ffi::RemainingRets pools) {
+  threads->run(pools.size(), [&](int64_t number) {  // since the first touch of a page is slow
+    const ffi::AnyBuffer pool = **pools.get<ffi::AnyBuffer>(number);
+    const ffi::AnyBuffer tokens = *arrays.get<ffi::AnyBuffer>(pools.size() + number);
+    const auto shape = pool.dimensions();
+    const int64_t heads = shape[2], page_size = shape[3], bytes = tokens.size_bytes() / pages.element_count() / heads;
+    const int64_t first_page = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1) * shape[1];
+    for (int64_t token = 0; token < int64_t(pages.element_count()); ++token) {
+      const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
+      if (page < 0 || page >= shape[1] || slot < 0 || slot >= page_size) continue;
+      char* to = static_cast<char*>(pool.untyped_data()) + ((first_page + page) * heads * page_size + slot) * bytes;
+      for (int64_t head = 0; head < heads; ++head, to += page_size * bytes)
+        std::memcpy(to, data<char>(tokens) + (token * heads + head) * bytes, bytes);
+    }
+  });
   return ffi::Error::Success();
 }
 
@@ -210,7 +215,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_encoded_product, call_encoded_product, ffi:
     .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<Reals>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_write, call_write, ffi::Ffi::Bind()
-    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Ret<ffi::AnyBuffer>());
+    .Arg<Integers>().Arg<Integers>().Arg<Integers>().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, call_attention, ffi::Ffi::Bind()
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()

@@ -7,7 +7,8 @@
 
 constexpr int64_t kBlock = 48;    // rows of a weight that one task takes
 constexpr int64_t kDepth = 1024;  // words of each row at a time, so that a block and two panels fit the second cache
-constexpr int kFewRows = 4;       // of x; up to here, spreading them over the lanes would waste most lanes
+template <bool kPaired>
+constexpr int kFewRows = kPaired ? 8 : 4;  // of x; up to here, spreading them over the lanes would waste most lanes
 
 template <class W>
 struct Matrix {
@@ -116,15 +117,17 @@ struct Given<GatedMatrices<T>> {
 };
 
 // Dot products along the lanes. Memory bounds this, so it is read in order and fetched ahead.
-template <int kRows, int kOutputs, class W>
+template <bool kPaired, int kRows, int kOutputs, class W>
 void dot_products(const float* x, int64_t inputs, const W* weight, int64_t outputs, float* result, int64_t stride) {
   const int64_t padded = parts(inputs, kLanes) * kLanes;
   for (; outputs >= kOutputs; outputs -= kOutputs, weight += kOutputs * inputs, result += kOutputs) {
-    Floats sums[kOutputs * kRows] = {};
+    static_assert(kOutputs * kRows <= 16);
+    Floats sums[16] = {};
     auto add = [&](int64_t at, auto read) {
 #pragma GCC unroll 16
       for (int i = 0; i < kOutputs * kRows; ++i)
-        sums[i] += read(weight + i / kRows * inputs + at) * load(x + i % kRows * padded + at);
+        sums[i] = multiply_add<kPaired>(sums[i], read(weight + i / kRows * inputs + at),
+                                        load(x + i % kRows * padded + at));
     };
     const char* ahead = reinterpret_cast<const char*>(weight + kOutputs * inputs) + 2048;
     int64_t at = 0;
@@ -133,19 +136,26 @@ void dot_products(const float* x, int64_t inputs, const W* weight, int64_t outpu
       add(at, [](const W* from) { return load(from); });
     }
     if (at < inputs) add(at, [&](const W* from) { return load(from, inputs - at); });
+    float totals[16];
+    for (int i = 0; i < kOutputs * kRows; i += kLanes) store(totals + i, sums_of(sums + i));
 #pragma GCC unroll 16
-    for (int i = 0; i < kOutputs * kRows; ++i) result[i % kRows * stride + i / kRows] = sum(sums[i]);
+    for (int i = 0; i < kOutputs * kRows; ++i) result[i % kRows * stride + i / kRows] = totals[i];
   }
-  if constexpr (kOutputs > 1) dot_products<kRows, 1>(x, inputs, weight, outputs, result, stride);
+  if constexpr (kOutputs > 1) dot_products<kPaired, kRows, 1>(x, inputs, weight, outputs, result, stride);
 }
 
-template <int kRows = kFewRows, class Matrices>
-void few_rows(Threads& threads, const float* x, int64_t rows, int64_t inputs, const Matrices& matrices) {
+template <bool kPaired, int kRows = kFewRows<kPaired>, class X, class Matrices>
+void few_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const Matrices& matrices) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return few_rows<kRows - 1>(threads, x, rows, inputs, matrices);
-  constexpr int kOutputs = 4 * kRows < kSums ? 4 : 2;
+    if (rows < kRows) return few_rows<kPaired, kRows - 1>(threads, x, rows, inputs, matrices);
+  static thread_local Scratch spare;
+  const int64_t depth = inputs / (kPaired ? 2 : 1), padded = parts(depth, kLanes) * kLanes;
+  float* const wide = spare(rows * padded);
+  widen(x, rows, depth, wide, padded);
+  constexpr int kOutputs = kRows <= 4 && 4 * kRows < kSums ? 4 : 2;
   over_blocks(threads, matrices, inputs, kOutputs, [&](auto* weight, float* result, int64_t stride, int64_t outputs) {
-    dot_products<kRows, kOutputs>(x, inputs, weight, outputs, result, stride);
+    using Word = std::conditional_t<kPaired, float, typename Given<Matrices>::Type>;
+    dot_products<kPaired, kRows, kOutputs>(wide, depth, reinterpret_cast<const Word*>(weight), outputs, result, stride);
   });
 }
 
@@ -186,14 +196,12 @@ void many_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const
 
 template <class X, class Matrices>
 void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const Matrices& matrices) {
-  if (rows <= kFewRows) {
-    static thread_local Scratch spare;
-    int64_t padded = parts(inputs, kLanes) * kLanes;
-    float* wide = spare(rows * padded);
-    widen(x, rows, inputs, wide, padded);
-    return few_rows(threads, wide, rows, inputs, matrices);
-  }
-  if constexpr (kCanPair<X, typename Given<Matrices>::Type>)
-    if (inputs % 2 == 0) return many_rows<true>(threads, reinterpret_cast<const float*>(x), rows, inputs, matrices);
+  using W = typename Given<Matrices>::Type;
+  const float* const pairs = reinterpret_cast<const float*>(x);
+  if constexpr (kCanPair<X, W> && sizeof(W) == 2)
+    if (inputs % 2 == 0 && rows <= kFewRows<true>) return few_rows<true>(threads, pairs, rows, inputs, matrices);
+  if (rows <= kFewRows<false>) return few_rows<false>(threads, x, rows, inputs, matrices);
+  if constexpr (kCanPair<X, W>)
+    if (inputs % 2 == 0) return many_rows<true>(threads, pairs, rows, inputs, matrices);
   many_rows<false>(threads, x, rows, inputs, matrices);
 }

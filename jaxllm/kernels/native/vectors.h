@@ -96,8 +96,8 @@ inline float sum(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
-// Lane i of the result is the sum of vector i.
-inline Floats sums_of(Floats (&x)[kLanes]) {
+// Lane i of the result is the sum of vector i. It overwrites the vectors.
+inline Floats sums_of(Floats* x) {
 #pragma GCC unroll 4
   for (int half = kLanes / 2; half; half /= 2)
 #pragma GCC unroll 8
