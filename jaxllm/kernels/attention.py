@@ -194,7 +194,8 @@ def _ragged_on_device(
         ring = write(ring, chunk, layer, span, backend)
     if method.kernel in ("native",):
         arguments = (queries, ring, layer, span, method.window, method.scale, method.kernel, backend)
-        output = with_sinks(attention_tiled.attend_listed(*arguments), sinks).output
+        dtype = queries.dtype if sinks is None else jnp.float32
+        output = with_sinks(attention_tiled.attend_listed(*arguments, dtype), sinks).output
         return output.astype(queries.dtype), ring if writes else None
     outputs = []
     for own_queries, own_chunk, own_span in parts:

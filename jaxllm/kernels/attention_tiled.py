@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels import attention_xla, native
@@ -44,13 +45,14 @@ def attend_listed(
     scale: float,
     kernel: AttentionKernel,
     backend: Backend,
+    dtype: DTypeLike,
 ) -> Attended:
     """Attention for a whole ragged step in one call, by a kernel that takes the list of tokens as it is."""
     assert span.ragged
     firsts = jnp.concatenate([x.sources[0, :, 0] for x in span.ragged.rectangles])
     entries = span.by_entry()
     no_limits = jnp.full_like(firsts, 2**31 - 1)  # each token's own bound is tighter
-    return native.attend(queries, ring, layer, entries, no_limits, window, scale, firsts)
+    return native.attend(queries, ring, layer, entries, no_limits, window, scale, firsts, dtype)
 
 
 def attend_within(

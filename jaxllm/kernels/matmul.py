@@ -86,7 +86,8 @@ def linears(
     stacks = [layer.stack for layer in layers if isinstance(layer, Layer)]
     if len(stacks) < len(layers) or len({stack.dtype for stack in stacks}) > 1:
         return [linear(x, weight, backend) for weight in weights]
-    pairs = zip(native.products(x, stacks, cast(Layer, layers[0]).index), weights, strict=True)
+    dtype = jnp.float32 if stacks[0].dtype == jnp.int8 else x.dtype  # until it is scaled
+    pairs = zip(native.products(x, stacks, cast(Layer, layers[0]).index, dtype), weights, strict=True)
     return [(y * weight.scales if isinstance(weight, Quantized) else y).astype(x.dtype) for y, weight in pairs]
 
 
@@ -108,7 +109,7 @@ def linear(
     if isinstance(weight, Encoded):
         return _encoded_linear(x, weight, backend, dtype)
     if isinstance(weight, Layer):
-        return native.products(x, [weight.stack], weight.index)[0].astype(dtype)
+        return native.products(x, [weight.stack], weight.index, dtype)[0]
     weight = weight.astype(x.dtype)
     if backend.platform == "cpu" and weight.dtype == jnp.float32 and weight.shape[0] > weight.shape[1]:
         return _widening(x, weight).astype(dtype)

@@ -16,12 +16,16 @@ from jaxllm.spec import Activation
 
 
 def products(
-    x: Float[Array, "*batch inputs"], stacks: Sequence[Shaped[Array, "stack _ inputs"]], layer: Int[Array, ""]
-) -> Sequence[Float32[Array, "*batch _"]]:
+    x: Float[Array, "*batch inputs"],
+    stacks: Sequence[Shaped[Array, "stack _ inputs"]],
+    layer: Int[Array, ""],
+    dtype: DTypeLike = jnp.float32,
+) -> Sequence[Float[Array, "*batch _"]]:
     """`x @ stack[layer].T` for each of the stacks, which share a dtype."""
     assert all(stack.shape[2:] == x.shape[-1:] and stack.dtype == stacks[0].dtype for stack in stacks)
     assert {x.dtype.name, stacks[0].dtype.name} <= {"float32", "bfloat16", "int8"}
-    results = [jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), jnp.float32) for stack in stacks]
+    assert dtype in (jnp.float32, jnp.bfloat16)
+    results = [jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), dtype) for stack in stacks]
     return jax.ffi.ffi_call("jaxllm_products", results, vmap_method="sequential")(x, layer.astype(jnp.int32), *stacks)
 
 
@@ -61,6 +65,7 @@ def attend(
     window: int | None,
     scale: float,
     firsts: Int[Array, " entries"] | None = None,
+    dtype: DTypeLike = jnp.float32,
 ) -> Attended:
     """With `firsts`, the queries are one list, in which each entry's tokens begin at that index.
 
@@ -69,7 +74,7 @@ def attend(
     key_dim, value_dim = ring.keys.shape[4], ring.values.shape[4]
     assert queries.shape[3] in (key_dim, key_dim + value_dim) and key_dim % 2 == queries.shape[3] % 2 == 0
     assert queries.dtype in (jnp.float32, jnp.bfloat16) and bool(ring.scales) == (ring.keys.dtype == jnp.int8)
-    results = [jax.ShapeDtypeStruct((*queries.shape[:3], width), jnp.float32) for width in (value_dim, 1)]
+    results = [jax.ShapeDtypeStruct((*queries.shape[:3], n), own) for n, own in ((value_dim, dtype), (1, jnp.float32))]
     table = (span.rows, jnp.zeros(0)) if span.table is None else span.table
     optional = (jnp.zeros(0) if x is None else x for x in (span.ahead, firsts))
     places = (x.astype(jnp.int32) for x in (layer, *table, span.starts, span.lengths, key_ends, *optional))

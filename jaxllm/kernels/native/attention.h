@@ -228,7 +228,7 @@ void attend_in_place(const Head<Bf16>& head, const Block& block, int64_t positio
 
 // For `count` lines from line `first`. The three arrays begin at the first query head of this KV head.
 template <bool kPaired, class T, class Q>
-void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries, float* output, float* log_total) {
+void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries, Results output, float* log_total) {
   static thread_local Scratch spare;
   constexpr int64_t in_word = kPaired ? 2 : 1;
   const int64_t dim = head.value_dim, padded = parts(dim, kLanes) * kLanes;
@@ -277,7 +277,8 @@ void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries,
   for (int64_t i = 0; i < count; ++i) {
     const float total = sum(lines[i].total), share = total == 0 ? 1 : 1 / total;
     const int64_t place = head.place(first + i);
-    for (int64_t at = 0; at < dim; ++at) output[place * dim + at] = weighted[i * padded + at] * share;
+    for (int64_t at = 0; at < dim; at += kLanes)
+      (output + (place * dim + at)).store(load(weighted + i * padded + at) * share, dim - at);
     log_total[place] = lines[i].peak - std::log(share);
   }
 }

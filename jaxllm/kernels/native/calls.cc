@@ -27,25 +27,22 @@ static const T* data(const ffi::AnyBuffer& array) {
   return static_cast<const T*>(array.untyped_data());
 }
 
-static int64_t real_rows(const ffi::AnyBuffer& x) {
-  const int64_t inputs = x.dimensions().back(), rows = x.element_count() / inputs;
-  return x.element_type() == ffi::F32 ? rows_before_zeros(data<uint32_t>(x), rows, inputs)
-                                      : rows_before_zeros(data<uint16_t>(x), rows, inputs);
+static Results results_in(ffi::Result<ffi::AnyBuffer> array) {
+  return {array->untyped_data(), array->element_type() == ffi::BF16};
 }
 
 template <class X, class Matrices>
-static void multiply_rows_by(const ffi::AnyBuffer& x, int64_t rows, const Matrices& matrices) {
-  const int64_t inputs = x.dimensions().back();
-  clear_rows(matrices, rows, x.element_count() / inputs);
+static void multiply_typed(const ffi::AnyBuffer& x, const Matrices& matrices) {
+  using Bits = std::conditional_t<sizeof(X) == 4, uint32_t, uint16_t>;
+  const int64_t inputs = x.dimensions().back(), all_rows = x.element_count() / inputs;
+  const int64_t rows = rows_before_zeros(data<Bits>(x), all_rows, inputs);
+  clear_rows(matrices, rows, all_rows);
   if (rows) products(*threads, data<X>(x), rows, inputs, matrices);
 }
 
 template <class Matrices>
 static void multiply_by(const ffi::AnyBuffer& x, const Matrices& matrices) {
-  if (x.element_type() == ffi::F32)
-    multiply_rows_by<float>(x, real_rows(x), matrices);
-  else
-    multiply_rows_by<Bf16>(x, real_rows(x), matrices);
+  x.element_type() == ffi::F32 ? multiply_typed<float>(x, matrices) : multiply_typed<Bf16>(x, matrices);
 }
 
 static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs stacks,
@@ -58,7 +55,7 @@ static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::Remaining
       ffi::AnyBuffer stack = *stacks.get<ffi::AnyBuffer>(i);
       int64_t outputs = stack.dimensions()[1],
               own = std::clamp<int64_t>(*layer.typed_data(), 0, stack.dimensions()[0] - 1);
-      matrices.push_back({data<W>(stack) + own * outputs * inputs, (*results.get<Reals>(i))->typed_data(), outputs});
+      matrices.push_back({data<W>(stack) + own * outputs * inputs, results_in(*results.get<ffi::AnyBuffer>(i)), outputs});
     }
     multiply_by(x, matrices);
   });
@@ -71,9 +68,8 @@ static ffi::Error call_gated_product(ffi::AnyBuffer x, Integers layer, ffi::AnyB
   const int64_t first = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1) * shape[1] * shape[2];
   auto multiply = [&](auto type) {
     using T = decltype(type);
-    T* const to = static_cast<T*>(result->untyped_data());
-    const GatedMatrices<T> both{data<T>(gate) + first, data<T>(up) + first, to, shape[1], real_rows(x), is_gelu};
-    multiply_rows_by<T>(x, both.rows, both);
+    const GatedMatrices<T> both{data<T>(gate) + first, data<T>(up) + first, results_in(result), shape[1], is_gelu};
+    multiply_typed<T>(x, both);
   };
   x.element_type() == ffi::F32 ? multiply(float()) : multiply(Bf16());
   return ffi::Error::Success();
@@ -86,11 +82,11 @@ static ffi::Error call_encoded_product(ffi::AnyBuffer x, Integers layer, ffi::An
   const int64_t first_code = own * shape[1] * shape[2], first_scale = own * blocks[1] * blocks[2];
   if (scales.element_type() == ffi::U8) {
     const Mxfp4 weight{data<uint8_t>(codes) + first_code, data<uint8_t>(scales) + first_scale};
-    multiply_by(x, EncodedMatrix<Mxfp4>{weight, result->typed_data(), shape[1]});
+    multiply_by(x, EncodedMatrix<Mxfp4>{weight, {result->typed_data(), false}, shape[1]});
   } else {
     const Fp8 weight{data<int8_t>(codes) + first_code, data<float>(scales) + first_scale, shape[1] / blocks[1],
                      shape[2] / blocks[2]};
-    multiply_by(x, EncodedMatrix<Fp8>{weight, result->typed_data(), shape[1]});
+    multiply_by(x, EncodedMatrix<Fp8>{weight, {result->typed_data(), false}, shape[1]});
   }
   return ffi::Error::Success();
 }
@@ -99,7 +95,7 @@ static ffi::Error call_encoded_product(ffi::AnyBuffer x, Integers layer, ffi::An
 static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values, Integers layer,
                                  Integers pages, Integers offsets, Integers starts, Integers lengths, Integers key_ends,
                                  Integers ahead, Integers firsts, ffi::RemainingArgs scales, int64_t window,
-                                 float scale, ffi::Result<Reals> output, ffi::Result<Reals> log_total) {
+                                 float scale, ffi::Result<ffi::AnyBuffer> output, ffi::Result<Reals> log_total) {
   const auto shape = queries.dimensions(), pool = keys.dimensions();
   const int64_t heads = pool[2], page_size = pool[3], key_dim = pool[4], value_dim = values.dimensions()[4];
   const int64_t query_dim = shape[3], query_heads = shape[2], group = query_heads / heads, tokens = shape[0] * shape[1];
@@ -115,9 +111,8 @@ static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ff
   std::vector<Task> tasks;
   int64_t covered = 0;
   auto pad_until = [&](int64_t token) {
-    float *const mixed = output->typed_data(), *const totals = log_total->typed_data();
-    std::fill(mixed + covered * query_heads * value_dim, mixed + token * query_heads * value_dim, 0.f);
-    std::fill(totals + covered * query_heads, totals + token * query_heads, kMasked);
+    (results_in(output) + covered * query_heads * value_dim).clear((token - covered) * query_heads * value_dim);
+    std::fill(log_total->typed_data() + covered * query_heads, log_total->typed_data() + token * query_heads, kMasked);
   };
   for (int64_t entry = 0; entry < int64_t(starts.element_count()); ++entry) {
     const int64_t token = firsts.element_count() ? firsts.typed_data()[entry] : entry * shape[1];
@@ -146,7 +141,8 @@ static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ff
                          query_dim, key_dim, value_dim, group, query_heads, window, scale,
                          starts.typed_data()[entry], key_ends.typed_data()[entry]};
       // clang-format on
-      float *mixed = output->typed_data() + line * value_dim, *totals = log_total->typed_data() + line;
+      const Results mixed = results_in(output) + line * value_dim;
+      float* const totals = log_total->typed_data() + line;
       if (queries.element_type() == ffi::F32)
         attend<false>(head, first, count, data<float>(queries) + line * query_dim, mixed, totals);
       else
@@ -220,4 +216,4 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_write, call_write, ffi::Ffi::Bind()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, call_attention, ffi::Ffi::Bind()
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
     .Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<Integers>()
-    .Arg<Integers>().RemainingArgs().Attr<int64_t>("window").Attr<float>("scale").Ret<Reals>().Ret<Reals>());
+    .Arg<Integers>().RemainingArgs().Attr<int64_t>("window").Attr<float>("scale").Ret<ffi::AnyBuffer>().Ret<Reals>());

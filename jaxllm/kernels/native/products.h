@@ -13,71 +13,86 @@ constexpr int kFewRows = kPaired ? 8 : 4;  // of x; up to here, spreading them o
 template <class W>
 struct Matrix {
   const W* weight;  // [outputs, inputs]
-  float* result;    // [rows, outputs]
+  Results result;   // [rows, outputs]
   int64_t outputs;
 };
 
 template <class E>
 struct EncodedMatrix {
   E weight;
-  float* result;
+  Results result;
   int64_t outputs;
 };
 
-// activation(x @ gate.T) * (x @ up.T), in the type of x.
-template <class T>
+// activation(x @ gate.T) * (x @ up.T).
+template <class W>
 struct GatedMatrices {
-  const T *gate, *up;
-  T* result;
-  int64_t outputs, rows;
+  const W *gate, *up;
+  Results result;
+  int64_t outputs;
   bool is_gelu;  // or else SiLU
 };
 
-// Calls `task` with the weight, the result, its stride and the outputs of each block.
+// A task multiplies x by so many rows of a weight, and leaves its sums in a block of shape [rows, kBlock].
+inline float* blocks_of_sums(int64_t count, int64_t rows) {
+  static thread_local Scratch spare;
+  return spare(count * rows * kBlock);
+}
+
+// `value` gives the vector of results at an index of such a block.
+template <class Value>
+void store_block(Results to, int64_t stride, int64_t rows, int64_t outputs, Value value) {
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t at = 0; at < outputs; at += kLanes)
+      (to + (row * stride + at)).store(value(row * kBlock + at), outputs - at);
+}
+
+// Calls `task` with the weight, the sums and the outputs of each block.
 // The unnamed count is for the overload below, since these weights need no widening.
 template <class W, class Task>
-void over_blocks(Threads& threads, const std::vector<Matrix<W>>& matrices, int64_t inputs, int64_t, Task task) {
+void over_blocks(Threads& threads, const std::vector<Matrix<W>>& matrices, int64_t rows, int64_t inputs, int64_t,
+                 Task task) {
   int64_t blocks = 0;
   for (const auto& matrix : matrices) blocks += parts(matrix.outputs, kBlock);
   threads.run(blocks, [&](int64_t block) {
     const Matrix<W>* matrix = matrices.data();
     for (; block * kBlock >= matrix->outputs; ++matrix) block -= parts(matrix->outputs, kBlock);
-    int64_t first = block * kBlock;
-    task(matrix->weight + first * inputs, matrix->result + first, matrix->outputs,
-         std::min(kBlock, matrix->outputs - first));
+    const int64_t first = block * kBlock, count = std::min(kBlock, matrix->outputs - first);
+    float* const sums = blocks_of_sums(1, rows);
+    task(matrix->weight + first * inputs, sums, count);
+    store_block(matrix->result + first, matrix->outputs, rows, count, [&](int64_t at) { return load(sums + at); });
   });
 }
 
 // The same for an encoded matrix, of which `at_once` rows are widened for each call, so that they stay in the cache.
 template <class E, class Task>
-void over_blocks(Threads& threads, const EncodedMatrix<E>& matrix, int64_t inputs, int64_t at_once, Task task) {
+void over_blocks(Threads& threads, const EncodedMatrix<E>& matrix, int64_t rows, int64_t inputs, int64_t at_once,
+                 Task task) {
   threads.run(parts(matrix.outputs, kBlock), [&](int64_t block) {
     static thread_local Scratch spare;
-    float* wide = spare(at_once * inputs + kLanes);
-    const int64_t end = std::min((block + 1) * kBlock, matrix.outputs);
-    for (int64_t first = block * kBlock; first < end; first += at_once) {
-      const int64_t count = std::min(at_once, end - first);
-      for (int64_t row = 0; row < count; ++row) matrix.weight.widen_row(first + row, inputs, wide + row * inputs);
-      task(wide, matrix.result + first, matrix.outputs, count);
+    float *const wide = spare(at_once * inputs + kLanes), *const sums = blocks_of_sums(1, rows);
+    const int64_t first = block * kBlock, count = std::min(kBlock, matrix.outputs - first);
+    for (int64_t done = 0; done < count; done += at_once) {
+      const int64_t part = std::min(at_once, count - done);
+      for (int64_t i = 0; i < part; ++i) matrix.weight.widen_row(first + done + i, inputs, wide + i * inputs);
+      task(wide, sums + done, part);
     }
+    store_block(matrix.result + first, matrix.outputs, rows, count, [&](int64_t at) { return load(sums + at); });
   });
 }
 
 // The same for a gate and an up matrix, whose blocks are combined while they are still in the cache.
-template <class T, class Task>
-void over_blocks(Threads& threads, const GatedMatrices<T>& both, int64_t inputs, int64_t, Task task) {
+template <class W, class Task>
+void over_blocks(Threads& threads, const GatedMatrices<W>& both, int64_t rows, int64_t inputs, int64_t, Task task) {
   threads.run(parts(both.outputs, kBlock), [&](int64_t block) {
-    static thread_local Scratch spare;
-    float *const gates = spare(2 * both.rows * kBlock), *const ups = gates + both.rows * kBlock;
+    float *const gates = blocks_of_sums(2, rows), *const ups = gates + rows * kBlock;
     const int64_t first = block * kBlock, count = std::min(kBlock, both.outputs - first);
-    task(both.gate + first * inputs, gates, kBlock, count);
-    task(both.up + first * inputs, ups, kBlock, count);
-    for (int64_t row = 0; row < both.rows; ++row)
-      for (int64_t at = 0; at < count; at += kLanes) {
-        const Floats gate = rounded<T>(load(gates + row * kBlock + at)), up = rounded<T>(load(ups + row * kBlock + at));
-        const Floats share = sigmoid(both.is_gelu ? 1.5957691216f * gate * (1 + 0.044715f * gate * gate) : gate);
-        store(both.result + row * both.outputs + first + at, rounded<T>(gate * share * up), count - at);
-      }
+    task(both.gate + first * inputs, gates, count);
+    task(both.up + first * inputs, ups, count);
+    store_block(both.result + first, both.outputs, rows, count, [&](int64_t at) {
+      const Floats gate = rounded<W>(load(gates + at)), up = rounded<W>(load(ups + at));
+      return gate * sigmoid(both.is_gelu ? 1.5957691216f * gate * (1 + 0.044715f * gate * gate) : gate) * up;
+    });
   });
 }
 
@@ -94,7 +109,7 @@ int64_t rows_before_zeros(const Bits* x, int64_t rows, int64_t inputs) {
 
 template <class M>
 void clear_rows(const M& matrix, int64_t first, int64_t end) {
-  std::fill(matrix.result + first * matrix.outputs, matrix.result + end * matrix.outputs, 0);
+  (matrix.result + first * matrix.outputs).clear((end - first) * matrix.outputs);
 }
 
 template <class W>
@@ -111,14 +126,14 @@ template <class W>
 struct Given<std::vector<Matrix<W>>> {
   using Type = W;
 };
-template <class T>
-struct Given<GatedMatrices<T>> {
-  using Type = T;
+template <class W>
+struct Given<GatedMatrices<W>> {
+  using Type = W;
 };
 
 // Dot products along the lanes. Memory bounds this, so it is read in order and fetched ahead.
 template <bool kPaired, int kRows, int kOutputs, class W>
-void dot_products(const float* x, int64_t inputs, const W* weight, int64_t outputs, float* result, int64_t stride) {
+void dot_products(const float* x, int64_t inputs, const W* weight, int64_t outputs, float* result) {
   const int64_t padded = parts(inputs, kLanes) * kLanes;
   for (; outputs >= kOutputs; outputs -= kOutputs, weight += kOutputs * inputs, result += kOutputs) {
     static_assert(kOutputs * kRows <= 16);
@@ -139,9 +154,9 @@ void dot_products(const float* x, int64_t inputs, const W* weight, int64_t outpu
     float totals[16];
     for (int i = 0; i < kOutputs * kRows; i += kLanes) store(totals + i, sums_of(sums + i));
 #pragma GCC unroll 16
-    for (int i = 0; i < kOutputs * kRows; ++i) result[i % kRows * stride + i / kRows] = totals[i];
+    for (int i = 0; i < kOutputs * kRows; ++i) result[i % kRows * kBlock + i / kRows] = totals[i];
   }
-  if constexpr (kOutputs > 1) dot_products<kPaired, kRows, 1>(x, inputs, weight, outputs, result, stride);
+  if constexpr (kOutputs > 1) dot_products<kPaired, kRows, 1>(x, inputs, weight, outputs, result);
 }
 
 template <bool kPaired, int kRows = kFewRows<kPaired>, class X, class Matrices>
@@ -153,9 +168,9 @@ void few_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const 
   float* const wide = spare(rows * padded);
   widen(x, rows, depth, wide, padded);
   constexpr int kOutputs = kRows <= 4 && 4 * kRows < kSums ? 4 : 2;
-  over_blocks(threads, matrices, inputs, kOutputs, [&](auto* weight, float* result, int64_t stride, int64_t outputs) {
+  over_blocks(threads, matrices, rows, inputs, kOutputs, [&](auto* weight, float* result, int64_t outputs) {
     using Word = std::conditional_t<kPaired, float, typename Given<Matrices>::Type>;
-    dot_products<kPaired, kRows, kOutputs>(wide, depth, reinterpret_cast<const Word*>(weight), outputs, result, stride);
+    dot_products<kPaired, kRows, kOutputs>(wide, depth, reinterpret_cast<const Word*>(weight), outputs, result);
   });
 }
 
@@ -172,7 +187,7 @@ void many_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const
     transpose(x + first * depth, depth, std::min(width, rows - first), depth, panels + first * depth, width);
   });
   const int64_t step = parts(parts(depth, parts(depth, kDepth)), kLanes) * kLanes;
-  over_blocks(threads, matrices, inputs, kBlock, [&](const W* weight, float* result, int64_t stride, int64_t outputs) {
+  over_blocks(threads, matrices, rows, inputs, kBlock, [&](const W* weight, float* result, int64_t outputs) {
     static thread_local Scratch spare, totals;
     float* all_sums = totals(parts(rows, width) * width * kBlock);
     for (int64_t done = 0; done < depth; done += step) {
@@ -188,7 +203,7 @@ void many_rows(Threads& threads, const X* x, int64_t rows, int64_t inputs, const
                                 : Ahead{weight + kBlock * (inputs + done * in_word), int64_t(sizeof(W)) * in_word};
         multiply<kPaired>({words.first, words.stride, panel, width, sums, width, part, done > 0, ahead}, outputs,
                           count);
-        if (done + part == depth) transpose(sums, width, outputs, count, result + first * stride, stride, true);
+        if (done + part == depth) transpose(sums, width, outputs, count, result + first * kBlock, kBlock);
       }
     }
   });

@@ -126,17 +126,24 @@ Floats rounded(Floats x) {
   return (Floats)((bits + 0x7fff + (bits >> 16 & 1)) & ~0xffff);
 }
 
-// Writes no further than `count`. The values must be `rounded`.
-template <class T>
-void store(T* to, Floats x, int64_t count) {
-  using Halves = Bf16 __attribute__((vector_size(2 * kLanes)));
-  const Halves halves = __builtin_convertvector((Ints)x >> 16, Halves);
-  const void* from = sizeof(T) == 4 ? static_cast<const void*>(&x) : &halves;
-  if (count >= kLanes)
-    std::memcpy(to, from, kLanes * sizeof(T));
-  else
-    std::memcpy(to, from, count * sizeof(T));
-}
+// An array of results, in float32 or in BF16.
+struct Results {
+  void* start;
+  bool is_narrow;
+
+  int64_t bytes_in(int64_t count) const { return count * (is_narrow ? 2 : 4); }
+  Results operator+(int64_t count) const { return {static_cast<char*>(start) + bytes_in(count), is_narrow}; }
+  void clear(int64_t count) const { std::memset(start, 0, bytes_in(count)); }
+
+  // Writes no further than `count`.
+  void store(Floats x, int64_t count) const {
+    using Halves = Bf16 __attribute__((vector_size(2 * kLanes)));
+    auto copy = [&](auto from) {
+      count >= kLanes ? std::memcpy(start, &from, sizeof from) : std::memcpy(start, &from, count * sizeof from[0]);
+    };
+    is_narrow ? copy(__builtin_convertvector((Ints)rounded<Bf16>(x) >> 16, Halves)) : copy(x);
+  }
+};
 
 template <class T>
 void prefetch(const T* from, int64_t count) {
@@ -153,10 +160,9 @@ void widen(const T* from, int64_t rows, int64_t columns, float* to, int64_t to_s
   }
 }
 
-// Writes whole vectors, padded with zeros, unless `exact`.
+// Writes whole vectors, padded with zeros.
 template <class T>
-void transpose(const T* from, int64_t stride, int64_t rows, int64_t columns, float* to, int64_t to_stride,
-               bool exact = false) {
+void transpose(const T* from, int64_t stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   for (int64_t row = 0; row < rows; row += kLanes)
     for (int64_t column = 0; column < columns; column += kLanes) {
       const T* corner = from + row * stride + column;
@@ -179,8 +185,7 @@ void transpose(const T* from, int64_t stride, int64_t rows, int64_t columns, flo
       if (whole)
         for (int i = 0; i < kLanes; ++i) store(out + i * to_stride, square[i]);
       else
-        for (int i = 0; i < kLanes && column + i < columns; ++i)
-          std::memcpy(out + i * to_stride, &square[i], 4 * (exact ? std::min<int64_t>(kLanes, rows - row) : kLanes));
+        for (int i = 0; i < kLanes && column + i < columns; ++i) store(out + i * to_stride, square[i]);
     }
 }
 
