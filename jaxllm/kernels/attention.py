@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.devices.mesh_rules import mesh_axes, shard_count
 from jaxllm.kernels import attention_cudnn, attention_dense, attention_tiled
-from jaxllm.kernels.backend import AttentionKernel, Backend
+from jaxllm.kernels.backend import LISTING_KERNELS, AttentionKernel, Backend
 from jaxllm.kernels.blockwise import Attended, merge, with_sinks
 from jaxllm.kernels.choose import attention_kernel
 from jaxllm.kernels.ring import Chunk, Ring, Span
@@ -192,7 +192,7 @@ def _ragged_on_device(
             ring = write(ring, own_chunk, layer, own_span, backend)
     elif writes:
         ring = write(ring, chunk, layer, span, backend)
-    if method.kernel in ("native",):
+    if method.kernel in LISTING_KERNELS:
         arguments = (queries, ring, layer, span, method.window, method.scale, method.kernel, backend)
         dtype = queries.dtype if sinks is None else jnp.float32
         output = with_sinks(attention_tiled.attend_listed(*arguments, dtype), sinks).output

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels import mosaic
-from jaxllm.kernels.blockwise import MASKED, Attended, Tiling, WorkList
+from jaxllm.kernels.blockwise import MASKED, Attended, Tiling, WorkList, merge
 from jaxllm.kernels.cpu_bfloat16 import from_storage
 from jaxllm.kernels.mosaic import LINES, Ref
 from jaxllm.kernels.ring import Ring, Span, page_of
@@ -25,26 +26,66 @@ _KEY_BLOCK = 64
 _SWIZZLED_LINES = 8  # a block in shared memory is laid out in groups of so many
 _BUSY_PROGRAMS = 264  # two for each of an H100's multiprocessors
 _MOST_SPLITS = 32
+_MOST_MERGED = 2**17  # lines times the splits that each may have, all of which the merge looks at
+Seen = tuple[Int[Array, "tiles lines"], Int[Array, "tiles lines"]]  # the range of key positions that each line sees
 State = tuple[Float[Array, " lines"], Float[Array, " lines"], Float[Array, "lines columns"]]
 
 
 class _Splits(NamedTuple):
     """Each is a tile, and a run of the blocks of keys that it sees."""
 
-    tiles: Int[Array, " splits"]
+    tiles: Int[Array, " splits"] | None  # None if each tile is one split
     first_blocks: Int[Array, " splits"]
     block_counts: Int[Array, " splits"]
 
 
+class _Part(NamedTuple):
+    """Entries of one width: a whole batch, or a rectangle of a ragged step."""
+
+    entries: int
+    lines: int  # of each entry, for one KV head
+
+    @property
+    def tile_lines(self) -> int:
+        """A tile's own lines. In decode, the rest of its 64 are the next tiles', and are dropped."""
+        return min(self.lines + -self.lines % _SWIZZLED_LINES, LINES)
+
+    @property
+    def line_blocks(self) -> int:
+        """The tiles of an entry."""
+        return -(-self.lines // LINES)
+
+    @property
+    def tiles(self) -> int:
+        return self.entries * self.line_blocks
+
+    def padded(self, x: Shaped[Array, "heads entries lines *dim"]) -> Shaped[Array, "heads in_tiles *dim"]:
+        padding = [(0, 0), (0, 0), (0, -self.lines % self.tile_lines), *[(0, 0)] * (x.ndim - 3)]
+        return jnp.pad(x, padding).reshape(len(x), -1, *x.shape[3:])
+
+    def places(self, first_tile: int) -> Int[Array, "entries lines"]:
+        """Of each line, if every tile had 64."""
+        return (first_tile + jnp.arange(self.entries)[:, None] * self.line_blocks) * LINES + jnp.arange(self.lines)
+
+
 @dataclass(frozen=True)
 class _Sizes:
+    parts: tuple[_Part, ...]
     heads: int
     page_size: int
-    line_blocks: int  # the tiles of a batch entry
-    tile_lines: int  # a tile's own lines; in decode, the rest of its 64 are the next tiles', and are dropped
     columns: int  # of the output that one program makes, which is a slab
     slabs: int
     is_latent: bool
+
+    def locate(self, tile: Array, head: Array) -> tuple[Array, Array]:
+        """A tile's entry, and its first line among the queries."""
+        entry = line = jnp.int32(0)
+        for part in self.parts:
+            own = tile.clip(0, part.tiles)
+            entry += lax.div(own, jnp.int32(part.line_blocks))
+            line += own * part.tile_lines
+            tile -= part.tiles
+        return entry, line + head * sum(part.tiles * part.tile_lines for part in self.parts)
 
 
 def attend(
@@ -58,51 +99,89 @@ def attend(
     interpret: bool,
 ) -> Attended:
     """Attention over the positions before `key_ends` in one layer of `ring`."""
-    batch, heads, lines, dim = queries.shape
-    key_dim, value_dim = ring.keys.shape[4], ring.values.shape[4]
+    batch, _, lines, dim = queries.shape
+    part = _Part(batch, lines)
+    in_tiles = jnp.pad(part.padded(queries.swapaxes(0, 1)).reshape(-1, dim), ((0, LINES - part.tile_lines), (0, 0)))
+    seen = _seen_by_lines(span, key_ends, tiling, lines)
+    return _attend(in_tiles, (part,), seen, part.places(0), ring, layer, span, tiling, interpret)
+
+
+def attend_listed(
+    queries: Float[Array, "1 tokens heads dim"],
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    tiling: Tiling,
+    *,
+    interpret: bool,
+) -> Attended:
+    """The same for a ragged step. All but one gather of the queries and one of the results serves every layer."""
+    assert span.ragged
+    _, tokens, query_heads, dim = queries.shape
+    group, first_tile = tiling.group, 0
+    parts, sources, seen, places = [], [], [], []
+    for rectangle in span.ragged.rectangles:
+        _, entries, width = rectangle.sources.shape
+        part, own = _Part(entries, width * group), span.of_rectangle(rectangle)
+        by_head = rectangle.sources[..., None] * query_heads + jnp.arange(query_heads).reshape(-1, 1, 1, group)
+        parts.append(part)
+        sources.append(part.padded(by_head.reshape(-1, entries, part.lines)))
+        seen.append(_seen_by_lines(own, own.key_ends(), tiling, part.lines))
+        places.append(part.places(first_tile).reshape(entries, width, group))
+        first_tile += part.tiles
+    lines = jnp.pad(jnp.hstack(sources).ravel(), (0, LINES - parts[-1].tile_lines))
+    in_tiles = queries.reshape(-1, dim).at[lines].get(mode="clip", wrap_negative_indices=False)
+    by_token = span.ragged.listed(places, padding=first_tile * LINES)[0]
+    firsts, ends = map(jnp.vstack, zip(*seen, strict=True))
+    attended = _attend(in_tiles, tuple(parts), (firsts, ends), by_token, ring, layer, span, tiling, interpret)
+    return Attended(*(x.reshape(1, tokens, query_heads, -1) for x in attended))
+
+
+def _attend(
+    queries: Float[Array, "in_tiles dim"],
+    parts: tuple[_Part, ...],
+    seen: Seen,
+    places: Int[Array, "rows lines"],
+    ring: Ring,
+    layer: Int[Array, ""],
+    span: Span,
+    tiling: Tiling,
+    interpret: bool,
+) -> Attended:
+    """The results of the lines at `places`, with an axis of KV heads between the two."""
+    _, pages, heads, page_size, key_dim = ring.keys.shape
+    value_dim, tiles = ring.values.shape[4], len(seen[0])
     # More columns would not fit a program's registers, or its shared memory.
     columns = min(value_dim, 256 if key_dim <= 256 else 128)
-    tile_lines = min(lines + -lines % _SWIZZLED_LINES, LINES)
-    sizes = _Sizes(heads, ring.page_size, -(-lines // LINES), tile_lines, columns, value_dim // columns, dim > key_dim)
-    firsts, ends = _seen_by_lines(span, key_ends, tiling, lines)
+    sizes = _Sizes(parts, heads, page_size, columns, value_dim // columns, queries.shape[1] > key_dim)
 
     busy = _BUSY_PROGRAMS // (heads * sizes.slabs)
     if span.table is None:
-        most_splits = min(busy // len(firsts), ring.page_size // (2 * _KEY_BLOCK))
+        most_splits = min(busy // tiles, page_size // (2 * _KEY_BLOCK))
     else:
-        most_splits = span.most_blocks(_KEY_BLOCK, lines // tiling.group, tiling.window) // 2
+        most_splits = span.most_blocks(_KEY_BLOCK, parts[-1].lines // tiling.group, tiling.window) // 2
         # Without a window, one long sequence may hold most of the keys of a large batch.
-        most_splits = min(most_splits, busy // len(firsts) if tiling.window or sizes.line_blocks > 1 else busy)
-    splits, by_tile = _split(firsts, ends, min(most_splits, _MOST_SPLITS), busy)
+        most_splits = min(most_splits, busy // tiles if tiling.window else _MOST_MERGED // places.size // heads)
+    splits, by_tile = _split(*seen, min(most_splits, _MOST_SPLITS), busy)
 
-    shapes = [(len(splits.tiles), heads, tile_lines, value_dim), (sizes.slabs, len(splits.tiles), heads, LINES)]
+    count, lines = len(splits.block_counts), max(part.tile_lines for part in parts)
+    shapes = [(count, heads, lines, value_dim), (sizes.slabs, count, heads, LINES)]
     call = mosaic.kernel(
         partial(_kernel, sizes, tiling.scale, interpret),
         [jax.ShapeDtypeStruct(own, jnp.float32) for own in shapes],
-        {"program": len(splits.tiles) * sizes.slabs * heads},
+        {"program": count * sizes.slabs * heads},
         interpret=interpret,
     )
     # The kernel sees the stack as one list of pages, and those as one list of slots.
-    first_page = layer * ring.keys.shape[1]
-    rows, table = span.rows + first_page, None
-    if span.table is not None:
-        table = span.table._replace(pages=span.table.pages + first_page)
+    table = span.table and span.table._replace(pages=span.table.pages + layer * pages)
+    rows = None if table else span.rows + layer * pages
     slots = [from_storage(x).reshape(-1, *x.shape[4:]) for x in jax.tree.leaves(ring)]
-    in_tiles = jnp.pad(queries, ((0, 0), (0, 0), (0, -lines % tile_lines), (0, 0))).reshape(-1, dim)
-    padded = jnp.pad(in_tiles, ((0, LINES - tile_lines), (0, 0)))
-    outputs, log_totals = call(splits, rows, table, firsts, ends, padded, slots)
-    merged = _merged(Attended(outputs[:, :, :lines], log_totals[0, :, :, :lines, None]), by_tile)
-
-    def by_entry(x: Float[Array, "tiles heads tile_lines dim"]) -> Float[Array, "batch heads lines dim"]:
-        return x.reshape(batch, -1, *x.shape[1:]).swapaxes(1, 2).reshape(batch, heads, -1, x.shape[3])[:, :, :lines]
-
-    return Attended(*map(by_entry, merged))
+    outputs, log_totals = call(splits, rows, table, *seen, queries, slots)
+    return _merged(outputs, log_totals[0], by_tile, places)
 
 
-def _seen_by_lines(
-    span: Span, key_ends: Int[Array, " batch"], tiling: Tiling, lines: int
-) -> tuple[Int[Array, "tiles lines"], Int[Array, "tiles lines"]]:
-    """The range of key positions that each line sees. That of padding is empty."""
+def _seen_by_lines(span: Span, key_ends: Int[Array, " batch"], tiling: Tiling, lines: int) -> Seen:
+    """That of padding is empty."""
     time = lines // tiling.group
     firsts, ends = span.seen(time, tiling.window, key_ends)
     ends = jnp.where(jnp.arange(time) < span.lengths[:, None], ends, 0)
@@ -116,38 +195,55 @@ def _seen_by_lines(
 
 def _split(
     firsts: Int[Array, "tiles lines"], ends: Int[Array, "tiles lines"], most: int, busy: int
-) -> tuple[_Splits, Int[Array, "tiles most"] | None]:
+) -> tuple[_Splits, Int[Array, "tiles most"]]:
     """Decode has too few tiles to fill the card. So `busy` splits are shared out by the keys that each tile sees.
 
-    It also gives each tile's splits, with a number past the end for those that it lacks.
+    It also gives each tile's splits, with a number past the end for those that it lacks or that have no keys.
     """
     first_blocks = firsts[:, 0] // _KEY_BLOCK
     blocks = jnp.maximum(-(-ends.max(axis=1) // _KEY_BLOCK) - first_blocks, 0)
     if most <= 1:
-        return _Splits(jnp.arange(len(blocks), dtype=jnp.int32), first_blocks, blocks), None
+        return _Splits(None, first_blocks, blocks), jnp.where(blocks > 0, jnp.arange(len(blocks)), len(blocks))[:, None]
     size = min(len(blocks) * most, len(blocks) + busy)
     counts = jnp.minimum(blocks * busy // jnp.maximum(blocks.sum(), 1), blocks // 2).clip(1, most)
     tiles, numbers, begins = WorkList.of(counts, size)
     start, stop = (blocks[tiles] * jnp.minimum(x, counts[tiles]) // counts[tiles] for x in (numbers, numbers + 1))
-    by_tile = jnp.where(jnp.arange(most) < counts[:, None], begins[:, None] + jnp.arange(most), size)
+    has_keys = jnp.arange(most) < jnp.minimum(counts, blocks)[:, None]
+    by_tile = jnp.where(has_keys, begins[:, None] + jnp.arange(most), size)
     return _Splits(tiles, first_blocks[tiles] + start, stop - start), by_tile
 
 
-def _merged(splits: Attended, by_tile: Int[Array, "tiles most"] | None) -> Attended:
-    if by_tile is None:
-        return splits
-    outputs = splits.output.at[by_tile].get(mode="fill", fill_value=0)
-    log_totals = splits.log_total.at[by_tile].get(mode="fill", fill_value=MASKED)
-    log_total = jax.nn.logsumexp(log_totals, axis=1)
-    return Attended((outputs * jnp.exp(log_totals - log_total[:, None])).sum(axis=1), log_total)
+def _merged(
+    outputs: Float[Array, "splits heads lines dim"],
+    log_totals: Float[Array, "splits heads 64"],
+    by_tile: Int[Array, "tiles most"],
+    places: Int[Array, "rows lines"],
+) -> Attended:
+    """One reduction merges the splits, since each further one would be a launch."""
+    splits = by_tile.at[places // LINES].get(mode="fill", fill_value=len(outputs))[:, None]
+    where = (splits, jnp.arange(outputs.shape[1])[:, None, None], places[:, None, :, None] % LINES)
+    is_written = (splits < len(outputs))[..., None]
+
+    def taken(x: Float[Array, "splits heads lines dim"], empty: float) -> Float[Array, "rows heads lines most dim"]:
+        return jnp.where(is_written, x.at[where].get(mode="clip", wrap_negative_indices=False), empty)
+
+    def add(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+        return merge(Attended(*first), Attended(*second)), jnp.logaddexp(first[1], second[1])
+
+    each = jnp.broadcast_arrays(taken(outputs, 0), taken(log_totals[..., None], MASKED))
+    if by_tile.shape[1] == 1:
+        output, log_total = (x[..., 0, :] for x in each)
+    else:
+        output, log_total = lax.reduce(tuple(each), (np.float32(0), np.float32(MASKED)), add, [3])
+    return Attended(output, log_total[..., :1])
 
 
 def _kernel(sizes: _Sizes, scale: float, interpret: bool, *refs: Ref) -> None:
     splits, rows, table, firsts, ends, queries, (keys, values, *scales), outputs, log_totals = refs
     rest, head = mosaic.divide(lax.axis_index("program"), sizes.heads)
     split, slab = mosaic.divide(rest, sizes.slabs)
-    tile, first_block = splits.tiles[split], splits.first_blocks[split]
-    entry, line_block = mosaic.divide(tile, sizes.line_blocks)
+    tile, first_block = split if splits.tiles is None else splits.tiles[split], splits.first_blocks[split]
+    entry, first_line = sizes.locate(tile, head)
     key_dim, columns = keys.shape[1], sizes.columns
     # A latent is part of the key too, so the program fetches all its slabs. Its own comes first.
     slabs = [lax.rem(slab + n, jnp.int32(sizes.slabs)) for n in range(sizes.slabs if sizes.is_latent else 1)]
@@ -202,11 +298,14 @@ def _kernel(sizes: _Sizes, scale: float, interpret: bool, *refs: Ref) -> None:
             init_carry=(zeros + MASKED, zeros, jnp.zeros((LINES, columns), jnp.float32)),
         )(keys, *[values] * len(slabs), *scales)
         total = jnp.maximum(total, 1.0)  # the peak's own term makes it at least 1, unless no key was visible
-        own_outputs = outputs.at[split, head, :, pl.ds(slab * columns, columns)]
-        mosaic.store_first_lines(own_outputs, weighted / _along(total, weighted))
+        output, first_tile = weighted / _along(total, weighted), 0
+        for part in sizes.parts:
+            own_outputs = outputs.at[split, head, pl.ds(0, part.tile_lines), pl.ds(slab * columns, columns)]
+            is_own = (tile >= first_tile) & (tile < first_tile + part.tiles)
+            pl.when(is_own)(partial(mosaic.store_first_lines, own_outputs, output))
+            first_tile += part.tiles
         log_totals[slab, split, head] = peak + jnp.log(total)
 
-    first_line = ((entry * sizes.heads + head) * sizes.line_blocks + line_block) * sizes.tile_lines
     own_queries = queries.at[pl.ds(pl.multiple_of(first_line, _SWIZZLED_LINES), LINES)]
     line_spec = plgpu.BlockSpec((LINES,), lambda _: (0,))
     specs = [line_spec, line_spec, plgpu.BlockSpec((LINES, key_dim), lambda _: (0, 0))]
@@ -214,7 +313,10 @@ def _kernel(sizes: _Sizes, scale: float, interpret: bool, *refs: Ref) -> None:
     if sizes.is_latent:
         specs += [plgpu.BlockSpec((LINES, columns), lambda _, own=own: (0, own)) for own in slabs]
         inputs += [own_queries.at[:, key_dim:]] * len(slabs)
-    plgpu.emit_pipeline(with_queries, grid=(1,), in_specs=specs)(*inputs)
+
+    @pl.when(splits.block_counts[split] > 0)
+    def _() -> None:
+        plgpu.emit_pipeline(with_queries, grid=(1,), in_specs=specs)(*inputs)
 
 
 def _along(x: Array, like: Array) -> Array:

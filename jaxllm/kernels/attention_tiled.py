@@ -49,6 +49,11 @@ def attend_listed(
 ) -> Attended:
     """Attention for a whole ragged step in one call, by a kernel that takes the list of tokens as it is."""
     assert span.ragged
+    if kernel == "mosaic":
+        from jaxllm.kernels import attention_mosaic  # slow to import
+
+        tiling = _tiling(queries, ring, span, window, scale, backend)
+        return attention_mosaic.attend_listed(queries, ring, layer, span, tiling, interpret=backend.platform != "gpu")
     firsts = jnp.concatenate([x.sources[0, :, 0] for x in span.ragged.rectangles])
     entries = span.by_entry()
     no_limits = jnp.full_like(firsts, 2**31 - 1)  # each token's own bound is tighter

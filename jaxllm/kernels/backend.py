@@ -21,6 +21,7 @@ AttentionKernel = Literal["xla", "native", "pallas", "splash", "dense", "cudnn",
 ExpertKernel = Literal["xla", "megablox", "chosen", "all", "mosaic"]
 # These may fail on a chip, so they get a trial and a fallback. The tests run the others, which are C++ or plain XLA.
 FALLIBLE_KERNELS = ("pallas", "splash", "megablox", "cudnn", "mosaic", "dense")
+LISTING_KERNELS = ("native", "mosaic")  # which take a ragged step's tokens as one list
 CompilerOptions = tuple[tuple[str, Any], ...]
 
 # Kernels that the program being traced must not choose. It is part of the key of JAX's caches.

@@ -67,7 +67,7 @@ class Ragged(NamedTuple):
     def rectangles(self) -> list[Rectangle]:
         return [each for each in (self.rows, self.tiles) if each]
 
-    def listed(self, parts: list[Shaped[Array, "_ _ *rest"]]) -> Shaped[Array, "1 tokens *rest"]:
-        """On one device, the inverse of each rectangle's `take`. Padding gets zeros."""
+    def listed(self, parts: list[Shaped[Array, "_ _ *rest"]], padding: int = 0) -> Shaped[Array, "1 tokens *rest"]:
+        """On one device, the inverse of each rectangle's `take`."""
         cells = jnp.concatenate([part.reshape(-1, *part.shape[2:]) for part in parts])
-        return cells.at[self.cells].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return cells.at[self.cells].get(mode="fill", fill_value=padding, wrap_negative_indices=False)

@@ -47,7 +47,9 @@ class Attention(BaseModule):
         spec, backend = self.spec, context.backend
         projected = self._project(x, backend)
         # Without the barrier the TPU compiler moves the split into heads onto the weights, and copies them.
-        heads = [split_heads(y, spec.head_dim, backend) for y in jax.lax.optimization_barrier(projected)]
+        # On a GPU it would keep the sums of a split matmul from fusing with what follows.
+        projected = projected if backend.platform == "gpu" else jax.lax.optimization_barrier(projected)
+        heads = [split_heads(y, spec.head_dim, backend) for y in projected]
         q = context.rotate(self.query_norm(heads[0]))
         own = self._keys_and_values(heads[1], heads[-1], context) if spec.shared_with is None else None
         mixed, ring = self._attend(q, own, ring, context)

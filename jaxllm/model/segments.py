@@ -58,6 +58,9 @@ def run_layers(
     backend, span = contexts[0].backend, contexts[0].span
     held: Rings = dict(enumerate(rings))
     ring_of = _ring_numbers(spec, paged=bool(tables))
+    if tables and page_layout(spec).is_unstacked:
+        # Without the barrier, a GPU fuses a frame's slice into the call of a kernel, which a CUDA graph cannot hold.
+        tables = [table._replace(pages=jax.lax.optimization_barrier(list(table.pages))) for table in tables]
     loans: dict[int, Loan] = {}  # of the segments that have run, each stacked
 
     @partial(jax.checkpoint, policy=None if remat else _KEEP_MATMULS, static_argnums=0)
@@ -135,8 +138,7 @@ def _locate_layer(
     table, size = tables[kind], layout.pools[layout.kinds[kind].pool].layers
     last = first + len(spec.stacks[owner].layers) - 1
     if layout.is_unstacked:
-        # Without the barrier, a GPU fuses the slice into the call of the kernel, which a CUDA graph cannot then hold.
-        return layer, table._replace(pages=jax.lax.optimization_barrier(table.pages[first // size]))
+        return layer, table._replace(pages=table.pages[first // size])
     if owner != place or first // size == last // size:  # a borrower reads its lender's last layer
         pages = table.pages[last // size]
     else:
