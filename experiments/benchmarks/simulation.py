@@ -175,7 +175,7 @@ class _SimulatedDispatcher(Dispatcher):
         self._simulation.queue(Pass(fed, len(groups) * bucket.tokens, sampled, read, flops, self._copied))
         return _Running(self._simulation)
 
-    def _run_on(self, kind: str, hidden: Any, rows: list[Any], model: int) -> Sampled:
+    def _run_on(self, kind: str, rows: list[Any], model: int) -> Sampled:
         tokens: Any = np.full(len(rows), SAMPLED_TOKEN)
         no_alternatives: Any = np.zeros((len(rows), 0))
         return Sampled(tokens, 0.0 * tokens, no_alternatives, no_alternatives)

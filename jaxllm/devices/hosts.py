@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 from etils.epath import Path
@@ -23,6 +23,7 @@ HOST_TIMEOUT = 120
 LONGEST_REASON = 1000  # characters; a compiler's error may hold the whole program
 _FOREVER_MS = 2**31 - 1  # a host that dies is caught by its heartbeat, so a wait needs no limit of its own
 _SECONDS_UNSEEN = 75  # NFS remembers for up to a minute that a path was absent
+_BROADCASTS_KEPT = 256
 _rounds: Counter[str] = Counter()
 _timeout = HOST_TIMEOUT  # as `init_hosts` was given it
 
@@ -91,12 +92,42 @@ def gather(value: Value, channel: str = "main") -> list[Value]:
     """
     if count() == 1:
         return [value]
-    client, own, prefix = _joined().client, _joined().process_id, f"jaxllm/{channel}"
+    client, own = _joined().client, _joined().process_id
     now = _rounds[channel] = _rounds[channel] + 1
-    client.key_value_set(f"{prefix}/{now}/{own}", json.dumps(value))
-    values = [json.loads(client.blocking_key_value_get(f"{prefix}/{now}/{n}", _FOREVER_MS)) for n in range(count())]
-    client.key_value_delete(f"{prefix}/{now - 1}/{own}")  # all have read it, since all have begun this round
+    folder = f"jaxllm/{channel}/{now}"
+    client.key_value_set(f"{folder}/{own}", json.dumps(value))
+    if not is_first():  # if each read every other's value, the calls would grow with the square of the hosts
+        return list(_read(f"{folder}/all"))
+    values = [_read(f"{folder}/{host}") for host in range(count())]
+    client.key_value_set(f"{folder}/all", json.dumps(values))
+    client.key_value_delete(f"jaxllm/{channel}/{now - 1}/")  # all have read it, since all have begun this round
     return values
+
+
+def broadcast(value: Value) -> Value:
+    """Process 0's JSON value. All must call it. It takes each host one call, and process 0 seldom waits."""
+    if count() == 1:
+        return value
+    _rounds["broadcast"] += 1
+    if _rounds["broadcast"] % _BROADCASTS_KEPT == 0:
+        gather(None)  # which deletes them
+    key = f"jaxllm/main/{_rounds['main']}/sent-{_rounds['broadcast']}"
+    if not is_first():
+        return cast(Value, _read(key))
+    _joined().client.key_value_set(key, json.dumps(value))
+    return value
+
+
+def on_any_host(name: str, is_true: bool) -> bool:
+    """Tells process 0, without waiting, whether any host has yet given True for `name`. The others get their own."""
+    if count() == 1:
+        return is_true
+    client, folder = _joined().client, f"jaxllm/flags/{name}"
+    if is_first():
+        return is_true or bool(client.key_value_dir_get(folder))
+    if is_true:
+        client.key_value_set(f"{folder}/true", "1", allow_overwrite=True)
+    return is_true
 
 
 @contextmanager
@@ -199,6 +230,11 @@ def abort(message: str) -> NoReturn:
     sys.stdout.flush()
     time.sleep(1)  # process 0 holds the store, from which the others may still be reading the same refusal
     os._exit(1)
+
+
+def _read(key: str) -> Any:
+    """Waits until another host has set it."""
+    return json.loads(_joined().client.blocking_key_value_get(key, _FOREVER_MS))
 
 
 def _joined() -> Any:

@@ -39,7 +39,7 @@ class Readout(NamedTuple):
 class Launched(NamedTuple):
     chunks: list[TokenChunk]  # with their draft tokens
     readouts: list[Readout]
-    hidden: Array  # something to wait for, if there is no readout
+    done: Array  # something to wait for, if there is no readout
 
 
 class Dispatcher:
@@ -132,10 +132,10 @@ class Dispatcher:
     def dispatch(self, step: Step, catch_up: Callable[[], None]) -> Launched:
         """Follows `copy_pages`. If a mask depends on earlier results, `catch_up` reads them while the layers run."""
         chunks = self._with_drafts(step.chunks) if self.draft_tokens else step.chunks
-        hidden, listed = self._run_layers(chunks), [chunk for own in chunks for chunk in own]
+        done, listed = self._run_layers(chunks), [chunk for own in chunks for chunk in own]
         if any(chunk.samples and chunk.sequence.waits_for_host for chunk in listed):
             catch_up()
-        return Launched(listed, list(self._readouts(hidden, chunks)), hidden)
+        return Launched(listed, list(self._readouts(chunks)), done)
 
     def _with_drafts(self, groups: Chunks) -> Chunks:
         drafts = self._drafted(groups) if len(self.placement.models) > 1 else None
@@ -158,7 +158,8 @@ class Dispatcher:
         for ahead in range(1 + self.draft_tokens):
             fed = [[one_token(x, ahead) for x in own if ahead < (1 if x.is_prompt else x.length)] for own in groups]
             if any(fed):
-                readouts += self._readouts(self._run_layers(fed, _DRAFT), fed, _DRAFT)
+                self._run_layers(fed, _DRAFT)
+                readouts += self._readouts(fed, _DRAFT)
         drafts = defaultdict(list)
         for _, rows, sampled in readouts:
             for row, token in zip(rows, np.asarray(sampled.tokens).tolist(), strict=True):
@@ -202,7 +203,7 @@ class Dispatcher:
             return best
         return next(filter(self.runner.is_compiled, suited), best)
 
-    def _readouts(self, hidden: Array, groups: Chunks, model: int = 0) -> Iterator[Readout]:
+    def _readouts(self, groups: Chunks, model: int = 0) -> Iterator[Readout]:
         wanted: dict[Any, list[list[LogitsRow]]] = defaultdict(lambda: [[] for _ in groups])
         for group, own in enumerate(groups):
             for chunk, index in _with_indices(own):
@@ -214,11 +215,12 @@ class Dispatcher:
                 if kind in ("sample", "rank"):
                     size = self._chosen(Program(kind, self._sampler_bucket(count)) for count in (most, 1)).size
                 rows = [row for own in by_group for row in (own[:size] + [None] * size)[:size]]
-                yield Readout(kind, rows, jax.copy_to_host_async(self._run_on(kind, hidden, rows, model)))
+                yield Readout(kind, rows, jax.copy_to_host_async(self._run_on(kind, rows, model)))
                 by_group = [own[size:] for own in by_group]
 
-    def _run_on(self, kind: Kind, hidden: Array, rows: list[LogitsRow | None], model: int) -> Any:
+    def _run_on(self, kind: Kind, rows: list[LogitsRow | None], model: int) -> Any:
         runner, size = self.runner, len(rows) // self.runner.groups
+        hidden = runner.hidden(model)
         indices = np.array([row.place if row else hidden.shape[1] for row in rows], np.int32).reshape(-1, size)
         if kind == "final_norm":
             return runner.run(Program(kind, size), hidden, indices)

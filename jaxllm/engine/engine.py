@@ -246,7 +246,7 @@ class Engine:
             self._empty_cache(self._cache.modest_frames)
             if whole:
                 # The old cache is free only once its steps have run.
-                jax.block_until_ready([launched.hidden for launched in self._in_flight])
+                jax.block_until_ready([launched.done for launched in self._in_flight])
                 self._empty_cache(affordable_frames(self._cache, self._mesh))
             self._is_whole, self._is_demand_new = whole, True
 
@@ -295,7 +295,7 @@ class Engine:
 
     def _collect(self) -> None:
         launched, totals = self._in_flight[0], self.statistics
-        jax.block_until_ready(launched.hidden)
+        jax.block_until_ready(launched.done)
         decoded = sum(map(self._deliver, launched.readouts))
         prefilled = sum(chunk.length for chunk in launched.chunks if chunk.is_prompt)
         for chunk in launched.chunks if self._dispatcher.draft_tokens else ():

@@ -1,6 +1,9 @@
 """The engine's programs that read a model, as pure functions. Those that only see logits are with the sampler."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from jaxllm.devices.page_layout import page_layout
@@ -14,20 +17,27 @@ from jaxllm.model.decoder import Decoder, Pictures
 Hidden = Float[Array, "groups most_tokens dim"]
 
 
+class ModelState(NamedTuple):
+    """A step writes both in place. A CUDA graph is updated, launch by launch, whenever an array of its own moves."""
+
+    pools: list[Ring]
+    hidden: Hidden
+
+
 def forward(
     model: Decoder,
-    pools: list[Ring],
+    state: ModelState,
     batch: Int[Array, "groups size"],
     last_tokens: Int[Array, "groups slots"],
     images: Pictures | None,
     *,
     layout: BatchLayout,
-    most_tokens: int,
-) -> tuple[Hidden, list[Ring]]:
+) -> tuple[Int[Array, ""], ModelState]:
+    """The result is only something to wait for."""
     tokens, span, tables = layout.unpack(batch, last_tokens)
-    hidden, pools = run_chunk(model, pools, tokens, span, images, tables)
+    hidden, pools = run_chunk(model, state.pools, tokens, span, images, tables)
     hidden = constrain(hidden, model.backend.mesh, "batch", None, None)
-    return jnp.pad(hidden, ((0, 0), (0, most_tokens - tokens.shape[1]), (0, 0))), pools
+    return jnp.int32(0), ModelState(pools, lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, axis=1))
 
 
 def head(model: Decoder, hidden: Hidden, indices: Int[Array, "groups rows"]) -> Float32[Array, "groups*rows vocab"]:
@@ -38,12 +48,12 @@ def final_norm(model: Decoder, hidden: Hidden, indices: Int[Array, "groups rows"
     return model.final_norm(_taken(hidden, indices)).astype(jnp.float32).reshape(indices.size, -1)
 
 
-def copy_pages(model: Decoder, pools: list[Ring], moves: Int[Array, "groups pools count 2"]) -> tuple[None, list[Ring]]:
+def copy_pages(model: Decoder, state: ModelState, moves: Int[Array, "groups pools count 2"]) -> tuple[None, ModelState]:
     copied, arrays = list[Ring](), page_layout(model.spec).arrays
     for pool in range(moves.shape[1]):
-        own = [ring for ring, number in zip(pools, arrays, strict=True) if number == pool]
+        own = [ring for ring, number in zip(state.pools, arrays, strict=True) if number == pool]
         copied += with_pages_copied(own, moves[:, pool], model.backend)
-    return None, copied
+    return None, state._replace(pools=copied)
 
 
 def _taken(hidden: Hidden, indices: Int[Array, "groups rows"]) -> Float[Array, "groups rows dim"]:

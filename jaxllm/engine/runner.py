@@ -44,7 +44,7 @@ class Program(NamedTuple):
 
     @property
     def state(self) -> int | str | None:
-        """What it consumes and gives back: a model's pools, or the penalties."""
+        """What it consumes and gives back: a model's pools and output, or the penalties."""
         if self.kind in ("forward", "copy_pages"):
             return self.model
         return _PENALTIES if self.kind in ("adjust", "rank", "reset") else None
@@ -112,7 +112,10 @@ class Runner:
     def resize(self, frames: Frames) -> None:
         """Frees the state. The next step has an empty cache of this size, and programs for that."""
         self._frames = [tuple(self.groups * int(frames[pool]) for pool in own) for own in self.pools]
-        self._shapes: dict[Any, Any] = dict(enumerate(map(pool_shapes, self._models, self._frames)))
+        self._shapes: dict[Any, Any] = {}
+        for number, (model, own) in enumerate(zip(self._models, self._frames, strict=True)):
+            hidden = self._empty((self.groups, self._largest.tokens, model.spec.dim), model.dtype, "batch", None, None)
+            self._shapes[number] = programs.ModelState(pool_shapes(model, own), hidden)
         by_id = (self._empty(self._by_slot, x, "batch", None, "vocab") for x in (jnp.int32, jnp.float32))
         self._shapes[_PENALTIES] = PenaltyState(*by_id)
         self._states: dict[Any, Any] = {}
@@ -123,6 +126,10 @@ class Runner:
     def has_state(self) -> bool:
         """A program that fails takes its state with it, since that is donated."""
         return all(state is not None for state in self._states.values())
+
+    def hidden(self, model: int) -> Array:
+        """The output of that model's latest forward pass, until its next."""
+        return self._states[model].hidden
 
     def layout(self, program: Program) -> BatchLayout:
         if program not in self._layouts:
@@ -185,7 +192,7 @@ class Runner:
     def _function(self, program: Program) -> tuple[Callable[..., Any], list[Any], Any]:
         """The function, its inputs after the model and the state, and where its result is to lie."""
         model, groups, size = self._models[program.model], self.groups, program.size
-        hidden = self._empty((groups, self._largest.tokens, model.spec.dim), model.dtype, "batch", None, None)
+        hidden = self._shapes[program.model].hidden
         readable = self._empty((), jnp.int32)  # by every host
         if program.kind == "forward":
             layout, images = self.layout(program), None
@@ -193,7 +200,7 @@ class Runner:
                 embeddings = self._empty((groups, size.tokens, model.spec.dim), model.dtype)
                 images = Pictures(embeddings, self._empty((groups, size.tokens), jnp.int32))
             inputs = [self._empty((groups, layout.size), jnp.int32, "batch", None), self._slot_tokens, images]
-            return partial(programs.forward, layout=layout, most_tokens=self._largest.tokens), inputs, hidden
+            return partial(programs.forward, layout=layout), inputs, readable
         if program.kind == "copy_pages":
             moves = self._empty((groups, len(self.pools[program.model]), COPIES_AT_ONCE, 2), jnp.int32)
             return programs.copy_pages, [moves], None

@@ -98,11 +98,11 @@ class Worker:
         sent = [
             (number, [] if is_alone else [x.request.as_json() for x in own.groups]) for number, own in added.items()
         ]
-        every: list[Any] = hosts.gather([sent, cancelled, self._stopping, self.draining])
-        arrivals, departures, stopping, _ = every[0]
+        arrivals, departures, stopping = hosts.broadcast((sent, cancelled, self._stopping))
         if stopping:
             return False
-        self.draining |= any(host[3] for host in every)
+        if hosts.on_any_host("draining", self.draining):
+            self.draining = True
         if arrivals:
             started = [self._start(number, requests, added.get(number)) for number, requests in arrivals]
             for (number, _), *on_each_host in zip(arrivals, *hosts.gather(started), strict=True):
