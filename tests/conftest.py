@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from contextlib import nullcontext, suppress
 from importlib.metadata import version
@@ -55,15 +56,17 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """An engine compiles every shape at its first request, and most tests run few. Here each waits until it is run."""
-    from jaxllm.engine.runner import Runner
+    """An engine compiles every shape behind its first request. Most tests run few, and compile only those."""
+    from jaxllm.engine.dispatch import Dispatcher
 
-    def compile_when_run(runner, programs, compile_now=Runner.compile):
-        compile_now(runner, programs if len(programs) == 1 else [])
-
+    lazy = mock.patch.multiple(Dispatcher, _programs_for=lambda *_: [], _programs_of=lambda *_: [])
     is_eager = item.get_closest_marker("warm_up") or item.get_closest_marker("accelerator")
-    with nullcontext() if is_eager else mock.patch.object(Runner, "compile", compile_when_run):
-        return (yield)
+    with nullcontext() if is_eager else lazy:
+        result = yield
+    for thread in threading.enumerate() if is_eager else ():
+        if thread.name == "jaxllm-compile":  # which the next test's patches must not reach
+            thread.join()
+    return result
 
 
 @pytest.fixture(scope="module", autouse=True)

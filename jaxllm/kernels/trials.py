@@ -20,11 +20,12 @@ from jaxllm.devices import hosts
 from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.devices.sharding import on_mesh, one_local_device, sharding_for
 from jaxllm.kernels.attention import attention
-from jaxllm.kernels.backend import FALLIBLE_KERNELS, Backend
+from jaxllm.kernels.backend import FALLIBLE_KERNELS, LISTING_KERNELS, Backend
 from jaxllm.kernels.choose import attention_kernel
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.expert_mlp import ExpertWeights
 from jaxllm.kernels.experts import mix_experts
+from jaxllm.kernels.ragged import Ragged
 from jaxllm.kernels.ring import Chunk, Extent, PageTable, Ring, Span
 from jaxllm.spec import AttentionPart, ModelSpec, VisionSpec
 from jaxllm.spec.attention import HeadShapes
@@ -156,7 +157,21 @@ class _CachedCase:
         chunk, page_size = self.chunk, math.gcd(backend.page_size, self.chunk)
         pages = range(2 * chunk // page_size, -1, -1)
         pool = self._empty(backend, len(pages), page_size)
+        if backend.attention[0] in LISTING_KERNELS:
+            return self._in_a_ragged_step(backend, inputs, pool, pages)
         return self._run(backend, inputs, pool, [([0, chunk], chunk), ([2 * chunk], 1)], pages)
+
+    def _in_a_ragged_step(self, backend: Backend, inputs: list[Array], pool: Ring, pages: range) -> Outputs:
+        """The token that decodes comes first in the list, and the two chunks follow in tiles."""
+        chunk, width, zero = self.chunk, backend.prompt_tile, jnp.zeros(1, jnp.int32)
+        starts, size = [2 * chunk, *range(0, 2 * chunk, width)], 2 * chunk + 1
+        ragged = Ragged.of(jnp.array([starts]), jnp.array([[1] + [width] * (len(starts) - 1)]), size, 1, 1, width)
+        table = PageTable(jnp.array(pages), zero.repeat(len(starts)))
+        span = Span(zero, zero, zero + size, extent=Extent(3 * chunk), table=table, ragged=ragged)
+        if self.layer.two_way:
+            span = span._replace(ahead=jnp.pad(jnp.arange(chunk)[::-1], (chunk + 1, 0))[None])
+        output, _ = self._attend(backend, [jnp.roll(x, 1, axis=1) for x in inputs], pool, span)
+        return {} if output is None else {0: jnp.roll(output, -1, axis=0)}
 
     def _empty(self, backend: Backend, pages: int, page_size: int) -> Ring:
         _, keys, values = self.inputs
@@ -170,21 +185,30 @@ class _CachedCase:
         self, backend: Backend, inputs: list[Array], ring: Ring, steps: list[tuple[list[int], int]], pages: range | None
     ) -> Outputs:
         """A step is the starts of its entries, and their length."""
-        chunk, heads, dim = self.chunk, *inputs[0].shape[2:]
-        attend = partial(attention, window=chunk // 2 + 1 if self.layer.window else None, scale=dim**-0.5)
-        outputs = {}
+        chunk, outputs = self.chunk, {}
         for starts, length in steps:
             zeros = jnp.zeros(len(starts), jnp.int32)
             table = PageTable.of([pages] * len(starts), [0] * len(starts), 2 * len(pages)) if pages else None
             span = Span(zeros, jnp.array(starts), zeros + length, extent=Extent(3 * chunk, in_order=True), table=table)
             if self.layer.two_way and chunk in starts:
                 span = span._replace(ahead=jnp.outer(span.starts == chunk, jnp.arange(length)[::-1]))
-            q, k, v = (jnp.stack([x[0, start : start + length] for start in starts]) for x in inputs)
-            output, ring = attend(q, k, v, ring, zeros[0], span, _sinks(self.layer, heads), backend=backend)
-            # The other steps only fill the cache, which spares most of their compile time.
-            if not backend.attention or attention_kernel(backend, q, Chunk(k, v), ring, span) != "xla":
-                outputs[starts[0]] = output.reshape(-1, *output.shape[2:]).astype(jnp.float32)
+            own = [jnp.stack([x[0, start : start + length] for start in starts]) for x in inputs]
+            output, ring = self._attend(backend, own, ring, span)
+            if output is not None:
+                outputs[starts[0]] = output
         return outputs
+
+    def _attend(self, backend: Backend, inputs: list[Array], ring: Ring, span: Span) -> tuple[Array | None, Ring]:
+        """A step that the kernel does not serve only fills the cache, which spares most of its compile time."""
+        q, k, v = inputs
+        heads, dim = q.shape[2:]
+        options = {"window": self.chunk // 2 + 1 if self.layer.window else None, "scale": dim**-0.5}
+        output, ring = attention(
+            q, k, v, ring, jnp.int32(0), span, _sinks(self.layer, heads), backend=backend, **options
+        )
+        if backend.attention and attention_kernel(backend, q, Chunk(k, v), ring, span) == "xla":
+            return None, ring
+        return output.reshape(-1, *output.shape[2:]).astype(jnp.float32), ring
 
 
 def packed_error(backend: Backend, layer: AttentionPart, dtype: DTypeLike, *, gradient: bool) -> float:

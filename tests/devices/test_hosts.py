@@ -181,6 +181,39 @@ def test_killing_one_ends_the_other_with_a_message(plamo, tmp_path, victim):
     assert "Traceback" not in err
 
 
+TALKING = """
+import collections, sys, types
+from jaxllm.devices import hosts
+
+hosts.init_hosts(sys.argv[2], int(sys.argv[4]), own := int(sys.argv[6]))
+client, calls = hosts._joined().client, collections.Counter()
+
+
+class Counting:
+    def __getattr__(self, name):
+        calls[name] += 1
+        return getattr(client, name)
+
+
+hosts._joined = lambda: types.SimpleNamespace(client=Counting(), process_id=own, num_processes=3)
+assert hosts.gather(own) == [0, 1, 2]
+assert [hosts.broadcast([own, n]) for n in range(600)] == [[0, n] for n in range(600)]
+print(calls.total())
+assert not hosts.on_any_host("tired", False)
+hosts.gather(None)
+hosts.on_any_host("tired", own == 2)
+hosts.gather(None)
+assert own or (hosts.on_any_host("tired", False) and len(client.key_value_dir_get("jaxllm/main")) <= 4)
+"""
+
+
+def test_a_host_makes_one_call_for_a_broadcast_and_two_for_a_gather():
+    results = run(*[["-c", TALKING]] * 3, total=3)
+    assert [code for *_, code in results] == [0] * 3, results
+    gathers = 1 + 600 // 256
+    assert [int(out.split()[-1]) for out, *_ in results[1:]] == [600 + 2 * gathers] * 2
+
+
 def test_a_missing_host_is_named_as_the_cause(plamo):
     ((_, err, code),) = run([*GENERATE, plamo, "abc", "--host-timeout", 1])
     assert (code, "Not every host joined within 1 s" in err) == (1, True)

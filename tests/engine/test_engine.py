@@ -12,7 +12,7 @@ from jaxllm.analysis.reference import run_reference
 from jaxllm.engine.scheduler import TokenChunk
 from tests.support import checkpoints
 from tests.support.chips import load_as
-from tests.support.engine import LAUNCH
+from tests.support.engine import LAUNCH, compilations, wait_until_compiled
 from tests.support.models import assert_close, load, refused
 
 SIZE = {"max_batch_size": 4, "max_length": 400}
@@ -67,31 +67,25 @@ def test_nothing_compiles_after_the_first_request(plamo, monkeypatch, chip):
     else:  # these have more shapes, so they get a small engine
         lm, prompts = load_as(chip, plamo, monkeypatch, max_batch_size=2, max_length=64), [x[:40] for x in PROMPTS]
     lm.generate("a", max_new_tokens=1)
-    events = []
-
-    def listen(name, *_, **__):
-        events.append(name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    wait_until_compiled(lm)
+    with compilations() as events:
         for count in (1, 2, 7):
             lm.generate(prompts[:count], max_new_tokens=6, temperature=count, top_k=count, top_p=1 / count, seed=count)
         assert events == []
         jax.jit(lambda x: x + 1)(1)
         assert events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.warm_up
-def test_hidden_states_and_scores_compile_nothing_for_a_new_length(plamo, caplog):
+def test_hidden_states_and_scores_compile_nothing_for_a_new_length(plamo):
     lm, ids = load(plamo, **SIZE), checkpoints.random_ids(5, 400)
     lm.hidden_states(ids[:1, :3])
     lm.score(ids[0, :3])
-    with jax.log_compiles():
+    wait_until_compiled(lm)
+    with compilations() as events:
         hidden = lm.hidden_states(ids, [400, 1, 129, 64, 7])
         lm.score(PROMPTS)
-    assert "Compiling" not in caplog.text
+    assert not [name for name in events if "mlir" in name]
     is_real = np.arange(400)[:, None] < np.array([400, 1, 129, 64, 7])[:, None, None]
     assert_close(hidden, np.where(is_real, lm.model.hidden_states(ids), 0))
     with refused("401 tokens.*Raise max_length"):

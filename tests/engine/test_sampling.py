@@ -6,10 +6,10 @@ import pytest
 
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.engine.sampling import RowOptions, Vocabulary, filtered, sample
-from jaxllm.kernels.choose import portable_backend
+from jaxllm.kernels.choose import portable_backend, preferred_backend
 from jaxllm.requests.generation_config import generation_defaults
 from jaxllm.requests.options import SamplingOptions
-from tests.support.models import refused
+from tests.support.models import assert_close, refused
 
 
 def probabilities(logits, options):
@@ -101,3 +101,16 @@ def test_asking_for_a_filter_asks_for_sampling():
 def test_a_setting_that_is_not_applied_is_reported():
     with pytest.warns(UserWarning, match="num_beams"):
         generation_defaults({"num_beams": 4, "typical_p": 1.0}, {}, None)
+
+
+def test_the_cpu_kernels_draw_what_xla_draws():
+    logits = np.random.default_rng(0).normal(size=(6, 1003)).astype(np.float32)
+    rows = [RowOptions(temperature=n % 3, top_k=n, seed_low=n, alternatives=1, slot=n) for n in range(5)]
+    inputs = (logits, logits[::-1].copy(), RowOptions.packed([*rows, None]), np.zeros((1, 8), np.int32))
+    mesh = build_mesh({}, jax.devices()[:1])
+    assert preferred_backend(mesh).products == "native"
+    native, portable = (
+        jax.jit(partial(sample, vocabulary=Vocabulary(1000), backend=backend(mesh)))(*inputs)
+        for backend in (preferred_backend, portable_backend)
+    )
+    jax.tree.map(partial(assert_close, tolerance=1e-5), native, portable)

@@ -9,7 +9,7 @@ import pytest
 from jaxllm.analysis.reference import run_reference
 from tests.support import checkpoints
 from tests.support.chips import load_as
-from tests.support.engine import LAUNCH, programs_run
+from tests.support.engine import LAUNCH, compilations, programs_run, wait_until_compiled
 from tests.support.models import assert_close, load, refused
 from tests.support.steering import SCHEMAS, count_valid
 from tests.support.tokenizers import write_kind
@@ -176,12 +176,13 @@ def test_no_stop_cuts_json_short(lm):
 
 
 @pytest.mark.warm_up
-def test_a_mixed_batch_equals_each_alone_and_compiles_nothing_more(plamo, caplog):
+def test_a_mixed_batch_equals_each_alone_and_compiles_nothing_more(plamo):
     lm = load(plamo, **SIZE)
     alone = [lm.generate(record) for record in MIXED]
-    with jax.log_compiles():
+    wait_until_compiled(lm)
+    with compilations() as events:
         assert lm.generate(MIXED) == alone
-    assert "Compiling" not in caplog.text
+    assert events == []
 
 
 @pytest.mark.exhaustive

@@ -16,7 +16,7 @@ from jaxllm.server.protocol import CompletionBody
 from tests.support import checkpoints
 from tests.support.checkpoints import random_image
 from tests.support.models import assert_close, load, refused
-from tests.support.server import serving
+from tests.support.server import compilations_once_warm, serving
 
 IMAGE, VIDEO = "<|plamo:image|>", "<|plamo:video|>"
 SQUARE, WIDE, OTHER = random_image(50, 50), random_image(30, 100), random_image(50, 50, seed=1)
@@ -134,6 +134,7 @@ def test_the_command_line_and_the_server_on_a_converted_checkpoint(run, lm, sour
         == expected
     )
     with serving(model, *flags) as (_, client):
+        compiled = compilations_once_warm(client)
 
         def ask(url):
             content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "ab"}]
@@ -144,6 +145,6 @@ def test_the_command_line_and_the_server_on_a_converted_checkpoint(run, lm, sour
             ask("data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()).choices[0].message.content
             == expected
         )
-        assert "jaxllm_compilations_total 0.0" in client.get(str(client.base_url.join("/metrics")), cast_to=str)
+        assert compilations_once_warm(client) == compiled
         with pytest.raises(openai.BadRequestError, match="data URL"):
             ask(str(path))

@@ -154,13 +154,16 @@ def test_a_scan_copies_weights_and_the_portable_path_waits():
     assert program.cuda_graphs > 1
 
 
-@pytest.mark.parametrize(("tokens", "hardware"), [(1, "h100"), (2048, "h100"), (2048, "h100-8")])
-def test_a_step_of_the_whole_31b_is_one_graph_that_copies_neither_weights_nor_pool(tokens, hardware):
+@pytest.mark.parametrize(
+    ("tokens", "hardware", "launches"), [(1, "h100", 26), (2048, "h100", 19), (2048, "h100-8", 24)]
+)
+def test_a_step_of_the_whole_31b_is_one_graph_that_copies_neither_weights_nor_pool(tokens, hardware, launches):
     model = placed(open_config("plamo3-31b"), hardware)
     program = step(model, tokens, max_length=2**18)
     assert_one_graph(program)
     assert not copied_weights(program, model)
     assert not moves_of_pools(program)
+    assert program.launches <= launches * 64
     assert program.compiled.as_text().startswith("HloModule jit_forward")
 
 

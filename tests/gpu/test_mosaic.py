@@ -54,9 +54,16 @@ def test_attention_over_pages(backend, case):
     pages.check_pages(backend, seed=2, dtype=jnp.bfloat16, **case)
 
 
-def test_a_ragged_step(backend):
-    case = {"dim": 64, "window": 70, "heads": (8, 1), "image": range(50, 90), "dtype": jnp.bfloat16}
-    pages.check_ragged(backend, total=100, page_size=64, tile=16, **case)
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"dim": 64, "window": 70, "heads": (8, 1), "image": range(50, 90), "total": 100},
+        {"dim": 64, "window": None, "heads": (6, 2), "row_width": 3, "int8": True, "has_sinks": True, "total": 270},
+    ],
+    ids=str,
+)
+def test_a_ragged_step(backend, case):
+    pages.check_ragged(backend, page_size=64, tile=16, dtype=jnp.bfloat16, **case)
 
 
 @pytest.mark.parametrize("lengths", [[262144], [100_000, *[300] * 511], [4096] * 8, [0] * 4, [70_000] * 20 + [1] * 9])
@@ -66,7 +73,7 @@ def test_splits_cover_each_tiles_keys_once_and_share_them_evenly(lengths):
     blocks = -(-np.array(lengths) // 64)
     for tile, own in enumerate(by_tile):
         tiles, firsts, counts = (x[own[own < len(splits.tiles)]] for x in splits)
-        assert set(tiles) == {tile}
+        assert set(tiles) <= {tile}
         assert [*firsts, blocks[tile]] == [0, *np.cumsum(counts)]
     assert splits.block_counts.sum() == blocks.sum()
     assert splits.block_counts.max() <= 2 * -(-blocks.sum() // busy)

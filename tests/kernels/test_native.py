@@ -12,6 +12,7 @@ import pytest
 from jaxllm.kernels import native
 from jaxllm.kernels.native import build
 from jaxllm.kernels.ring import Ring, Span
+from jaxllm.model.mlp import gated
 from tests.support.encoded import random_stack
 from tests.support.models import assert_close, refused
 
@@ -31,7 +32,7 @@ def check(x, stacks):
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16, jnp.int8])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_products_at_the_edges_of_every_tile(dtype, stored):
-    sizes = zip((1, 2, 3, 4, 5, 16, 17, 47, 64, 131), itertools.cycle((64, 7, 50)))
+    sizes = zip((1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 47, 64, 131), itertools.cycle((64, 7, 50)))
     for rows, inputs in (*sizes, (5, 1025), (70, 4130)):  # the last two take the inputs in several parts
         check(*operands(rows, rows, inputs, (1, 48, 115), dtype, stored))
 
@@ -54,7 +55,15 @@ def test_encoded_products_at_the_edges_of_every_tile(dtype, form, inputs, block)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
     ("time", "group", "dim", "capacity", "window", "end"),
-    [(1, 1, 2, 1, None, 1), (1, 3, 6, 37, None, 37), (5, 7, 50, 131, 127, 393), (67, 3, 34, 263, None, 263)],
+    [
+        (1, 1, 2, 1, None, 1),
+        (1, 3, 6, 37, None, 37),
+        (5, 7, 50, 131, 127, 393),
+        (67, 3, 34, 263, None, 263),
+        (1, 3, 64, 137, None, 137),
+        (2, 4, 32, 131, 127, 393),
+        (1, 1, 96, 17, 17, 40),
+    ],
 )
 def test_attention_at_the_edges_of_every_tile(dtype, stored, time, group, dim, capacity, window, end):
     """It reads the ring up to its last slot, where a read that goes too far leaves the array."""
@@ -75,6 +84,51 @@ def test_attention_at_the_edges_of_every_tile(dtype, stored, time, group, dim, c
     weights *= (distance >= 0) & (distance < (window or end))
     expected = np.einsum("hqk,hkd->qhd", weights / weights.sum(axis=-1, keepdims=True), values)
     assert_close(actual[0] / 127, expected / 127, 1e-5 if dtype == jnp.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("rows", [3, 7, 70])
+def test_products_are_rounded_as_jax_rounds_them(rows):
+    x, stacks = operands(0, rows, 64, (115,), jnp.bfloat16, jnp.bfloat16)
+    x[0, 0], x[1, 0] = np.nan, np.inf
+    assert build.available()
+    products = jax.jit(native.products, static_argnums=3)
+    (wide,), (narrow,) = (products(x, stacks, np.int32(2), dtype) for dtype in (jnp.float32, jnp.bfloat16))
+    np.testing.assert_array_equal(np.float32(narrow), np.float32(wide.astype(jnp.bfloat16)))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_gated_product_equals_its_parts(dtype, activation):
+    assert build.available()
+    for rows in (1, 7, 70):
+        x, stacks = operands(rows, rows, 50, (115, 115), dtype, dtype)
+        x, layer = np.pad(x * dtype(30), ((0, 2), (0, 0))), np.int32(2)
+        actual = jax.jit(native.gated_product, static_argnums=4)(x, *stacks, layer, activation)
+        expected = gated(activation, *(y.astype(dtype) for y in native.products(x, stacks, layer)))
+        step = 2**-7 if dtype == jnp.bfloat16 else 1e-5
+        np.testing.assert_allclose(np.float32(actual), np.float32(expected), rtol=step, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 1024, 5003, 262144])
+def test_the_summary_of_logits(size):
+    logits = np.random.default_rng(size).normal(size=(7, size)).astype(np.float32) * 3
+    logits[1, -1], logits[2, size // 2 :], logits[3, :-1] = 99, 20, -np.inf
+    logits[4, 0], logits[5, -1], logits[6] = np.nan, np.nan, -np.inf
+    assert build.available()
+    best, log_total = map(np.asarray, jax.jit(native.summary)(logits))
+    assert best[:4].tolist() == logits[:4].argmax(axis=1).tolist()
+    assert_close(log_total[:4], np.logaddexp.reduce(logits[:4].astype(float), axis=1), 1e-5)
+    assert not np.isfinite(log_total[4:]).any()
+    assert set(best) <= set(range(size))
+
+
+@pytest.mark.parametrize("size", [1, 2**19 + 3, 3 * 2**20 + 5])
+def test_zeros_hold_nothing_of_the_memory_before_them(size):
+    assert build.available()
+    zeros = jax.jit(native.zeros, static_argnums=(0, 1))
+    for _ in range(3):
+        jnp.ones(size).block_until_ready()
+        assert not np.asarray(zeros((size,), jnp.float32)).any()
 
 
 def test_callers_on_several_threads():

@@ -17,7 +17,7 @@ import pytest
 from jaxllm.analysis.reference import run_reference
 from tests.support import checkpoints
 from tests.support.models import assert_close, load
-from tests.support.server import KEY, serving
+from tests.support.server import KEY, compilations_once_warm, serving
 
 FLAGS = ("--dtype", "float32", "--max-length", 400, "--max-batch-size", 4, "--max-body-mib", 1)
 ENDLESS = {"model": "model", "extra_body": {"ignore_eos": True}}
@@ -212,13 +212,13 @@ def test_500_mixed_requests_from_32_clients(client, lm):
         else:
             assert client.completions.create(**options, **ENDLESS).choices[0].text == alone[at]
 
-    memory = []
+    memory, compiled = [], compilations_once_warm(client)
     with ThreadPoolExecutor(32) as pool:
         for part in (range(150), range(150, 500)):
             list(pool.map(one, part))
             wait_until_idle(client)
             memory.append(metric(client, "process_resident_memory_bytes"))
-    assert metric(client, "jaxllm_compilations_total") == 0
+    assert metric(client, "jaxllm_compilations_total") == compiled
     assert metric(client, 'jaxllm_requests_total{route="/v1/completions",status="499"}') > 0
     assert memory[1] - memory[0] < 10e6
 

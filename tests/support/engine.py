@@ -8,6 +8,7 @@ import jax
 from jaxllm.analysis.reference import run_reference
 from tests.support.checkpoints import random_ids
 from tests.support.models import assert_close, load
+from tests.support.waiting import until
 
 LAUNCH = (jax.stages.Compiled, "__call__")  # to patch: the call of any of the engine's programs
 
@@ -18,6 +19,25 @@ def programs_run():
     programs, launch = set(), getattr(*LAUNCH)
     with mock.patch.object(*LAUNCH, lambda program, *inputs: programs.add(program) or launch(program, *inputs)):
         yield programs
+
+
+@contextmanager
+def compilations():
+    """Yields a list that gains an event for each stage of compiling, in any thread."""
+    events = []
+
+    def listen(name, *_, **__):
+        events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def wait_until_compiled(lm):
+    until(lambda: not lm._engine.num_compiling, seconds=300)
 
 
 def finished(engine, prompts, options):

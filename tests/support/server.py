@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import openai
 
+from tests.support.waiting import until
+
 KEY = "secret"
 
 
@@ -20,6 +22,16 @@ def client_of(process):
             return openai.OpenAI(base_url=found[1], api_key=KEY, max_retries=0, timeout=120, http_client=http)
         log.append(line)
     raise AssertionError("".join(log))
+
+
+def compilations_once_warm(client):
+    """Waits until the server's own programs are compiled, and gives its count of compilations."""
+
+    def metrics():
+        return client.get(str(client.base_url.join("/metrics")), cast_to=str)
+
+    until(lambda: "jaxllm_programs_compiling 0.0" in metrics(), seconds=300, pause=0.1)
+    return float(re.search(r"^jaxllm_compilations_total (.*)", metrics(), re.MULTILINE)[1])
 
 
 @contextmanager

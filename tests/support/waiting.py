@@ -3,8 +3,8 @@
 import time
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
+def until(condition, seconds=60, pause=0.005):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.005)
+        time.sleep(pause)
