@@ -1,7 +1,7 @@
 """Times the engine on one GPU in under 8 minutes, and downloads nothing: python experiments/benchmarks/gpu_load.py
 
-The model has random weights in BF16, and the engine its defaults. It compiles from nothing, takes one request alone,
-and then the traces of `jaxllm bench --load`. Each result is a line of JSON, printed as soon as it is known.
+The model has random weights in BF16, and the engine its defaults. It compiles from nothing as a server does, takes one
+request alone, and then the traces of `jaxllm bench --load`. Each result is printed at once, as a line of JSON.
 `plamo3-tiny --context 64 --requests 2 2` tries the script on a CPU.
 """
 
@@ -34,9 +34,11 @@ def main() -> None:
     lm = jaxllm.random_model(args.model, dtype="bfloat16", mesh="tp=1")
     loaded, engine = time.perf_counter(), lm._engine
     report("load", seconds=loaded - start, device=lm.mesh.devices.flat[0].device_kind)
-    engine.take_whole_cache()
+    engine.take_whole_cache(serving=True)
     bench.run_trace(engine, traces.warm_up_trace(), 1, lambda _: None)
     report("first reply", seconds_after_loading=time.perf_counter() - loaded, cache_tokens=engine.cache_tokens)
+    engine.compile()
+    report("all programs", seconds_after_loading=time.perf_counter() - loaded)
 
     alone = bench.median_run(lm, 1, args.context, NEW_TOKENS, rounds=3)
     report("one request", ms_a_token=1e3 * alone["decode"] / NEW_TOKENS, prefill_seconds=alone["prefill"])

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
+import jax
 import psutil
 from jax.sharding import Mesh
 
@@ -38,7 +39,8 @@ def memory_in_use(mesh: Mesh) -> float:
     """Bytes on the fullest of this host's devices."""
     devices = mesh.local_devices
     if is_on_cpu(mesh):
-        return psutil.Process().memory_info().rss / len(devices)
+        promised = sum(array.nbytes for array in jax.live_arrays())  # a cache is resident only as far as it is filled
+        return max(psutil.Process().memory_info().rss, promised) / len(devices)
     return max((device.memory_stats() or {}).get("bytes_in_use", 0) for device in devices)
 
 

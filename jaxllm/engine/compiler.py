@@ -29,25 +29,28 @@ class Compiler:
 
     def __init__(self) -> None:
         self._programs: dict[Hashable, Future[Compiled]] = {}
+        self._lock = threading.Lock()
 
     def submit(self, backend: Backend, programs: Mapping[Hashable, Lower]) -> list[Future[Compiled]]:
         """Returns at once, and compiles those that are new or have failed, in order.
 
         Several hosts must all call it. They wait here, since they agree on each program's outcome.
         """
-        new = {key: lower for key, lower in programs.items() if not self._has(key)}
-        if hosts.count() > 1:
-            for key, executable in compile_with_fallback(backend, new).items():
-                self._programs[key] = Future()
-                self._programs[key].set_result(executable.compiled)
-        else:
-            precision = jax.config.values["jax_default_matmul_precision"]
-            self._programs |= {key: _QUEUE.add(_Job(backend, lower, precision)) for key, lower in new.items()}
-        return [self._programs[key] for key in programs]
+        with self._lock:
+            kept = self._programs = {key: future for key, future in self._programs.items() if not has_failed(future)}
+            new = {key: lower for key, lower in programs.items() if key not in kept}
+            if hosts.count() > 1:
+                for key, executable in compile_with_fallback(backend, new).items():
+                    kept[key] = Future()
+                    kept[key].set_result(executable.compiled)
+            else:
+                precision = jax.config.values["jax_default_matmul_precision"]
+                kept |= {key: _QUEUE.add(_Job(backend, lower, precision)) for key, lower in new.items()}
+            return [kept[key] for key in programs]
 
-    def _has(self, key: Hashable) -> bool:
-        future = self._programs.get(key)
-        return bool(future and not (future.done() and future.exception()))
+
+def has_failed(program: Future[Compiled]) -> bool:
+    return program.done() and program.exception() is not None
 
 
 def wait_for(program: Future[Compiled]) -> Compiled:
@@ -69,6 +72,7 @@ class _Queue:
         self._waiting = OrderedDict[Future[Compiled], _Job]()
         self._threads = WeakSet[threading.Thread]()
         self._lock, self._turn = threading.Lock(), threading.Lock()
+        self._is_closed = False
         atexit.register(self._close)
 
     def add(self, job: _Job) -> Future[Compiled]:
@@ -76,8 +80,11 @@ class _Queue:
         thread = threading.Thread(target=self._compile_next, name="jaxllm-compile", daemon=True)
         with self._lock:
             self._waiting[future] = job
-            self._threads.add(thread)
-            thread.start()
+            if not self._is_closed:
+                self._threads.add(thread)
+                thread.start()
+                return future
+        self._compile_next()  # for a user's own handler at exit
         return future
 
     def advance(self, future: Future[Compiled]) -> None:
@@ -105,7 +112,9 @@ class _Queue:
     def _close(self) -> None:
         """A thread that is inside XLA when Python ends would crash the process."""
         with self._lock:
-            self._waiting.clear()
+            self._is_closed = True
+            while self._waiting:
+                self._waiting.popitem()[0].set_exception(RuntimeError("Python is exiting."))
             threads = list(self._threads)
         for thread in threads:
             thread.join()

@@ -226,9 +226,9 @@ class Engine:
             self.statistics.preemptions = self._scheduler.preemptions
 
     def _is_read_at_once(self, launched: Launched) -> bool:
-        """Drafts and beams decide what the next step feeds. The very first token must not wait for its program."""
+        """Drafts and beams decide what the next step feeds. A script's first token must not wait for its program."""
         kinds = {readout.kind for readout in launched.readouts}
-        is_first = "sample" in kinds and not self._has_sampled
+        is_first = "sample" in kinds and not (self._has_sampled or self._standing)
         self._has_sampled |= is_first
         return is_first or "rank" in kinds or bool(self._dispatcher.draft_tokens)
 

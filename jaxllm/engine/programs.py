@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from jaxllm.devices.page_layout import page_layout
@@ -37,7 +36,10 @@ def forward(
     tokens, span, tables = layout.unpack(batch, last_tokens)
     hidden, pools = run_chunk(model, state.pools, tokens, span, images, tables)
     hidden = constrain(hidden, model.backend.mesh, "batch", None, None)
-    return jnp.int32(0), ModelState(pools, lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, axis=1))
+    # A GPU would make an update of a slice a copy, which a CUDA graph cannot hold.
+    count, most = tokens.shape[1], state.hidden.shape[1]
+    padded = jnp.pad(hidden, ((0, 0), (0, most - count), (0, 0)))
+    return jnp.int32(0), ModelState(pools, jnp.where(jnp.arange(most)[:, None] < count, padded, state.hidden))
 
 
 def head(model: Decoder, hidden: Hidden, indices: Int[Array, "groups rows"]) -> Float32[Array, "groups*rows vocab"]:

@@ -18,7 +18,7 @@ from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.engine import penalties, programs, sampling
 from jaxllm.engine.batch import BatchLayout
 from jaxllm.engine.buckets import Bucket
-from jaxllm.engine.compiler import Compiler, wait_for
+from jaxllm.engine.compiler import Compiler, has_failed, wait_for
 from jaxllm.engine.penalties import PenaltyState, PenaltyTracker
 from jaxllm.engine.sampling import RowOptions, Vocabulary
 from jaxllm.kernels import native
@@ -137,8 +137,8 @@ class Runner:
         return self._layouts[program]
 
     def compile(self, wanted: Iterable[Program]) -> None:
-        """Begins to compile those that are new, in order, and meanwhile allocates the state."""
-        new = [program for program in dict.fromkeys(wanted) if program not in self._programs]
+        """Begins to compile those that are new or have failed, in order, and meanwhile allocates the state."""
+        new = [program for program in dict.fromkeys(wanted) if not self._is_submitted(program)]
         lowerings = {self._key(program): self.definition(program).lower for program in new}
         self._programs |= zip(new, self._compiler.submit(self._backend, lowerings), strict=True)
         if self.last_tokens is None:
@@ -148,8 +148,11 @@ class Runner:
             if state is not None and state not in self._states:
                 self._states[state] = allocate(self._shapes[state], zeros)
 
+    def _is_submitted(self, program: Program) -> bool:
+        return program in self._programs and not has_failed(self._programs[program])
+
     def is_compiled(self, program: Program) -> bool:
-        return program in self._programs and self._programs[program].done()
+        return program in self._programs and self._programs[program].done() and self._is_submitted(program)
 
     @property
     def num_compiling(self) -> int:
@@ -157,15 +160,12 @@ class Runner:
 
     def compiled(self, program: Program) -> Compiled:
         """Waits for it."""
-        if self.is_compiled(program) and not self._programs[program].exception():
+        if self.is_compiled(program):
             return self._programs[program].result()
         start = time.perf_counter()
         try:
             self.compile([program])
             return wait_for(self._programs[program])
-        except Exception:
-            self._programs.pop(program, None)  # so that the next request tries again
-            raise
         finally:
             self.waited_seconds += time.perf_counter() - start
 
@@ -237,7 +237,9 @@ class Runner:
 
 
 def _without_values(array: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding, weak_type=array.weak_type)
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=array.sharding, weak_type=jax.typeof(array).weak_type
+    )
 
 
 def _numbered(lists: Iterable[list[Any]]) -> list[dict[int, Any]]:

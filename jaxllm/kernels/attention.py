@@ -13,6 +13,7 @@ from jaxllm.kernels import attention_cudnn, attention_dense, attention_tiled
 from jaxllm.kernels.backend import LISTING_KERNELS, AttentionKernel, Backend
 from jaxllm.kernels.blockwise import Attended, merge, with_sinks
 from jaxllm.kernels.choose import attention_kernel
+from jaxllm.kernels.ragged import Rectangle
 from jaxllm.kernels.ring import Chunk, Ring, Span
 from jaxllm.kernels.ring_write import as_stored, write
 
@@ -185,23 +186,26 @@ def _ragged_on_device(
 ) -> tuple[Float[Array, "1 tokens heads value_dim"], Ring | None]:
     assert span.ragged and ring
     backend, chunk = method.backend, as_stored(chunk, ring)
-    parts = [(x.take(queries), jax.tree.map(x.take, chunk), span.of_rectangle(x)) for x in span.ragged.rectangles]
+    rectangles = span.ragged.rectangles
     # Every write comes before the reads. Otherwise XLA would copy the pool to keep them apart.
     if writes and backend.writes_whole_pages:
-        for _, own_chunk, own_span in parts:
-            ring = write(ring, own_chunk, layer, own_span, backend)
+        for own in rectangles:
+            ring = write(ring, jax.tree.map(own.take, chunk), layer, span.of_rectangle(own), backend)
     elif writes:
         ring = write(ring, chunk, layer, span, backend)
-    if method.kernel in LISTING_KERNELS:
-        arguments = (queries, ring, layer, span, method.window, method.scale, method.kernel, backend)
-        dtype = queries.dtype if sinks is None else jnp.float32
-        output = with_sinks(attention_tiled.attend_listed(*arguments, dtype), sinks).output
-        return output.astype(queries.dtype), ring if writes else None
-    outputs = []
-    for own_queries, own_chunk, own_span in parts:
+
+    def attend_to(own: Rectangle, ring: Ring) -> Float[Array, "entries width heads value_dim"]:
+        own_queries, own_chunk, own_span = own.take(queries), jax.tree.map(own.take, chunk), span.of_rectangle(own)
         own_method = replace(method, kernel=attention_kernel(backend, own_queries, own_chunk, ring, own_span))
-        outputs.append(_with_cache(own_queries, own_chunk, ring, layer, own_span, sinks, own_method, is_written=True))
-    return span.ragged.listed(outputs), ring if writes else None
+        return _with_cache(own_queries, own_chunk, ring, layer, own_span, sinks, own_method, is_written=True)
+
+    if method.kernel in LISTING_KERNELS:
+        dtype = queries.dtype if sinks is None else jnp.float32
+        arguments = (queries, ring, layer, span, method.window, method.scale, method.kernel, backend, dtype)
+        output = with_sinks(attention_tiled.attend_listed(*arguments), sinks).output.astype(queries.dtype)
+    else:
+        output = span.ragged.listed([attend_to(own, ring) for own in rectangles])
+    return output, ring if writes else None
 
 
 def _with_cache(

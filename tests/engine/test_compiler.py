@@ -81,12 +81,14 @@ def test_programs_that_wait_keep_no_engine_alive(plamo, only_three_compile):
     assert all(future.result() for future in waiting)
 
 
+@pytest.mark.warm_up
 def test_a_program_that_failed_is_tried_again(plamo, monkeypatch):
     lm = load(plamo, **SIZE)
     with monkeypatch.context() as patched:
         patched.setattr(Definition, "lower", lambda _: 1 / 0)
         with pytest.raises(Exception, match="by zero"):
             lm.generate(PROMPT, **OPTIONS)
+        wait_until_compiled(lm)
     assert len(lm.generate(PROMPT, **OPTIONS).token_ids) == 4
 
 
@@ -99,12 +101,15 @@ def test_the_callers_matmul_precision_reaches_the_programs(plamo, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_script_ends_cleanly_while_programs_are_compiling(plamo):
+def test_a_script_ends_cleanly_while_programs_are_compiling_and_can_generate_at_exit(plamo):
     script = (
-        "import sys, jaxllm; lm = jaxllm.load(sys.argv[1], mesh='tp=1'); lm.generate([1, 2], max_new_tokens=1);"
+        "import atexit, sys; atexit.register(lambda: lm.generate([[1] * 40, [2]], max_new_tokens=2));"
+        "import jaxllm; lm = jaxllm.load(sys.argv[1], mesh='tp=1'); lm.generate([1, 2], max_new_tokens=1);"
         "assert lm._engine.num_compiling"
     )
-    result = subprocess.run([sys.executable, "-c", script, plamo], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", script, plamo], capture_output=True, text=True, timeout=200, check=False
+    )
     assert (result.returncode, result.stderr) == (0, "")
 
 

@@ -47,10 +47,12 @@ def falls_back(kernel):
     return pytest.warns(RuntimeWarning, match=f"the {kernel} kernel failed to compile. JAXLLM_SKIP_KERNELS={kernel} ")
 
 
+@pytest.mark.warm_up
 def test_the_engine_falls_back(sound, broken):
-    prompt, options = [3, 4, 5] * 4, {"max_new_tokens": 4, "ignore_eos": True}
+    options = {"max_new_tokens": 4, "ignore_eos": True}
     with falls_back("pallas"):
-        assert broken.generate(prompt, **options).token_ids == sound.generate(prompt, **options).token_ids
+        broken._engine.compile()
+    assert broken.generate([3, 4, 5], **options).token_ids == sound.generate([3, 4, 5], **options).token_ids
 
 
 def test_prefill_falls_back_once_and_keeps_its_cache(sound, broken):

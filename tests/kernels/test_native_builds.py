@@ -18,8 +18,8 @@ import jax, numpy as np
 from jaxllm.kernels.native import build
 
 assert build.available()
-one_too_few = jax.ShapeDtypeStruct((1, 47), np.float32)
-x, stack = np.ones((1, 8), np.float32), np.ones((1, 48, 8), np.float32)
+one_too_few = jax.ShapeDtypeStruct((1, 48), np.float32)
+x, stack = np.ones((1, 8), np.float32), np.ones((1, 49, 8), np.float32)
 jax.ffi.ffi_call("jaxllm_products", one_too_few)(x, np.int32(0), stack).block_until_ready()
 """
 
@@ -71,4 +71,4 @@ def test_the_kernels_stay_inside_their_arrays(flags):
 def test_the_sanitizer_reports_a_write_one_past_the_end():
     report = sanitized_python(["-c", OVERRUN]).stderr
     assert "heap-buffer-overflow" in report
-    assert "dot_products" in report
+    assert "store_block" in report

@@ -478,7 +478,7 @@ def test_a_request_that_fails_to_start_fails_alone_and_is_told_no_cause(serve, e
     target = {
         "preparation": (RequestBuilder, "prepare", fail),
         "engine": (engine, "add", fail),
-        "prefill": (engine._dispatcher, "bucket_for", fail),
+        "prefill": (engine._dispatcher, "buckets_for", fail),
         "other host": (hosts, "gather", gather),
     }
     assert server.ask(TEXT, HELLO).status == 200

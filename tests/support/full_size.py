@@ -93,7 +93,8 @@ def trace_step(model, tokens, *, prompts=False, images=False, frames=PAGES, slot
     buckets = buckets_of(model, slots, image_tokens=tokens * images, **options)
     suited = [x for x in buckets if x.tokens >= tokens and x.has_images == images and (x.tiles or not prompts)]
     bucket = max((x for x in suited if x[:2] == suited[0][:2]), key=lambda x: (x.longest, x.listed))
-    return trace_engine(model, "forward", bucket, frames, slots, buckets[-1])
+    largest = buckets[-1]._replace(tokens=buckets[-1].tokens + 8)  # so that no weight has the shape of the output
+    return trace_engine(model, "forward", bucket, frames, slots, largest)
 
 
 def trace_training_step(model, config, lora=None):
