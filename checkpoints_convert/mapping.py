@@ -1,5 +1,6 @@
 """How the tensors of a safetensors checkpoint become the leaves of a tree, and back."""
 
+import math
 import re
 from collections.abc import Mapping, Set
 from functools import cached_property
@@ -18,6 +19,9 @@ FLOATS: dict[str, np.dtype] = {
 }
 # The others hold the codes of an encoded checkpoint, which mean nothing without their scales.
 DTYPES = FLOATS | {"U8": np.dtype(np.uint8), "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn)}
+
+
+_ALIGNMENT = 64  # bytes
 
 
 class Weights:
@@ -69,7 +73,7 @@ class Weights:
         return _Derived(self, self._mapped, tensors)
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
-        result = np.empty(index_shape(index), dtype)
+        result = _aligned_empty(index_shape(index), dtype)
         stacked, covering = index[: leaf.stacked], leaf.view.covering(index[leaf.stacked :])
         for place in np.ndindex(index_shape(stacked)):
             entry = tuple(part.start + offset for part, offset in zip(stacked, place, strict=True))
@@ -171,3 +175,10 @@ def _check(tensors: dict[str, TensorInfo], expected: dict[str, Shape], extra: li
         faults.append(f"wrong shapes: {some_of(shapes)}")
     if faults:
         raise CheckpointError(f"{where} does not match its config.json: {'; '.join(faults)}.")
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX on a CPU takes such an array without a copy. NumPy's memory also has huge pages, which are read faster."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -37,7 +37,7 @@ class Backend:
     token_buckets: tuple[int, ...] = (1, 8, 32, 64, 256)  # of the engine's steps; the last is their budget
     step_overhead: int = 16  # what a step costs besides its tokens, chiefly to read the weights, in tokens
     prompt_tile: int = 64  # tokens of a prompt in one entry of attention
-    sampler_buckets: tuple[int, ...] = (1, 8, 32)  # rows of logits at a time
+    sampler_buckets: tuple[int, ...] = (1, 8, 16, 32)  # rows of logits at a time
     scored_rows: int = 32  # the same for a prompt that is scored
     page_size: int = PAGE_SIZE  # tokens
     writes_whole_pages: bool = False  # a scatter by token and head is reported to be slow on TPU
