@@ -1,7 +1,10 @@
 """Setting this process up for a verb, alone on the CPU or as one host among several, and printing from it."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 # All control characters but tab and newline, and those that reorder a line. They are spelled so that JSON stays valid.
@@ -12,6 +15,17 @@ _SPELLED = {code: f"\\u{code:04x}" for code in _CONTROLS} | {ord("\r"): ""}  # t
 def stay_on_cpu() -> None:
     """Serves a verb that computes nothing. Starting a pod's TPUs from one host alone would hang."""
     os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules last as long as the process, so the collector is spared their objects: now, and in each later pass."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def join_hosts(flags: dict[str, Any]) -> None:

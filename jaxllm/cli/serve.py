@@ -8,7 +8,7 @@ from typer import Option
 
 import jaxllm
 from jaxllm.cli.flags import DRAFTING, HOSTS, LOADING, PREFIXES, SEEING, Model, TemplateKwargs, with_flags
-from jaxllm.cli.process import join_hosts, note
+from jaxllm.cli.process import importing, join_hosts, note
 from jaxllm.errors import JaxLLMError, optional_import, positive_int
 
 
@@ -41,14 +41,15 @@ def serve(
     if not host:
         raise JaxLLMError("--host is empty. Give 127.0.0.1, or 0.0.0.0 for every interface.")
     body_bytes = 2**20 * positive_int("max_body_mib", max_body_mib)
-    for module in ("fastapi", "prometheus_client", "uvicorn"):
-        optional_import(module, "serve")
-    from jaxllm.devices import hosts
-    from jaxllm.requests.prepare import open_model
-    from jaxllm.server import app, running
-    from jaxllm.server.access import Access
-    from jaxllm.text.chats import Chat, read_template_kwargs
-    from jaxllm.text.tokenizer import NO_TOKENIZER
+    with importing():
+        for module in ("fastapi", "prometheus_client", "uvicorn"):
+            optional_import(module, "serve")
+        from jaxllm.devices import hosts
+        from jaxllm.requests.prepare import open_model
+        from jaxllm.server import app, running
+        from jaxllm.server.access import Access
+        from jaxllm.text.chats import Chat, read_template_kwargs
+        from jaxllm.text.tokenizer import NO_TOKENIZER
 
     template_kwargs = read_template_kwargs(chat_template_kwargs)
     access = Access(host, api_key or [], allow_origin or [], allow_host or [])
