@@ -63,7 +63,7 @@ test-gpu-compile: $(GPU_VENV)/.has-gpu
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/pytest -q -n 2 --dist worksteal -m gpu_compile tests/gpu
 
 gpu-table: $(GPU_VENV)/.has-gpu
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python experiments/benchmarks/gpu_table.py
+	JAX_PLATFORMS=cpu PYTHONPATH=. $(GPU_VENV)/bin/python experiments/benchmarks/gpu_table.py
 
 # libtpu asks a cloud metadata server unless told not to. So it has an environment of its own, these
 # variables and, where the system allows it, no network.

@@ -1,4 +1,4 @@
-"""What the GPU compiler makes of full-size decode steps, as a Markdown table. It needs no card: make gpu-table"""
+"""What the GPU compiler makes of full-size steps, as Markdown tables. It needs no card: make gpu-table"""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ from jaxllm.analysis.gpu_compile import compile_for_card
 from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.hardware import Hardware
 from jaxllm.spec.storage import Storage
+from tests.support.full_size import trace_step
 
 MAX_LENGTH = 8192
 CASES = [  # the preset, the cards, the batch, and how the weights are quantized
@@ -32,6 +33,7 @@ CASES = [  # the preset, the cards, the batch, and how the weights are quantized
     ("gpt-oss-20b", "h100", 1, None),
     ("deepseek-v3", "h100-16", 1, None),
 ]
+STEPS = [(1, "h100"), (8, "h100"), (256, "h100"), (2048, "h100"), (2048, "h100-8")]
 
 print("| Model | Cards | Batch | Weights | CUDA graphs | Host waits | Launches a layer | MB copied |")
 print("|---" * 8 + "|")
@@ -42,4 +44,13 @@ for preset, cards, rows, quantize in CASES:
     program = compile_for_card(partial(lower_step, jaxllm.decode, model, (rows,), MAX_LENGTH), model.backend)
     cells = [preset, hardware.devices, rows, storage.narrow_weights or "BF16", program.cuda_graphs, program.host_waits]
     cells += [f"{program.launches / len(spec.layers):.1f}", f"{program.copied_bytes / 1e6:.1f}"]
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+print("\n| The engine's step of plamo3-31b, in tokens | Cards | CUDA graphs | Launches a layer |")
+print("|---" * 4 + "|")
+for tokens, cards in STEPS:
+    spec, hardware = open_config("plamo3-31b").spec, Hardware.parse(cards)
+    model = model_on_hardware(spec, hardware, {"tp": hardware.devices}, jnp.bfloat16)
+    program = compile_for_card(trace_step(model, tokens, max_length=spec.context_length).lower, model.backend)
+    cells = [tokens, hardware.devices, program.cuda_graphs, f"{program.launches / len(spec.layers):.1f}"]
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)

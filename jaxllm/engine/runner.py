@@ -26,7 +26,7 @@ from jaxllm.kernels.backend import Backend, CompilerOptions
 from jaxllm.kernels.choose import step_options
 from jaxllm.model.cache import allocate, placeholder, pool_shapes
 from jaxllm.model.decoder import Decoder, Pictures
-from jaxllm.model.positionwise import check_positionwise
+from jaxllm.model.positionwise import check_positionwise, edited_parts
 
 COPIES_AT_ONCE = 64
 Kind = Literal["forward", "copy_pages", "head", "final_norm", "sample", "score", "adjust", "rank", "reset"]
@@ -184,7 +184,10 @@ class Runner:
         backend, state = self._backend, self._shapes.get(program.state)
         options, checked_length = backend.decode_options + backend.engine_only_options, 0
         if program.kind == "forward":
-            options += step_options(backend, self._models[program.model].spec, program.size.tokens)
+            model = self._models[program.model]
+            # XLA copies the weights of a user's module, which takes all its threads.
+            if backend.small_step_options and not any(edited_parts(block, "") for block in model.blocks):
+                options += step_options(backend, model.spec, program.size.tokens)
             checked_length = self._checked_length
         parts = self._function(program)
         return Definition(program.kind, backend, tree, weights, state, *parts, options, checked_length)

@@ -45,24 +45,24 @@ _TOLERANCES = np.array([1e-5, 1e-3, 2e-2])
 
 def check_positionwise(model: "Decoder", max_length: int) -> None:
     for place, (block, stack) in enumerate(zip(model.blocks, model.spec.stacks, strict=True)):
-        if edited := _edited_parts(block, f"blocks.{place}"):
+        if edited := edited_parts(block, f"blocks.{place}"):
             one_layer = jax.tree.map(lambda x: _shape(x, first_axis=1), without_sown(block))
             _check(model, edited, max_length, _run_block, one_layer, stack.block)
     ends = {name: part for name, part in vars(model).items() if name in ("final_norm", "per_layer_embedding")}
-    edited = [path for name, part in ends.items() for path in _edited_parts(part, name)]
+    edited = [path for name, part in ends.items() for path in edited_parts(part, name)]
     if not is_stock(model):
         edited.append(f"{type(model).__name__}'s embed or logits")
     if edited:
         _check(model, edited, max_length, _run_ends, jax.tree.map(_shape, without_sown(model)))
 
 
-def _edited_parts(part: Any, path: str) -> list[str]:
+def edited_parts(part: Any, path: str) -> list[str]:
     """The paths of the user's own modules and functions."""
     if isinstance(part, nnx.Variable) or not callable(part):
         return []
     if not is_stock(part):
         return [path]
-    return [edited for name, child in vars(part).items() for edited in _edited_parts(child, f"{path}.{name}")]
+    return [edited for name, child in vars(part).items() for edited in edited_parts(child, f"{path}.{name}")]
 
 
 def _shape(array: Any, first_axis: int = 0) -> jax.ShapeDtypeStruct:
@@ -203,7 +203,7 @@ def _run_block(spec: BlockSpec, block: Any, x: Stream, backend: Backend) -> list
             vars(part)["_attend"] = partial(_attend_to_itself, part)
     if is_stock(block):  # which is known to use these only by calling them, so their weights can be spared
         for name in ("mlp", "experts"):
-            if hasattr(block, name) and not _edited_parts(getattr(block, name), name):
+            if hasattr(block, name) and not edited_parts(getattr(block, name), name):
                 vars(block)[name] = lambda x, _: x
     per_layer_input = _columns(x, spec.per_layer_input.width) if spec.per_layer_input else None
     span = whole_rows(x.shape[:2])
