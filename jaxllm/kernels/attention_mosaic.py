@@ -64,7 +64,7 @@ class _Part(NamedTuple):
         return jnp.pad(x, padding).reshape(len(x), -1, *x.shape[3:])
 
     def places(self, first_tile: int) -> Int[Array, "entries lines"]:
-        """Of each line, if every tile had 64."""
+        """Each line's index among the results, in which every tile counts as 64 lines."""
         return (first_tile + jnp.arange(self.entries)[:, None] * self.line_blocks) * LINES + jnp.arange(self.lines)
 
 
@@ -115,7 +115,7 @@ def attend_listed(
     *,
     interpret: bool,
 ) -> Attended:
-    """The same for a ragged step. All but one gather of the queries and one of the results serves every layer."""
+    """The same for a ragged step. Its indices do not depend on the layer, so XLA computes them once a step."""
     assert span.ragged
     _, tokens, query_heads, dim = queries.shape
     group, first_tile = tiling.group, 0
@@ -181,7 +181,7 @@ def _attend(
 
 
 def _seen_by_lines(span: Span, key_ends: Int[Array, " batch"], tiling: Tiling, lines: int) -> Seen:
-    """That of padding is empty."""
+    """The range of key positions that each line sees. That of padding is empty."""
     time = lines // tiling.group
     firsts, ends = span.seen(time, tiling.window, key_ends)
     ends = jnp.where(jnp.arange(time) < span.lengths[:, None], ends, 0)

@@ -138,7 +138,7 @@ def _with_mosaic(backend: Backend, *, for_decode: bool) -> Backend:
 
 def step_options(backend: Backend, spec: ModelSpec, tokens: int) -> CompilerOptions:
     """The further compiler options for the layers of an engine's step. Experts leave XLA much work in any step."""
-    if not backend.small_step_options or any(block.experts for block, _ in spec.stacks):
+    if any(block.experts for block, _ in spec.stacks):
         return ()
     return backend.small_step_options if tokens * spec.dim * build.thread_count() <= _SMALL_STEP else ()
 

@@ -160,7 +160,7 @@ class Chunk(NamedTuple):
 
 
 def page_of(
-    rows: Any, table: PageTable | None, entry: Int[Array, "..."], position: Array, page_size: int
+    rows: Int[Array, " batch"], table: PageTable | None, entry: Int[Array, "..."], position: Array, page_size: int
 ) -> Int[Array, "..."]:
     """The page that holds a position of a batch entry. It takes a kernel's references as it does arrays.
 

@@ -73,7 +73,7 @@ def test_splits_cover_each_tiles_keys_once_and_share_them_evenly(lengths):
     blocks = -(-np.array(lengths) // 64)
     for tile, own in enumerate(by_tile):
         tiles, firsts, counts = (x[own[own < len(splits.tiles)]] for x in splits)
-        assert set(tiles) <= {tile}
+        assert set(tiles) == ({tile} if blocks[tile] else set())
         assert [*firsts, blocks[tile]] == [0, *np.cumsum(counts)]
     assert splits.block_counts.sum() == blocks.sum()
     assert splits.block_counts.max() <= 2 * -(-blocks.sum() // busy)
