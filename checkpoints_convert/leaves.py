@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from checkpoints_convert.blocks import Shape
@@ -32,7 +32,7 @@ class Leaf:
     stacked: int = 0  # how many of its first axes choose a tensor
     view: View = WHOLE
     sharded_axis: int | None = None  # the axis that devices most often split
-    dtype: str | None = None  # the one that its tensors must have; by default, any float of 16 or 32 bits will do
+    dtypes: tuple[str, ...] = ()  # those that its tensors may have; by default, any float of 16 or 32 bits will do
 
     @property
     def part_shape(self) -> Shape:
@@ -40,8 +40,15 @@ class Leaf:
         return self.shape[self.stacked :]
 
     def entries(self) -> Iterator[tuple[Entry, str]]:
-        """Each entry, with the name of its tensor. A leaf that is made of no tensor, as int8's scales are, has none."""
-        return zip(itertools.product(*map(range, self.shape[: self.stacked])), self.tensors, strict=False)
+        """Each entry, with the name of its tensor."""
+        return zip(itertools.product(*map(range, self.shape[: self.stacked])), self.tensors, strict=True)
+
+    def layer(self, at: int) -> "Leaf":
+        """One entry of the first stacked axis, as a stack of one. A leaf that has no such axis is its only layer."""
+        if not self.stacked:
+            return self
+        count = len(self.tensors) // self.shape[0]
+        return replace(self, shape=(1, *self.shape[1:]), tensors=self.tensors[at * count : (at + 1) * count])
 
     def tensor_at(self, entry: Entry) -> str:
         place = 0

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Set
 from functools import cached_property
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -17,10 +18,14 @@ FLOATS: dict[str, np.dtype] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
-# The others hold the codes of an encoded checkpoint, which mean nothing without their scales.
-DTYPES = FLOATS | {"U8": np.dtype(np.uint8), "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn)}
-
-
+# The others are parts of quantized matrices, and mean nothing alone.
+DTYPES = FLOATS | {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "U8": np.dtype(np.uint8),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+}
 _ALIGNMENT = 64  # bytes
 
 
@@ -30,7 +35,7 @@ class Weights:
     A subclass overrides the one reader that its format stores, and gets the other from the mapping.
     """
 
-    as_stored: "Weights | None" = None  # the stored codes and scales, if some of its tensors are decoded from those
+    as_stored: Any = None  # what its tensors are made of, if some are dequantized as they are read
 
     def __init__(
         self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object, *, strict: bool = True
@@ -70,7 +75,9 @@ class Weights:
     def recast(self, dtype: str, wide: tuple[str, ...] = ()) -> "Weights":
         """A tensor whose name ends in one of `wide` becomes float32 instead."""
         tensors = {name: x._replace(dtype="F32" if name.endswith(wide) else dtype) for name, x in self.tensors.items()}
-        return _Derived(self, self._mapped, tensors)
+        recast = _Derived(self, self._mapped, tensors)
+        recast.as_stored = None
+        return recast
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         result = _aligned_empty(index_shape(index), dtype)
@@ -148,19 +155,18 @@ def tensor_shapes(leaves: list[Leaf]) -> dict[str, Shape]:
 
 def check_dtypes(tensors: dict[str, TensorInfo], leaves: list[Leaf], where: object) -> None:
     """A carried tensor may also have any dtype that some leaf asks for."""
-    wanted = {name: leaf.dtype for leaf in leaves for name in leaf.tensors}
-    codes = {leaf.dtype for leaf in leaves}
+    wanted = {name: leaf.dtypes for leaf in leaves for name in leaf.tensors}
+    of_parts = {dtype for leaf in leaves for dtype in leaf.dtypes}
     for name, info in tensors.items():
-        if wanted.get(name) not in (None, info.dtype):
+        if wanted.get(name) and info.dtype not in wanted[name]:
             raise CheckpointError(
                 f"{where}: tensor {name} is {info.dtype}, and the quantization_config of config.json makes it "
-                f"{wanted[name]}. If every tensor was widened, delete that key. A copy that is partly wide is not read."
+                f"{wanted[name][0]}. If the weights were dequantized, delete their scales and that key."
             )
-        if info.dtype not in FLOATS and info.dtype not in ({wanted[name]} if name in wanted else codes):
+        if info.dtype not in FLOATS and info.dtype not in wanted.get(name, of_parts):
             raise CheckpointError(
                 f"{where}: tensor {name} is {info.dtype}, and only {', '.join(FLOATS)} are read. "
-                "If the checkpoint is MXFP4 or FP8, its config.json needs the quantization_config that says so. "
-                "If it is quantized in another way, use the unquantized release."
+                "A quantized matrix needs its scales, and its config.json needs the quantization_config that says so."
             )
 
 

@@ -27,6 +27,7 @@ from checkpoints_convert.zarr_io import naming, new_array, open_array, read_part
 
 MAX_CHUNK_BYTES = 4 * 2**20
 _MIN_CHUNK_BYTES = 2**18
+_SMALL_TENSOR_BYTES = 2**16
 _SHARDS = 16  # chunks divide the sharded axis this many ways, so that a host reads only its own part
 _WRITES_IN_FLIGHT = 8
 
@@ -102,7 +103,7 @@ def write_orbax(weights: Weights, folder: Path, advance: Callable[[int], object]
 
 
 def chunk_shape(leaf: Leaf, itemsize: int) -> Shape:
-    """At most what one tensor gives, cut first along the sharded axis and then along the longest."""
+    """What one tensor gives, cut first along the sharded axis and then along the longest. Small ones go together."""
     chunk = [1] * leaf.stacked + [max(size, 1) for size in leaf.part_shape]
     if (axis := leaf.sharded_axis) is not None:
         smallest = leaf.shape[axis] // math.gcd(leaf.shape[axis], _SHARDS)
@@ -111,6 +112,8 @@ def chunk_shape(leaf: Leaf, itemsize: int) -> Shape:
     while math.prod(chunk) * itemsize > MAX_CHUNK_BYTES:
         longest = chunk.index(max(chunk))
         chunk[longest] = -(-chunk[longest] // 2)
+    if leaf.stacked > 1:  # or each expert's scales would be a file
+        chunk[1] = min(leaf.shape[1], max(_SMALL_TENSOR_BYTES // (math.prod(chunk) * itemsize), 1))
     return tuple(chunk)
 
 

@@ -16,7 +16,7 @@ from jaxllm.checkpoints.opening import find_folder, open_config, open_source
 from jaxllm.checkpoints.peft_folder import merged_side_files, named_base
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import READ_FOR_TEXT, side_files
-from jaxllm.checkpoints.source import Location, Origin
+from jaxllm.checkpoints.source import Location, Origin, forms_in
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.engine.compiler import enable_compile_cache
@@ -33,8 +33,7 @@ from jaxllm.language_model import LanguageModel
 from jaxllm.model.initialisation import fill_randomly
 from jaxllm.model.parameters import flat_arrays
 from jaxllm.requests.prepare import RequestBuilder
-from jaxllm.spec.encoding import Encoding
-from jaxllm.spec.storage import Storage
+from jaxllm.spec.storage import Forms, Storage
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
 
 _MERGED = "Loading in float32, since BF16 would round its merged adapters (their run or --adapter export loses nothing)"
@@ -66,7 +65,7 @@ def load(
     `window` is the keys that a local query sees, and overrides the checkpoint.
     `revision` of a run is a step. `base` is the model that adapters apply to, if not the one they name.
     `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
-    `quantize` and `kv_dtype` may be "int8", for the weights and the cache. MXFP4 and FP8 weights stay as they are.
+    `quantize` and `kv_dtype` may be "int8", for the weights and the cache. Quantized checkpoints stay as they are.
     `draft` is a smaller model, or "lookup", that guesses `draft_tokens` ahead.
     `prefix_cache_gib` is more memory for the cache, in which to keep prefixes. 0 switches their reuse off.
     `image_tokens` is the most that an image becomes.
@@ -80,8 +79,8 @@ def load(
         with blaming("The draft"):
             sources = [opened] if draft is None or draft == LOOKUP else [opened, open_source(draft)]
         quantize = opened.description.quantize if quantize is None else quantize
-        storage = Storage.of(quantize, kv_dtype, opened.encoding)
-        wanted = [_wanted(each.description, each.encoding, storage) for each in sources]
+        storage = Storage.of(quantize, kv_dtype, opened.forms)
+        wanted = [_wanted(each.description, each.forms, storage) for each in sources]
     hosts.check_alike("the run's step or the hub's commit", [each.revision for each in sources])
     stays_wide = dtype is None and opened.description.merged and not quantize
     with blaming(_MERGED if stays_wide else None):
@@ -139,8 +138,8 @@ def random_model(
         guesses = checked_draft_tokens(draft, draft_tokens)
         with blaming("The draft"):
             described = [description] if draft is None or draft == LOOKUP else [description, open_config(draft)]
-        storage = Storage.of(quantize, kv_dtype, description.encoding)
-        wanted = [_wanted(replace(each, quantize=None), each.encoding, storage) for each in described]
+        storage = Storage.of(quantize, kv_dtype, forms_in(description))
+        wanted = [_wanted(replace(each, quantize=None), forms_in(each), storage) for each in described]
     placement = place(
         wanted,
         dtype=dtype,
@@ -195,10 +194,10 @@ def _described(
     return description if overrides is None else overridden(description, overrides, window)
 
 
-def _wanted(description: Description, encoding: Encoding | None, asked: Storage) -> Wanted:
-    """A model and its draft are both held as was asked, except that one which is stored narrow stays as it is."""
-    int8 = not encoding and (asked.int8_weights or bool(description.quantize))
-    storage = replace(asked, int8_weights=int8, encoding=encoding)
+def _wanted(description: Description, forms: Forms, asked: Storage) -> Wanted:
+    """A model and its draft are both held as was asked, except that one which is stored quantized stays as it is."""
+    quantize = None if forms else asked.quantize or description.quantize
+    storage = replace(asked, quantize=quantize, forms=forms)
     return Wanted(description.spec, storage, description.tower.spec if description.tower else None)
 
 

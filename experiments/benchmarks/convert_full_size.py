@@ -20,7 +20,7 @@ from checkpoints_convert.blocks import Index, index_shape
 from checkpoints_convert.leaves import TensorInfo
 from checkpoints_convert.mapping import DTYPES, Weights, tensor_shapes
 from checkpoints_convert.safetensors_io import write_safetensors
-from jaxllm.checkpoints.mapping import encoded_mapping
+from jaxllm.checkpoints.layout import stored_leaves
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path
 from jaxllm.files import read_json
@@ -38,9 +38,11 @@ class Noise(Weights):
 
 def write_source(folder: Path, layers: int, values: type[Noise] = Noise, preset: str = "plamo3-31b") -> None:
     config = read_json(config_path(preset)) | {"num_hidden_layers": layers}
-    leaves = encoded_mapping(describe(config, "preset"))
+    leaves = stored_leaves(describe(config, "preset"))
     shapes = tensor_shapes(leaves)
-    tensors = {name: TensorInfo(leaf.dtype or "BF16", shapes[name]) for leaf in leaves for name in leaf.tensors}
+    tensors = {
+        name: TensorInfo(next(iter(leaf.dtypes), "BF16"), shapes[name]) for leaf in leaves for name in leaf.tensors
+    }
     write_safetensors(values(leaves, "", tensors, "noise"), folder, lambda _: None)
     (folder / "config.json").write_text(json.dumps(config))
 

@@ -50,7 +50,7 @@ def main() -> None:
     models = [jaxllm.random_model(config | small | {key: n}, dtype=args.dtype, max_length=STEPS) for n in args.experts]
     rounds = [[seconds_a_step(lm) for lm in models] for _ in range(1 + args.rounds)][1:]  # the first one compiles
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    weights = models[0].model.storage.narrow_weights or models[0].model.dtype
+    weights = models[0].model.storage.quantized_as or models[0].model.dtype
     for count, median in zip(args.experts, medians, strict=True):
         print(f"{count} experts, {len(kinds)} layers, {weights}: {1000 * median:.1f} ms a step")
     print(f"ratio: {medians[1] / medians[0]:.2f}")

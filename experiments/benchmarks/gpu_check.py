@@ -23,6 +23,7 @@ import numpy as np
 from peers import Run, transformers_run
 
 from jaxllm.checkpoints.opening import open_config
+from jaxllm.checkpoints.source import forms_in
 from jaxllm.devices import costs
 from jaxllm.devices.hardware import Hardware
 from jaxllm.families.description import Description
@@ -125,7 +126,7 @@ def one_case(preset: str, case: str, context: int) -> dict[str, Any]:
 def beside_the_card(
     times: dict[str, float], description: Description, context: int, card: Hardware
 ) -> dict[str, float]:
-    spec, work = description.spec, costs.Workload(1, context, storage=Storage(encoding=description.encoding))
+    spec, work = description.spec, costs.Workload(1, context, storage=Storage(forms=forms_in(description)))
     bound = costs.step_time(spec, costs.ONE_DEVICE, work, card).bound
     mfu = costs.prefill_flops(spec, context) / times["prefill seconds"] / card.chip.flop_rate
     return {"roofline bound, ms": 1e3 * bound, "MFU": mfu}

@@ -8,6 +8,7 @@ import jaxllm
 from jaxllm.analysis.compiling import lower_step, model_on_hardware
 from jaxllm.analysis.gpu_compile import compile_for_card
 from jaxllm.checkpoints.opening import open_config
+from jaxllm.checkpoints.source import forms_in
 from jaxllm.devices.hardware import Hardware
 from jaxllm.spec.storage import Storage
 from tests.support.full_size import trace_step
@@ -39,10 +40,10 @@ print("| Model | Cards | Batch | Weights | CUDA graphs | Host waits | Launches a
 print("|---" * 8 + "|")
 for preset, cards, rows, quantize in CASES:
     description, hardware = open_config(preset), Hardware.parse(cards)
-    spec, storage = description.spec, Storage.of(quantize, encoding=description.encoding)
+    spec, storage = description.spec, Storage.of(quantize, forms=forms_in(description))
     model = model_on_hardware(spec, hardware, {"tp": hardware.devices}, jnp.bfloat16, storage=storage)
     program = compile_for_card(partial(lower_step, jaxllm.decode, model, (rows,), MAX_LENGTH), model.backend)
-    cells = [preset, hardware.devices, rows, storage.narrow_weights or "BF16", program.cuda_graphs, program.host_waits]
+    cells = [preset, hardware.devices, rows, storage.quantized_as or "BF16", program.cuda_graphs, program.host_waits]
     cells += [f"{program.launches / len(spec.layers):.1f}", f"{program.copied_bytes / 1e6:.1f}"]
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

@@ -14,7 +14,7 @@ from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.leaves import Entry, Leaf
 from checkpoints_convert.mapping import FLOATS, Weights, places_of, tensor_shapes
 from jaxllm.analysis.tensor_statistics import count_values, statistics
-from jaxllm.checkpoints.mapping import PREFIX, encoded_names, leaves_by_path, tensor_mapping
+from jaxllm.checkpoints.mapping import PREFIX, leaves_by_path, tensor_mapping
 from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError
 from jaxllm.spec import split_path
@@ -33,7 +33,7 @@ class Inspection:
         except JaxLLMError as error:
             self.fault, self.weights = str(error), source.open_weights(strict=False)
         self._leaves = leaves_by_path(source.description)
-        self._encoding = None if source.adapter else source.encoding
+        self._is_published_quantized = bool(source.description.quantization and not source.adapter)
         tower = source.description.tower
         self._shapes = tensor_shapes([*self._leaves.values(), *(tensor_mapping(tower) if tower else ())])
 
@@ -102,7 +102,7 @@ class Inspection:
         if (wanted := self._shapes.get(name, info.shape)) != info.shape:
             raise CheckpointError(f"its shape is {list(info.shape)}, and config.json says {list(wanted)}")
         dtype, read_whole = FLOATS[info.dtype], partial(_blocks, self.weights, name, whole)
-        row = {"dtype": self._encoding_name(name) or info.dtype, "shape": info.shape}
+        row = {"dtype": self._form_name(name, parts) or info.dtype, "shape": info.shape}
         if len(parts) < 2:
             return row | statistics(count_values(read_whole), dtype, read_whole)
         readers = {_role(leaf): partial(_part_blocks, self.weights, leaf, entry, dtype) for leaf, entry in parts}
@@ -110,12 +110,14 @@ class Inspection:
         row |= statistics(np.sum(list(counts.values()), axis=0), dtype, read_whole)
         return row | {"parts": [{"role": role, **statistics(counts[role], dtype, readers[role])} for role in readers]}
 
-    def _encoding_name(self, name: str) -> str | None:
-        """The form of a tensor that is stored encoded. Its shape and statistics are those of the widened one."""
-        stored, encoding = self.weights.as_stored, self._encoding
-        if stored and encoding and encoded_names(name, encoding)[1] in stored.tensors:
-            return encoding.name
-        return None
+    def _form_name(self, name: str, parts: list[tuple[Leaf, Entry]]) -> str | None:
+        """Of a tensor that is stored quantized. Its shape and statistics are those of the dequantized one."""
+        if not self._is_published_quantized:
+            return None
+        layout = self.weights.as_stored.layout
+        leaf, entry = parts[0] if parts else (None, ())
+        scheme = layout.scheme(leaf.layer(entry[0])) if leaf and entry else layout.schemes.get(name)
+        return scheme and scheme.form.name
 
     def _whole(self, name: str) -> Index:
         if (info := self.weights.tensors.get(name)) is None:

@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from checkpoints_convert.leaves import Leaf
-from jaxllm.checkpoints.encoded_matrix import Read
 from jaxllm.checkpoints.fill import readers_of
 from jaxllm.checkpoints.mapping import leaves_by_path
+from jaxllm.checkpoints.packing import Read
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Source
 from jaxllm.devices.sharding import build_mesh, sharding_for
@@ -27,11 +27,14 @@ from jaxllm.model.cache import allocate, cache_shapes
 from jaxllm.model.context import Context
 from jaxllm.model.decoder import Decoder, run_embedded
 from jaxllm.spec import AttentionSpec, BlockSpec, ModelSpec, Segment
+from jaxllm.spec.forms import Form
 from jaxllm.spec.per_layer_input import PER_LAYER_TABLE
-from jaxllm.spec.storage import Storage
+from jaxllm.spec.storage import Forms, Storage, places_of
 
 Hidden = Float[np.ndarray, "batch time dim"]
-Values = dict[str, np.ndarray | Leaf]  # an encoded matrix is read only once it is known how the devices hold it
+# A quantized matrix is read only once it is known how the devices hold it.
+Value = np.ndarray | tuple[Leaf, Form]
+Values = dict[str, Value]
 _HEAD_ROWS = 8192
 _WIDE = np.dtype(np.float32)
 
@@ -59,7 +62,7 @@ class Layerwise:
     def __init__(self, source: Source) -> None:
         self.spec, self.weights = source.description.spec, source.open_weights()
         self.plain = portable_backend(build_mesh({}, jax.local_devices()[:1]))
-        self.storage = Storage(encoding=source.merged_encoding)
+        self.storage = Storage(forms=source.merged_forms)
         self._leaves = leaves_by_path(source.description)
         self._per_layer_row = cache(lambda id_: self._read(self._leaves[PER_LAYER_TABLE], id_, id_ + 1)[0])
 
@@ -93,13 +96,12 @@ class Layerwise:
 
     def values(self, layer: int) -> Values:
         """Read as `load` reads them, from the stack that holds the layer."""
-        dim, encoding = self.spec.dim, self.storage.encoding
+        dim = self.spec.dim
         values: Values = {"embedding": np.zeros((1, dim), _WIDE), "final_norm.weight": np.zeros(dim, _WIDE)}
         for place, own in enumerate(self._run_for(layer)):
-            declared = self.spec.layers[own].parameters(dim)
             for name, leaf, at in self._within(own):
-                is_encoded = encoding and encoding.covers(declared[name])
-                values[f"blocks.{place}.{name}"] = _entry(leaf, at) if is_encoded else self._read(leaf, at, at + 1)
+                form = self.storage.forms.get((own, name))
+                values[f"blocks.{place}.{name}"] = (leaf.layer(at), form) if form else self._read(leaf, at, at + 1)
         return values
 
     def end_tensor_names(self, *, before_layers: bool) -> list[str]:
@@ -153,17 +155,16 @@ class Layerwise:
         with as_refusals("read the weights"):
             return self.weights.read_leaf(leaf, (slice(start, stop), *(slice(0, n) for n in leaf.shape[1:])), _WIDE)
 
-    def _decoder(
-        self, spec: ModelSpec, values: Mapping[str, np.ndarray | Leaf], backend: Backend, dtype: DTypeLike
-    ) -> Decoder:
-        model = Decoder(spec, backend, dtype, self.storage)
+    def _decoder(self, spec: ModelSpec, values: Mapping[str, Value], backend: Backend, dtype: DTypeLike) -> Decoder:
+        forms = Forms({places_of(spec, path)[0]: x[1] for path, x in values.items() if isinstance(x, tuple)})
+        model = Decoder(spec, backend, dtype, Storage(forms=forms))
         empties = ((path, empty) for path, empty in model.values().items() if path in values)
         with as_refusals("read the weights"):
             return model.with_values({path: self._placed(values[path], empty) for path, empty in empties})
 
-    def _placed(self, value: np.ndarray | Leaf, empty: Any) -> Any:
-        if isinstance(value, Leaf):
-            readers = readers_of(self.weights, value, empty, self.storage.encoding)
+    def _placed(self, value: Value, empty: Any) -> Any:
+        if isinstance(value, tuple):
+            readers = readers_of(self.weights, value[0], empty)
         else:
             readers = [lambda index: value[index].astype(empty.dtype, copy=False)]
         parts, structure = jax.tree.flatten(empty)
@@ -211,12 +212,6 @@ def _chunk(block: Any, inputs: Any, places: tuple[Array, Array, Array], rings: l
     by_layer = None if per_layer_input is None else jnp.stack([per_layer_input] * len(block.blocks))
     hidden, rings, *_ = run_embedded(block, x, by_layer, Span(*places), rings)
     return jax.lax.with_sharding_constraint(hidden, sharding_for(block.backend.mesh)), rings
-
-
-def _entry(leaf: Leaf, at: int) -> Leaf:
-    """One layer of a stacked leaf, as a stack of one."""
-    count = len(leaf.tensors) // leaf.shape[0]
-    return replace(leaf, shape=(1, *leaf.shape[1:]), tensors=leaf.tensors[at * count : (at + 1) * count])
 
 
 def _read_onto_devices(read: Read, empty: Any) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoints.mapping import encoded_mapping
+from jaxllm.checkpoints.layout import stored_leaves
 from jaxllm.devices import costs
 from jaxllm.devices.cache_size import CacheOptions, CacheSize, PageCosts, cache_size
 from jaxllm.devices.costs import Workload
@@ -61,13 +61,13 @@ class Plan:
             "batch_size": work.batch_size,
             "max_length": work.length,
             "train": work.train,
-            "int8_weights": work.storage.int8_weights,
+            "int8_weights": work.storage.quantize == "int8",
             "int8_cache": work.storage.int8_cache,
-            "encoding": work.storage.encoding and work.storage.encoding.name,
+            "encoding": work.storage.forms.name,
             "parameters": costs.parameter_count(spec),
             "active_parameters": costs.active_parameter_count(spec),
             "parameters_with_vision": self._parameters_with_vision(),
-            "tensors": len({name for leaf in encoded_mapping(self.description) for name in leaf.tensors}),
+            "tensors": len({name for leaf in stored_leaves(self.description) for name in leaf.tensors}),
             "decode_flops_per_token": flops,
             "attention_flops_share": costs.attention_flops(spec, work.length) / flops,
             "train_flops_per_token": costs.train_flops(spec, work.length),

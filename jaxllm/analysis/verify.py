@@ -220,8 +220,8 @@ class Ladder:
         with rung.failing_on_error("its own run"), tempfile.TemporaryDirectory() as scratch:
             folder = self._witness.folder
             # transformers reads only safetensors, and cannot widen FP8 where a block is short.
-            if self._witness.read or self._source.description.encoding:
-                dtype = "float32" if self._source.description.encoding else None
+            if self._witness.read or self._source.description.quantization:
+                dtype = "float32" if self._source.description.quantization else None
                 folder = Path(jaxllm.export(self._source, Path(scratch) / "exported", dtype=dtype))  # type: ignore[arg-type]
             model = peer.load_peer(folder, self._reference.window, Path(scratch))
             rung.record("the logits", largest_error(logits, peer.logits(model, self._ids)))

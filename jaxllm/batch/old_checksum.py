@@ -8,7 +8,7 @@ from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices.sharding import on_mesh
-from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.low_rank import LowRank
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.parameters import flat_arrays
 

@@ -75,7 +75,8 @@ def resized(description: Description, vocab_size: int, *, untie: bool = False) -
         config = config | {"text_config": config["text_config"] | sizes}
     if "vocab_size" in config or not has_text_part:
         config = config | sizes
-    return replace(describe(config, "The config", window=description.spec.window), quantize=description.quantize)
+    grown = describe(config, "The config", window=description.spec.window)
+    return replace(grown, quantize=description.quantize, quantization=description.quantization)
 
 
 class MergedWeights(Weights):
@@ -97,7 +98,7 @@ class MergedWeights(Weights):
         if description.spec.head_rows is None:  # a spare head that differs would untie the merged model
             tensors.pop(names["head"], None)
         super().__init__(leaves, description.carried, tensors, "The adapted model")
-        self.as_stored = base.as_stored
+        self.as_stored = base.as_stored and base.as_stored.without(self.changes)
         self._unchanged = {leaf for leaf in self.leaves if self.changes.keys().isdisjoint(leaf.tensors)}
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:

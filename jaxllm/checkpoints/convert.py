@@ -1,7 +1,6 @@
 """Writing a checkpoint, from one in the other format or from a loaded model."""
 
 import json
-import math
 import os
 import pathlib
 import warnings
@@ -29,21 +28,21 @@ from checkpoints_convert.orbax_io import write_orbax
 from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.safetensors_io import SINGLE_FILE, write_safetensors
 from checkpoints_convert.staging import check_target, staged
-from jaxllm.checkpoints.encoded import AsStored
+from jaxllm.checkpoints.layout import Layout
 from jaxllm.checkpoints.manifest import Manifest, Original
 from jaxllm.checkpoints.mapping import tensor_mapping, wide_endings
-from jaxllm.checkpoints.opening import open_by_config, with_stored_head
+from jaxllm.checkpoints.opening import as_its_files_say, open_by_config
 from jaxllm.checkpoints.peft_export import PeftAdapter, write_adapter
-from jaxllm.checkpoints.quantized import Narrowed
+from jaxllm.checkpoints.quantized import AsStored, Stored, as_int8
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import copy_into, side_files
-from jaxllm.checkpoints.source import Location, Origin, Source
+from jaxllm.checkpoints.source import Location, Origin, Source, forms_in
 from jaxllm.devices import hosts
 from jaxllm.devices.costs import ONE_DEVICE, Workload, held_bytes, parameter_count
 from jaxllm.errors import JaxLLMError
+from jaxllm.families.description import Description
 from jaxllm.progress import progress_bar
-from jaxllm.spec.encoding import Encoding
-from jaxllm.spec.storage import Storage
+from jaxllm.spec.storage import Forms, Storage
 
 if TYPE_CHECKING:
     from jaxllm.model.decoder import Decoder
@@ -84,7 +83,7 @@ def convert(
     """Writes `source` as an Orbax checkpoint at `target`, and returns that path.
 
     `source` is what `load` takes or what it returns. Without `dtype`, each tensor keeps its own.
-    With it, an MXFP4 or FP8 checkpoint becomes a wide one.
+    With it, a quantized checkpoint is dequantized.
     """
     return _write_once(_Job("orbax", target, dtype, quantize, overwrite, progress), source, revision, window, base)
 
@@ -149,8 +148,8 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
             _write_adapter(job, target, source, files)
             return str(target)
         source.download({target: _expected_bytes(job, source)})
-        source = with_stored_head(source)
-        origin = _as_written(job, source.origin, source.merged_encoding)
+        source = as_its_files_say(source)
+        origin = _as_written(job, source.origin, source.merged_forms)
         if source.step or source.adapter:  # a reader that follows the config would round the training away
             origin = _stating_dtype(origin, "float32")
         stays_int8 = job.kind == "orbax" and bool(source.manifest.quantize) and not (job.dtype or source.adapter)
@@ -162,13 +161,13 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
     return str(target)
 
 
-def _as_written(job: _Job, origin: Origin, held: Encoding | None) -> Origin:
-    """The origin as it is to be written. It is widened for a dtype, or if an encoded matrix has changed."""
+def _as_written(job: _Job, origin: Origin, held: Forms) -> Origin:
+    """The origin as it is to be written. It is dequantized for a dtype, or if a quantized matrix has changed."""
     if not job.dtype:
-        Storage.of(job.quantize, encoding=held)  # which refuses to make int8 of codes
-        if held == origin.description.encoding:
+        Storage.of(job.quantize, forms=held)  # which refuses to make int8 of codes
+        if held and held == forms_in(origin.description):
             return origin
-    return replace(origin, description=origin.description.widened())
+    return replace(origin, description=origin.description.dequantized())
 
 
 def _write_adapter(job: _Job, target: Path, source: Source, files: list[Path]) -> None:
@@ -184,8 +183,8 @@ def _write_adapter(job: _Job, target: Path, source: Source, files: list[Path]) -
 
 def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[], str]:
     from jaxllm.checkpoints import in_memory  # converting a checkpoint need not wait for Flax
-    from jaxllm.kernels.matmul import LowRank
-    from jaxllm.model.handover import encoding_of
+    from jaxllm.kernels.low_rank import LowRank
+    from jaxllm.model.handover import forms_of
 
     in_memory.check_exportable(model, origin)
     # Every host has to help with the copy, but a lone one can look at the target first.
@@ -197,10 +196,10 @@ def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[]
             weights: Weights = in_memory.ModelWeights(copied or in_memory.host_copy(model), model, origin)
             weights = weights.mapped_as(tensor_mapping(origin.description), "The model", {})
             is_adapted = any(isinstance(value, LowRank) for value in model.values().values())
-            stored = "float32" if model.storage.int8_weights or is_adapted else model.dtype.name
-            described = _as_written(job, _stating_dtype(origin, stored), encoding_of(model))
+            stored = "float32" if model.storage.quantize or is_adapted else model.dtype.name
+            described = _as_written(job, _stating_dtype(origin, stored), forms_of(model))
             described = replace(described, adapted=is_adapted or (origin.adapted and stored == "float32"))
-            stays_int8 = job.kind == "orbax" and model.storage.int8_weights and not (job.dtype or is_adapted)
+            stays_int8 = job.kind == "orbax" and bool(model.storage.quantize) and not (job.dtype or is_adapted)
             _write(job, target, weights, described, files, int8=stays_int8 or bool(job.quantize))
         return str(target)
 
@@ -246,19 +245,19 @@ def _write(
     if job.dtype:
         weights = weights.recast(_STORED[job.dtype], wide_endings(description))
         config = _with_dtype(config, job.dtype)
-    if description.encoding:
-        weights = AsStored(weights, description)
-    size = sum(info.nbytes for info in weights.tensors.values())
+    if description.quantization:
+        weights = AsStored(weights, Stored(weights.as_stored.tensors, Layout(description)))
+    listed = weights.tensors
     if int8:
-        weights = Narrowed(weights, description)
-        size = sum(math.prod(leaf.shape) * weights.dtype(leaf).itemsize for leaf in weights.leaves)
-    names = {name: origin.source.stored_name(name) if origin.source else name for name in weights.tensors}
+        weights = AsStored(weights, as_int8(weights, description))
+    size = sum(info.nbytes for info in weights.tensors.values())
+    names = {name: origin.source.stored_name(name) if origin.source else name for name in listed}
     manifest = Manifest(
-        format_version=4 if description.encoding and job.kind == "orbax" else 2 if int8 else 1,
+        format_version=2 if int8 else _version_for(description) if job.kind == "orbax" else 1,
         quantize="int8" if int8 else None,
         weights="orbax" if job.kind == "orbax" else "safetensors",
         window=description.spec.window,
-        tensors={names[name]: info for name, info in weights.tensors.items()} if job.kind == "orbax" else {},
+        tensors={names[name]: info for name, info in listed.items()} if job.kind == "orbax" else {},
         merged=True if origin.adapted and not int8 and job.dtype in (None, "float32") else None,
         original=original,
     )
@@ -269,6 +268,15 @@ def _write(
         write(weights, folder, advance)
         with origin.source.unchanged() if origin.source else nullcontext():
             write_side_files(folder, files, manifest, config)
+
+
+def _version_for(description: Description) -> int:
+    """Version 4 knows the publishers' own conventions, where just the usual matrices are quantized."""
+    if not (quantization := description.quantization):
+        return 1
+    is_publishers = all(scheme.convention in ("gpt-oss", "deepseek") for _, scheme in quantization.schemes)
+    usual = forms_in(replace(description, quantization=replace(quantization, stored=None)))
+    return 4 if is_publishers and forms_in(description) == usual else 5
 
 
 @contextmanager
@@ -303,11 +311,11 @@ def _sparing_namesakes(files: list[Path], target: Path) -> list[Path]:
 
 def _expected_bytes(job: _Job, source: Source) -> int:
     """The size that the config alone implies, which is all there is before the weights are downloaded."""
-    description, dtype = _as_written(job, source.origin, source.merged_encoding).description, job.quantize or job.dtype
-    if description.encoding:
-        return held_bytes(description.spec, ONE_DEVICE, Workload(1, 1, storage=Storage(encoding=description.encoding)))
-    if source.description.encoding and not source.description.encoding.is_mxfp4:
-        dtype = dtype or "float32"  # which widened FP8 is
+    description, dtype = _as_written(job, source.origin, source.merged_forms).description, job.quantize or job.dtype
+    if description.quantization:
+        return held_bytes(description.spec, ONE_DEVICE, Workload(1, 1, storage=Storage(forms=source.merged_forms)))
+    if any(form.exact_dtype == "F32" for form in source.forms.values()):
+        dtype = dtype or "float32"
     config = description.portable_config
     stored = dtype or config.get("dtype") or config.get("torch_dtype")
     return parameter_count(description.spec) * (1 if stored == "int8" else 4 if stored == "float32" else 2)

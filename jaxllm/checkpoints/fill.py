@@ -14,16 +14,15 @@ from jaxtyping import Array
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
 from jaxllm.checkpoints.changes import MergedWeights, update_of_leaf
-from jaxllm.checkpoints.encoded_matrix import EncodedMatrix, Read
 from jaxllm.checkpoints.mapping import leaves_by_path
-from jaxllm.checkpoints.quantized import Narrowed, stored_leaves
+from jaxllm.checkpoints.packing import Read
+from jaxllm.checkpoints.quantized import part_readers
 from jaxllm.checkpoints.refusals import as_refusals
-from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.low_rank import LowRank
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.decoder import Decoder
-from jaxllm.model.parameters import named_parameters, sharding_of, update_shardings
+from jaxllm.model.parameters import named_parameters, sharding_of, shardings_like
 from jaxllm.model.vision import VisionTower
-from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.lora import Update
 
 _READERS = 4  # the host holds one shard for each
@@ -43,13 +42,9 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
     wanted = {path: leaf for path, leaf in leaves_by_path(description).items() if only in (None, path)}
     values = [parameters[path].get_value() for path in wanted]
     empties, structure = jax.tree.flatten(values)
-    leaves = list(wanted.values())
-    if model.storage.int8_weights:
-        paths = {leaf.path for leaf in leaves}
-        leaves = [part for part in stored_leaves(description) if paths & {part.path, part.path.rpartition(".")[0]}]
-        weights, values = Narrowed(weights, description), empties
-    pairs = zip(leaves, values, strict=True)
-    readers = [read for leaf, value in pairs for read in readers_of(weights, leaf, value, model.storage.encoding)]
+    readers = [
+        read for leaf, value in zip(wanted.values(), values, strict=True) for read in readers_of(weights, leaf, value)
+    ]
 
     def read_shard(read: Read, bounds: Bounds, devices: list[jax.Device]) -> list[Array]:
         shard = read(tuple(slice(start, stop) for start, stop, _ in bounds))
@@ -73,25 +68,20 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
     )
     for path, value in zip(wanted, jax.tree.unflatten(structure, arrays), strict=True):
         if update := update_of_leaf(wanted[path], updates):
-            value = LowRank(value, *_on_devices(update, model.dtype, sharding_of(parameters[path], model.backend.mesh)))
+            value = _with_adapter(value, update, model.dtype, sharding_of(parameters[path], model.backend.mesh))
         parameters[path].set_value(value)
 
 
-def _on_devices(update: Update, dtype: DTypeLike, of_matrix: NamedSharding) -> Update:
+def _with_adapter(base: Any, update: Update, dtype: DTypeLike, of_matrix: NamedSharding) -> LowRank:
     def put(array: np.ndarray, sharding: NamedSharding) -> Array:
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    held = Update(update.a.astype(dtype), update.b.astype(dtype), update.scales)
-    return jax.tree.map(put, held, update_shardings(update, of_matrix))
+    adapted = LowRank(base, update.a.astype(dtype), update.b.astype(dtype), update.scales)
+    return LowRank(base, *jax.tree.map(put, adapted.update, shardings_like(adapted, of_matrix).update))
 
 
-def readers_of(weights: Weights, leaf: Leaf, empty: Any, encoding: Encoding | None) -> list[Read]:
+def readers_of(weights: Weights, leaf: Leaf, empty: Any) -> list[Read]:
     """For each array of a parameter that has no values yet, a function that reads any part of it."""
-    if not isinstance(empty, Encoded):
-        return [lambda index: weights.read_leaf(leaf, index, empty.dtype)]
-    assert weights.as_stored and encoding
-    matrix = EncodedMatrix.of_leaf(weights.as_stored, leaf, encoding)
-    return [
-        lambda index: matrix.codes(index).view(np.uint8),
-        lambda index: matrix.scales_in_blocks(empty.block, index).astype(empty.scales.dtype, copy=False),
-    ]
+    if isinstance(empty, Quantized):
+        return part_readers(weights, leaf, {name: empty.block_of(name) for name in empty.parts})
+    return [lambda index: weights.read_leaf(leaf, index, empty.dtype)]

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -13,21 +14,22 @@ from checkpoints_convert.blocks import Index
 from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import Leaf, TensorInfo
 from checkpoints_convert.mapping import DTYPES, Weights, tensor_shapes
-from jaxllm.checkpoints.encoded_matrix import EncodedMatrix, Read
 from jaxllm.checkpoints.fill import fill_from
-from jaxllm.checkpoints.mapping import PREFIX, encoded_leaves, tensor_mapping
+from jaxllm.checkpoints.layout import Layout
+from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
+from jaxllm.checkpoints.quantized import Packed, Stored
+from jaxllm.checkpoints.quantized_matrix import Grid, Matrix
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
 from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.errors import JaxLLMError
-from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import LowRank, base_of
+from jaxllm.kernels.low_rank import LowRank, base_of
+from jaxllm.kernels.matmul import CompositeWeight
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.edits import edits_of
-from jaxllm.model.handover import on_its_mesh
+from jaxllm.model.handover import forms_of, on_its_mesh
 from jaxllm.model.parameters import flat_arrays
-from jaxllm.spec.encoding import Encoding
 from jaxllm.spec.storage import PLAIN
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -71,53 +73,40 @@ class ModelWeights(Weights):
                 is_mixed = name in tensors and tensors[name].dtype != dtype  # the parts of a fused tensor may differ
                 tensors[name] = TensorInfo("F32" if is_mixed else dtype, shapes[name])
         super().__init__(leaves, ".*", tensors, "The model")
-        self._matrices: dict[Leaf, EncodedMatrix] = {}
-        if encoding := model.storage.encoding:
-            for leaf in leaves:
-                if isinstance(value := base_of(values[leaf.path.removeprefix(PREFIX)]), Encoded):
-                    held = replace(encoding, block=value.block)
-                    self._matrices[leaf] = EncodedMatrix(held, value.codes.__getitem__, value.scales.__getitem__)
-            self.as_stored = _ModelCodes(self._matrices, encoding, self._carried.as_stored if self._carried else None)
+        if origin.description.quantization:
+            layout = Layout(origin.description)
+            if forms_of(model) == layout.forms:
+                self.as_stored = self._packed(leaves, layout)
+
+    def _packed(self, leaves: list[Leaf], layout: Layout) -> Stored:
+        """A layer at a time, since those of one stack may be stored in different ways."""
+        matrices = {}
+        for leaf in leaves:
+            if isinstance(value := self._values[leaf.path.removeprefix(PREFIX)], Quantized):
+                for at in range(leaf.shape[0] if leaf.stacked else 1):
+                    own = jax.tree.map(itemgetter(slice(at, at + 1)), value) if leaf.stacked else value
+                    matrices[leaf.layer(at)] = _on_host(own)
+        source: Stored | None = self._carried.as_stored if self._carried else None
+        return Stored(Packed(matrices, layout, source.tensors if source else None), layout)
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         if (value := self._values.get(leaf.path.removeprefix(PREFIX))) is None:
             assert self._carried
             return self._carried.read_leaf(leaf, index, dtype)
         if not isinstance(value, LowRank):
-            return self._read(leaf, value, index, dtype)
+            return _read(value, index, dtype)
         *stack, rows, columns = index
         a, b = np.float32(value.a[*stack, :, columns]), np.float32(value.b[*stack, rows])
         scales = 1 if value.scales is None else np.asarray(value.scales[*stack, rows, None])
-        return (scales * self._read(leaf, value.base, index, np.dtype(np.float32)) + np.matmul(b, a)).astype(dtype)
-
-    def _read(self, leaf: Leaf, value: Any, index: Index, dtype: np.dtype) -> np.ndarray:
-        if leaf in self._matrices:
-            return self._matrices[leaf].widened(index, dtype)
-        if isinstance(value, Quantized):
-            return Quantized(value.values[index], value.scales[index[:-1]]).widened(dtype)  # type: ignore[return-value]
-        return value[index].astype(dtype)
+        return (scales * _read(value.base, index, np.dtype(np.float32)) + np.matmul(b, a)).astype(dtype)
 
 
-class _ModelCodes(Weights):
-    """A model's encoded matrices as a checkpoint stores them. Any other tensor is that of its `source`."""
+def _read(value: Any, index: Index, dtype: np.dtype) -> np.ndarray:
+    return _on_host(value).dequantized(index, dtype) if isinstance(value, Quantized) else value[index].astype(dtype)
 
-    def __init__(self, matrices: dict[Leaf, EncodedMatrix], encoding: Encoding, source: Weights | None) -> None:
-        self._source = source
-        self._readers: dict[Leaf, Read] = {}
-        for leaf, matrix in matrices.items():
-            codes, scales = encoded_leaves(leaf, encoding)
-            self._readers[codes] = matrix.stored_codes
-            self._readers[scales] = partial(matrix.scales_in_blocks, encoding.block)
-        leaves = list(self._readers)
-        shapes = tensor_shapes(leaves)
-        own = {name: TensorInfo(leaf.dtype or "F32", shapes[name]) for leaf in leaves for name in leaf.tensors}
-        super().__init__(leaves, ".*", (source.tensors if source else {}) | own, "The model")
 
-    def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
-        if leaf not in self._readers:
-            assert self._source
-            return self._source.read_leaf(leaf, index, dtype)
-        return self._readers[leaf](index).view(dtype)  # since devices hold FP8 as bytes
+def _on_host(value: Quantized) -> Matrix:
+    return Matrix(value.form, {name: Grid(x.__getitem__, value.block_of(name)) for name, x in value.parts.items()})
 
 
 def unlike_source(model: Decoder, values: Mapping[str, Any], origin: Origin) -> Iterator[str]:
@@ -138,7 +127,7 @@ def unlike_source(model: Decoder, values: Mapping[str, Any], origin: Origin) -> 
 
 def _equals_source(model: Decoder, path: str, value: Any, weights: Weights, origin: Origin) -> bool:
     """A transformation such as `nnx.jit` gives new arrays with the same values, so only reading can tell."""
-    storage = model.storage if isinstance(value, Encoded | LowRank) else PLAIN
+    storage = model.storage if isinstance(value, CompositeWeight) else PLAIN
     fresh = Decoder(model.spec, model.backend, getattr(base_of(value), "dtype", model.dtype), storage)
     fill_from(fresh, weights, origin.description, only=path)
     loaded = fresh.values()[path]

@@ -13,9 +13,9 @@ from jaxllm.files import read_json
 from jaxllm.spec.lora import Lora
 
 # This is the newest version that is read. A folder is written in the oldest version that can hold it: 2 if it is
-# int8, 3 if it is a run of an edited model or of adapters that the first release would misread, 4 if it is MXFP4 or FP8
-# in Orbax, else 1.
-FORMAT_VERSION = 4
+# int8, 3 if it is a run of an edited model or of adapters that the first release would misread, 4 if it is MXFP4 or
+# block FP8 in Orbax, 5 if it is quantized in any other way there, else 1.
+FORMAT_VERSION = 5
 STEPS_FOLDER, STATE_ITEM, CARRIED_FOLDER = "checkpoints", "state", "carried"  # within a run
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 
 from checkpoints_convert.leaves import Leaf
@@ -10,7 +9,6 @@ from checkpoints_convert.views import View
 from jaxllm.devices.mesh_rules import RULES
 from jaxllm.families.description import Description, Tower
 from jaxllm.families.tensors import Table, Tensor
-from jaxllm.spec.encoding import MXFP4_BLOCK_BYTES, Encoding
 from jaxllm.spec.parameter import Parameter, Parameters
 
 PREFIX = "params."
@@ -36,34 +34,6 @@ def tensor_mapping(description: Description | Tower) -> list[Leaf]:
 def leaves_by_path(description: Description | Tower) -> dict[str, Leaf]:
     """The leaves of `tensor_mapping`, by the paths of their parameters."""
     return {leaf.path.removeprefix(PREFIX): leaf for leaf in tensor_mapping(description)}
-
-
-def encoded_mapping(description: Description) -> list[Leaf]:
-    """`tensor_mapping`, with the codes and the scales of each matrix that the checkpoint encodes in its place."""
-    encoding, leaves = description.encoding, list[Leaf]()
-    for path, leaf in leaves_by_path(description).items():
-        if encoding and encoding.covers(description.spec.parameters[path]):
-            leaves += encoded_leaves(leaf, encoding)
-        else:
-            leaves.append(leaf)
-    return leaves
-
-
-def encoded_leaves(leaf: Leaf, encoding: Encoding) -> tuple[Leaf, Leaf]:
-    """The codes and the scales of a matrix, in the shapes in which they are published."""
-    names = zip(*(encoded_names(name, encoding) for name in leaf.tensors), strict=True)
-    codes = replace(leaf, path=f"{leaf.path}.codes", tensors=next(names), dtype="F8_E4M3")
-    scales = replace(leaf, path=f"{leaf.path}.scales", tensors=next(names), shape=encoding.blocks_in(leaf.shape))
-    if not encoding.is_mxfp4:
-        return codes, scales
-    by_row = replace(leaf.view, transposed=False)  # these are [outputs, inputs], though the wide tensor is not
-    codes = replace(codes, shape=(*scales.shape, MXFP4_BLOCK_BYTES), view=replace(by_row, axis=-3), dtype="U8")
-    return codes, replace(scales, view=by_row, dtype="U8")
-
-
-def encoded_names(name: str, encoding: Encoding) -> tuple[str, str]:
-    """The tensors that hold the codes and the scales of the tensor that a wide checkpoint calls `name`."""
-    return (f"{name}_blocks", f"{name}_scales") if encoding.is_mxfp4 else (name, f"{name}_scale_inv")
 
 
 def wide_endings(description: Description) -> tuple[str, ...]:

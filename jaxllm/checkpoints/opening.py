@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 from etils.epath import Path
 
 from checkpoints_convert.contents import ADAPTER_CONFIG, ADAPTER_FILE, MARKER
-from checkpoints_convert.errors import some_of
+from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.paths import as_path
 from checkpoints_convert.watch import Guard, watch
+from jaxllm.checkpoints.layout import with_tensors
 from jaxllm.checkpoints.manifest import Manifest, read_manifest, step_folder
 from jaxllm.checkpoints.peft_config import read_peft_config
 from jaxllm.checkpoints.peft_folder import holds_peft_adapter, merged_side_files, named_base
@@ -32,6 +33,7 @@ from jaxllm.files import read_json
 
 _WEIGHT_FILES = ("_METADATA", "model.safetensors", "model.safetensors.index.json")
 _WRITTEN_WITH_WEIGHTS = (*_WEIGHT_FILES, "jaxllm.json")
+_NO_GGUF = "GGUF is not read. Use the release in safetensors, unquantized or in compressed-tensors."
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -46,7 +48,7 @@ def open_source(
     """Without `with_adapter`, a PEFT adapter beside the weights is left out."""
     if isinstance(source, Source):  # the command line opens it ahead of `load`, and a hub is slow to answer
         return source
-    return with_stored_head(open_by_config(source, revision, window, base, with_adapter=with_adapter))
+    return as_its_files_say(open_by_config(source, revision, window, base, with_adapter=with_adapter))
 
 
 def open_by_config(
@@ -76,7 +78,37 @@ def open_by_config(
     return replace(opened, step=step, base=given)
 
 
-def with_stored_head(source: Source) -> Source:
+def as_its_files_say(source: Source) -> Source:
+    """The second half of `open_source`. Some of what the config says is overruled by the tensors that are stored."""
+    return _with_stored_head(_with_stored_quantization(source))
+
+
+def _with_stored_quantization(source: Source) -> Source:
+    description = source.description
+    if source.manifest.weights == "run" or source.adapter or not description.quantization:
+        return source
+    with as_refusals(f"read {source.folder}"):
+        if not (names := {*map(description.published_name, _tensor_names(source))}):
+            return source
+    return replace(source, description=replace(description, quantization=with_tensors(description.quantization, names)))
+
+
+def _tensor_names(source: Source) -> Collection[str]:
+    """None, if the files are missing or damaged. Whatever needs the weights will report that."""
+    from checkpoints_convert.safetensors_io import SINGLE_FILE, SafetensorsWeights, read_index
+
+    if source.manifest.tensors:
+        return source.manifest.tensors
+    if not (source.folder / SINGLE_FILE).exists() and (index := read_index(source.folder)):
+        return index
+    source.download()
+    try:
+        return SafetensorsWeights(source.folder, [], ".*", strict=False).tensors
+    except CheckpointError:
+        return ()
+
+
+def _with_stored_head(source: Source) -> Source:
     """As transformers does: a head stored alone is the embedding too, and one that differs from it is not tied."""
     from jaxllm.checkpoints import tying
 
@@ -84,7 +116,8 @@ def with_stored_head(source: Source) -> Source:
     if source.step or source.adapter or tied.spec.head_rows is not None or not tied.prefers_stored_head:
         return source
     with as_refusals(f"read {source.folder}"):
-        stored = _names_if_head_is_stored(source)
+        quantized = tied.quantization.stored if tied.quantization else None
+        stored = _names_if_head_is_stored(source).union(quantized or ())
         if names["head"] not in stored:
             return source
         if names["embedding"] not in stored:
@@ -99,7 +132,10 @@ def _names_if_head_is_stored(source: Source) -> set[str]:
         from jaxllm.checkpoints import hub
 
         head = source.description.model_tensors["head"]
-        if not hub.may_hold(source.hub_id, source.folder, {head, source.description.module_name(head)}):
+        spellings = {
+            name + ending for name in (head, source.description.module_name(head)) for ending in ("", "_packed")
+        }
+        if not hub.may_hold(source.hub_id, source.folder, spellings):
             return set()
         source.download()
     try:
@@ -120,7 +156,7 @@ def open_config(
     if revision is None and isinstance(config, str | os.PathLike):
         with as_refusals(f"read {config}"):
             path = as_path(config_path(config) if is_preset(config) else config)
-            if path.is_file():
+            if path.is_file() and path.suffix != ".gguf":
                 return describe(read_json(path), str(path), path.parent, window)
             if "/" not in str(path) and not path.exists():
                 raise JaxLLMError(f"{config!r} is neither a path nor a preset. Presets: {', '.join(preset_names())}.")
@@ -129,7 +165,8 @@ def open_config(
         if (folder / ADAPTER_CONFIG).exists() and not (folder / MARKER).exists():  # an adapter costs what its base does
             with blaming(f"{config} holds adapters, and their base does not open"):
                 folder, hub_id = find_folder(*named_base(folder), READ_FOR_CONFIG, ())
-    return _open(folder, hub_id, window).description
+    opened = _open(folder, hub_id, window)
+    return (opened if hub_id else _with_stored_quantization(opened)).description
 
 
 def _open_peft(folder: Path, hub_id: str | None, window: int | None, given_base: Location | Source | None) -> Source:
@@ -142,7 +179,7 @@ def _open_peft(folder: Path, hub_id: str | None, window: int | None, given_base:
         if given_base is not None:
             base = open_source(given_base, None, window, with_adapter=False)
         elif has_weights and not (hub_id and config.base_model_name_or_path):  # on the hub, those are often merged
-            base = with_stored_head(_open(folder, hub_id, window))
+            base = as_its_files_say(_open(folder, hub_id, window))
         else:
             base = open_source(*named_base(folder), window, with_adapter=False)
     unchanged: Guard = nullcontext if hub_id else watch(folder / ADAPTER_FILE)
@@ -157,7 +194,10 @@ def _open_peft(folder: Path, hub_id: str | None, window: int | None, given_base:
 def _open(folder: Path, hub_id: str | None, window: int | None) -> Source:
     config = folder / "config.json"
     if not config.is_file():
-        raise JaxLLMError(f"{hub_id or folder} has no config.json, so it is not a checkpoint.")
+        is_gguf = "gguf" in (hub_id or "").lower() or any(path.suffix == ".gguf" for path in folder.iterdir())
+        raise JaxLLMError(
+            f"{hub_id or folder} has no config.json, so it is not a checkpoint. {_NO_GGUF * is_gguf}".strip()
+        )
     telltale = next((folder / name for name in _WRITTEN_WITH_WEIGHTS if (folder / name).exists()), config)
     unchanged: Guard = nullcontext if hub_id else watch(telltale)  # a commit never changes
     manifest = read_manifest(folder)
@@ -184,7 +224,8 @@ def find_folder(
                 raise JaxLLMError(f"revision={revision!r} applies to hub ids and to runs, but {path} is neither.")
             return path, None
         if path.exists():
-            raise JaxLLMError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+            advice = _NO_GGUF if path.suffix == ".gguf" else "Give the folder that holds config.json and the weights."
+            raise JaxLLMError(f"{path} is a file. {advice}")
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise JaxLLMError(f"{path} is neither an existing folder nor a hub id of the form owner/name.")
     from jaxllm.checkpoints import hub

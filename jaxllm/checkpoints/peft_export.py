@@ -13,7 +13,7 @@ from checkpoints_convert.leaves import TensorInfo
 from checkpoints_convert.mapping import Weights
 from checkpoints_convert.safetensors_io import write_single_file
 from jaxllm.checkpoints.changes import Change, Changes, Factors
-from jaxllm.checkpoints.opening import open_by_config, with_stored_head
+from jaxllm.checkpoints.opening import as_its_files_say, open_by_config
 from jaxllm.checkpoints.peft_import import PEFT_PREFIX, TOKEN_ROWS_KEY
 from jaxllm.checkpoints.source import Source
 from jaxllm.errors import JaxLLMError
@@ -92,7 +92,7 @@ def _original_of(converted: Source) -> Source:
     if not (named := converted.manifest.original):
         raise JaxLLMError("It names no original.")
     original = open_by_config(named.source, named.revision, None, None, with_adapter=False)
-    if not original.hub_id and with_stored_head(original).fingerprint != converted.fingerprint:
+    if not original.hub_id and as_its_files_say(original).fingerprint != converted.fingerprint:
         raise JaxLLMError("Its original has changed.")
     return original
 

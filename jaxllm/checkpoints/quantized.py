@@ -1,96 +1,261 @@
-"""Weights as int8 with a scale for each output channel: made as a checkpoint is read, or read from one stored so."""
+"""A quantized checkpoint, seen in two ways: as the plain tensors that it stands for, and as it is stored."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from checkpoints_convert.blocks import Index, blocks_of, index_shape
+from checkpoints_convert.blocks import Index, index_shape
+from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.leaves import Leaf, TensorInfo
-from checkpoints_convert.mapping import Weights
-from jaxllm.checkpoints.mapping import leaves_by_path, tensor_mapping
+from checkpoints_convert.mapping import DTYPES, FLOATS, Weights, tensor_shapes
+from jaxllm.checkpoints.layout import Layout
+from jaxllm.checkpoints.mapping import tensor_mapping
+from jaxllm.checkpoints.packing import Part, Read, parts_of
+from jaxllm.checkpoints.quantized_matrix import Grid, Matrix, quantized_as_read
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
-
-_NARROW, _WIDE = np.dtype(np.int8), np.dtype(np.float32)
-_BLOCK_VALUES = 2**20  # widened at a time
+from jaxllm.spec.forms import Block, Form
 
 
-def _parts(description: Description) -> dict[Leaf, tuple[Leaf, Leaf]]:
-    """The values and the scales of each leaf that is quantized."""
-    parts = {}
-    for path, leaf in leaves_by_path(description).items():
-        if description.spec.parameters[path].quantizes:
-            stacked = min(leaf.stacked, 1)  # a chunk for each expert's scales would be tiny
-            scales = Leaf(leaf.path + ".scales", leaf.shape[:-1], (), stacked)
-            parts[leaf] = (replace(leaf, path=leaf.path + ".values"), scales)
-    return parts
+@dataclass(frozen=True)
+class Stored:
+    """The tensors behind a checkpoint's quantized matrices. It is the `as_stored` of their plain view."""
+
+    tensors: Weights
+    layout: Layout
+    changed: frozenset[str] = frozenset()  # the plain tensors that these no longer stand for
+
+    def without(self, changed: Iterable[str]) -> "Stored":
+        return replace(self, changed=self.changed.union(changed))
+
+    def holds(self, leaf: Leaf) -> bool:
+        return self.changed.isdisjoint(leaf.tensors) and self.layout.scheme(leaf) is not None
+
+    def matrix(self, leaf: Leaf) -> Matrix:
+        """Of a leaf whose layers have one scheme."""
+        scheme, leaves = self.layout.scheme(leaf), self.layout.parts(leaf)
+        assert scheme
+
+        def read(name: str, index: Index) -> np.ndarray:
+            own = leaves[name]
+            dtype = self.tensors.dtype(own)
+            array = parts_of(scheme)[name].packing.unpack(lambda at: self.tensors.read_leaf(own, at, dtype), index)
+            return _held_as(array, np.dtype(scheme.form.dtypes[name]))
+
+        grids = {}
+        for name in scheme.form.dtypes:
+            grids[name] = Grid(partial(read, name), scheme.form.block_of(name), self.layout.first_row(leaf, name))
+        return Matrix(scheme.form, grids)
+
+    def by_scheme(self, read: Callable[[Leaf, Index], np.ndarray], leaf: Leaf, index: Index) -> np.ndarray:
+        """Has `read` take a layer at a time, if the layers' schemes differ."""
+        if self.layout.is_uniform(leaf):
+            return read(leaf, index)
+        layers = range(index[0].start, index[0].stop)
+        return np.concatenate([read(leaf.layer(at), (slice(0, 1), *index[1:])) for at in layers])
 
 
-def stored_leaves(description: Description) -> list[Leaf]:
-    """The stored leaves, in the order of a quantized model's arrays."""
-    parts = _parts(description)
-    return [part for leaf in tensor_mapping(description) for part in parts.get(leaf, (leaf,))]
+def part_readers(weights: Weights, leaf: Leaf, blocks: Mapping[str, Block]) -> list[Read]:
+    """Functions that read a quantized leaf's arrays, in those blocks. One that is not stored so becomes int8."""
+    stored: Stored | None = weights.as_stored
+    if not (stored and stored.holds(leaf)):
+        matrix = quantized_as_read(weights, leaf)
+        return [partial(matrix.parts[name].in_blocks, block) for name, block in blocks.items()]
+
+    def read(name: str, layers: Leaf, index: Index) -> np.ndarray:
+        return stored.matrix(layers).parts[name].in_blocks(blocks[name], index)
+
+    return [partial(stored.by_scheme, partial(read, name), leaf) for name in blocks]
 
 
-class Widened(Weights):
-    """A quantized checkpoint, which reads like any other. Its matrices are float32, which rounds nothing more."""
+class Dequantized(Weights):
+    """It reads like a checkpoint that is not quantized, in dtypes that round nothing."""
 
-    def __init__(self, open_leaves: Callable[[list[Leaf]], Weights], description: Description) -> None:
-        self.stored, self._parts = open_leaves(stored_leaves(description)), _parts(description)
-        tensors = self.stored.tensors
-        wide = {name: TensorInfo("F32", tensors[name].shape) for leaf in self._parts for name in leaf.tensors}
-        super().__init__(tensor_mapping(description), description.carried, tensors | wide, "The checkpoint")
+    def __init__(
+        self, stored: Weights, layout: Layout, description: Description, where: object, *, strict: bool = True
+    ) -> None:
+        self._stored, leaves = Stored(stored, layout), tensor_mapping(description)
+        carried = list(_carried_leaves(stored, layout))
+        plain_shapes = tensor_shapes(leaves + carried)
+        stored_shapes = tensor_shapes(layout.leaves + [x for leaf in carried for x in layout.parts(leaf).values()])
+        tensors, used = dict[str, TensorInfo](), set[str]()
+        for leaf in (*_by_layer(layout.model_leaves), *carried):
+            scheme, parts = layout.scheme(leaf), layout.parts(leaf).values()
+            if not all(_fits(stored.tensors.get(x), part, stored_shapes[x]) for part in parts for x in part.tensors):
+                continue  # only a carried matrix or a damaged checkpoint gets here
+            names = [name for part in parts for name in part.tensors]
+            used.update(names)
+            for name, own in zip(leaf.tensors, names, strict=False):
+                dtype = scheme.form.exact_dtype if scheme else stored.tensors[own].dtype
+                is_mixed = name in tensors and tensors[name].dtype != dtype
+                tensors[name] = TensorInfo("F32" if is_mixed else dtype, plain_shapes[name])
+        others = {name: info for name, info in stored.tensors.items() if name not in used}
+        for name, info in others.items():
+            if strict and info.dtype not in FLOATS:
+                raise CheckpointError(f"{where}: tensor {name} is {info.dtype}, and has no scales that fit it.")
+        in_order = {name: tensors[name] for name in stored.tensors if name in tensors}
+        super().__init__(leaves, description.carried, others | in_order | tensors, where, strict=strict)
+        self._as_they_are = {name for name in self.tensors if name in stored.tensors and name not in layout.schemes}
+        self._as_they_are |= others.keys()
+        self.as_stored = self._stored
+
+    def read_tensor(self, name: str, index: Index) -> np.ndarray:
+        if name in self._as_they_are:
+            return self._stored.tensors.read_tensor(name, index)
+        return super().read_tensor(name, index)
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
-        if leaf in self._parts:
-            values, scales = self._parts[leaf]
-            factors = self.stored.read_leaf(scales, index[:-1], _WIDE)[..., None]
-            return (self.stored.read_leaf(values, index, _NARROW) * factors).astype(dtype)
-        if leaf in self.leaves:
-            return self.stored.read_leaf(leaf, index, dtype)
-        return super().read_leaf(leaf, index, dtype)  # the same tensors, stacked another way
+        def read(layers: Leaf, own: Index) -> np.ndarray:
+            if self._stored.layout.scheme(layers):
+                return self._stored.matrix(layers).dequantized(own, dtype)
+            return self._stored.tensors.read_leaf(self._stored.layout.source(layers), own, dtype)
+
+        return self._stored.by_scheme(read, leaf, index)
 
 
-class Narrowed(Weights):
-    """The leaves of `base` as a quantized checkpoint stores them. Only a block of a matrix is ever wide."""
+class Packed(Weights):
+    """Matrices as the tensors that `layout` has for them. `source` has the dtypes, and what only travels along."""
 
-    def __init__(self, base: Weights, description: Description) -> None:
-        super().__init__(stored_leaves(description), ".*", base.tensors, "The checkpoint")
-        self._base = base
-        self._sources = {part: leaf for leaf, parts in _parts(description).items() for part in parts}
-        # Devices and chunks that split a row each need the scale of all of it.
-        self._scales = lru_cache(maxsize=256)(self._find_scales)
-
-    def dtype(self, leaf: Leaf) -> np.dtype:
-        return (_NARROW if leaf.tensors else _WIDE) if leaf in self._sources else super().dtype(leaf)
+    def __init__(self, matrices: Mapping[Leaf, Matrix], layout: Layout, source: Weights | None = None) -> None:
+        self._matrices, self._layout, self._source = matrices, layout, source
+        self._owners = {part: (leaf, name) for leaf in matrices for name, part in layout.parts(leaf).items()}
+        self._sharers = defaultdict(list)  # of a fused matrix, in the order of their rows
+        for leaf in sorted(matrices, key=lambda leaf: leaf.view.start):
+            self._sharers[layout.source(leaf).tensors[0]].append(leaf)
+        shapes, tensors = tensor_shapes(list(self._owners)), dict[str, TensorInfo]()
+        for part, (leaf, name) in self._owners.items():
+            dtype = next(iter(part.dtypes), _float_dtype(matrices[leaf].form, name))
+            tensors |= {tensor: TensorInfo(dtype, shapes[tensor]) for tensor in part.tensors}
+        super().__init__(list(self._owners), ".*", tensors | (source.tensors if source else {}), "The model")
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
-        if isinstance(self._base, Widened) and leaf in self._base.stored.leaves:
-            return self._base.stored.read_leaf(leaf, index, dtype)
-        if (source := self._sources.get(leaf)) is None:
-            return self._base.read_leaf(leaf, index, dtype)
-        scales = self._scales(source, tuple((part.start, part.stop) for part in index[: len(source.shape) - 1]))
-        if not leaf.tensors:
-            return scales
-        values, divisors = np.empty(index_shape(index), _NARROW), np.where(scales > 0, scales, 1)[..., None]
-        for within, block in self._blocks(source, index):
-            values[within] = np.rint(block / divisors[within[:-1]])
-        return values
+        if leaf not in self._owners:
+            if self._places[leaf.tensors[0]][0][0] in self._owners:  # the same tensors, stacked another way
+                return super().read_leaf(leaf, index, dtype)
+            assert self._source
+            return self._source.read_leaf(leaf, index, dtype)
+        owner, name = self._owners[leaf]
+        scheme = self._layout.scheme(owner)
+        assert scheme
+        if (part := parts_of(scheme)[name]).size:
+            return self._travelling(owner, name, index, dtype)
+        block = scheme.form.block_of(name)
+        is_split = part.packing.row_axis and block[0] == 1
+        read = (
+            partial(self._matrices[owner].parts[name].in_blocks, block)
+            if is_split
+            else partial(self._fused, owner, name, block)
+        )
+        array = part.packing.pack(read, index)
+        result = array.view(dtype) if array.itemsize == 1 else array.astype(dtype, copy=False)
+        if result.itemsize < array.itemsize and not np.array_equal(result, array):
+            raise _edited(leaf)
+        return result
 
-    def _find_scales(self, leaf: Leaf, rows: tuple[tuple[int, int], ...]) -> np.ndarray:
-        index = (*(slice(*bounds) for bounds in rows), slice(0, leaf.shape[-1]))
-        largest = np.empty(index_shape(index[:-1]), _WIDE)
-        for within, block in self._blocks(leaf, index):
-            largest[within[:-1]] = np.abs(block).max(axis=-1)
-        if not np.isfinite(largest).all():
-            place = np.argwhere(~np.isfinite(largest))[0] + [start for start, _ in rows]
-            name = leaf.tensor_at(tuple(place[: leaf.stacked]))
-            raise JaxLLMError(f"Tensor {name} holds NaN or infinity, so it cannot be quantized.")
-        return largest / 127
+    def _fused(self, leaf: Leaf, name: str, block: Block, index: Index) -> np.ndarray:
+        """A part of an array that is stored for all the rows of the leaf's tensors together."""
+        *stack, rows, columns = index
+        shares = []
+        for sharer in self._sharers[self._layout.source(leaf).tensors[0]]:
+            own = (*stack, slice(0, sharer.shape[-2]), columns)
+            shares.append(self._matrices[sharer].parts[name].in_blocks((1, block[1]), own))
+        by_row = np.concatenate(shares, axis=-2)
+        blocks = by_row[..., :: block[0], :]
+        if not np.array_equal(blocks.take(np.arange(by_row.shape[-2]) // block[0], axis=-2), by_row, equal_nan=True):
+            raise _edited(leaf)
+        return blocks[..., rows, :]
 
-    def _blocks(self, leaf: Leaf, index: Index) -> Iterator[tuple[Index, np.ndarray]]:
-        """Whole rows of `index` in float32, each block with its place in it."""
-        for within, own in blocks_of(index, max(_BLOCK_VALUES, index_shape(index)[-1])):
-            yield within, self._base.read_leaf(leaf, own, _WIDE)
+    def _travelling(self, leaf: Leaf, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
+        if self._source:
+            return self._source.read_leaf(self._layout.parts(leaf)[name], index, dtype)
+        uncalibrated = [0 if name == "input_zero_point" else 1]
+        vector = np.array(self._layout.matrix_shape(leaf)[-2:] if name == "shape" else uncalibrated, dtype)
+        return np.broadcast_to(vector[index[-1]], index_shape(index))
+
+
+class AsStored(Weights):
+    """`plain`, with the tensors of each quantized matrix in its place. The others may have been changed."""
+
+    def __init__(self, plain: Weights, stored: Stored) -> None:
+        layout = stored.layout
+        self._readers: dict[Leaf, tuple[Weights, Leaf]] = {}
+        shapes, tensors = tensor_shapes(layout.leaves), {}
+        for leaf in layout.model_leaves:
+            for name, part in layout.parts(leaf).items():
+                self._readers[part] = (stored.tensors, part) if name else (plain, leaf)
+                for entry, tensor in part.entries():
+                    info = (
+                        stored.tensors.tensors[tensor] if name else plain.tensors[leaf.tensor_at(entry[: leaf.stacked])]
+                    )
+                    tensors[tensor] = TensorInfo(info.dtype, shapes[tensor])
+        mapped, carriers = tensor_shapes(layout.model_leaves), dict[str, Weights]()
+        for name in (name for name in plain.tensors if name not in mapped):
+            if scheme := layout.schemes.get(name):
+                carriers |= {part.name_for(name): stored.tensors for part in parts_of(scheme).values()}
+            else:
+                carriers[name] = plain
+        tensors |= {name: carrier.tensors[name] for name, carrier in carriers.items()}
+        super().__init__(layout.leaves, ".*", tensors, "The checkpoint")
+        self._readers |= {leaf: (carriers[leaf.tensors[0]], leaf) for leaf in self.leaves[len(layout.leaves) :]}
+
+    def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
+        if leaf not in self._readers:
+            return super().read_leaf(leaf, index, dtype)
+        weights, own = self._readers[leaf]
+        return weights.read_leaf(own, index, dtype)
+
+
+def as_int8(plain: Weights, description: Description) -> Stored:
+    """Matrices that are not int8 already are quantized as they are read."""
+    layout, stored = Layout(replace(description, quantize="int8")), plain.as_stored
+    matrices = {}
+    for leaf in filter(layout.scheme, layout.model_leaves):
+        matrices[leaf] = stored.matrix(leaf) if stored and stored.holds(leaf) else quantized_as_read(plain, leaf)
+    return Stored(Packed(matrices, layout), layout)
+
+
+def int8_tensors(listed: dict[str, TensorInfo], layout: Layout) -> dict[str, TensorInfo]:
+    """The manifest of an int8 checkpoint lists the plain tensors. This has the parts of those that are quantized."""
+    shapes = tensor_shapes(layout.leaves)
+    parts = {
+        name: TensorInfo(leaf.dtypes[0], shapes[name]) for leaf in layout.leaves if leaf.dtypes for name in leaf.tensors
+    }
+    return {name: info for name, info in listed.items() if name not in layout.schemes} | parts
+
+
+def _by_layer(leaves: list[Leaf]) -> Iterator[Leaf]:
+    for leaf in leaves:
+        yield from map(leaf.layer, range(leaf.shape[0] if leaf.stacked else 1))
+
+
+def _carried_leaves(stored: Weights, layout: Layout) -> Iterator[Leaf]:
+    """No config describes these matrices, so their codes give their shapes."""
+    for name in layout.carried_matrices:
+        scheme = layout.schemes[name]
+        part: Part = parts_of(scheme)["codes"]
+        codes = stored.tensors.get(part.name_for(name))
+        if codes and len(codes.shape) == -(part.packing.row_axis or 0):
+            rows, columns = part.packing.unpacked_shape(codes.shape)
+            yield Leaf(f"carried.{name}", (rows, columns * scheme.form.codes_a_byte), (name,))
+
+
+def _fits(info: TensorInfo | None, leaf: Leaf, shape: tuple[int, ...]) -> bool:
+    return info is not None and info.dtype in (leaf.dtypes or FLOATS) and info.shape == shape
+
+
+def _held_as(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Scales in another float than the config implies become float32, so that none is rounded."""
+    if dtype.itemsize == 1:
+        return array.view(dtype)
+    return array if array.dtype == dtype else array.astype(np.float32)
+
+
+def _float_dtype(form: Form, part: str) -> str:
+    return next(name for name, dtype in DTYPES.items() if dtype == form.dtypes.get(part, "float32"))
+
+
+def _edited(leaf: Leaf) -> JaxLLMError:
+    return JaxLLMError(f"The scales of {leaf.tensors[0]} have changed, and no longer fit its format. Give a dtype.")

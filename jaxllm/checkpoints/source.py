@@ -13,8 +13,9 @@ from etils.epath import Path
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.paths import resolved
 from checkpoints_convert.watch import Guard
+from jaxllm.checkpoints.layout import Layout
 from jaxllm.checkpoints.manifest import CARRIED_FOLDER, Base, Manifest
-from jaxllm.checkpoints.mapping import encoded_mapping, leaves_by_path, tensor_mapping
+from jaxllm.checkpoints.mapping import leaves_by_path, tensor_mapping
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import (
     side_files,
@@ -22,7 +23,7 @@ from jaxllm.checkpoints.side_files import (
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.families.description import Description
 from jaxllm.files import read_json
-from jaxllm.spec.encoding import Encoding
+from jaxllm.spec.storage import Forms, Place, places_of
 
 if TYPE_CHECKING:
     from checkpoints_convert.mapping import Weights
@@ -57,39 +58,45 @@ class Source:
         return self.manifest.lora is not None or self.changes is not None
 
     @cached_property
-    def encoding(self) -> Encoding | None:
-        """The form in which a model holds these weights, with their adapters apart."""
-        return self._encoding(merged=False)
+    def forms(self) -> Forms:
+        """Those of the matrices that were published quantized, in a model that holds its adapters apart."""
+        return self._forms(merged=False)
 
     @cached_property
-    def merged_encoding(self) -> Encoding | None:
-        """The form that is left once the adapters are merged in, as they are to write a checkpoint."""
-        return self._encoding(merged=True)
+    def merged_forms(self) -> Forms:
+        """Those that are left once the adapters are merged in, as they are to write a checkpoint."""
+        return self._forms(merged=True)
 
-    def _encoding(self, *, merged: bool) -> Encoding | None:
-        """A matrix that has changed no longer has its codes."""
+    def _forms(self, *, merged: bool) -> Forms:
+        """A matrix that has changed no longer has its codes. Quantizing it again would round the change away."""
         if not self.adapter:
-            return self.description.encoding
-        if not self.base and not self.description.encoding:  # a run has its base's config, so that need not be opened
-            return None
-        if not (encoding := self._opened_base._encoding(merged=merged)):
-            return None
+            return forms_in(self.description)
+        if not self.base and not self.description.quantization:  # a run has its base's config, so that need not open
+            return Forms()
+        changed = {*self._changed_places(merged=merged)}
+        return Forms(item for item in self._opened_base._forms(merged=merged).items() if item[0] not in changed)
+
+    def _changed_places(self, *, merged: bool) -> Iterator[Place]:
         spec, lora = self.description.spec, self.manifest.lora
-        if self.changes is None:
-            changed = {*lora.adapted(spec)} if lora and merged else set()
-        else:
+        if self.changes is not None:
             tensors = {name for name, change in self.changes.items() if merged or change.replaces}
-            changed = {path for path, leaf in leaves_by_path(self.description).items() if tensors & {*leaf.tensors}}
-        return encoding.kept([(parameter, path not in changed) for path, parameter in spec.parameters.items()])
+            for path, leaf in leaves_by_path(self.description).items():
+                places = enumerate(places_of(spec, path))
+                yield from (place for entry, place in places if not tensors.isdisjoint(leaf.layer(entry).tensors))
+            return
+        assert lora
+        if lora.tokens:
+            yield from ((None, path) for path in spec.token_tables)
+        if merged:
+            for path, adapted in lora.adapted(spec).items():
+                yield from (places_of(spec, path)[entry] for entry in adapted.entries)
 
     @property
     def is_bfloat16(self) -> bool:
         """Whether BF16 holds these weights without loss. A run of all weights has its base's config, and float32."""
         config = self.description.portable_config
         is_trained = self.step is not None and not self.adapter
-        return bool(self.encoding) or (
-            not is_trained and (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
-        )
+        return bool(self.forms) or (not is_trained and (config.get("dtype") or config.get("torch_dtype")) == "bfloat16")
 
     @property
     def name(self) -> str:
@@ -195,31 +202,32 @@ class Source:
 
     def _weights(self, *, strict: bool) -> "Weights":
         description = self.stored or self.description
-        stored = self._stored_weights(description, strict=strict)
-        if not description.encoding:
-            return stored
-        from jaxllm.checkpoints.encoded import Decoded
+        if not description.stored_as:
+            return self._stored_weights(tensor_mapping(description), description.carried, strict=strict)
+        from jaxllm.checkpoints.quantized import Dequantized
 
-        return Decoded(stored, description, self.folder, strict=strict)
+        layout = Layout(description)
+        stored = self._stored_weights(layout.leaves, layout.carried, layout, strict=strict)
+        return Dequantized(stored, layout, description, self.folder, strict=strict)
 
-    def _stored_weights(self, description: Description, *, strict: bool) -> "Weights":
-        leaves = encoded_mapping(description)
-        options: dict[str, Any] = {"carried": description.carried, "strict": strict, "guard": self.reading}
+    def _stored_weights(
+        self, leaves: list[Leaf], carried: str, layout: Layout | None = None, *, strict: bool
+    ) -> "Weights":
+        description = self.description
+        options: dict[str, Any] = {"carried": carried, "strict": strict, "guard": self.reading}
         if self.manifest.weights == "safetensors":
             from checkpoints_convert.safetensors_io import SafetensorsWeights
 
             self.download()
             return SafetensorsWeights(self.folder, leaves, rename=description.published_name, **options)
         from checkpoints_convert.orbax_io import OrbaxWeights  # slow to import, as are the others
-        from jaxllm.checkpoints.quantized import Widened
+        from jaxllm.checkpoints.quantized import int8_tensors
 
         tensors = {description.published_name(name): info for name, info in self.manifest.tensors.items()}
+        if layout and description.quantize:
+            tensors = int8_tensors(tensors, layout)
         options |= {"tensors": tensors, "carried_folder": self.step and self.folder / CARRIED_FOLDER}
-
-        def stored(leaves: list[Leaf]) -> "Weights":
-            return OrbaxWeights(self.step or self.folder, leaves, **options)
-
-        return Widened(stored, description) if self.manifest.quantize else stored(leaves)
+        return OrbaxWeights(self.step or self.folder, leaves, **options)
 
     def with_changes(self, description: Description, changes: "Changes") -> "Source":
         """These weights, changed so that they are those of `description`."""
@@ -270,6 +278,11 @@ class Source:
             weights = base.open_weights()
         with blaming(str(self.folder)):
             return MergedWeights(weights, base.description, self.description, changes)
+
+
+def forms_in(description: Description) -> Forms:
+    """Those of the matrices that its config quantizes."""
+    return Layout(description).forms if description.quantization else Forms()
 
 
 @dataclass(frozen=True, eq=False)

@@ -258,7 +258,7 @@ def _setting(model: str, lm: "LanguageModel", load_seconds: float) -> Report:
 
     return {
         "model": model,
-        "weights": lm.model.storage.narrow_weights or lm.model.dtype.name,
+        "weights": lm.model.storage.quantized_as or lm.model.dtype.name,
         "device": lm.mesh.local_devices[0].device_kind,
         "mesh": spell_sizes(lm.mesh.shape),
         "attention": lm.model.backend.attention_name,

@@ -31,6 +31,7 @@ def plan(
     """Say whether a model fits, on which mesh, and how fast it could be at best."""
     from jaxllm.analysis.plan import Plan, plot_caches
     from jaxllm.checkpoints.opening import open_config
+    from jaxllm.checkpoints.source import forms_in
     from jaxllm.devices.cache_size import CacheOptions
     from jaxllm.devices.costs import Workload
     from jaxllm.devices.hardware import Hardware
@@ -47,9 +48,9 @@ def plan(
     for name in models:
         description = open_config(name, loading.get("revision"), loading.get("window"))
         length = description.spec.checked_length(loading.get("max_length"))
-        encoding = description.encoding if lora or not training else None  # training every weight widens them all
+        forms = forms_in(description) if lora or not training else {}  # training every weight dequantizes them all
         quantize = loading.get("quantize") or (None if training else description.quantize)
-        own = Storage.of(quantize, loading.get("kv_dtype"), encoding=encoding)
+        own = Storage.of(quantize, loading.get("kv_dtype"), forms)
         dtype = dtypes[name] = given or ("float32" if description.merged and not (training or quantize) else "bfloat16")
         work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], training, lora, storage=own)
         sizing = CacheOptions.checked(description.spec, loading.get("max_length"), None, loading.get("cache_gib"), None)

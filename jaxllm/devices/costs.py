@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxllm.devices.encoded_shapes import encoded_shapes
+import numpy as np
+
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.mesh_rules import MESH_AXES, Sizes, shard_count, shard_items
+from jaxllm.devices.quantized_shapes import quantized_shapes
 from jaxllm.devices.ring_shape import RING_AXES, ring_shapes
 from jaxllm.spec import BlockSpec, ModelSpec, Stack, VisionSpec
 from jaxllm.spec.lora import Lora
@@ -33,11 +35,9 @@ class Workload:
 
     def weight_bytes(self, sizes: Sizes, parameter: Parameter) -> int:
         """The bytes of one parameter that each device holds."""
-        if self.storage.int8_weights and parameter.quantizes:
-            return _items(sizes, parameter) + 4 * _items(sizes, parameter.scales)
-        encoding = self.storage.encoding
-        if encoding and (held := encoded_shapes(parameter, encoding, sizes)):
-            return _items(sizes, held.codes) + encoding.scale_bytes * _items(sizes, held.scales)
+        if parameter.form and (shapes := quantized_shapes(parameter, sizes)):
+            itemsizes = {part: np.dtype(dtype).itemsize for part, dtype in parameter.form.dtypes.items()}
+            return sum(itemsizes[part] * shard_items(sizes, shape, parameter.axes) for part, shape in shapes.items())
         return (self.itemsize if parameter.narrows else 4) * _items(sizes, parameter)
 
     def head_bytes(self, dim: int) -> int:
@@ -87,7 +87,7 @@ def weights_read(spec: ModelSpec) -> float:
 def weight_bytes_read(spec: ModelSpec, work: Workload, tokens: int, sizes: Sizes = ONE_DEVICE) -> float:
     """The bytes of weights that one device reads in a step of that many tokens, with routing taken as even."""
     total = 0.0
-    for matrix, layers, share in _matrices(spec):
+    for matrix, layers, share in _matrices(spec, work.storage):
         if _is_gathered(matrix, work):
             held, arriving = work.weight_bytes({**sizes, "fsdp": 1}, matrix), tokens
         else:
@@ -128,7 +128,7 @@ def cache_bytes_held(spec: ModelSpec, work: Workload) -> int:
 
 def held_bytes(spec: ModelSpec | VisionSpec, sizes: Sizes, work: Workload) -> int:
     """The bytes of the weights that each device holds."""
-    return sum(work.weight_bytes(sizes, parameter) for parameter in spec.parameters.values())
+    return sum(work.weight_bytes(sizes, parameter) for parameter in work.storage.parameters(spec).values())
 
 
 def tower_bytes(tower: VisionSpec, sizes: Sizes, itemsize: int) -> int:
@@ -140,7 +140,7 @@ def device_memory(spec: ModelSpec, sizes: Sizes, work: Workload, lanes: int = 1)
     """`lanes` is the multiple to which the cache pads a head."""
     held, gathered = held_bytes(spec, sizes, work), 0
     if sizes["fsdp"] > 1:  # the matrix in use and the next one, or about as much for tokens that go to the experts
-        gathered = 2 * max(work.weight_bytes({**sizes, "fsdp": 1}, m) for m, _, _ in _matrices(spec))
+        gathered = 2 * max(work.weight_bytes({**sizes, "fsdp": 1}, m) for m, _, _ in _matrices(spec, work.storage))
     if work.train:
         trained, frozen = _trained(spec, sizes, work), held if work.lora else 0
         if work.lora and work.lora.tokens:  # a step makes a copy of each table with those rows, and its whole gradient
@@ -155,7 +155,8 @@ def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware)
     tokens = _rows(sizes, work) * (work.length if work.train else 1)
     layers = sum(len(stack.layers) for stack in spec.stacks)
     # Only the tokens' rows of the per-layer table move.
-    moving = (x for path, x in spec.parameters.items() if _is_gathered(x, work) and path != PER_LAYER_TABLE)
+    parameters = work.storage.parameters(spec)
+    moving = (x for path, x in parameters.items() if _is_gathered(x, work) and path != PER_LAYER_TABLE)
     gathered = sum(work.weight_bytes({**sizes, "fsdp": 1}, parameter) for parameter in moving)
     # A pass has two all-reduces a layer over tp, and gathers each layer's weights over fsdp.
     network = 4 * layers * hardware.gather_seconds(work.itemsize * tokens * spec.dim, tp, tp)
@@ -244,16 +245,20 @@ def _rows(sizes: Sizes, work: Workload) -> int:
     return work.batch_size // shard_count(sizes, "batch", work.batch_size)
 
 
-def _matrices(spec: ModelSpec) -> Iterator[tuple[Parameter, int, float]]:
+def _matrices(spec: ModelSpec, storage: Storage = PLAIN) -> Iterator[tuple[Parameter, int, float]]:
     """Each matrix of a step, the layers that have one, and the share of it that one token uses."""
-    yield spec.parameters.get("head", spec.parameters["embedding"]), 1, 1.0
-    if spec.per_layer_embedding:
-        yield spec.parameters["per_layer_embedding.projection"], 1, 1.0
-    for block, layers in spec.stacks:
-        for part in block.parts.values():
-            for parameter in part.parameters(spec.dim).values():
+    for path in ("head" if spec.head_rows else "embedding", "per_layer_embedding.projection"):
+        if path in spec.parameters:
+            yield storage.held(spec.parameters[path], None, path), 1, 1.0
+    for block, layers in storage.stacked(spec).stacks:
+        for module, part in block.parts.items():
+            for name, parameter in part.parameters(spec.dim).items():
                 if parameter.kind == "matrix":
-                    yield parameter, len(layers), part.share_used(parameter)
+                    yield (
+                        storage.held(parameter, layers[0], f"{module}.{name}"),
+                        len(layers),
+                        part.share_used(parameter),
+                    )
 
 
 def _activation_bytes(spec: ModelSpec, sizes: Sizes, work: Workload) -> int:

@@ -58,10 +58,10 @@ def memory_fault(models: Models, mesh: Mesh, lanes: int, smaller_cache: str) -> 
 
 def too_large(models: Models, mesh: Mesh, cache_bytes: float, smaller_cache: str) -> JaxLLMError:
     needed, work, capacity = _needed(models, mesh, 1), models[0][1], device_capacity(mesh)
-    dtype = work.storage.narrow_weights or ("float32" if work.itemsize > 2 else "bfloat16")
+    dtype = work.storage.quantized_as or ("float32" if work.itemsize > 2 else "bfloat16")
     advice = [smaller_cache] if Memory(needed.weights + needed.working).fits(capacity) else []
     advice.append("Use a mesh with more devices on tp or fsdp")
-    if not work.storage.narrow_weights:
+    if not work.storage.quantized_as:
         advice.append("Use dtype bfloat16" if dtype == "float32" else "Use quantize int8")
     if mesh.devices.flat[0].platform == "gpu" and (share := better_gpu_share()):
         advice.append(f"Set {VARIABLE}={share}, since JAX takes only 75% of a card by default")

@@ -67,6 +67,7 @@ def place(
             meshes = _suiting_draft(draft.spec, spec, meshes)
         dtypes = _default_dtypes(spec, meshes[0], stored_as_bfloat16) if dtype is None else [parse_dtype(dtype)]
         chosen, dtype = _first_that_fits(wanted, meshes, dtypes, given, draft_tokens)
+    wanted = [each._replace(spec=each.storage.stacked(each.spec)) for each in wanted]
     if scanning_copies_weights(chosen) if unstacked is None else unstacked:
         wanted = [each._replace(spec=each.spec.unstacked()) for each in wanted]
     hosts.check_alike("the model, or the options of load", (wanted, spell_sizes(chosen.shape), dtype, given))

@@ -8,7 +8,7 @@ from etils.epath import Path
 from jaxllm.errors import JaxLLMError
 from jaxllm.families import deepseek_v3, gemma3, gemma4, gpt_oss, llama, mistral, mixtral, plamo3, qwen, qwen3_moe
 from jaxllm.families.description import Description
-from jaxllm.families.quantization import check_whole_blocks, read_encoding
+from jaxllm.families.quantization import read_quantization
 from jaxllm.limits import MAX_STACKS
 
 _FAMILIES = {
@@ -35,12 +35,11 @@ def describe(config: dict[str, Any], where: str, folder: Path | None = None, win
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         known = f", which is {name}" if (name := gemma4.OTHER_TYPES.get(str(model_type))) else ""
         raise JaxLLMError(f"{where}: model_type is {model_type!r}{known}; jaxllm runs {', '.join(_FAMILIES)}.")
-    encoding = read_encoding(config, where, folder)
-    description = replace(_FAMILIES[model_type](config, folder, where), encoding=encoding)
+    quantization = read_quantization(config, where, folder)
+    description = replace(_FAMILIES[model_type](config, folder, where), quantization=quantization)
     if len(description.spec.stacks) > MAX_STACKS:
         raise JaxLLMError(
             f"{where}: of num_hidden_layers, {len(description.spec.stacks):,} do not repeat an earlier period of "
             f"layers, and the limit is {MAX_STACKS}."
         )
-    check_whole_blocks(description.spec, encoding, where)
     return description if window is None else replace(description, spec=description.spec.with_window(window))

@@ -9,7 +9,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.families.tensors import Table, with_prefix_replaced
 from jaxllm.limits import MAX_HEAD_DIM, Heads, Layers, VocabularySize, Width
 from jaxllm.spec import ModelSpec, VisionSpec
-from jaxllm.spec.encoding import Encoding
+from jaxllm.spec.schemes import CONVERTED_TO_INT8, Quantization
 
 LayerType = Literal["sliding_attention", "full_attention"]  # as a config calls local and global layers
 
@@ -40,15 +40,19 @@ class Description:
     vocabulary_keys: tuple[str, ...] = ("vocab_size",)  # the config's keys that grow with the vocabulary
     quantize: str | None = None  # "int8" if the checkpoint was converted to that
     merged: bool = False  # whether adapters are merged into the weights, so that BF16 would round their training away
-    encoding: Encoding | None = None  # if its config says that it is MXFP4 or FP8
+    quantization: Quantization | None = None  # if its config says that it is quantized
     switched: tuple[str, ...] = ()  # names the overrides that make the spec differ from what the config says
 
-    def widened(self) -> "Description":
-        """The same model in a checkpoint that is not encoded."""
-        if not self.encoding:
+    @property
+    def stored_as(self) -> Quantization | None:
+        return CONVERTED_TO_INT8 if self.quantize else self.quantization
+
+    def dequantized(self) -> "Description":
+        """The same model in a checkpoint whose config has no quantization."""
+        if not self.quantization:
             return self
         config = {key: value for key, value in self.portable_config.items() if key != "quantization_config"}
-        return replace(self, portable_config=config, encoding=None)
+        return replace(self, portable_config=config, quantization=None)
 
     def module_name(self, published: str) -> str:
         return with_prefix_replaced(published, self.modules)

@@ -60,8 +60,8 @@ def _with_keys(description: Description, keys: Mapping[str, Any], window: int | 
     for key, value in keys.items():
         others = {name: other for name, other in keys.items() if name != key}
         is_as_stated = key in _text_part(config) and _text_part(config)[key] == value
-        changes_encoding = key == "quantization_config" and changed.encoding != description.encoding
-        is_fine = is_as_stated or changes_encoding or key in _TOKEN_KEYS
+        changes_forms = key == "quantization_config" and changed.quantization != description.quantization
+        is_fine = is_as_stated or changes_forms or key in _TOKEN_KEYS
         if not is_fine and _spec_of(_merged(config, others), window) == changed.spec:
             raise JaxLLMError(
                 f"overrides: {key}={brief(value)} changes nothing. Give a key of the config that does, "

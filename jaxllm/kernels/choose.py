@@ -14,11 +14,10 @@ from jaxllm.devices.cache_size import LOGITS_AT_ONCE
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import AttentionKernel, Backend, CompilerOptions, ExpertKernel, device_of, left_out
-from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.expert_mlp import ExpertWeights
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.low_rank import LowRank
 from jaxllm.kernels.native import build
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.kernels.ring import Chunk, Ring, Span
 from jaxllm.kernels.settings import with_user_settings
 from jaxllm.spec import ModelSpec
@@ -56,7 +55,7 @@ _LONGEST_DENSE_CHUNK = 8  # tokens, over pages: a sequence's last one and its dr
 _UNEQUAL_CUDNN_HEAD = (192, 128)  # a key's and a value's width in latent attention, which cuDNN 9.10 added
 _LONGEST_CUDNN_MASK = 16384  # tokens; the mask of one row then takes 512 MiB
 _MOST_TOKENS_FOR_ALL_EXPERTS = 256  # up to here, multiplying by a matrix takes no longer than reading it
-_READS_FOR_A_WIDENING = 4  # on an H100, reading an encoded matrix so often costs about as much as widening it once
+_READS_FOR_A_WIDENING = 4  # on an H100, reading a quantized matrix so often costs about as much as widening it once
 
 
 def portable_backend(mesh: Mesh) -> Backend:
@@ -203,13 +202,13 @@ def expert_kernel(
     `dtype` is that of the tokens.
     """
     count, width, dim = shape
-    is_int8 = isinstance(weights.gate, Quantized)
-    is_encoded = any(isinstance(weight, Encoded) for weight in weights)
+    quantized = [weight for weight in weights if isinstance(weight, Quantized)]
+    is_int8 = any(weight.has_plain_codes for weight in quantized)
     is_adapted = any(isinstance(weight, LowRank) for weight in weights)
     has_whole_tiles = width % _MOSAIC_BLOCK == 0 and dim % _MOSAIC_BLOCK == 0
     serves: dict[ExpertKernel, bool] = {
-        "megablox": not (is_int8 or is_encoded or is_adapted),
-        "chosen": tokens * active <= count * (_READS_FOR_A_WIDENING if is_encoded else 1),
+        "megablox": not (quantized or is_adapted),
+        "chosen": tokens * active <= count * (_READS_FOR_A_WIDENING if quantized and not is_int8 else 1),
         "all": tokens <= _MOST_TOKENS_FOR_ALL_EXPERTS,
         "mosaic": dtype == jnp.bfloat16 and not (is_int8 or is_adapted) and has_whole_tiles,
     }

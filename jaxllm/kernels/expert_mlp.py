@@ -7,20 +7,19 @@ import jax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.matmul import CompositeWeight, expert_matmul
+from jaxllm.kernels.quantized import Quantized
 
 Combine = Callable[[Array, Array], Array]  # of the results of `gate` and `up`
-Stack = Array | Encoded  # of matrices that a kernel multiplies by
+Stack = Array | Quantized  # of matrices that a kernel multiplies by
 
 
 class ExpertWeights(NamedTuple):
     """The weights of one layer, or of a whole stack of them, which is then read in place."""
 
-    gate: Float[Array, "*stack experts width dim"] | Quantized | Encoded | LowRank
-    up: Float[Array, "*stack experts width dim"] | Quantized | Encoded | LowRank
-    down: Float[Array, "*stack experts dim width"] | Quantized | Encoded | LowRank
+    gate: Float[Array, "*stack experts width dim"] | CompositeWeight
+    up: Float[Array, "*stack experts width dim"] | CompositeWeight
+    down: Float[Array, "*stack experts dim width"] | CompositeWeight
 
 
 class ExpertBiases(NamedTuple):
@@ -49,17 +48,8 @@ class ExpertMLP(NamedTuple):
         `pick` takes a vector for each expert, and lays those out as the products are.
         """
 
-        def matmul(inputs: Array, weight: Stack | Quantized | LowRank) -> Array:
-            if isinstance(weight, LowRank):
-                y = matmul(inputs, weight.base)
-                y = y if weight.scales is None else y * pick(self.of_layer(weight.scales))
-                return y + product(product(inputs, weight.a).astype(x.dtype), weight.b)
-            if isinstance(weight, Quantized):
-                return product(inputs, weight.values) * pick(self.of_layer(weight.scales))
-            return product(inputs, weight)
-
         def linear(inputs: Array, weight: Any, bias: Array | None, summed: tuple[str, ...] = ()) -> Array:
-            y = lax.psum(matmul(inputs, weight), summed)
+            y = lax.psum(expert_matmul(inputs, weight, product, lambda stack: pick(self.of_layer(stack))), summed)
             return (y if bias is None else y + pick(bias)).astype(x.dtype)
 
         gate = linear(x, self.weights.gate, self.biases.gate, self.by_dim)

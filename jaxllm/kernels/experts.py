@@ -17,16 +17,15 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxllm.devices.expert_split import ExpertSplit, MeshAxes, split_for
+from jaxllm.devices.expert_split import ExpertSplit, split_for
 from jaxllm.kernels.backend import COSTLY, Backend, ExpertKernel
 from jaxllm.kernels.choose import expert_kernel
 from jaxllm.kernels.cpu_bfloat16 import layer_of
-from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.expert_mlp import NO_BIASES, Combine, ExpertBiases, ExpertMLP, ExpertWeights, Stack
 from jaxllm.kernels.experts_dense import all_experts, chosen_experts
 from jaxllm.kernels.grouped_xla import Groups, rows_or_zeros
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import LowRank, base_of
+from jaxllm.kernels.matmul import partitioned
+from jaxllm.kernels.quantized import Quantized
 
 
 def mix_experts(
@@ -43,8 +42,7 @@ def mix_experts(
 
     A step with a cache gives the whole stack of `weights`, and any other pass gives one layer's.
     """
-    gate = base_of(weights.gate)
-    *stacked, count, width, dim = (gate.values if isinstance(gate, Quantized) else gate).shape
+    *stacked, count, width, dim = weights.gate.shape
     split = split_for(backend.mesh.shape, chosen.shape, (count, width, dim), cached=bool(stacked))
     by_expert, by_width = split.by_expert, split.by_width
     if stacked and split.gathers_weights:  # only one layer's
@@ -78,19 +76,11 @@ def mix_experts(
 
 
 def _partitions(weights: ExpertWeights, split: ExpertSplit) -> tuple[Any, ...]:
-    """How the weights and the biases are split. Biases, and the scales of int8, follow their matrix's outputs."""
+    """How the weights and the biases are split. A bias follows its matrix's outputs."""
     by_expert, by_width, by_dim = split.by_expert, split.by_width, split.by_dim
-
-    def of_matrix(matrix: Any, *axes: MeshAxes) -> Any:
-        if isinstance(matrix, LowRank):
-            experts, outputs, inputs = axes
-            a, b = of_matrix(matrix.a, experts, (), inputs), of_matrix(matrix.b, experts, outputs, ())
-            return LowRank(of_matrix(matrix.base, *axes), a, b, of_matrix(matrix.scales, *axes))
-        return jax.tree.map(lambda array: PartitionSpec(None, *axes[: array.ndim - 1]), matrix)
-
-    gate = of_matrix(weights.gate, by_expert, by_width, by_dim)
-    up = of_matrix(weights.up, by_expert, by_width, by_dim)
-    down = of_matrix(weights.down, by_expert, by_dim, by_width)
+    gate = partitioned(weights.gate, (None, by_expert, by_width, by_dim))
+    up = partitioned(weights.up, (None, by_expert, by_width, by_dim))
+    down = partitioned(weights.down, (None, by_expert, by_dim, by_width))
     inward_bias = PartitionSpec(by_expert, by_width)
     biases: Any = (inward_bias, inward_bias, PartitionSpec(by_expert, by_dim))
     return ExpertWeights(gate, up, down), ExpertBiases(*biases)
@@ -122,7 +112,7 @@ def _grouped_linear(
     mean_size: float,
     groups: Groups,
     x: Float[Array, "rows inputs"],
-    stack: Float[Array, "stack experts outputs inputs"] | Encoded,
+    stack: Float[Array, "stack experts outputs inputs"] | Quantized,
 ) -> Float[Array, "rows outputs"]:
     return kernels.product(x, stack, groups, mean_size, backend, backward=False)
 
@@ -137,7 +127,7 @@ def _backward(
 ) -> tuple[None, Array, Array | None]:
     groups, x, stack = inputs
     of_x = kernels.product(cotangent, stack, groups, mean_size, backend, backward=True)
-    if isinstance(stack, Encoded):  # which is never trained
+    if isinstance(stack, Quantized) or stack.dtype == jnp.int8:  # what is quantized is never trained
         return None, of_x, None
     of_layer = kernels.outer_products(cotangent, x, groups.sizes, mean_size, backend).astype(stack.dtype)
     of_stack = of_layer[None] if len(stack) == 1 else jnp.zeros_like(stack).at[groups.layer].set(of_layer)

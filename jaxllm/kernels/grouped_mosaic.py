@@ -17,10 +17,9 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels import mosaic
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.grouped_xla import Groups, Tiles, outer_products, rows_or_zeros
-from jaxllm.kernels.matmul import widened_for
 from jaxllm.kernels.mosaic import LINES, Ref
+from jaxllm.kernels.quantized import Quantized
 
 __all__ = ["outer_products", "product"]
 
@@ -32,15 +31,16 @@ _WIDEST_OUTPUT = 256
 @partial(jax.jit, static_argnames=("mean_size", "backend", "backward"))
 def product(
     x: Float[Array, "rows inputs"],
-    stack: Float[Array, "stack experts _ _"] | Encoded,
+    stack: Float[Array, "stack experts _ _"] | Quantized,
     groups: Groups,
     mean_size: float,
     backend: Backend,
     *,
     backward: bool,
 ) -> Float[Array, "rows outputs"]:
-    if isinstance(stack, Encoded):  # the kernel reads only BF16, so it gets a widened copy of this layer's experts
-        stack = widened_for(x, jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, groups.layer, 1), stack))
+    if isinstance(stack, Quantized):  # the kernel reads only BF16, so it gets a copy of this layer's experts
+        of_layer = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, groups.layer, 1), stack)
+        stack = of_layer.dequantized_for(x)
         groups = groups._replace(layer=jnp.int32(0))
     rows, outputs = len(x), stack.shape[3 if backward else 2]
     tiles = Tiles.of(groups.sizes, LINES)

@@ -13,8 +13,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.backend import Backend, precision_for
-from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.matmul import Layer, linear, sliced_out
+from jaxllm.kernels.matmul import Layer, as_array, linear, sliced_out
+from jaxllm.kernels.quantized import Quantized
 
 _MAX_TILE = 256
 Visit = Callable[[Array, Int[Array, " tiles"], Int[Array, "tiles tile"]], Array]
@@ -56,7 +56,7 @@ class Tiles(NamedTuple):
 
 def product(
     x: Float[Array, "rows inputs"],
-    stack: Float[Array, "stack experts _ _"] | Encoded,
+    stack: Float[Array, "stack experts _ _"] | Quantized,
     groups: Groups,
     mean_size: float,
     backend: Backend,
@@ -74,7 +74,7 @@ def product(
         if backward or backend.products != "native":
             matrix = sliced_out(matrix, backend)
         if backward:
-            matrix = (matrix.widened(x.dtype) if isinstance(matrix, Encoded) else matrix).T
+            matrix = as_array(matrix).T
         return linear(tile, matrix, backend, jnp.float32)
 
     def visit(result: Array, experts: Array, rows: Array) -> Array:

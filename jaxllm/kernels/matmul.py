@@ -1,50 +1,63 @@
-"""Matmuls with weights, in each form that a weight can take."""
+"""Matmuls with weights, and the protocol of a weight that is more than one array."""
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn, cast
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels import cpu_bfloat16, native
 from jaxllm.kernels.backend import Backend, precision_for
-from jaxllm.kernels.encoded import Encoded, product_by_blocks
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.spec.lora import Update
 
 
-class LowRank(NamedTuple):
-    """The matrix `scales[:, None] * base + b @ a`, which a matmul never forms."""
+class CompositeWeight(ABC):
+    """A pytree that takes the place of a matrix of [outputs, inputs], or of a stack of those.
 
-    base: Float[Array, "*stack outputs inputs"] | Quantized | Encoded
-    a: Float[Array, "*stack rank inputs"]
-    b: Float[Array, "*stack outputs rank"]
-    scales: Float32[Array, "*stack outputs"] | None = None  # only DoRA has them
+    The functions below take one of these or a plain array, so their callers need not tell the two apart.
+    """
+
+    why_no_array: ClassVar[str]
 
     def _refuse_array_use(self, _: object) -> NoReturn:
-        raise JaxLLMError("This weight has an adapter, so it is no array. Put one in its place, or load in float32.")
+        raise JaxLLMError(self.why_no_array)
 
-    __getitem__ = __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _refuse_array_use  # type: ignore[misc]
+    __getitem__ = __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _refuse_array_use
 
     @property
-    def update(self) -> Update:
-        return Update(self.a, self.b, self.scales)
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
 
-    def merged(self) -> Float32[Array, "*stack outputs inputs"]:
-        is_quantized = isinstance(self.base, Quantized | Encoded)
-        base = self.base.widened(jnp.float32) if is_quantized else self.base.astype(jnp.float32)  # type: ignore[union-attr]
-        if self.scales is not None:
-            base *= self.scales[..., None]
-        return base + jnp.matmul(self.b, self.a, precision="highest", preferred_element_type=jnp.float32)
+    @abstractmethod
+    def as_array(self, dtype: DTypeLike) -> Float[Array, "*stack outputs inputs"]: ...
 
+    @abstractmethod
+    def rows(
+        self, ids: Int[Array, "*batch"], take: Callable[[Array, Array], Array], dtype: DTypeLike
+    ) -> Float[Array, "*batch inputs"]:
+        """`take` looks rows up in one array."""
 
-def base_of(weight: Any) -> Any:
-    """A weight without its adapter, if it has one."""
-    return weight.base if isinstance(weight, LowRank) else weight
+    @abstractmethod
+    def partitioned(self, spec: Sequence[Any]) -> "CompositeWeight":
+        """The same tree, with a PartitionSpec for each array. `spec` has the mesh axes that split each dimension."""
+
+    @classmethod
+    @abstractmethod
+    def matmuls(
+        cls, x: Float[Array, "*batch inputs"], weights: Sequence[Self], backend: Backend, dtype: DTypeLike
+    ) -> list[Float[Array, "*batch _"]]:
+        """`x @ weight.T` for each of the weights."""
+
+    @abstractmethod
+    def expert_matmul(self, x: Array, product: Callable[[Array, Any], Array], pick: Callable[[Array], Array]) -> Array:
+        """`product` multiplies inputs by their experts in a stack of matrices.
+
+        `pick` takes a stack with a vector for each expert, and lays those out as the products are.
+        """
 
 
 class Layer(NamedTuple):
@@ -54,7 +67,28 @@ class Layer(NamedTuple):
     index: Int[Array, ""]  # type: ignore[assignment]
 
 
-Weight = Shaped[Array, "outputs inputs"] | LowRank | Quantized | Encoded | Layer
+Weight = Shaped[Array, "outputs inputs"] | CompositeWeight | Layer
+
+
+def as_array(weight: Any) -> Any:
+    """A composite weight comes in float32."""
+    return weight.as_array(jnp.float32) if isinstance(weight, CompositeWeight) else weight
+
+
+def rows_of(
+    weight: Any, ids: Int[Array, "*batch"], take: Callable[[Array, Array], Array], dtype: DTypeLike
+) -> Float[Array, "*batch inputs"]:
+    return weight.rows(ids, take, dtype) if isinstance(weight, CompositeWeight) else take(weight, ids).astype(dtype)
+
+
+def partitioned(weight: Any, spec: Sequence[Any]) -> Any:
+    return weight.partitioned(spec) if isinstance(weight, CompositeWeight) else PartitionSpec(*spec)
+
+
+def expert_matmul(
+    x: Array, weight: Any, product: Callable[[Array, Any], Array], pick: Callable[[Array], Array]
+) -> Array:
+    return weight.expert_matmul(x, product, pick) if isinstance(weight, CompositeWeight) else product(x, weight)
 
 
 def in_place(weight: Weight, backend: Backend) -> Weight:
@@ -64,7 +98,7 @@ def in_place(weight: Weight, backend: Backend) -> Weight:
     return jax.tree.map(lambda x: Layer(x[None], jnp.int32(0)) if x.ndim == 2 else x, weight)
 
 
-def sliced_out(weight: Weight, backend: Backend) -> Weight:
+def sliced_out(weight: Weight, backend: Backend) -> Any:
     """A weight with no `Layer` in it, for a use that no kernel serves."""
 
     def sliced(x: Array | Layer) -> Array:
@@ -74,21 +108,16 @@ def sliced_out(weight: Weight, backend: Backend) -> Weight:
 
 
 def linears(
-    x: Float[Array, "*batch inputs"], weights: Sequence[Weight], backend: Backend
+    x: Float[Array, "*batch inputs"], weights: Sequence[Any], backend: Backend, dtype: DTypeLike | None = None
 ) -> list[Float[Array, "*batch _"]]:
     """`linear` with several weights of one layer. The CPU kernel takes them in one call, and so prepares `x` once."""
-    adapted = [weight for weight in weights if isinstance(weight, LowRank) and weight.scales is None]
-    if len(adapted) == len(weights):
-        bases = linears(x, [weight.base for weight in adapted], backend)
-        reduced = linears(x, [weight.a for weight in adapted], backend)
-        return [y + linear(z, weight.b, backend) for y, z, weight in zip(bases, reduced, adapted, strict=True)]
-    layers = [weight.values if isinstance(weight, Quantized) else weight for weight in weights]
-    stacks = [layer.stack for layer in layers if isinstance(layer, Layer)]
-    if len(stacks) < len(layers) or len({stack.dtype for stack in stacks}) > 1:
-        return [linear(x, weight, backend) for weight in weights]
-    dtype = jnp.float32 if stacks[0].dtype == jnp.int8 else x.dtype  # until it is scaled
-    pairs = zip(native.products(x, stacks, cast(Layer, layers[0]).index, dtype), weights, strict=True)
-    return [(y * weight.scales if isinstance(weight, Quantized) else y).astype(x.dtype) for y, weight in pairs]
+    first, dtype = weights[0], dtype or x.dtype
+    if all(type(weight) is type(first) for weight in weights):
+        if isinstance(first, CompositeWeight):
+            return first.matmuls(x, weights, backend, dtype)
+        if isinstance(first, Layer) and all(layer.stack.dtype == first.stack.dtype for layer in weights):
+            return list(native.products(x, [layer.stack for layer in weights], first.index, dtype))
+    return [linear(x, weight, backend, dtype) for weight in weights]
 
 
 def linear(
@@ -96,20 +125,8 @@ def linear(
 ) -> Float[Array, "*batch outputs"]:
     """`x @ weight.T` in `dtype`, which defaults to that of `x`. A master weight is first narrowed to match `x`."""
     dtype = dtype or x.dtype
-    if isinstance(weight, LowRank):
-        update = linear(linear(x, weight.a, backend), weight.b, backend, dtype)
-        if weight.scales is None:
-            return linear(x, weight.base, backend, dtype) + update
-        # The scales are close to 1, so they would not move a result that is already rounded.
-        return (linear(x, weight.base, backend, jnp.float32) * weight.scales + update).astype(dtype)
-    if isinstance(weight, Quantized):
-        # Only a CPU asks for float32: elsewhere, devices that split the inputs would exchange twice the bytes.
-        product = linear(x, weight.values, backend, jnp.float32 if backend.platform == "cpu" else dtype)
-        return (product * weight.scales).astype(dtype)
-    if isinstance(weight, Encoded):
-        return _encoded_linear(x, weight, backend, dtype)
-    if isinstance(weight, Layer):
-        return native.products(x, [weight.stack], weight.index, dtype)[0]
+    if isinstance(weight, CompositeWeight | Layer):
+        return linears(x, [weight], backend, dtype)[0]
     weight = weight.astype(x.dtype)
     if backend.platform == "cpu" and weight.dtype == jnp.float32 and weight.shape[0] > weight.shape[1]:
         return _widening(x, weight).astype(dtype)
@@ -121,25 +138,6 @@ def linear(
     padded = jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
     product = jnp.einsum("bi,oi->bo", padded, weight, preferred_element_type=jnp.float32)
     return product[: len(rows)].reshape(*x.shape[:-1], -1).astype(dtype)
-
-
-def _encoded_linear(
-    x: Float[Array, "*batch inputs"], weight: Encoded, backend: Backend, dtype: DTypeLike
-) -> Float[Array, "*batch outputs"]:
-    codes, scales = weight
-    if isinstance(codes, Layer):
-        return native.encoded_product(x, Encoded(codes.stack, scales.stack), codes.index).astype(dtype)
-    # With more rows, the blocks' partial results would take more bytes than the widened matrix does.
-    if 2 * math.prod(x.shape[:-1]) > weight.block[1]:
-        return linear(x, widened_for(x, weight), backend, dtype)
-    rows = x.reshape(-1, x.shape[-1]).astype(cpu_bfloat16.batched_dtype(backend, x.dtype))
-    return product_by_blocks(rows, weight).reshape(*x.shape[:-1], -1).astype(dtype)
-
-
-def widened_for(x: Float[Array, "..."], weight: Encoded) -> Float[Array, "*stack outputs inputs"]:
-    """The matrix in the dtype of `x`, made no earlier than `x` is. Otherwise a loop might keep every layer's."""
-    tied, _ = jax.lax.optimization_barrier((weight, jax.lax.stop_gradient(x)))
-    return tied.widened(x.dtype)
 
 
 def with_bias(y: Float[Array, "*batch outputs"], bias: Float[Array, " outputs"]) -> Float[Array, "*batch outputs"]:

@@ -21,7 +21,6 @@ from jaxllm.devices.ring_shape import RING_AXES
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import from_storage
-from jaxllm.kernels.int8 import Quantized
 from jaxllm.kernels.ragged import Ragged, Rectangle
 
 
@@ -219,7 +218,7 @@ def widened(stored: Ring | Chunk, dtype: DTypeLike) -> list[Float[Array, "..."]]
     halves = (stored.keys, stored.values)
     if not stored.scales:
         return [from_storage(half) for half in halves]
-    return [Quantized(half, scales).widened(dtype) for half, scales in zip(halves, stored.scales, strict=True)]
+    return [(half * scales[..., None]).astype(dtype) for half, scales in zip(halves, stored.scales, strict=True)]
 
 
 def with_pages_copied(rings: list[Ring], moves: Int[Array, "groups count 2"], backend: Backend) -> list[Ring]:

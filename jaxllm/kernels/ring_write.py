@@ -9,7 +9,7 @@ from jaxllm.devices.page_layout import blocks_touched
 from jaxllm.kernels import native
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.cpu_bfloat16 import to_storage
-from jaxllm.kernels.int8 import quantized
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.kernels.ring import Chunk, Ring, Span, page_of
 
 Stack = Shaped[Array, "stack pages heads page_size *dim"]
@@ -26,8 +26,8 @@ def as_stored(chunk: Chunk, ring: Ring) -> Chunk:
     values = jnp.where(finite, chunk.values, 0)
     if not ring.scales:
         return Chunk(keys, values)
-    narrow_keys, narrow_values = quantized(keys), quantized(values)
-    return Chunk(narrow_keys.values, narrow_values.values, (narrow_keys.scales, narrow_values.scales))
+    of_keys, of_values = Quantized.of(keys), Quantized.of(values)
+    return Chunk(of_keys.codes, of_values.codes, (of_keys.scales[..., 0], of_values.scales[..., 0]))
 
 
 def write(ring: Ring, chunk: Chunk, layer: Int[Array, ""], span: Span, backend: Backend) -> Ring:

@@ -52,7 +52,7 @@ def checked_backend(
             yield from (packed_error(tried, layer, dtype, gradient=False) for layer in _layers(spec))
 
     def expert_errors(tried: Backend) -> Iterator[float]:
-        if not storage.int8_weights:  # which none of the fallible kernels takes
+        if not storage.quantize:  # since none of the fallible kernels takes int8
             yield from (experts_error(tried, spec.dim, width, dtype) for width in _expert_widths(spec))
 
     _check_hosts_alike(backend)

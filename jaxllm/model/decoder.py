@@ -15,7 +15,8 @@ from jaxtyping import Array, Float, Int
 from jaxllm.devices.sharding import constrain, on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.matmul import base_of, in_place, linear
+from jaxllm.kernels.low_rank import base_of
+from jaxllm.kernels.matmul import in_place, linear
 from jaxllm.kernels.ring import PageTable, Ring, Span
 from jaxllm.model.attachments import ActivationSizes, Provenance, StepSettings
 from jaxllm.model.block import Block
@@ -53,10 +54,11 @@ class Decoder(BaseModule):
     head: nnx.Param  # absent where the embedding serves as the head
 
     def __init__(self, spec: ModelSpec, backend: Backend, dtype: DTypeLike, storage: Storage = PLAIN) -> None:
+        spec, parameters = storage.stacked(spec), storage.parameters(spec)
         self.spec = spec
         self.backend = backend
         self.storage = storage
-        self.int8_dtype = jnp.dtype(dtype) if storage.int8_weights else None  # what int8 weights are widened to
+        self.stated_dtype = jnp.dtype(dtype) if parameters["embedding"].form else None  # else the embedding has it
         self.provenance = Provenance()
         self.lora: Lora | None = None  # the adapters that are being trained
         self.step_settings: StepSettings | None = None
@@ -64,7 +66,7 @@ class Decoder(BaseModule):
             self.per_layer_embedding = PerLayerEmbedding(spec.per_layer_embedding)
         self.blocks = nnx.List([Block(block) for block, _ in spec.stacks])
         self.final_norm = RMSNorm(spec.final_norm)
-        declare(self, spec.parameters, backend.mesh, dtype, storage)
+        declare(self, parameters, backend.mesh, dtype)
 
     def __init_subclass__(cls, **options: Any) -> None:
         for name in ("__call__", "hidden_states"):
@@ -89,8 +91,8 @@ class Decoder(BaseModule):
         """The dtype of the activations. Wider weights are narrowed as each matmul uses them."""
         if self.step_settings:
             return self.step_settings.dtype
-        if self.int8_dtype is not None:
-            return self.int8_dtype
+        if self.stated_dtype is not None:
+            return self.stated_dtype
         return jax.dtypes.canonicalize_dtype(base_of(self.embedding.get_value()).dtype)
 
     def values(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from jaxllm.model.parameters import declaration, named_arrays
 from jaxllm.spec import ModelSpec
 
 # These say where and how a model runs, and change nothing that a checkpoint holds.
-_NOT_STRUCTURE = {"backend", "storage", "int8_dtype", "provenance", "lora", "step_settings"}
+_NOT_STRUCTURE = {"backend", "storage", "stated_dtype", "provenance", "lora", "step_settings"}
 
 
 class Edit(NamedTuple):

@@ -1,18 +1,15 @@
 """Looking tokens up in a table."""
 
-import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.matmul import CompositeWeight, rows_of
 
 
 def looked_up(
-    table: Float[Array, "vocab width"] | Quantized | LowRank,
+    table: Float[Array, "vocab width"] | CompositeWeight,
     tokens: Int[Array, "batch time"],
     dtype: DTypeLike,
     backend: Backend,
@@ -21,12 +18,8 @@ def looked_up(
 ) -> Float[Array, "batch time width"]:
     """With `in_loop`, a CPU does not widen a BF16 table ahead of a loop that the call is in."""
 
-    def take(array: Array) -> Array:
+    def take(array: Array, ids: Array) -> Array:
         as_bits = in_loop and cpu_bfloat16.applies(backend, array.dtype)
-        return (cpu_bfloat16.take_rows_in_loop if as_bits else cpu_bfloat16.take_rows)(array, tokens)
+        return (cpu_bfloat16.take_rows_in_loop if as_bits else cpu_bfloat16.take_rows)(array, ids)
 
-    if isinstance(table, LowRank):
-        base = looked_up(table.base, tokens, jnp.float32, backend, in_loop=in_loop)  # type: ignore[arg-type]
-        return LowRank(base, table.a, *jax.tree.map(take, (table.b, table.scales))).merged().astype(dtype)
-    rows = jax.tree.map(take, table)
-    return rows.widened(dtype) if isinstance(rows, Quantized) else rows.astype(dtype)
+    return rows_of(table, tokens, take, dtype)

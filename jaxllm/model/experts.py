@@ -5,11 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.expert_mlp import NO_BIASES, ExpertBiases, ExpertWeights
 from jaxllm.kernels.experts import mix_experts
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import Layer, LowRank, linear, with_bias
+from jaxllm.kernels.matmul import CompositeWeight, Layer, linear, with_bias
 from jaxllm.model.context import Context
 from jaxllm.model.mlp import gated
 from jaxllm.model.module import BaseModule
@@ -45,9 +43,7 @@ class Experts(BaseModule):
         weights = jax.tree.map(
             lambda w: w.stack if isinstance(w, Layer) else w, weights, is_leaf=lambda w: isinstance(w, Layer)
         )
-        weights = ExpertWeights(
-            *(w if isinstance(w, Quantized | Encoded | LowRank) else w.astype(x.dtype) for w in weights)
-        )
+        weights = ExpertWeights(*(w if isinstance(w, CompositeWeight) else w.astype(x.dtype) for w in weights))
         inputs = (self.pre_norm(x), chosen, shares, weights, context.layer)
         return self.post_norm(mix_experts(*inputs, self._combine, context.backend, self._biases()))
 

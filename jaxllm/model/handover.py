@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jaxllm.devices.costs import Workload
-from jaxllm.devices.encoded_shapes import encoded_shapes
 from jaxllm.devices.memory import memory_fault
+from jaxllm.devices.quantized_shapes import quantized_shapes
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.errors import JaxLLMError
-from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.int8 import Quantized, quantized
-from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.low_rank import LowRank
+from jaxllm.kernels.matmul import CompositeWeight
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.changes import with_own_settings, without_sown
 from jaxllm.model.decoder import Decoder, built_from
 from jaxllm.model.parameters import (
@@ -27,24 +27,24 @@ from jaxllm.model.parameters import (
     named_arrays,
     partition,
     sharding_of,
-    update_shardings,
+    shardings_like,
     value_of,
 )
 from jaxllm.model.soundness import check_sound
 from jaxllm.model.stacking import restacked, restacked_update, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec
-from jaxllm.spec.encoding import Encoding
+from jaxllm.spec.forms import INT8, Shape
 from jaxllm.spec.lora import Update
-from jaxllm.spec.storage import Storage
+from jaxllm.spec.storage import Forms, Storage, places_of
 
 
-class Form(NamedTuple):
+class Holding(NamedTuple):
     """How the array at a path is to be held."""
 
     path: str
     dtype: jnp.dtype
     int8: bool = False  # whether it is then quantized
-    scales: tuple[int, ...] | None = None  # their shape, if it stays encoded
+    parts: tuple[tuple[str, Shape], ...] = ()  # their shapes, if it keeps the form in which it was published
 
 
 def is_deleted(array: object) -> bool:
@@ -72,11 +72,13 @@ def on_its_mesh(model: Decoder) -> Decoder:
     return model.with_values({path: _placed(value_of(node), sharding_of(node, mesh)) for path, node in nodes.items()})
 
 
-def encoding_of(model: Decoder) -> Encoding | None:
-    """The encoding that the model's weights still have, after any training or edits."""
-    nodes = [node for node in named_arrays(model).values() if is_declared(node)]
-    parameters = [(declaration(node), isinstance(node.get_value(), Encoded)) for node in nodes]
-    return model.storage.encoding and model.storage.encoding.kept(parameters)
+def forms_of(model: Decoder) -> Forms:
+    """The published forms that the model's weights still have, after any training or edits."""
+    forms = Forms()
+    for path, value in model.values().items():
+        if isinstance(value, Quantized) and not model.storage.quantize:
+            forms.update(dict.fromkeys(places_of(model.spec, path), value.form))
+    return forms
 
 
 def held_like(model: Decoder, like: Decoder) -> Decoder:
@@ -84,7 +86,7 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
 
     Adapters are merged in only where that rounds nothing. The result has its own arrays, except those of `like` that
     adapters left frozen.
-    Nothing is encoded anew, so a weight stays MXFP4 or FP8 only if it is so in both.
+    Only int8 is made anew. A weight keeps a published form only if it has that in both.
     """
     if built_from(model.spec.unstacked()) != built_from(like.spec.unstacked()):
         raise JaxLLMError("These weights are of another architecture or window than this model. Load their own base.")
@@ -94,20 +96,21 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
         updates = {path: value.update for path, value in adapted.items()}
         source = source.with_values({path: value.base for path, value in adapted.items()})
     target = restacked(shapes_of(source), like.spec)
-    for name in ("backend", "int8_dtype", "provenance", "step_settings"):
+    for name in ("backend", "stated_dtype", "provenance", "step_settings"):
         setattr(target, name, getattr(like, name))
-    target.storage = replace(like.storage, encoding=like.storage.encoding and encoding_of(source))
-    if target.storage != like.storage:
-        _check_room_to_widen(like, target.storage)
     target.lora = None
 
     values, theirs, mesh = source.values(), like.values(), like.backend.mesh
     nodes = named_arrays(target)
-    forms = [_form(path, node, theirs.get(path), like, target.storage.encoding) for path, node in nodes.items()]
+    kept_forms = _kept_forms(nodes, target.spec, forms_of(source), like.storage)
+    target.storage = replace(like.storage, forms=kept_forms)
+    if target.storage != like.storage:
+        _check_room_to_widen(like, target.storage)
+    holdings = [_holding(path, node, theirs.get(path), like, target) for path, node in nodes.items()]
     same_stacks = source.spec.stacks == target.spec.stacks
-    ready = {form.path: values[form.path] for form in forms if same_stacks and _has_form(values[form.path], form)}
+    ready = {how.path: values[how.path] for how in holdings if same_stacks and _is_held(values[how.path], how)}
     with on_mesh(source.backend.mesh):
-        missing = tuple(form for form in forms if form.path not in ready)
+        missing = tuple(how for how in holdings if how.path not in ready)
         converted = _converted(values, source.spec, target.spec, missing) if missing else {}
         # The next training step will consume the arrays that it holds, so those are copied.
         kept = {id(array) for array in jax.tree.leaves(theirs)} if model.lora else set()
@@ -125,36 +128,57 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
 def _check_room_to_widen(like: Decoder, storage: Storage) -> None:
     work = Workload(1, 1, like.dtype.itemsize, storage=storage)
     if fault := memory_fault([(like.spec, work)], like.backend.mesh, like.backend.head_lanes, "Free some memory"):
-        raise JaxLLMError(f"Weights that have changed cannot stay {like.storage.narrow_weights}. {fault}")
+        raise JaxLLMError(f"Weights that have changed cannot stay {like.storage.quantized_as}. {fault}")
 
 
-def _form(path: str, node: Any, theirs: Any, like: Decoder, encoding: Encoding | None) -> Form:
+def _kept_forms(nodes: dict[str, Any], spec: ModelSpec, own: Forms, wanted: Storage) -> Forms:
+    """By the names that the parameters were declared with, which an edit may have moved."""
+    kept, lost = Forms(), set()
+    for path, node in nodes.items():
+        if is_declared(node):
+            places = places_of(spec, path)
+            declared = [(layer, node.declared.name) for layer, _ in places]
+            form, *others = {*map(own.get, places), *map(wanted.forms.get, declared)}
+            if form and not others:
+                kept.update(dict.fromkeys(declared, form))
+            else:
+                lost.update(declared)
+    return Forms(item for item in wanted.forms.items() if item[0] in kept and item[0] not in lost)
+
+
+def _holding(path: str, node: Any, theirs: Any, like: Decoder, target: Decoder) -> Holding:
     """A parameter that a user added takes the dtype that it has in `like`, if it is there."""
     if is_declared(node):
-        parameter = declaration(node)
-        int8 = like.storage.int8_weights and parameter.quantizes
-        encoded = encoded_shapes(parameter, encoding, like.backend.mesh.shape)
-        return Form(path, held_dtype(parameter, like.dtype), int8, encoded.scales.shape if encoded else None)
+        layer, _ = places_of(target.spec, path)[0]
+        parameter = target.storage.held(declaration(node), layer, node.declared.name)
+        dtype = held_dtype(parameter, like.dtype)
+        if like.storage.quantize:
+            return Holding(path, dtype, int8=parameter.form is not None)
+        return Holding(path, dtype, parts=tuple(quantized_shapes(parameter, like.backend.mesh.shape).items()))
     if not is_trainable(node):
-        return Form(path, value_of(node).dtype)
-    return Form(path, theirs.dtype if isinstance(theirs, jax.Array) else like.dtype)
+        return Holding(path, value_of(node).dtype)
+    return Holding(path, theirs.dtype if isinstance(theirs, jax.Array) else like.dtype)
 
 
-def _has_form(value: Any, form: Form) -> bool:
-    if form.scales:
-        return bool(value.scales.shape == form.scales)
-    return isinstance(value, Quantized) if form.int8 else isinstance(value, jax.Array) and value.dtype == form.dtype
+def _is_held(value: Any, how: Holding) -> bool:
+    if how.parts:
+        return all(value.parts[name].shape == shape for name, shape in how.parts)
+    if how.int8:
+        return isinstance(value, Quantized) and value.form == INT8
+    return isinstance(value, jax.Array) and value.dtype == how.dtype
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def _converted(values: dict[str, Any], source: ModelSpec, target: ModelSpec, forms: tuple[Form, ...]) -> dict[str, Any]:
+def _converted(
+    values: dict[str, Any], source: ModelSpec, target: ModelSpec, holdings: tuple[Holding, ...]
+) -> dict[str, Any]:
     converted = {}
-    for path, dtype, int8, scales in forms:
-        if scales:
-            converted[path] = restacked_value(values, source, target, path).with_scales_of_shape(scales)
+    for path, dtype, int8, parts in holdings:
+        if parts:
+            converted[path] = restacked_value(values, source, target, path).with_shapes(dict(parts))
         else:
             array = restacked_value(values, source, target, path, plain=True)
-            converted[path] = quantized(array) if int8 else array.astype(dtype)
+            converted[path] = Quantized.of(array) if int8 else array.astype(dtype)
     return jax.tree.map(jnp.copy, converted)  # which keeps jit from handing back its own argument
 
 
@@ -170,14 +194,8 @@ def _converted_updates(
 
 
 def _placed(value: Any, sharding: NamedSharding) -> Any:
-    if isinstance(value, LowRank):
-        update = jax.tree.map(_moved, value.update, update_shardings(value.update, sharding))
-        return LowRank(_placed(value.base, sharding), *update)
-    if isinstance(value, Quantized):
-        by_output = NamedSharding(sharding.mesh, jax.P(*sharding.spec[:-1]))
-        return Quantized(_moved(value.values, sharding), _moved(value.scales, by_output))
-    if isinstance(value, Encoded):
-        return Encoded(_moved(value.codes, sharding), _moved(value.scales, sharding))
+    if isinstance(value, CompositeWeight):
+        return jax.tree.map(_moved, value, shardings_like(value, sharding))
     return _moved(value, sharding)
 
 

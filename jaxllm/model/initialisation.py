@@ -2,6 +2,7 @@
 
 import zlib
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +10,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, UInt32
 
-from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.int8 import Quantized, quantized
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.parameters import declaration, held_dtype, named_parameters
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec import split_path
-from jaxllm.spec.encoding import Encoding
-
-_LARGEST_FP8 = 448
-_FP4_RADIUS = 5.07  # the uniform distribution of this radius has the variance of MXFP4's sixteen codes
+from jaxllm.spec.forms import WHOLE, Codes, Form
 
 
 def fill_randomly(model: Decoder | VisionTower, seed: int) -> None:
@@ -28,10 +25,10 @@ def fill_randomly(model: Decoder | VisionTower, seed: int) -> None:
         names = [name] if place is None else [f"{layer}.{name}" for layer in model.spec.stacks[place].layers]
         entropy = np.array([[seed, zlib.crc32(name.encode())] for name in names], np.uint32)
         empty, declared = parameter.get_value(), declaration(parameter)
-        if isinstance(empty, Encoded):
-            parameter.set_value(_encoded(entropy, declared.init.radius, model.storage.encoding, empty))
+        shardings = jax.tree.map(lambda part: part.sharding, empty)
+        if isinstance(empty, Quantized) and not model.storage.quantize:
+            parameter.set_value(_random_codes(entropy, declared.init.radius, empty, shardings))
         else:
-            shardings = jax.tree.map(lambda part: part.sharding, empty)
             dtype = held_dtype(declared, model.dtype)
             parameter.set_value(_uniform(entropy, *declared.init, declared.shape, dtype, shardings))
 
@@ -49,28 +46,42 @@ def _uniform(
     values = jax.vmap(lambda key: jax.random.uniform(key, part, jnp.float32, centre - radius, centre + radius))(keys)
     values = values.reshape(shape).astype(dtype)
     return jax.lax.with_sharding_constraint(
-        quantized(values) if isinstance(shardings, Quantized) else values, shardings
+        Quantized.of(values) if isinstance(shardings, Quantized) else values, shardings
     )
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _encoded(entropy: UInt32[Array, "layers 2"], radius: float, encoding: Encoding, empty: Encoded) -> Encoded:
+def _random_codes(entropy: UInt32[Array, "layers 2"], radius: float, empty: Quantized, shardings: Any) -> Quantized:
     """Random codes, and scales that give about the variance of a uniform distribution of that radius."""
+    form, shape = empty.form, (empty.shape[0] // len(entropy), *empty.shape[1:])
+    every_code = _usable(form, np.arange(256, dtype=np.uint8)[:, None], np)
+    own_radius = np.sqrt(3 * np.mean(form.values(every_code, np.float32) ** 2))
+    spread = 0 if form.block[0] == WHOLE else 0.3  # the parts of a fused matrix may share such a scale
 
-    def of_layer(key: Array) -> Encoded:
-        for_codes, for_scales = jax.random.split(key)
-        factors = jax.random.uniform(for_scales, encoding.blocks_in(empty.shape[1:]), minval=0.7, maxval=1.3)
-        if empty.is_mxfp4:
-            codes = jax.random.bits(for_codes, empty.codes.shape[1:], jnp.uint8)
-            scales = 127 + jnp.round(jnp.log2(factors * radius / _FP4_RADIUS))
-        else:
-            values = jax.random.uniform(for_codes, empty.shape[1:], minval=-_LARGEST_FP8, maxval=_LARGEST_FP8)
-            codes = values.astype(jnp.float8_e4m3fn).view(jnp.uint8)
-            scales = factors * radius / _LARGEST_FP8
-        for axis in (-2, -1):  # from the stored blocks to those that the devices hold
-            scales = scales.repeat(encoding.block[axis] // empty.block[axis], axis=axis)
-        *_, rows, columns = empty.scales.shape
-        return Encoded(codes, scales[..., :rows, :columns].astype(empty.scales.dtype))
+    def of_layer(key: Array) -> dict[str, Array]:
+        keys = dict(zip(form.dtypes, jax.random.split(key, len(form.dtypes)), strict=True))
+        blocks = form.shape_of("scales", shape)
+        factors = jax.random.uniform(keys["scales"], blocks, minval=1 - spread, maxval=1 + spread) * radius / own_radius
+        parts = {"codes": _usable(form, jax.random.bits(keys["codes"], form.shape_of("codes", shape), jnp.uint8), jnp)}
+        if form.has_zero_points:
+            parts["zero_points"] = jax.random.randint(keys["zero_points"], blocks, -1, 2, jnp.int8)
+        if form.has_global_scale:
+            parts["global_scale"] = jnp.full(form.shape_of("global_scale", shape), own_radius / radius, jnp.float32)
+            factors *= parts["global_scale"]
+        parts["scales"] = form.scales_near(factors)
+        for name in parts.keys() & {"scales", "zero_points"}:  # from the stored blocks to those that the devices hold
+            for axis in (-2, -1):
+                firsts = np.arange(empty.scales.shape[axis]) * empty.block[axis]
+                if len(firsts) != blocks[axis]:
+                    parts[name] = parts[name].take(firsts // form.block[axis], axis=axis)
+        return parts
 
     drawn = jax.vmap(of_layer)(jax.random.wrap_key_data(entropy, impl="threefry2x32"))
-    return jax.lax.with_sharding_constraint(drawn, empty.codes.sharding)
+    matrix = Quantized(form, **{name: x.reshape(empty.parts[name].shape) for name, x in drawn.items()})
+    return jax.lax.with_sharding_constraint(matrix, shardings)
+
+
+def _usable(form: Form, bits: Codes, xp: Any) -> Codes:
+    """Zeros in place of NaN, and of the value that has no opposite, which would shift the mean."""
+    sizes = abs(form.values(bits.view(form.code_dtype)[..., None], np.float32)).max(axis=-1)
+    return xp.where(sizes <= form.largest, bits, np.uint8(form.zero)).view(form.code_dtype)

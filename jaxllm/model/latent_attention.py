@@ -17,9 +17,9 @@ from jaxllm.kernels import cpu_bfloat16
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import product
-from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import LowRank, base_of, linear, sliced_out
+from jaxllm.kernels.low_rank import LowRank, base_of
+from jaxllm.kernels.matmul import linear, sliced_out
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import split_heads
 from jaxllm.model.context import Context
@@ -123,14 +123,12 @@ class LatentAttention(BaseModule):
         return jax.lax.optimization_barrier(made.astype(dtype))[..., spec.plain_dim :], written
 
     def _by_head(
-        self, weight: Float[Array, "outputs latent"] | Quantized | Encoded, dtype: DTypeLike
+        self, weight: Float[Array, "outputs latent"] | Quantized, dtype: DTypeLike
     ) -> tuple[Float[Array, "heads rows groups lanes"], Float[Array, "heads rows groups"] | float]:
         """`key_value`, and the factor on each group of a row's lanes. Applying those to the matrix would copy it."""
         rows = (self.spec.heads, self.spec.plain_dim + self.spec.value_dim)
-        if isinstance(weight, Encoded):
-            return weight.unscaled(dtype).reshape(*rows, -1, weight.block[1]), weight.row_scales().reshape(*rows, -1)
         if isinstance(weight, Quantized):
-            return weight.values.reshape(*rows, 1, -1).astype(dtype), weight.scales.reshape(*rows, 1)
+            return weight.unscaled(dtype).reshape(*rows, -1, weight.block[1]), weight.row_factors().reshape(*rows, -1)
         return weight.reshape(*rows, 1, -1).astype(dtype), 1.0
 
     def _attend(

@@ -13,10 +13,11 @@ from jaxllm.devices.sharding import on_mesh, to_ambient_mesh, to_mesh
 from jaxllm.errors import JaxLLMError, brief
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.fallback import FallbackJit
+from jaxllm.kernels.matmul import as_array
 from jaxllm.model.block import Block
 from jaxllm.model.changes import without_sown
 from jaxllm.model.context import Context, whole_rows
-from jaxllm.model.parameters import named_arrays, plain_array, value_of
+from jaxllm.model.parameters import named_arrays, value_of
 from jaxllm.model.rope import Rotation
 from jaxllm.spec import RopeSpec
 
@@ -36,7 +37,7 @@ class ReadOnly:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._module, name)
-        return ReadOnly(value) if isinstance(value, nnx.Module) else plain_array(value_of(value))
+        return ReadOnly(value) if isinstance(value, nnx.Module) else as_array(value_of(value))
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return nnx.clone(self._module)(*arguments, **options)
@@ -76,7 +77,7 @@ class Layer(ReadOnly):
     @property
     def params(self) -> dict[str, Any]:
         """The layer's arrays, by paths such as `mlp.gate`."""
-        return {path: plain_array(value_of(node)) for path, node in named_arrays(self._module).items()}
+        return {path: as_array(value_of(node)) for path, node in named_arrays(self._module).items()}
 
     def __call__(self, x: Float[Array, "batch time dim"]) -> Float[Array, "batch time dim"]:
         """Gives the residual stream after this layer from the one before it. Each row starts at position 0."""

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels import matmul
 from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.low_rank import base_of
 from jaxllm.spec import BlockSpec
 
 
@@ -51,7 +52,7 @@ class BaseModule(nnx.Module):
 def _in_place_of(old: nnx.Param, value: Any) -> Any:
     """An array takes on the old parameter's declaration and dtype, and a bare `nnx.Param` its declaration."""
     if isinstance(value, jax.Array | np.ndarray):
-        return old.replace(jnp.asarray(value, getattr(matmul.base_of(old.get_value()), "dtype", None)))
+        return old.replace(jnp.asarray(value, getattr(base_of(old.get_value()), "dtype", None)))
     if isinstance(value, nnx.Param) and "kind" not in value.get_metadata():
         value.set_metadata(**(old.get_metadata() | value.get_metadata(exclude_required=True)))
     return value

@@ -10,16 +10,14 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from jaxllm.devices.encoded_shapes import encoded_shapes
+from jaxllm.devices.quantized_shapes import quantized_shapes
 from jaxllm.devices.sharding import sharding_for
-from jaxllm.kernels.encoded import Encoded
-from jaxllm.kernels.int8 import Quantized
-from jaxllm.kernels.matmul import LowRank, base_of
+from jaxllm.kernels.low_rank import base_of
+from jaxllm.kernels.matmul import CompositeWeight, partitioned
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.module import is_stock
 from jaxllm.spec import split_path
-from jaxllm.spec.lora import Update
 from jaxllm.spec.parameter import ZEROS, Parameter, Parameters, Uniform
-from jaxllm.spec.storage import PLAIN, Storage
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -38,12 +36,12 @@ _UNDECLARED = Declared("", ZEROS, quantizes=False, indexed=False, narrows=True)
 _NATIVE_DTYPES = (jnp.float32, jnp.bfloat16, jnp.int8, jnp.uint8)
 
 
-def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLike, storage: Storage = PLAIN) -> None:
+def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLike) -> None:
     """Each parameter gets a shape, a dtype and a sharding, which is enough to compile. A loader gives it values."""
     for path, parameter in declared.items():
         _, name = split_path(path)
         variable = nnx.Param(
-            without_values(parameter, mesh, dtype, storage),
+            without_values(parameter, mesh, dtype),
             kind=parameter.kind,
             axes=parameter.axes,
             declared=Declared(name, parameter.init, parameter.quantizes, parameter.indexed, parameter.narrows),
@@ -53,14 +51,13 @@ def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLi
         setattr(*owner_and_name(module, path), variable)
 
 
-def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike, storage: Storage = PLAIN) -> Any:
-    if storage.encoding and (held := encoded_shapes(parameter, storage.encoding, mesh.shape)):
-        scales = jnp.uint8 if storage.encoding.is_mxfp4 else jnp.float32
-        return Encoded(without_values(held.codes, mesh, jnp.uint8), without_values(held.scales, mesh, scales))
-    if storage.int8_weights and parameter.quantizes:
-        return Quantized(without_values(parameter, mesh, jnp.int8), without_values(parameter.scales, mesh, jnp.float32))
-    sharding = sharding_for(mesh, parameter.shape, parameter.axes)
-    return jax.ShapeDtypeStruct(parameter.shape, held_dtype(parameter, dtype), sharding=sharding)
+def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> Any:
+    def empty(shape: tuple[int, ...], own: DTypeLike) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, own, sharding=sharding_for(mesh, shape, parameter.axes))
+
+    if (form := parameter.form) and (shapes := quantized_shapes(parameter, mesh.shape)):
+        return Quantized(form, **{name: empty(shape, form.dtypes[name]) for name, shape in shapes.items()})
+    return empty(parameter.shape, held_dtype(parameter, dtype))
 
 
 def held_dtype(parameter: Parameter, model_dtype: DTypeLike) -> jnp.dtype:
@@ -92,20 +89,9 @@ def is_trainable(node: object) -> bool:
 
 
 def main_array(value: Any) -> Any:
-    """The array that has the weight's shape, in an int8 weight or one with an adapter.
-
-    An encoded weight has no such array, and gives one without values.
-    """
+    """The array that has the weight's shape. A quantized weight has none, and gives one without values."""
     base = base_of(value)
-    array = base.values if isinstance(base, Quantized) else base
-    return jax.ShapeDtypeStruct(array.shape, jnp.float32) if isinstance(array, Encoded) else array
-
-
-def plain_array(value: Any) -> Any:
-    """A weight as one array, in float32 if it was int8, encoded, or had an adapter."""
-    if isinstance(value, LowRank):
-        return value.merged()
-    return value.widened(jnp.float32) if isinstance(value, Quantized | Encoded) else value
+    return jax.ShapeDtypeStruct(base.shape, jnp.float32) if isinstance(base, Quantized) else base
 
 
 def sharding_of(node: Any, mesh: Mesh) -> NamedSharding:
@@ -119,14 +105,11 @@ def sharding_of(node: Any, mesh: Mesh) -> NamedSharding:
     return sharding_for(mesh, np.shape(array))
 
 
-def update_shardings(update: Update, of_matrix: NamedSharding) -> Update:
-    """Each of an adapter's arrays is split as its matrix is, along the axes that they share."""
-    *leading, outputs, inputs = of_matrix.spec
-
-    def split(*axes: Any) -> NamedSharding:
-        return NamedSharding(of_matrix.mesh, jax.P(*leading, *axes))
-
-    return Update(split(None, inputs), split(outputs, None), None if update.scales is None else split(outputs))
+def shardings_like(weight: Any, sharding: NamedSharding) -> Any:
+    """The sharding of each array of a weight that is split so as a whole."""
+    if not isinstance(weight, CompositeWeight):
+        return sharding
+    return jax.tree.map(lambda spec: NamedSharding(sharding.mesh, spec), partitioned(weight, [*sharding.spec]))
 
 
 def named_arrays(module: nnx.Module) -> dict[str, Any]:
@@ -152,7 +135,7 @@ def value_of(node: Any) -> Any:
 
 
 def flat_arrays(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The same values, with each part of a narrow weight under a path of its own, such as `mlp.gate.scales`."""
+    """The same values, with each part of a composite weight under a path of its own, such as `mlp.gate.scales`."""
     leaves = jax.tree.leaves_with_path(dict(values))
     return {jax.tree_util.keystr(path, simple=True, separator="."): array for path, array in leaves}
 

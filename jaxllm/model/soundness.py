@@ -9,8 +9,8 @@ from flax import nnx
 
 from jaxllm.devices.mesh_rules import RULES
 from jaxllm.errors import JaxLLMError
-from jaxllm.kernels.encoded import HOW_TO_EDIT, Encoded
-from jaxllm.kernels.matmul import base_of
+from jaxllm.kernels.low_rank import base_of
+from jaxllm.kernels.quantized import HOW_TO_EDIT, Quantized
 from jaxllm.kernels.ring import Ring
 from jaxllm.model.attention import Attention
 from jaxllm.model.block import Block
@@ -99,7 +99,7 @@ def _check_stack(where: str, block: nnx.Module, stack: Stack) -> None:
 
 def _check_declaration(path: str, parameter: nnx.Param) -> None:
     value = base_of(parameter.get_value())
-    if isinstance(value, Encoded) and (value.codes.dtype != "uint8" or value.scales.dtype not in ("uint8", "float32")):
+    if isinstance(value, Quantized) and not value.has_own_dtypes:
         raise JaxLLMError(f"{path} is codes and scales, and an edit has changed the dtype of one. {HOW_TO_EDIT}")
     declared = declaration(parameter)
     if declared.kind not in get_args(Kind):

@@ -10,9 +10,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxllm.kernels.matmul import as_array
 from jaxllm.model.changes import without_sown
 from jaxllm.model.decoder import Decoder
-from jaxllm.model.parameters import main_array, named_arrays, plain_array, sharding_of, value_of
+from jaxllm.model.parameters import main_array, named_arrays, sharding_of, value_of
 from jaxllm.spec import ModelSpec, split_path
 from jaxllm.spec.lora import Update, stacked_updates
 
@@ -51,7 +52,7 @@ def restacked_value(
 
     With `plain` it is one array, whatever the form of each layer's.
     """
-    read = plain_array if plain else lambda value: value
+    read = as_array if plain else lambda value: value
     if (places := _places(source, target, path)) is None:
         return read(values[path])
     stacks = {own: read(values[own]) for own in dict(places)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError, positive_int
@@ -81,6 +82,16 @@ class ModelSpec:
     def unstacked(self) -> "ModelSpec":
         """The same model as one long period, so that each layer has arrays of its own and nothing is scanned."""
         return replace(self, segments=(Segment(self.layers, 1),))
+
+    def split_by(self, key: Callable[[int], object]) -> "ModelSpec":
+        """The same model, with each segment cut so that the layers of a stack have one `key`, given their numbers."""
+        segments, first = [], 0
+        for period, repeats in self.segments:
+            layers = iter(range(first, first + len(period) * repeats))
+            keys = [[key(next(layers)) for _ in period] for _ in range(repeats)]
+            segments += [Segment(period, len(list(run))) for _, run in groupby(keys)]
+            first += len(period) * repeats
+        return replace(self, segments=tuple(segments))
 
     def stacked_like(self, other: "ModelSpec") -> "ModelSpec":
         """This spec, with its layers in the stacks of another that has the same layers."""

@@ -5,6 +5,8 @@ Loading, sharding, initialisation, quantization, weight decay, Muon, freezing an
 
 from typing import Literal, NamedTuple
 
+from jaxllm.spec.forms import Form
+
 # An embedding has a row for each token or position, so the head is one too. A constant is never trained.
 # A parameter that a user adds without a kind is "other": it is trained, but gets no weight decay and no Muon.
 Kind = Literal["matrix", "embedding", "gain", "bias", "constant", "other"]
@@ -36,16 +38,12 @@ class Parameter(NamedTuple):
     quantizes: bool = False  # whether an int8 model holds it as int8
     indexed: bool = False  # whether its kernel takes the whole stack, and reads only what it needs of one layer
     narrows: bool = True  # whether a BF16 model or checkpoint holds it as BF16, and not as float32
+    form: Form | None = None  # which `Storage` gives it, if it is held quantized
 
     @property
     def adaptable(self) -> bool:
         """Whether LoRA can adapt it, if it is in a layer."""
         return self.kind == "matrix" and not self.indexed
-
-    @property
-    def scales(self) -> "Parameter":
-        """The scales that go with its int8 form. There is one for each output."""
-        return Parameter(self.shape[:-1], self.axes[:-1], "constant", ONES)
 
     def stacked(self, layers: int) -> "Parameter":
         return self._replace(shape=(layers, *self.shape))

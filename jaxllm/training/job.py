@@ -200,7 +200,7 @@ class Job:
             size = self.origin.description.spec.vocab_size
             named = open_config(str(recipe.model))
             overrides: dict[str, Any] = {"vocab_size": size} if size != named.spec.vocab_size else {}
-            if named.encoding:  # the first weights need not be codes
+            if named.quantization:  # the first weights need not be codes
                 overrides["quantization_config"] = None
             lm = api.random_model(str(recipe.model), seed=recipe.seed, overrides=overrides or None, **own)
         state = replace(init_state(lm, optimizer, lora=self.lora, seed=recipe.seed), origin=self.origin)
@@ -234,7 +234,7 @@ class Job:
 
 
 def _storage_of(source: Source | None) -> Storage:
-    return Storage(encoding=source.encoding if source else None)
+    return Storage(forms=source.forms) if source else Storage()
 
 
 def _earlier_identity(output: str | None) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from jaxllm.checkpoints.source import Origin
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.matmul import base_of
 from jaxllm.kernels.trials import checked_for_training
 from jaxllm.language_model import LanguageModel
 from jaxllm.model.attachments import CHECKPOINTS, ORIGINS, attach_origin
@@ -87,12 +86,12 @@ def init_state(
     """Makes float32 copies of the weights, or new adapters for them, and the optimizer's state.
 
     `lm` is what `load` returned, or its model, which you may have edited. It stays usable, and later edits to it do
-    not reach the state. MXFP4 and FP8 weights are widened for the copies, and stay narrow under adapters.
+    not reach the state. Weights that were published quantized are dequantized for the copies, but not under adapters.
     """
     model, origin = model_and_origin(lm)
     if lm is model and model not in ORIGINS:
         origin = _confirmed(origin, model, lora)
-    if model.storage.int8_weights:
+    if model.storage.quantize:
         raise JaxLLMError("Training needs weights that are not quantized. Load the original, without quantize.")
     model = held_like(model, model) if model.lora else on_its_mesh(model)  # a step consumes `lora`'s arrays
     return new_state(model, origin, checked_for_training(model.backend, model.spec), optimizer, lora, seed)
@@ -156,7 +155,7 @@ def new_state(
     with on_mesh(backend.mesh):
         shapes = jax.eval_shape(create, values)
         shardings = structure.shardings(shapes)
-        if isinstance(base_of(values["embedding"]), jax.Array):
+        if isinstance(jax.tree.leaves(values["embedding"])[0], jax.Array):
             parts = jax.jit(create, out_shardings=shardings)(values)
         else:
             parts = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)

@@ -28,7 +28,7 @@ from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.source import Location
 from jaxllm.devices import hosts
 from jaxllm.errors import JaxLLMError
-from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.low_rank import LowRank
 from jaxllm.model.parameters import main_array
 from jaxllm.training.arrays import as_plain, read_like
 from jaxllm.training.saver import Saver, named_as_stored, stored_arrays
@@ -158,7 +158,7 @@ def _create(state: TrainState, folder: Path, identity: dict[str, Any]) -> None:
         return
     description, source, edits = state.origin.description, state.origin.source, state.edits
     if not state.lora:  # its weights are the trained ones
-        description = description.widened()
+        description = description.dequantized()
     has_later_adapters = state.lora and (state.lora.layers or state.lora.tokens or (source and source.adapter))
     manifest = Manifest(
         # An earlier release would read such a run as one of the plain model, with plain adapters on every layer.

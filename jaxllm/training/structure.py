@@ -14,13 +14,15 @@ from jaxtyping import Array, Float, Int
 from checkpoints_convert.errors import some_of
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.errors import JaxLLMError
-from jaxllm.kernels.matmul import LowRank
+from jaxllm.kernels.low_rank import LowRank
+from jaxllm.kernels.matmul import as_array
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.parameters import declaration, is_declared, is_trainable, named_parameters
 from jaxllm.model.stacking import restacked, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec, split_path
 from jaxllm.spec.lora import LORA_A, LORA_B, TOKEN_ROWS, Lora
 from jaxllm.spec.parameter import Parameters
+from jaxllm.spec.storage import Forms
 from jaxllm.training.masks import note_kinds
 
 Arrays = dict[str, Array]  # by paths such as `blocks.0.mlp.gate`
@@ -37,7 +39,8 @@ class Structure:
         own = shapes_of(model)
         own.lora = own.step_settings = None
         if not lora:  # every weight becomes float32
-            own.storage = replace(own.storage, encoding=None)
+            own.storage = replace(own.storage, forms=Forms())
+            own.stated_dtype = None
         self.lora = lora
         self.stacked = restacked(own, configured)  # its paths are those of the trained arrays
         self.runs_as = own if lora else self.stacked  # its paths are those of the frozen arrays
@@ -139,15 +142,16 @@ class Structure:
         a, b = for_each_layer(params[path + LORA_A]), for_each_layer(params[path + LORA_B])
         b = b * self.lora.scale
         if isinstance(base, LowRank):  # it was loaded with an adapter, which stays frozen
-            return base._replace(a=jnp.concatenate([base.a, a], axis=-2), b=jnp.concatenate([base.b, b], axis=-1))
+            return replace(base, a=jnp.concatenate([base.a, a], axis=-2), b=jnp.concatenate([base.b, b], axis=-1))
         return LowRank(base, a, b)
 
 
 def _with_rows(table: Any, ids: Int[np.ndarray, " tokens"], rows: Float[Array, "tokens dim"]) -> Array | LowRank:
     if not isinstance(table, LowRank):
+        table = as_array(table)
         return table.at[ids].set(rows.astype(table.dtype), unique_indices=True)
     scales = None if table.scales is None else table.scales.at[ids].set(1)
-    return LowRank(_with_rows(table.base, ids, rows), table.a, table.b.at[ids].set(0), scales)  # type: ignore[arg-type]
+    return LowRank(_with_rows(table.base, ids, rows), table.a, table.b.at[ids].set(0), scales)
 
 
 def _base_parameters(parameters: Mapping[str, nnx.Param], spec: ModelSpec) -> Parameters:

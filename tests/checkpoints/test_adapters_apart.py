@@ -13,8 +13,8 @@ from jaxllm import training
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.opening import open_source
 from jaxllm.engine import placement
-from jaxllm.kernels.matmul import LowRank, base_of
-from jaxllm.model.parameters import plain_array
+from jaxllm.kernels.low_rank import LowRank, base_of
+from jaxllm.kernels.matmul import as_array
 from tests.support.adapters import kept_apart, random_factors, write_lora_run, write_peft
 from tests.support.checkpoints import random_ids, write_llama
 from tests.support.models import assert_close, cached_logits, load, refused, with_kernels
@@ -32,7 +32,7 @@ def dora(module, outputs, inputs, rank=2):
 
 def assert_same_weights(model, expected, tolerance=1e-6):
     for path, value in expected.values().items():
-        assert_close(plain_array(model.values()[path]), plain_array(value), tolerance)
+        assert_close(as_array(model.values()[path]), as_array(value), tolerance)
 
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "int8"}], ids=["bfloat16", "int8"])
@@ -46,10 +46,10 @@ def test_an_update_too_small_for_the_weights_survives(plamo, tmp_path, options):
     adapter = jaxllm.export(tmp_path / "run", tmp_path / "peft", adapter=True)
     for lm in (load(tmp_path / "run", **options), load(adapter, **options), load(plamo, **options).with_weights(state)):
         gate = lm.model.blocks[0].mlp.gate.get_value()
-        before = np.float32(plain_array(base_of(gate)))
+        before = np.float32(as_array(base_of(gate)))
         assert_close(before, trained.base, 0.005)
         merged = load(jaxllm.convert(lm, tmp_path / "merged", overwrite=True)).model.blocks[0].mlp.gate[...]
-        for after in (plain_array(gate), merged):
+        for after in (as_array(gate), merged):
             assert np.linalg.norm(after - before - update) < 0.01 * np.linalg.norm(update)
 
 
@@ -143,7 +143,7 @@ def test_a_run_on_weights_with_an_adapter_of_no_checkpoint_restores(plamo, tmp_p
     lm = load(plamo, dtype="bfloat16").with_weights(write_lora_run(plamo, tmp_path / "first", rank=2))
     saved = lm.model
     if released:
-        saved = saved.with_values({path: plain_array(x).astype(base_of(x).dtype) for path, x in saved.values().items()})
+        saved = saved.with_values({path: as_array(x).astype(base_of(x).dtype) for path, x in saved.values().items()})
     state = training.init_state(lm.with_weights(saved), SGD, lora=training.Lora(2))
     training.save(state, tmp_path / "run")
     restored = training.restore(training.init_state(lm, SGD, lora=training.Lora(2), seed=1), tmp_path / "run")

@@ -50,7 +50,7 @@ def test_plamo_keeps_its_tie_as_its_publisher_does(folder):
 def test_a_conversion_of_the_first_release_gets_its_head_back(tmp_path, monkeypatch, saving, quantize):
     folder, _, head = write_tied(checkpoints.write_llama, tmp_path / "source", saving)
     with monkeypatch.context() as patch:
-        patch.setattr(convert, "with_stored_head", lambda opened: opened)
+        patch.setattr(convert, "as_its_files_say", lambda opened: opened)
         converted = jaxllm.convert(folder, tmp_path / "orbax", quantize=quantize)
     assert (converted / "carried.lm_head.weight").is_dir()
     model = load(converted).model
@@ -62,7 +62,7 @@ def test_a_conversion_of_the_first_release_gets_its_head_back(tmp_path, monkeypa
 def test_adapters_of_the_first_release_keep_the_tie_that_they_were_trained_with(tmp_path, monkeypatch):
     folder, *_ = write_tied(checkpoints.write_llama, tmp_path / "source", "differs")
     with monkeypatch.context() as patch:
-        patch.setattr(opening, "with_stored_head", lambda opened: opened)
+        patch.setattr(opening, "as_its_files_say", lambda opened: opened)
         training.save(training.init_state(load(folder), optax.sgd(1), lora=training.Lora(1)), tmp_path / "run")
     with refused("ties lm_head otherwise"):
         load(tmp_path / "run", base=folder)

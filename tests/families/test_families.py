@@ -5,7 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm.checkpoints.mapping import encoded_mapping, tensor_mapping
+from jaxllm.checkpoints.layout import stored_leaves
+from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path, preset_names
@@ -99,7 +100,7 @@ def test_preset_parameter_counts(name):
 )
 def test_presets_have_the_published_tensors(name, parameters, tensors):
     assert parameter_count(name) == parameters
-    assert len({name for leaf in encoded_mapping(preset(name)) for name in leaf.tensors}) == tensors
+    assert len({name for leaf in stored_leaves(preset(name)) for name in leaf.tensors}) == tensors
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_an_int8_model_computes_what_its_export_does(tmp_path, shallow):
     converted = jaxllm.convert(shallow, tmp_path / "orbax", quantize="int8")
     expected = run_reference(jaxllm.export(converted, tmp_path / "exported", dtype="float32"), IDS).logits
     model = load(converted, mesh="fsdp=2,tp=2").model
-    assert model.per_layer_embedding.table.get_value().values.dtype == np.int8
+    assert model.per_layer_embedding.table.get_value().codes.dtype == np.int8
     assert_close(cached_logits(model, IDS, prefilled=8), expected[:, 7:])
 
 

@@ -15,14 +15,14 @@ from jaxllm.checkpoints.opening import open_config
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.sharding import sharding_for
-from jaxllm.kernels.encoded import Encoded
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.cache import cache_shapes, placeholder
 from jaxllm.model.parameters import main_array
 from jaxllm.spec import Segment
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.checkpoints import PLAMO
-from tests.support.full_size import MAX_LENGTH, PAGES, buckets_of, pools_of, trace_engine, trace_step
+from tests.support.full_size import MAX_LENGTH, PAGES, as_published, buckets_of, pools_of, trace_engine, trace_step
 from tests.support.gpu_programs import compile_once
 from tests.support.models import shard_bytes
 
@@ -34,9 +34,9 @@ OUTSIDE_LAYERS = 10  # launches, for the embedding, RoPE's tables and the head, 
 LAUNCHES = 30
 # One of DeepSeek-V3 has seven matmuls in its attention, three rounds of choosing, and experts beside an MLP.
 MORE_LAUNCHES = {"gemma4-26b-a4b": 34, "deepseek-v3": 54}
-INT8 = Storage(int8_weights=True)
+INT8 = Storage(quantize="int8")
 INT8_CACHE = Storage(int8_cache=True)
-MXFP4, FP8 = (Storage(encoding=open_config(preset).encoding) for preset in ("gpt-oss-20b", "deepseek-v3"))
+MXFP4, FP8 = map(as_published, ("gpt-oss-20b", "deepseek-v3"))
 
 
 def shallow(preset, layers=2, repeats=1):
@@ -83,7 +83,7 @@ def copied_weights(program, model):
         return sorted(size for size in shape if size > 1)
 
     values = (value for path, value in model.values().items() if path.startswith("blocks."))
-    arrays = (value.codes if isinstance(value, Encoded) else main_array(value) for value in values)
+    arrays = (value.codes if isinstance(value, Quantized) else main_array(value) for value in values)
     shards = [sizes(x.sharding.shard_shape(x.shape)) for x in arrays]
     matrices = [shard for shard in shards if len(shard) > 1]
     biases = [sizes(x.shape) for x in model.spec.parameters.values() if x.kind == "bias"]
@@ -174,7 +174,11 @@ def test_a_server_has_at_most_ten_buckets():
 
 @pytest.mark.parametrize(
     ("preset", "storage", "most"),
-    [("gemma4-26b-a4b", INT8, LITTLE), ("gpt-oss-20b", MXFP4, 12e6), ("qwen3-30b-a3b-fp8", FP8, 12e6)],
+    [
+        ("gemma4-26b-a4b", INT8, LITTLE),
+        ("gpt-oss-20b", MXFP4, 12e6),
+        ("qwen3-30b-a3b-fp8", as_published("qwen3-30b-a3b-fp8"), 12e6),
+    ],
 )
 def test_a_lone_reply_keeps_no_widened_matrix(preset, storage, most):
     program = step(placed(shallow(preset, 1), storage=storage), 1)

@@ -13,9 +13,9 @@ from jaxllm.families import describe
 from jaxllm.kernels import choose, grouped_megablox, trials
 from jaxllm.kernels.expert_mlp import ExpertWeights
 from jaxllm.kernels.experts import mix_experts
-from jaxllm.kernels.int8 import quantized
+from jaxllm.kernels.quantized import Quantized
 from tests.support.checkpoints import EXPERTS, GEMMA
-from tests.support.experts import biases_for, check, check_encoded, inputs
+from tests.support.experts import biases_for, check, check_quantized, inputs
 from tests.support.models import assert_close
 from tests.support.tpu_interpreter import on_simulated_tpu
 
@@ -50,7 +50,7 @@ def test_the_forms_without_a_loop(kernel, time, dim):
     chosen, x, shares, weights = inputs(dim, time=time)
     assert choose.expert_kernel(backend, time, 3, weights.gate.shape[1:], weights, jnp.float32) == kernel
     check(backend, biased=True, dim=dim, time=time)
-    narrow = ExpertWeights(*map(quantized, weights))
+    narrow = ExpertWeights(*map(Quantized.of, weights))
 
     def run(backend):
         arguments = (x, chosen, shares, narrow, jnp.int32(1), jnp.multiply, backend, biases_for(weights))
@@ -59,11 +59,11 @@ def test_the_forms_without_a_loop(kernel, time, dim):
     assert_close(run(backend), run(backend_for()))
 
 
-@pytest.mark.parametrize("form", ["MXFP4", "FP8", "MXFP4 with a wide down"])
+@pytest.mark.parametrize("form", ["MXFP4", "FP8", "NVFP4", "asymmetric INT4", "MXFP4 with a wide down"])
 @pytest.mark.parametrize(("kernel", "time"), [("xla", 13), ("chosen", 5), ("all", 13)])
-def test_encoded_experts_give_what_their_widened_values_do(form, kernel, time):
+def test_quantized_experts_give_what_their_widened_values_do(form, kernel, time):
     backend = backend_for({"fsdp": 2, "tp": 2}, experts=("megablox",) if kernel == "xla" else (kernel,))
-    assert check_encoded(backend, form, time=time) == kernel
+    assert check_quantized(backend, form, time=time) == kernel
 
 
 def test_megablox_in_interpret_mode_and_on_a_simulated_tpu(monkeypatch):
@@ -105,9 +105,9 @@ def test_experts_on_this_accelerator():
 
 
 @pytest.mark.accelerator
-@pytest.mark.parametrize("form", ["MXFP4", "FP8"])
+@pytest.mark.parametrize("form", ["MXFP4", "FP8", "NVFP4", "asymmetric INT4"])
 @pytest.mark.parametrize("time", [1, 16, 512])
-def test_encoded_experts_on_this_accelerator(form, time):
+def test_quantized_experts_on_this_accelerator(form, time):
     backend = backend_for()
     assert backend.platform != "cpu", "JAX sees no TPU or GPU"
-    check_encoded(backend, form, jnp.bfloat16, dim=2880, width=1024, time=time)
+    check_quantized(backend, form, jnp.bfloat16, dim=2880, width=1024, time=time)

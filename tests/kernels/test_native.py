@@ -13,8 +13,8 @@ from jaxllm.kernels import native
 from jaxllm.kernels.native import build
 from jaxllm.kernels.ring import Ring, Span
 from jaxllm.model.mlp import gated
-from tests.support.encoded import random_stack
 from tests.support.models import assert_close, refused
+from tests.support.quantized import random_stack
 
 
 def operands(seed, rows, inputs, outputs, dtype, stored):
@@ -40,14 +40,24 @@ def test_products_at_the_edges_of_every_tile(dtype, stored):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
     ("form", "inputs", "block"),
-    [("MXFP4", 32, None), ("MXFP4", 1056, None), ("FP8", 21, (5, 7)), ("FP8", 1152, (1, 128))],
+    [
+        ("MXFP4", 32, None),
+        ("MXFP4", 1056, None),
+        ("FP8", 21, (5, 7)),
+        ("FP8", 1152, (1, 128)),
+        ("NVFP4", 48, None),
+        ("INT4", 1152, (1, 128)),
+        ("asymmetric INT4", 30, (1, 6)),
+    ],
 )
-def test_encoded_products_at_the_edges_of_every_tile(dtype, form, inputs, block):
+def test_quantized_products_at_the_edges_of_every_tile(dtype, form, inputs, block):
     stack, values = random_stack(form, (3, 115, inputs), block=block)
     assert build.available()
     for rows in (1, 4, 5, 70):
         x = (np.random.default_rng(rows).normal(size=(rows, inputs)) / 8).astype(dtype)
-        actual = jax.jit(native.encoded_product)(x, stack, np.int32(2))
+        actual = jax.jit(native.quantized_product, static_argnums=1)(
+            x, stack.form, [*stack.parts.values()], np.int32(2)
+        )
         assert_close(actual, x.astype(float) @ values[2].astype(float).T, 1e-5)
 
 

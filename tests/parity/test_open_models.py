@@ -12,9 +12,9 @@ from jaxllm.analysis.reference import run_reference
 from jaxllm.checkpoints.opening import open_config, open_source
 from tests.support import dense, routed, small_gemma
 from tests.support.checkpoints import edit_tensors, random_ids, read_tensors
-from tests.support.encoded import ENCODED, FP8, write_encoded
 from tests.support.models import assert_close, cached_logits, load
 from tests.support.peers import as_tensors, logits, plain_model, saved_gradients
+from tests.support.quantized import ENCODED, FP8, write_encoded
 
 pytestmark = pytest.mark.peer
 IDS = random_ids(2, 24)

@@ -10,7 +10,7 @@ import optax
 from safetensors.numpy import save_file
 
 from jaxllm import training
-from jaxllm.kernels.matmul import base_of
+from jaxllm.kernels.low_rank import base_of
 from jaxllm.spec.storage import Storage
 from tests.support.models import load
 

@@ -11,7 +11,7 @@ from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import choose
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
-from jaxllm.kernels.int8 import quantized
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.kernels.ring import Extent, Ring, Span
 from tests.support.models import assert_close
 
@@ -63,7 +63,7 @@ class Inputs(NamedTuple):
 
     def expected(self, window, ahead=0):
         queries, *halves = self.arrays
-        keys, values = (np.asarray(quantized(x).widened(jnp.float32)) if self.int8 else x for x in halves)
+        keys, values = (np.asarray(Quantized.of(x).as_array(jnp.float32)) if self.int8 else x for x in halves)
         keys = np.concatenate([keys, values], axis=-1) if self.latent else keys
         return dense(*(x.astype(np.float64) for x in (queries, keys, values)), window, self.sinks, ahead)
 

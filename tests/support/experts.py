@@ -7,8 +7,8 @@ import numpy as np
 from jaxllm.kernels.choose import expert_kernel
 from jaxllm.kernels.expert_mlp import NO_BIASES, ExpertBiases, ExpertWeights
 from jaxllm.kernels.experts import mix_experts
-from tests.support.encoded import random_stack
 from tests.support.models import assert_close
+from tests.support.quantized import random_stack
 
 
 def dense(x, chosen, shares, weights, biases, layer):
@@ -55,10 +55,16 @@ def check(backend, tolerance=1e-4, dtype=jnp.float32, biased=False, **sizes):
         assert_close(actual, wanted, tolerance if dtype == jnp.float32 else 2e-2 * np.abs(wanted).max())
 
 
-def check_encoded(backend, form, dtype=jnp.float32, dim=64, width=32, time=13):
+def check_quantized(backend, form, dtype=jnp.float32, dim=64, width=32, time=13):
     """Checks the result and the gradient of the tokens, and gives the kernel that served."""
     chosen, x, shares, plain = inputs(dim, width, time)
-    narrow, wide = zip(*(random_stack(form, weight.shape, seed) for seed, weight in enumerate(plain)), strict=True)
+    narrow, wide = zip(
+        *(
+            random_stack(form.removesuffix(" with a wide down"), weight.shape, seed)
+            for seed, weight in enumerate(plain)
+        ),
+        strict=True,
+    )
     narrow = ExpertWeights(*narrow[:2], wide[2] if "wide down" in form else narrow[2])
     biases, layer = biases_for(plain), jnp.int32(1)
 

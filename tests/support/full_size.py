@@ -7,6 +7,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from jaxllm import functional
 from jaxllm.analysis.compiling import model_on_mesh, trace_training
 from jaxllm.checkpoints.opening import open_config
+from jaxllm.checkpoints.source import forms_in
 from jaxllm.devices.cache_size import CacheSize
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.mesh_rules import MESH_AXES, batch_groups
@@ -18,7 +19,7 @@ from jaxllm.engine.runner import Program, Runner
 from jaxllm.engine.sampling import Vocabulary
 from jaxllm.model.cache import cache_shapes, placeholder, pool_shapes
 from jaxllm.model.vision import VisionTower
-from jaxllm.spec.storage import PLAIN
+from jaxllm.spec.storage import PLAIN, Forms, Storage
 
 ROWS = 8
 MAX_LENGTH = 8192
@@ -113,3 +114,11 @@ def trace_tower(model, config):
 def lower_for_tpu(traced):
     """This runs Pallas's lowering and Mosaic's verifier on each kernel, but not the TPU compiler."""
     return traced.lower(lowering_platforms=("tpu",))
+
+
+def as_published(preset, **changes):
+    """The storage of a preset with `changes` to its config. Every layer has every form, so any of them may be cut."""
+    forms = forms_in(open_config(open_config(preset).portable_config | changes))
+    by_name = {name: form for (_, name), form in forms.items()}
+    layers = {layer for layer, _ in forms}
+    return Storage(forms=Forms({(layer, name): form for layer in layers for name, form in by_name.items()}))

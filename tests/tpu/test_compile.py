@@ -176,7 +176,7 @@ def test_a_long_chunk_is_split_by_position_between_the_products():
 
 def test_int8_plamo3_31b_fits_four_v5e_chips_and_is_never_widened():
     # One layer's gate in BF16 is 66 MB on each device.
-    model = placed("plamo3-31b", "v5e-4", storage=Storage(int8_weights=True), tp=4)
+    model = placed("plamo3-31b", "v5e-4", storage=Storage(quantize="int8"), tp=4)
     compiled = step(model, 8)
     assert compiled.memory_analysis().argument_size_in_bytes < 0.6 * Hardware.parse("v5e-4").chip.memory
     assert compiled.memory_analysis().temp_size_in_bytes < 16e6
@@ -184,7 +184,7 @@ def test_int8_plamo3_31b_fits_four_v5e_chips_and_is_never_widened():
 
 
 def test_an_int8_cache_and_an_int8_prefill_widen_nothing():
-    model = placed(SHORT_PERIOD, "v5e-4", storage=Storage(int8_weights=True, int8_cache=True), tp=4)
+    model = placed(SHORT_PERIOD, "v5e-4", storage=Storage(quantize="int8", int8_cache=True), tp=4)
     for tokens in (8, 1024):
         assert step(model, tokens).memory_analysis().temp_size_in_bytes < 32e6
 

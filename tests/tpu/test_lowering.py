@@ -18,13 +18,13 @@ from jaxllm.devices.page_layout import page_layout
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.model.decoder import Decoder
 from jaxllm.spec import LatentAttentionSpec
-from jaxllm.spec.encoding import MXFP4, Encoding
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.dataflow import Dataflow, routes, sources
 from tests.support.full_size import (
     PAGES,
     abstract_tpus,
+    as_published,
     cache_of,
     lower_for_tpu,
     placed,
@@ -40,7 +40,7 @@ MEGABLOX = "kernel"  # the name that JAX gives its grouped products
 MODELS = {
     "plamo3": ("plamo3-31b", abstract_tpus("v6e", tp=8), PLAIN),
     "plamo3 over dp": ("plamo3-31b", abstract_tpus("v6e", dp=2, tp=4), PLAIN),
-    "plamo3 in int8": ("plamo3-31b", abstract_tpus("v5e", tp=4), Storage(int8_weights=True, int8_cache=True)),
+    "plamo3 in int8": ("plamo3-31b", abstract_tpus("v5e", tp=4), Storage(quantize="int8", int8_cache=True)),
     "plamo3 on v7x": ("plamo3-31b", abstract_tpus("v7x", tp=8), PLAIN),
     "gemma4": ("gemma4-31b", abstract_tpus("v6e", tp=8), PLAIN),
     "experts": ("gemma4-26b-a4b", abstract_tpus("v6e", tp=8), PLAIN),
@@ -54,8 +54,8 @@ MODELS = {
     "mixtral": ("mixtral-8x7b", abstract_tpus("v5e", tp=16), PLAIN),
     "qwen3 experts": ("qwen3-235b-a22b", abstract_tpus("v6e", tp=32), PLAIN),
     "gpt-oss": ("gpt-oss-120b", abstract_tpus("v6e", tp=16), PLAIN),
-    "gpt-oss in MXFP4": ("gpt-oss-120b", abstract_tpus("v6e", tp=4), Storage(encoding=MXFP4)),
-    "deepseek in FP8": ("deepseek-v3", abstract_tpus("v6e", tp=32), Storage(encoding=Encoding("FP8", (128, 128)))),
+    "gpt-oss in MXFP4": ("gpt-oss-120b", abstract_tpus("v6e", tp=4), as_published("gpt-oss-120b")),
+    "deepseek in FP8": ("deepseek-v3", abstract_tpus("v6e", tp=32), as_published("deepseek-v3")),
     "deepseek": ("deepseek-v3", abstract_tpus("v6e", tp=64), PLAIN),
     "deepseek over fsdp": ("deepseek-v3", abstract_tpus("v6e", fsdp=8, tp=8), PLAIN),
 }

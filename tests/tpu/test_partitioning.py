@@ -10,10 +10,10 @@ import jax
 import pytest
 
 from jaxllm.devices.sharding import build_mesh
-from jaxllm.spec.encoding import Encoding
-from jaxllm.spec.storage import PLAIN, Storage
+from jaxllm.spec.storage import PLAIN
 from tests.support.collectives import COLLECTIVE, exchanged_shapes
 from tests.support.full_size import (
+    as_published,
     cache_of,
     placed,
     pools_of,
@@ -91,9 +91,9 @@ def test_experts_stay_on_their_devices():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("encoding", "itemsize"), [(None, 2), (Encoding("FP8", (128, 128)), 1)], ids=["BF16", "FP8"])
-def test_under_fsdp_decode_moves_the_tokens_and_not_the_experts(encoding, itemsize):
-    model = on_cpus("deepseek-v3", Storage(encoding=encoding), fsdp=4, tp=2)
+@pytest.mark.parametrize(("storage", "itemsize"), [(PLAIN, 2), (as_published("deepseek-v3"), 1)], ids=["BF16", "FP8"])
+def test_under_fsdp_decode_moves_the_tokens_and_not_the_experts(storage, itemsize):
+    model = on_cpus("deepseek-v3", storage, fsdp=4, tp=2)
     compiled = trace_decode(model).lower().compile()
     assert shard_bytes(model) == pytest.approx(itemsize * parameter_count(model) / 8, rel=0.01)
     assert max(map(math.prod, exchanged_shapes(compiled))) == model.spec.vocab_size * model.spec.dim / 2  # the head

@@ -118,7 +118,7 @@ def test_a_failed_save_ends_the_run_before_the_next(train, tmp_path, monkeypatch
 def test_a_run_of_the_first_release_resumes_with_the_tie_that_it_began_with(train, tmp_path, monkeypatch):
     base, *_ = checkpoints.write_tied(checkpoints.write_llama, tmp_path / "base", "differs")
     with monkeypatch.context() as patch:
-        patch.setattr("jaxllm.checkpoints.opening.with_stored_head", lambda opened: opened)
+        patch.setattr("jaxllm.checkpoints.opening._with_stored_head", lambda opened: opened)
         assert train("run", "--model", base, "--steps", 1)[0] == 0
     assert train("run", "--model", base, "--steps", 2)[0] == 0
     assert saved_steps(tmp_path / "run") == [1, 2]

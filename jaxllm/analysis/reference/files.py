@@ -1,8 +1,9 @@
-"""Reading rows of a Hugging Face folder's tensors. Those in MXFP4 or FP8 come widened, by the formats' definitions."""
+"""Reading rows of a Hugging Face folder's tensors. Quantized ones come dequantized, by the formats' definitions."""
 
+import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ _DTYPES = {
     "F16": "<f2",
     "BF16": ml_dtypes.bfloat16,
     "U8": "u1",
+    "I8": "i1",
+    "I32": "<i4",
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
 }
 _FP4_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -43,13 +46,33 @@ def tensor_reader(folder: Path) -> Read:
         offset = data_start + entry["data_offsets"][0]
         return np.memmap(path, _DTYPES[entry["dtype"]], "r", offset, math.prod(entry["shape"])).reshape(entry["shape"])
 
+    def is_there(name: str) -> bool:
+        return is_stored(name) or is_stored(f"{name}_packed")
+
+    def fused_experts(prefix: str, kind: str, experts: slice) -> np.ndarray:
+        """From a Linear module for each matrix. gpt-oss has [inputs, outputs], with gate and up taking turns."""
+        own = "bias" if kind.endswith("_bias") else "weight"
+        count = next(n for n in itertools.count() if not is_there(f"{prefix}{n}.down_proj.weight"))
+        names = ("down",) if kind.startswith("down") else ("gate", "up")
+        parts = [[read(f"{prefix}{n}.{x}_proj.{own}", slice(None)) for x in names] for n in range(count)[experts]]
+        if not prefix.endswith("mlp.experts."):
+            return np.stack([np.concatenate(each) for each in parts])
+        return np.stack([np.stack(each, axis=1).reshape(-1, *each[0].shape[1:]).T for each in parts])
+
     def read(name: str, rows: slice) -> np.ndarray:
-        if name.endswith("embed_tokens.weight") and not is_stored(name):  # a tied matrix may go by either name
+        if name.endswith("embed_tokens.weight") and not is_there(name):  # a tied matrix may go by either name
             name = "language_model.lm_head.weight" if name.startswith("language_model.") else "lm_head.weight"
         if is_stored(f"{name}_blocks"):
             return _from_mxfp4(stored(f"{name}_blocks")[rows], stored(f"{name}_scales")[rows])
         if is_stored(f"{name}_scale_inv"):
             return _from_fp8(stored(name), stored(f"{name}_scale_inv"), rows, quantization["weight_block_size"])
+        if name.endswith(".weight") and is_stored(f"{name}_scale"):
+            endings = ("", "_packed", "_scale", "_zero_point", "_global_scale")
+            tensors = {ending: stored(name + ending) for ending in endings if is_stored(name + ending)}
+            return _from_compressed_tensors(tensors, rows, quantization["config_groups"].values())
+        prefix, experts, kind = name.rpartition("experts.")
+        if not is_stored(name) and "." not in kind and is_there(f"{prefix}{experts}0.down_proj.weight"):
+            return fused_experts(prefix + experts, kind, rows)
         return np.array(stored(name)[rows])
 
     return read
@@ -76,3 +99,31 @@ def _from_fp8(weight: np.ndarray, scales: np.ndarray, rows: slice, block: list[i
     row_blocks = np.arange(weight.shape[0])[rows] // block[0]
     column_blocks = np.arange(weight.shape[1]) // block[1]
     return weight[rows].astype(np.float32) * scales.astype(np.float32)[row_blocks][:, column_blocks]
+
+
+def _from_compressed_tensors(tensors: dict[str, np.ndarray], rows: slice, groups: Iterable[Any]) -> np.ndarray:
+    """`tensors` go by what follows "weight" in their names."""
+    codes = tensors[""] if "" in tensors else tensors["_packed"]
+    if "" in tensors:
+        values = codes[rows].astype(np.float32)
+    elif codes.dtype == np.uint8:
+        values = np.stack([_FP4[codes[rows] % 16], _FP4[codes[rows] // 16]], axis=-1).reshape(-1, 2 * codes.shape[1])
+    else:
+        values = _from_words(codes[rows])
+    scales = np.atleast_2d(tensors["_scale"])
+    shape = (len(codes), values.shape[1])
+    # Of the blocks that the config names, the matrix has the one that gives as many scales as it has.
+    blocks = [shape, (1, shape[1])]
+    for weights in (group["weights"] for group in groups):
+        blocks.append(weights.get("block_structure") or (1, weights.get("group_size") or shape[1]))
+    height, width = next(x for x in blocks if scales.shape == (math.ceil(shape[0] / x[0]), math.ceil(shape[1] / x[1])))
+    places = np.ix_(np.arange(shape[0])[rows] // height, np.arange(shape[1]) // width)
+    if (zero_points := tensors.get("_zero_point")) is not None:
+        values -= (_from_words(zero_points.T).T if zero_points.dtype == np.int32 else zero_points)[places]
+    return values * (scales[places].astype(np.float32) / np.float32(tensors.get("_global_scale", 1)))
+
+
+def _from_words(words: np.ndarray) -> np.ndarray:
+    """Each holds eight values from -8 to 7, with 8 added, and the first in its lowest bits."""
+    values = [(words >> shift & 15) - 8 for shift in range(0, 32, 4)]
+    return np.stack(values, axis=-1).reshape(len(words), 8 * words.shape[1]).astype(np.float32)

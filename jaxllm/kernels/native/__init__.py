@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from jaxllm.kernels.blockwise import Attended
 from jaxllm.kernels.cpu_bfloat16 import from_storage
-from jaxllm.kernels.encoded import Encoded
 from jaxllm.kernels.ring import Chunk, Ring, Span
 from jaxllm.spec import Activation
+from jaxllm.spec.forms import Form
 
 
 def products(
@@ -44,16 +44,17 @@ def gated_product(
     return call(x, layer.astype(jnp.int32), gate, up, is_gelu={"silu": False, "gelu_tanh": True}[activation])
 
 
-def encoded_product(
-    x: Float[Array, "*batch inputs"], stack: Encoded, layer: Int[Array, ""]
+def quantized_product(
+    x: Float[Array, "*batch inputs"], form: Form, parts: Sequence[Shaped[Array, "stack _ _"]], layer: Int[Array, ""]
 ) -> Float32[Array, "*batch outputs"]:
-    """`x @ stack[layer].T`, from the exactly widened values."""
-    assert stack.shape[2:] == x.shape[-1:] and x.dtype in (jnp.float32, jnp.bfloat16)
-    assert stack.codes.itemsize == 1
-    assert stack.block == (1, 32) if stack.is_mxfp4 else stack.scales.dtype == jnp.float32
-    result = jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), jnp.float32)
-    call = jax.ffi.ffi_call("jaxllm_encoded_product", result, vmap_method="sequential")
-    return call(x, layer.astype(jnp.int32), *stack)
+    """`x @ matrix.T`, from the exact values of that layer's matrix. `parts` are in the order of the form's arrays."""
+    codes, scales, *_ = parts
+    assert codes.itemsize == 1 and codes.shape[2] * form.codes_a_byte == x.shape[-1]
+    assert codes.shape[1] % scales.shape[1] == codes.shape[2] % scales.shape[2] == 0
+    assert scales.dtype in (form.scale_dtype, jnp.float32) and x.dtype in (jnp.float32, jnp.bfloat16)
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], codes.shape[1]), jnp.float32)
+    call = jax.ffi.ffi_call("jaxllm_quantized_product", result, vmap_method="sequential")
+    return call(x, layer.astype(jnp.int32), *parts, form=form.name)
 
 
 def attend(

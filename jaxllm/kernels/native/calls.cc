@@ -75,19 +75,23 @@ static ffi::Error call_gated_product(ffi::AnyBuffer x, Integers layer, ffi::AnyB
   return ffi::Error::Success();
 }
 
-static ffi::Error call_encoded_product(ffi::AnyBuffer x, Integers layer, ffi::AnyBuffer codes, ffi::AnyBuffer scales,
-                                       ffi::Result<Reals> result) {
+// `others` are the zero points or the global scale, if the form has those.
+static ffi::Error call_quantized_product(ffi::AnyBuffer x, Integers layer, ffi::AnyBuffer codes, ffi::AnyBuffer scales,
+                                         ffi::RemainingArgs others, std::string_view form, ffi::Result<Reals> result) {
+  const DequantizeRow dequantize_row = dequantizer(form, scales.element_type() == ffi::BF16);
+  if (!dequantize_row) return ffi::Error::InvalidArgument("The CPU kernel does not know this form.");
   const auto shape = codes.dimensions(), blocks = scales.dimensions();
-  const int64_t own = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1);
-  const int64_t first_code = own * shape[1] * shape[2], first_scale = own * blocks[1] * blocks[2];
-  if (scales.element_type() == ffi::U8) {
-    const Mxfp4 weight{data<uint8_t>(codes) + first_code, data<uint8_t>(scales) + first_scale};
-    multiply_by(x, EncodedMatrix<Mxfp4>{weight, {result->typed_data(), false}, shape[1]});
-  } else {
-    const Fp8 weight{data<int8_t>(codes) + first_code, data<float>(scales) + first_scale, shape[1] / blocks[1],
-                     shape[2] / blocks[2]};
-    multiply_by(x, EncodedMatrix<Fp8>{weight, {result->typed_data(), false}, shape[1]});
+  const int64_t own = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1), inputs = x.dimensions().back();
+  const auto of_layer = [&](ffi::AnyBuffer stack) { return data<uint8_t>(stack) + own * (stack.size_bytes() / shape[0]); };
+  Quantized weight{of_layer(codes), of_layer(scales), nullptr, 1, shape[1], inputs, shape[1] / blocks[1], inputs / blocks[2]};
+  for (size_t i = 0; i < others.size(); ++i) {
+    const ffi::AnyBuffer part = *others.get<ffi::AnyBuffer>(i);
+    if (part.element_type() == ffi::S8)
+      weight.zero_points = reinterpret_cast<const int8_t*>(of_layer(part));
+    else
+      weight.global_scale = data<float>(part)[own];
   }
+  multiply_by(x, QuantizedMatrix{weight, dequantize_row, {result->typed_data(), false}, shape[1]});
   return ffi::Error::Success();
 }
 
@@ -207,8 +211,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_gated_product, call_gated_product, ffi::Ffi
     .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
     .Attr<bool>("is_gelu").Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_encoded_product, call_encoded_product, ffi::Ffi::Bind()
-    .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<Reals>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_quantized_product, call_quantized_product, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingArgs()
+    .Attr<std::string_view>("form").Ret<Reals>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_write, call_write, ffi::Ffi::Bind()
     .Arg<Integers>().Arg<Integers>().Arg<Integers>().RemainingArgs().RemainingRets());

@@ -1,7 +1,7 @@
-// x @ weight.T for several weights at once, each read where it lies, as float32, BF16, int8, MXFP4 or FP8.
+// x @ weight.T for several weights at once, each read where it lies, as float32, BF16, int8 or quantized in blocks.
 #pragma once
 
-#include "encoded.h"
+#include "quantized.h"
 #include "threads.h"
 #include "vectors.h"
 
@@ -17,9 +17,9 @@ struct Matrix {
   int64_t outputs;
 };
 
-template <class E>
-struct EncodedMatrix {
-  E weight;
+struct QuantizedMatrix {
+  Quantized weight;
+  DequantizeRow dequantize_row;
   Results result;
   int64_t outputs;
 };
@@ -64,9 +64,9 @@ void over_blocks(Threads& threads, const std::vector<Matrix<W>>& matrices, int64
   });
 }
 
-// The same for an encoded matrix, of which `at_once` rows are widened for each call, so that they stay in the cache.
-template <class E, class Task>
-void over_blocks(Threads& threads, const EncodedMatrix<E>& matrix, int64_t rows, int64_t inputs, int64_t at_once,
+// The same for a quantized matrix, of which `at_once` rows are widened for each call, so that they stay in the cache.
+template <class Task>
+void over_blocks(Threads& threads, const QuantizedMatrix& matrix, int64_t rows, int64_t inputs, int64_t at_once,
                  Task task) {
   threads.run(parts(matrix.outputs, kBlock), [&](int64_t block) {
     static thread_local Scratch spare;
@@ -74,7 +74,7 @@ void over_blocks(Threads& threads, const EncodedMatrix<E>& matrix, int64_t rows,
     const int64_t first = block * kBlock, count = std::min(kBlock, matrix.outputs - first);
     for (int64_t done = 0; done < count; done += at_once) {
       const int64_t part = std::min(at_once, count - done);
-      for (int64_t i = 0; i < part; ++i) matrix.weight.widen_row(first + done + i, inputs, wide + i * inputs);
+      for (int64_t i = 0; i < part; ++i) matrix.dequantize_row(matrix.weight, first + done + i, wide + i * inputs);
       task(wide, sums + done, part);
     }
     store_block(matrix.result + first, matrix.outputs, rows, count, [&](int64_t at) { return load(sums + at); });

@@ -4,12 +4,17 @@ import json
 import math
 import re
 
+import jax
 import ml_dtypes
 import numpy as np
 import safetensors
 
-from jaxllm.kernels.encoded import Encoded
+from jaxllm.kernels.matmul import as_array
+from jaxllm.kernels.quantized import Quantized
+from jaxllm.spec.forms import Fp8Form, Int4Form, Mxfp4Form, Nvfp4Form
+from jaxllm.spec.storage import places_of
 from tests.support.checkpoints import read_tensors, write_checkpoint
+from tests.support.models import assert_close
 from tests.support.routed import DEEPSEEK, GPT_OSS, QWEN3, write_routed
 
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}}
@@ -22,6 +27,7 @@ ENCODED = {
 }
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+DTYPES |= {"I8": np.int8, "I32": np.int32, "I64": np.int64}
 NEXT_TOKEN_LAYER = "model.layers.3.self_attn.o_proj.weight"  # of DeepSeek-V3, which only travels along
 
 
@@ -60,16 +66,55 @@ def random_fp8(rng, shape, block, scale_dtype=np.float32):
     return codes, scales, codes.astype(np.float32) * factors
 
 
-def random_stack(form, shape, seed=0, block=(8, 16)):
-    """Matrices as devices hold them, and their values. `block` is that of FP8, and must divide them."""
+def random_stack(name, shape, seed=0, block=None):
+    """Matrices as devices hold them, and their values. `block` must divide them."""
     rng, (*stack, outputs, inputs) = np.random.default_rng(seed), shape
-    if form == "FP8":
-        parts = random_fp8(rng, (math.prod(stack) * outputs, inputs), block)
+    flat, others = (math.prod(stack) * outputs, inputs), {}
+    if name == "FP8":
+        form = Fp8Form(block or (8, 16))
+        codes, scales, values = random_fp8(rng, flat, form.block)
+    elif name == "MXFP4":
+        form, (codes, scales, values) = Mxfp4Form(), random_mxfp4(rng, (1, *flat[::-1]))
+        codes, values = codes.reshape(-1, inputs // 2), values[0].T
     else:
-        codes, exponents, values = random_mxfp4(rng, (1, inputs, math.prod(stack) * outputs))
-        parts = codes.reshape(-1, inputs // 2), exponents, values[0].T
-    codes, scales, values = (part.reshape(*stack, -1, part.shape[-1]) for part in parts)
-    return Encoded(codes.view(np.uint8), scales), values
+        width = block[1] if block else 16
+        nibbles, grid = rng.integers(16, size=flat, dtype=np.uint8), (flat[0], inputs // width)
+        codes, factors = nibbles[:, ::2] + 16 * nibbles[:, 1::2], rng.uniform(0.5, 1.5, grid) * inputs**-0.5 / 4
+        if name == "NVFP4":
+            form, divisors = Nvfp4Form(), np.float32(rng.uniform(500, 900, (*stack, 1, 1)))
+            by_row = divisors.repeat(outputs, axis=-2).reshape(-1, 1)
+            scales, others = (factors * by_row).astype(ml_dtypes.float8_e4m3fn), {"global_scale": divisors}
+            values = FP4[nibbles] * (scales.astype(np.float32) / by_row).repeat(width, axis=1)
+            scales = scales.view(np.uint8)
+        else:
+            form = Int4Form((1, width), "float32" if "asymmetric" in name else "bfloat16", "asymmetric" in name)
+            zero_points = rng.integers(-3, 3, grid, np.int8) * form.has_zero_points
+            others = {"zero_points": zero_points.reshape(*stack, outputs, -1)} if form.has_zero_points else {}
+            scales = factors.astype(form.scale_dtype)
+            values = (np.float32(nibbles) - 8 - zero_points.repeat(width, 1)) * np.float32(scales).repeat(width, 1)
+    codes, scales, values = (part.reshape(*stack, -1, part.shape[-1]) for part in (codes, scales, values))
+    return Quantized(form, codes.view(np.uint8), scales, **others), values
+
+
+def assert_same_values(model, twin, tolerance=0):
+    """Their layers may be stacked in different ways."""
+
+    def by_layer(own):
+        arrays, result = jax.tree.map(np.asarray, _as_arrays(own.values())), {}
+        for path, array in arrays.items():
+            places = places_of(own.spec, path)
+            result |= dict(zip(places, array if path.startswith("blocks.") else [array], strict=True))
+        return result
+
+    actual, expected = by_layer(model), by_layer(twin)
+    assert actual.keys() == expected.keys()
+    for place, array in expected.items():
+        assert_close(actual[place], array, tolerance)
+
+
+@jax.jit
+def _as_arrays(values):
+    return {path: as_array(value) for path, value in values.items()}
 
 
 def stored_bits(folder):
@@ -78,7 +123,7 @@ def stored_bits(folder):
     return {name: (x["dtype"], x["shape"], bytes(x["data"])) for file in files for name, x in file}
 
 
-def stated_encoding(folder):
+def stated_quantization(folder):
     return json.loads((folder / "config.json").read_text()).get("quantization_config")
 
 

@@ -1,0 +1,146 @@
+"""A quantized matrix on the devices, in any form."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int, Shaped
+
+from jaxllm.kernels import cpu_bfloat16, native
+from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.blockwise import product
+from jaxllm.kernels.matmul import CompositeWeight, Layer, linear, linears, sliced_out
+from jaxllm.spec.forms import INT8, Block, Form, Shape
+
+HOW_TO_EDIT = "Put an array in its place, or edit the dequantized copy that `jaxllm convert --dtype` makes."
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Quantized(CompositeWeight):
+    """`form` says what the arrays mean. Their shapes give the size of a block, and every block is whole."""
+
+    form: Form = field(metadata={"static": True})
+    codes: Shaped[Any, "*stack outputs bytes"]
+    scales: Shaped[Any, "*stack output_blocks input_blocks"]
+    zero_points: Shaped[Any, "*stack output_blocks input_blocks"] | None = None
+    global_scale: Float32[Any, "*stack 1 1"] | None = None
+
+    why_no_array = f"This weight is codes and scales, and takes no arithmetic. {HOW_TO_EDIT}"
+
+    @classmethod
+    def of(cls, x: Float[Array, "*stack outputs inputs"]) -> Self:
+        """The nearest int8 matrix."""
+        x = x.astype(jnp.float32)
+        scales = INT8.row_scales(x)
+        return cls(INT8, INT8.codes(x, scales), scales)
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.form.dtypes}
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * self.form.codes_a_byte)
+
+    @property
+    def block(self) -> Block:
+        return self.block_of("scales")
+
+    def block_of(self, part: str) -> Block:
+        rows, columns = self.parts[part].shape[-2:]
+        return self.shape[-2] // rows, self.shape[-1] // columns
+
+    @property
+    def has_own_dtypes(self) -> bool:
+        """BF16 scales are held as float32 if they were stored in another float."""
+        dtypes = ((self.parts[name].dtype, own) for name, own in self.form.dtypes.items())
+        return all(dtype == own or (dtype, own) == (jnp.float32, "bfloat16") for dtype, own in dtypes)
+
+    @property
+    def has_plain_codes(self) -> bool:
+        """Whether a kernel can take the codes for a matrix of numbers, and leave the scales to its results."""
+        return self.form.code_dtype == "int8"
+
+    def unscaled(self, dtype: DTypeLike) -> Float[Array, "*stack outputs inputs"]:
+        """The matrix without its factors, which BF16 holds exactly."""
+        values = self.form.values(self.codes, dtype)
+        if self.zero_points is None:
+            return values
+        rows, columns = self.block
+        return values - self.zero_points.astype(dtype).repeat(rows, axis=-2).repeat(columns, axis=-1)
+
+    def row_factors(self) -> Float32[Array, "*stack outputs input_blocks"]:
+        return self.form.factors(self.scales, self.global_scale).repeat(self.block[0], axis=-2)
+
+    def as_array(self, dtype: DTypeLike) -> Float[Array, "*stack outputs inputs"]:
+        return (self.unscaled(jnp.float32) * self.row_factors().repeat(self.block[1], axis=-1)).astype(dtype)
+
+    def dequantized_for(self, x: Float[Array, "..."]) -> Float[Array, "*stack outputs inputs"]:
+        """The matrix in the dtype of `x`, made no earlier than `x` is. Otherwise a loop might keep every layer's."""
+        tied, _ = jax.lax.optimization_barrier((self, jax.lax.stop_gradient(x)))
+        return tied.as_array(x.dtype)
+
+    def rows(
+        self, ids: Int[Array, "*batch"], take: Callable[[Array, Array], Array], dtype: DTypeLike
+    ) -> Float[Array, "*batch inputs"]:
+        taken: Any = {name: take(x, ids // self.block_of(name)[0]) for name, x in self.parts.items()}
+        return replace(self, **taken).as_array(dtype)
+
+    def partitioned(self, spec: Sequence[Any]) -> Self:
+        def of_part(array: Array) -> PartitionSpec:
+            return PartitionSpec(*(axes if size > 1 else None for axes, size in zip(spec, array.shape, strict=True)))
+
+        return jax.tree.map(of_part, self)
+
+    def with_shapes(self, shapes: Mapping[str, Shape]) -> Self:
+        """The same matrix in the blocks of another mesh. Each of those lies within one stored block, as ours do."""
+        parts = self.parts
+        for name, shape in shapes.items():
+            for axis in (-2, -1):
+                if (own := parts[name].shape[axis]) != shape[axis]:
+                    parts[name] = parts[name].take(jnp.arange(shape[axis]) * own // shape[axis], axis=axis)
+        return replace(self, **parts)
+
+    @classmethod
+    def matmuls(
+        cls, x: Float[Array, "*batch inputs"], weights: Sequence[Self], backend: Backend, dtype: DTypeLike
+    ) -> list[Float[Array, "*batch _"]]:
+        if not all(weight.has_plain_codes for weight in weights):
+            if len(weights) > 1:
+                return [linear(x, weight, backend, dtype) for weight in weights]
+            return [weights[0]._dequantizing_matmul(x, backend, dtype)]
+        # Only a CPU asks for float32: elsewhere, devices that split the inputs would exchange twice the bytes.
+        of_sums = jnp.float32 if backend.platform == "cpu" else dtype
+        sums = linears(x, [weight.codes for weight in weights], backend, of_sums)
+        scales = [sliced_out(weight.scales, backend)[:, 0] for weight in weights]
+        return [(y * own).astype(dtype) for y, own in zip(sums, scales, strict=True)]
+
+    def expert_matmul(self, x: Array, product: Callable[[Array, Any], Array], pick: Callable[[Array], Array]) -> Array:
+        if not self.has_plain_codes:
+            return product(x, self)
+        return product(x, self.codes) * pick(self.scales[..., 0])
+
+    def _dequantizing_matmul(
+        self, x: Float[Array, "*batch inputs"], backend: Backend, dtype: DTypeLike
+    ) -> Float[Array, "*batch outputs"]:
+        if isinstance(self.codes, Layer):
+            stacks = [layer.stack for layer in self.parts.values()]
+            return native.quantized_product(x, self.form, stacks, self.codes.index).astype(dtype)
+        # With more rows, the blocks' partial results would take more bytes than the dequantized matrix does.
+        if 2 * math.prod(x.shape[:-1]) > self.block[1]:
+            return linear(x, self.dequantized_for(x), backend, dtype)
+        rows = x.reshape(-1, x.shape[-1]).astype(cpu_bfloat16.batched_dtype(backend, x.dtype))
+        return self.matmul_by_blocks(rows).reshape(*x.shape[:-1], -1).astype(dtype)
+
+    def matmul_by_blocks(self, x: Float[Array, "rows inputs"]) -> Float32[Array, "rows outputs"]:
+        """`x @ self.T`, as a matmul for each run of inputs that shares its scales. It suits a few rows."""
+        blocks = self.scales.shape[-1]
+        unscaled = self.unscaled(x.dtype).reshape(self.shape[0], blocks, -1)
+        parts = product("rbi,obi->bro", x.reshape(len(x), blocks, -1), unscaled)
+        return (parts * self.row_factors().T[:, None]).sum(axis=0)

@@ -1,0 +1,164 @@
+"""The forms that a quantized matrix can take, one class each. Their methods take NumPy's arrays and JAX's alike.
+
+A weight is `(value of its code - zero point) * factor`. A block of the matrix shares a zero point and a factor.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import ml_dtypes
+import numpy as np
+from jaxtyping import Float, Float32, Int8, Shaped, UInt32
+
+WHOLE = 2**40  # a block's side that spans the matrix
+Block = tuple[int, int]  # rows and columns
+Shape = tuple[int, ...]
+Codes = Shaped[Any, "*rows bytes"]
+Values = Float[Any, "*rows inputs"]
+Scales = Shaped[Any, "*blocks"]
+
+
+@dataclass(frozen=True)
+class Form(ABC):
+    block: Block = (1, WHOLE)
+    scale_dtype: str = "float32"
+    has_zero_points: bool = False
+
+    name: ClassVar[str]
+    largest: ClassVar[float]  # the size of the largest value that has both signs
+    codes_a_byte: ClassVar[int] = 1  # the lower half of a byte comes first
+    # As bytes, FP8 escapes a user's arithmetic on every float of a model. Nor does a CPU widen a stack to slice it.
+    code_dtype: ClassVar[str] = "uint8"
+    zero: ClassVar[int] = 0  # the byte whose values are zeros
+    has_global_scale: ClassVar[bool] = False
+    exact_dtype: ClassVar[str] = "F32"  # holds every weight
+
+    @abstractmethod
+    def values(self, codes: Codes, dtype: Any) -> Values:
+        """The codes' own values, which BF16 holds exactly."""
+
+    def factors(self, scales: Scales, global_scale: Scales | None = None) -> Float32[Any, "*blocks"]:
+        return scales.astype(np.float32)
+
+    def scales_near(self, factors: Float32[Any, "*blocks"]) -> Scales:
+        """The inverse of `factors`, with a global scale of 1."""
+        return factors.astype(self.scale_dtype)
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """Of the arrays that make up a matrix, by their names."""
+        dtypes = {"codes": self.code_dtype, "scales": self.scale_dtype}
+        if self.has_zero_points:
+            dtypes["zero_points"] = "int8"
+        if self.has_global_scale:
+            dtypes["global_scale"] = "float32"
+        return dtypes
+
+    def block_of(self, part: str) -> Block:
+        """The weights that share one entry of that array."""
+        return {"codes": (1, self.codes_a_byte), "global_scale": (WHOLE, WHOLE)}.get(part, self.block)
+
+    def shape_of(self, part: str, shape: Shape) -> Shape:
+        """That array's shape in a matrix of `shape`. The blocks at its far edges may be short."""
+        *stack, rows, columns = shape
+        block_rows, block_columns = self.block_of(part)
+        return (*stack, -(-rows // block_rows), -(-columns // block_columns))
+
+
+class Int8Form(Form):
+    name = "INT8"
+    largest = 127
+    code_dtype = "int8"
+
+    def values(self, codes: Codes, dtype: Any) -> Values:
+        return codes.astype(dtype)
+
+    def row_scales(self, x: Float32[Any, "*rows inputs"]) -> Float32[Any, "*rows 1"]:
+        return abs(x).max(axis=-1, keepdims=True) / self.largest
+
+    def codes(self, x: Float32[Any, "*rows inputs"], scales: Float32[Any, "*rows 1"]) -> Int8[Any, "*rows inputs"]:
+        return (x / (scales + (scales == 0))).round().astype(np.int8)
+
+
+class Fp8Form(Form):
+    """The codes are E4M3."""
+
+    name = "FP8"
+    largest = 448
+
+    def values(self, codes: Codes, dtype: Any) -> Values:
+        return codes.view(ml_dtypes.float8_e4m3fn).astype(dtype)
+
+
+class Int4Form(Form):
+    """A code is its value plus 8."""
+
+    name = "INT4"
+    largest = 7
+    codes_a_byte = 2
+    zero = 0x88
+
+    def values(self, codes: Codes, dtype: Any) -> Values:
+        return ((_halves_of_bytes(codes) & 15).astype(np.int32) - 8).astype(dtype)
+
+
+class Fp4Form(Form):
+    """The codes are E2M1."""
+
+    largest = 6
+    codes_a_byte = 2
+    FROM_FLOAT16 = 2.0**14  # what the results of `as_float16` lack
+
+    def values(self, codes: Codes, dtype: Any) -> Values:
+        small, _ = self.as_float16(_halves_of_bytes(codes))
+        return (small * self.FROM_FLOAT16).astype(dtype)
+
+    @staticmethod
+    def as_float16(words: UInt32[Any, "*shape"]) -> list[Float32[Any, "*shape"]]:
+        """The code at the bottom of each half of a word, read as a float16, whose sign and subnormals work alike."""
+        bits = (words & 0x00070007) << 9 | (words & 0x00080008) << 12
+        return [half.astype(np.uint16).view(np.float16).astype(np.float32) for half in (bits, bits >> 16)]
+
+
+@dataclass(frozen=True)
+class Mxfp4Form(Fp4Form):
+    """A scale is the exponent of a power of two, plus 127. 255 stands for NaN."""
+
+    block: Block = (1, 32)
+    scale_dtype: str = "uint8"
+
+    name = "MXFP4"
+    exact_dtype = "BF16"
+
+    def factors(self, scales: Scales, global_scale: Scales | None = None) -> Float32[Any, "*blocks"]:
+        is_special = (scales == 0) | (scales == 255)  # a subnormal and NaN, which both have this bit of a fraction
+        return (scales.astype(np.uint32) << 23 | is_special.astype(np.uint32) << 22).view(np.float32)
+
+    def scales_near(self, factors: Float32[Any, "*blocks"]) -> Scales:
+        return ((factors * 2**0.5).view(np.uint32) >> 23).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Nvfp4Form(Fp4Form):
+    """A scale is E4M3, and the matrix's global scale divides it."""
+
+    block: Block = (1, 16)
+    scale_dtype: str = "uint8"
+
+    name = "NVFP4"
+    has_global_scale = True
+
+    def factors(self, scales: Scales, global_scale: Scales | None = None) -> Float32[Any, "*blocks"]:
+        return scales.view(ml_dtypes.float8_e4m3fn).astype(np.float32) / global_scale
+
+    def scales_near(self, factors: Float32[Any, "*blocks"]) -> Scales:
+        return factors.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+
+
+INT8 = Int8Form()  # what `quantize="int8"` makes
+
+
+def _halves_of_bytes(codes: Codes) -> UInt32[Any, "*rows inputs"]:
+    """A word for each code, which has it in the lowest four bits."""
+    return (codes[..., None].astype(np.uint32) >> np.array([0, 4], np.uint32)).reshape(*codes.shape[:-1], -1)
