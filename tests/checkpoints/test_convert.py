@@ -157,7 +157,7 @@ CONVERTED_FAULTS = {
     "flipped bit": ("mlp.up is damaged", lambda f: flip_a_bit(f / CHUNK)),
     "lost leaf": ("embedding is missing", lambda f: shutil.rmtree(f / "params.embedding")),
     "no manifest": ("without jaxllm.json", lambda f: (f / "jaxllm.json").unlink()),
-    "newer": ("format version 5.*Upgrade", lambda f: edit_json(f / "jaxllm.json", format_version=5, weights="new")),
+    "newer": ("format version 6.*Upgrade", lambda f: edit_json(f / "jaxllm.json", format_version=6, weights="new")),
 }
 
 

@@ -178,7 +178,7 @@ def test_the_scan_writes_out_one_period_with_its_kernels(case):
 def test_a_weight_is_sliced_once_and_goes_straight_to_its_product(case):
     """A nested scan would slice it twice. An int8 weight is widened last, so that the product can absorb that."""
     program = program_for(*case)
-    widening = ("convert",) if program.model.storage.int8_weights else ()
+    widening = ("convert",) if program.model.storage.quantize else ()
     found = {route for stack in program.block_weights(axes=3) for route in routes(stack, MOVES)}
     by_head = {("dynamic_slice", "reshape", "reshape", "dot_general")} if program.is_latent else set()
     assert found == {("dynamic_slice", "reshape", *widening, "dot_general"), *by_head}
