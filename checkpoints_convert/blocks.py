@@ -4,6 +4,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
+_ALIGNMENT = 64  # bytes
 Shape = tuple[int, ...]
 Index = tuple[slice, ...]  # one slice an axis, with explicit start and stop
 
@@ -40,3 +43,10 @@ def contiguous_tiles(shape: Shape, max_items: int) -> Iterator[Index]:
         while block[axis] > 1 and math.prod(block) > max_items:
             block[axis] = -(-block[axis] // 2)
     return tiles(shape, tuple(block))
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """JAX on a CPU takes such an array without a copy. NumPy's memory also has huge pages, which are read faster."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -1,6 +1,5 @@
 """How the tensors of a safetensors checkpoint become the leaves of a tree, and back."""
 
-import math
 import re
 from collections.abc import Mapping, Set
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from checkpoints_convert.blocks import Index, Shape, index_shape, relative_to
+from checkpoints_convert.blocks import Index, Shape, aligned_empty, index_shape, relative_to
 from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.leaves import Entry, Leaf, TensorInfo
 
@@ -26,7 +25,6 @@ DTYPES = FLOATS | {
     "I32": np.dtype(np.int32),
     "I64": np.dtype(np.int64),
 }
-_ALIGNMENT = 64  # bytes
 
 
 class Weights:
@@ -80,7 +78,7 @@ class Weights:
         return recast
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
-        result = _aligned_empty(index_shape(index), dtype)
+        result = aligned_empty(index_shape(index), dtype)
         stacked, covering = index[: leaf.stacked], leaf.view.covering(index[leaf.stacked :])
         for place in np.ndindex(index_shape(stacked)):
             entry = tuple(part.start + offset for part, offset in zip(stacked, place, strict=True))
@@ -181,10 +179,3 @@ def _check(tensors: dict[str, TensorInfo], expected: dict[str, Shape], extra: li
         faults.append(f"wrong shapes: {some_of(shapes)}")
     if faults:
         raise CheckpointError(f"{where} does not match its config.json: {'; '.join(faults)}.")
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """JAX on a CPU takes such an array without a copy. NumPy's memory also has huge pages, which are read faster."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorstore as ts
 from etils.epath import Path
 
-from checkpoints_convert.blocks import Index, Shape
+from checkpoints_convert.blocks import Index, Shape, aligned_empty
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.paths import in_bucket, resolved
 
@@ -20,8 +20,11 @@ def open_array(path: Path, shape: Shape | None = None) -> ts.TensorStore:
 
 
 def read_part(array: ts.TensorStore, path: Path, index: Index = ()) -> np.ndarray:
+    part = array[index].translate_to[0]
+    result = aligned_empty(part.shape, part.dtype.numpy_dtype)
     with naming(f"{path} is damaged or incomplete"):
-        return array[index].read().result()
+        ts.array(result, copy=False, write=True).write(part).result()
+    return result
 
 
 def new_array(

@@ -13,7 +13,7 @@ from jaxllm.checkpoints.mapping import leaves_by_path, tensor_mapping
 from jaxllm.checkpoints.packing import parts_of
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
-from jaxllm.spec.forms import WHOLE
+from jaxllm.spec.forms import WHOLE, Fp4Form
 from jaxllm.spec.parameter import Parameter
 from jaxllm.spec.schemes import Quantization, Scheme
 from jaxllm.spec.storage import Forms, Place, places_of
@@ -175,8 +175,9 @@ class Layout:
 
 
 def _check_columns(scheme: Scheme, tensor: str, columns: int) -> None:
-    """No tensor of codes ends in part of an entry."""
+    """No tensor of codes ends in part of an entry, and FP4 has no short blocks."""
     form, packing = scheme.form, parts_of(scheme)["codes"].packing
     shape = form.shape_of("codes", (1, 1, columns))
-    if packing.unpacked_shape(packing.packed_shape(shape))[-1] * form.codes_a_byte != columns:
+    stored = packing.unpacked_shape(packing.packed_shape(shape))[-1] * form.codes_a_byte
+    if stored != columns or (isinstance(form, Fp4Form) and columns % form.block[1]):
         raise JaxLLMError(f"{tensor} has {columns} inputs, which do not fill whole words or blocks of {form.name}.")

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -28,6 +29,8 @@ from tests.support.quantized import assert_same_values, stated_quantization, sto
 IDS = random_ids(2, 12)
 FIRST_DOWN = "model.layers.layers.0.mlp.down_proj"
 MIXED = {r"re:.*layers\.[0-3]\.mlp": "asymmetric W4A16", "re:.*o_proj": "W8A8", "Linear": "FP8 by tensor"}
+TINY = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TINY |= {"num_key_value_heads": 1, "head_dim": 8}
 FAMILIES = {
     "gemma4 with experts": lambda folder: checkpoints.write_gemma(folder, **checkpoints.EXPERTS),
     "small gemma4": small_gemma.write_small_gemma,
@@ -104,6 +107,14 @@ def test_mixed_forms_are_converted_and_planned(tmp_path, run, mixed):
         report = json.loads(run("plan", planned, "--hardware", "h100", "--json")[1])
         assert report["device_bytes"]["weights"] == shard_bytes(load(mixed[0], dtype="bfloat16").model)
         assert report["encoding"] == "FP8 and INT4 and INT8"
+
+
+def test_a_checkpoint_written_by_format_5_still_opens(tmp_path):
+    plain = checkpoints.write_plamo(tmp_path / "source", **TINY)
+    source, twin = write_compressed(tmp_path, plain, {"re:.*qkv": "asymmetric W4A16", "Linear": "NVFP4"}, [FIRST_DOWN])
+    stored = Path(__file__).parent / "format_5"
+    assert stored_bits(jaxllm.export(stored, tmp_path / "exported")) == stored_bits(source)
+    assert open_source(stored).fingerprint == open_source(twin).fingerprint
 
 
 def test_the_files_overrule_the_configs_names(tmp_path, mixed):

@@ -51,6 +51,7 @@ def quantized_product(
     codes, scales, *_ = parts
     assert codes.itemsize == 1 and codes.shape[2] * form.codes_a_byte == x.shape[-1]
     assert codes.shape[1] % scales.shape[1] == codes.shape[2] % scales.shape[2] == 0
+    assert form.name not in ("MXFP4", "NVFP4") or x.shape[-1] == scales.shape[2] * form.block[1]
     assert scales.dtype in (form.scale_dtype, jnp.float32) and x.dtype in (jnp.float32, jnp.bfloat16)
     result = jax.ShapeDtypeStruct((*x.shape[:-1], codes.shape[1]), jnp.float32)
     call = jax.ffi.ffi_call("jaxllm_quantized_product", result, vmap_method="sequential")

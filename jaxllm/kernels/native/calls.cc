@@ -82,14 +82,16 @@ static ffi::Error call_quantized_product(ffi::AnyBuffer x, Integers layer, ffi::
   if (!dequantize_row) return ffi::Error::InvalidArgument("The CPU kernel does not know this form.");
   const auto shape = codes.dimensions(), blocks = scales.dimensions();
   const int64_t own = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1), inputs = x.dimensions().back();
-  const auto of_layer = [&](ffi::AnyBuffer stack) { return data<uint8_t>(stack) + own * (stack.size_bytes() / shape[0]); };
-  Quantized weight{of_layer(codes), of_layer(scales), nullptr, 1, shape[1], inputs, shape[1] / blocks[1], inputs / blocks[2]};
+  auto of_layer = [&](ffi::AnyBuffer stack) { return data<uint8_t>(stack) + stack.size_bytes() / shape[0] * own; };
+  const int64_t block_rows = shape[1] / blocks[1], block_columns = inputs / blocks[2];
+  float factors[256];
+  Quantized weight{of_layer(codes), of_layer(scales), nullptr, factors, shape[1], inputs, block_rows, block_columns};
   for (size_t i = 0; i < others.size(); ++i) {
     const ffi::AnyBuffer part = *others.get<ffi::AnyBuffer>(i);
     if (part.element_type() == ffi::S8)
       weight.zero_points = reinterpret_cast<const int8_t*>(of_layer(part));
     else
-      weight.global_scale = data<float>(part)[own];
+      fill_fp8_factors(data<float>(part)[own], factors);
   }
   multiply_by(x, QuantizedMatrix{weight, dequantize_row, {result->typed_data(), false}, shape[1]});
   return ffi::Error::Success();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <string_view>
 
 #include "vectors.h"
@@ -23,7 +24,7 @@ struct Quantized {
   const uint8_t* codes;
   const void* scales;
   const int8_t* zero_points;  // or null
-  float global_scale;
+  const float* fp8_factors;   // what each FP8 scale stands for, if the matrix has a global scale
   int64_t outputs, inputs, block_rows, block_columns;
 
   int64_t first_block(int64_t row) const { return row / block_rows * (inputs / block_columns); }
@@ -33,7 +34,9 @@ struct Quantized {
 using DequantizeRow = void (*)(const Quantized&, int64_t row, float* to);
 
 // The factor of a block, for each kind of scale.
-inline Floats float_factor(const Quantized& m, int64_t block) { return splat(static_cast<const float*>(m.scales)[block]); }
+inline Floats float_factor(const Quantized& m, int64_t block) {
+  return splat(static_cast<const float*>(m.scales)[block]);
+}
 inline Floats bf16_factor(const Quantized& m, int64_t block) {
   return (Floats)((Ints{} + static_cast<const Bf16*>(m.scales)[block]) << 16);
 }
@@ -42,21 +45,29 @@ inline Floats power_of_two(const Quantized& m, int64_t block) {
   return exponent == 255 ? splat(NAN) : (Floats)(Ints{} + (exponent << 23));
 }
 inline Floats fp8_factor(const Quantized& m, int64_t block) {
-  const int code = static_cast<const uint8_t*>(m.scales)[block];
-  return (code & 127) == 127 ? splat(NAN) : short_floats<7, 3>(Ints{} + code) / m.global_scale;
+  return splat(m.fp8_factors[static_cast<const uint8_t*>(m.scales)[block]]);
 }
 
 // The values of codes that lie in the lowest four bits of each lane.
 inline Floats fp4_values(Ints codes) { return short_floats<3, 1>(codes); }
 inline Floats int4_values(Ints codes) { return __builtin_convertvector((codes & 15) - 8, Floats); }
 
-template <Floats kValues(Ints), Floats kFactor(const Quantized&, int64_t)>
+// `kColumns` is the width of a block, in a form that has only one.
+template <Floats kValues(Ints), Floats kFactor(const Quantized&, int64_t), int kColumns = 0>
 void four_bit_row(const Quantized& matrix, int64_t row, float* to) {
   const Quantized m = matrix;  // which the stores then cannot change
-  const uint8_t *const codes = m.codes + row * m.inputs / 2, *const end = m.codes + m.outputs * m.inputs / 2;
-  for (int64_t first = 0, block = m.first_block(row); first < m.inputs; first += m.block_columns, ++block) {
+  const int64_t columns = kColumns ? kColumns : m.block_columns, bytes = m.inputs / 2;
+  const uint8_t* from = m.codes + row * bytes;
+  if ((m.outputs - 1 - row) * bytes < kLanes) {  // a load might pass the end of the matrix
+    static thread_local std::vector<uint8_t> padded;
+    padded.resize(bytes + kLanes);
+    from = static_cast<uint8_t*>(std::memcpy(padded.data(), from, bytes));
+  }
+  const float* const end = to + m.inputs;
+  for (int64_t block = m.first_block(row); to < end; ++block, from += columns / 2, to += columns) {
+    __builtin_prefetch(from + 2048);
     const Floats factor = kFactor(m, block);
-    const float zero_point = m.zero_points ? m.zero_points[block] : 0;
+    const float zero_point = !kColumns && m.zero_points ? m.zero_points[block] : 0;
     const auto weights = [&](Ints codes) { return (kValues(codes) - zero_point) * factor; };
 #ifdef __AVX512F__
     // One instruction looks up sixteen codes, by the lowest four bits of each lane.
@@ -65,18 +76,11 @@ void four_bit_row(const Quantized& matrix, int64_t row, float* to) {
 #else
     const auto& decode = weights;
 #endif
-    for (int64_t at = first; at < first + m.block_columns; at += 2 * kLanes) {
-      const uint8_t* from = codes + at / 2;
-      __builtin_prefetch(from + 2048);
-      uint8_t padded[kLanes];
-      if (__builtin_expect(end - from < kLanes, 0)) {
-        std::memset(padded, 0, kLanes);
-        from = static_cast<uint8_t*>(std::memcpy(padded, from, end - from));
-      }
-      const Ints bytes = load_integers(from);
-      const Floats low = decode(bytes), high = decode(bytes >> 4);
+    for (int64_t at = 0; at < columns; at += 2 * kLanes) {
+      const Ints pairs = load_integers(from + at / 2);
+      const Floats low = decode(pairs), high = decode(pairs >> 4);
       store(to + at, interleave<0>(low, high));
-      if (at + kLanes < first + m.block_columns) store(to + at + kLanes, interleave<kLanes / 2>(low, high));
+      if (at + kLanes < columns) store(to + at + kLanes, interleave<kLanes / 2>(low, high));
     }
   }
 }
@@ -101,6 +105,13 @@ inline Floats small_fp8(const int8_t* from) {
 #endif
 }
 
+// Fills a table of 256, which spares each block a division.
+inline void fill_fp8_factors(float global_scale, float* table) {
+  int8_t codes[256];
+  std::iota(codes, codes + 256, 0);
+  for (int at = 0; at < 256; at += kLanes) store(table + at, small_fp8(codes + at) * 256 / global_scale);
+}
+
 inline void fp8_row(const Quantized& matrix, int64_t row, float* to) {
   const Quantized m = matrix;
   const int8_t* from = reinterpret_cast<const int8_t*>(m.codes) + row * m.inputs;
@@ -121,8 +132,8 @@ inline void fp8_row(const Quantized& matrix, int64_t row, float* to) {
 // Null for a form that has no kernel.
 inline DequantizeRow dequantizer(std::string_view form, bool has_bf16_scales) {
   if (form == "FP8") return fp8_row;
-  if (form == "MXFP4") return four_bit_row<fp4_values, power_of_two>;
-  if (form == "NVFP4") return four_bit_row<fp4_values, fp8_factor>;
+  if (form == "MXFP4") return four_bit_row<fp4_values, power_of_two, 32>;
+  if (form == "NVFP4") return four_bit_row<fp4_values, fp8_factor, 16>;
   if (form != "INT4") return nullptr;
   return has_bf16_scales ? four_bit_row<int4_values, bf16_factor> : four_bit_row<int4_values, float_factor>;
 }
