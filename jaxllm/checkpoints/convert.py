@@ -1,6 +1,7 @@
 """Writing a checkpoint, from one in the other format or from a loaded model."""
 
 import json
+import math
 import os
 import pathlib
 import warnings
@@ -250,7 +251,6 @@ def _write(
     listed = weights.tensors
     if int8:
         weights = AsStored(weights, as_int8(weights, description))
-    size = sum(info.nbytes for info in weights.tensors.values())
     names = {name: origin.source.stored_name(name) if origin.source else name for name in listed}
     manifest = Manifest(
         format_version=2 if int8 else _version_for(description) if job.kind == "orbax" else 1,
@@ -263,6 +263,7 @@ def _write(
     )
     if job.kind == "safetensors":
         weights = weights.mapped_as([], "The export", names)
+    size = sum(math.prod(leaf.shape) * weights.dtype(leaf).itemsize for leaf in weights.leaves)
     write = write_orbax if job.kind == "orbax" else write_safetensors
     with _staged(job, target, size, files) as (folder, advance):
         write(weights, folder, advance)

@@ -21,7 +21,7 @@ from jaxllm.kernels.quantized import Quantized
 from tests.support import checkpoints, dense, routed, small_gemma
 from tests.support.adapters import random_factors, without_adapters, write_lora_run, write_peft
 from tests.support.checkpoints import LLAMA, bits, edit_json, random_ids, read_tensors, write_checkpoint
-from tests.support.compressed_tensors import SCHEMES, config_of, write_compressed
+from tests.support.compressed_tensors import SCHEMES, at_full_size, config_of, write_compressed
 from tests.support.engine import check_engine
 from tests.support.models import assert_close, cached_logits, load, refused, shard_bytes
 from tests.support.quantized import assert_same_values, stated_quantization, stored_bits, stored_tensors
@@ -185,9 +185,7 @@ def test_scales_in_another_float_than_the_config_says_are_not_rounded(tmp_path, 
 
 @pytest.mark.parametrize(("scheme", "size"), [("FP8 by row", 32.31e9), ("W4A16", 17.19e9), ("NVFP4", 18.66e9)])
 def test_plan_gives_the_published_sizes_of_the_31b(tmp_path, run, scheme, size):
-    config = json.loads(config_path("plamo3-31b").read_text()) | {"quantization_config": config_of(scheme)}
-    if scheme == "W4A16":
-        config["quantization_config"] = json.loads(json.dumps(config_of(scheme)).replace('size": 8', 'size": 128'))
+    config = json.loads(config_path("plamo3-31b").read_text()) | {"quantization_config": at_full_size(scheme)}
     (tmp_path / "config.json").write_text(json.dumps(config))
     report = json.loads(run("plan", tmp_path / "config.json", "--hardware", "h100", "--json")[1])
     assert report["device_bytes"]["weights"] == pytest.approx(size, rel=0.05)

@@ -22,6 +22,7 @@ from jaxllm.spec import Segment
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.checkpoints import PLAMO
+from tests.support.compressed_tensors import at_full_size
 from tests.support.full_size import MAX_LENGTH, PAGES, as_published, buckets_of, pools_of, trace_engine, trace_step
 from tests.support.gpu_programs import compile_once
 from tests.support.models import shard_bytes
@@ -165,6 +166,12 @@ def test_a_step_of_the_whole_31b_is_one_graph_that_copies_neither_weights_nor_po
     assert not moves_of_pools(program)
     assert program.launches <= launches * 64
     assert program.compiled.as_text().startswith("HloModule jit_forward")
+
+
+@pytest.mark.parametrize("scheme", ["FP8 by row", "W4A16", "NVFP4"])
+def test_a_step_in_compressed_tensors_is_one_graph(scheme):
+    storage = as_published("plamo3-31b", quantization_config=at_full_size(scheme))
+    assert_one_graph(step(placed(shallow("plamo3-31b"), storage=storage), 8))
 
 
 def test_a_server_has_at_most_ten_buckets():

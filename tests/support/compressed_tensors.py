@@ -40,6 +40,11 @@ def config_of(targets, ignore=("lm_head",)):
     return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": list(ignore)}
 
 
+def at_full_size(scheme):
+    """With the groups that real checkpoints have."""
+    return json.loads(json.dumps(config_of(scheme)).replace('"group_size": 8', '"group_size": 128'))
+
+
 def is_linear(name, tensor):
     is_router = re.search(r"(router|router\.proj|\.gate)\.weight$", name)
     return tensor.ndim == 2 and name.endswith(".weight") and not is_router and "embed_tokens" not in name

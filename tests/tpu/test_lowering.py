@@ -20,6 +20,7 @@ from jaxllm.model.decoder import Decoder
 from jaxllm.spec import LatentAttentionSpec
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
+from tests.support.compressed_tensors import at_full_size
 from tests.support.dataflow import Dataflow, routes, sources
 from tests.support.full_size import (
     PAGES,
@@ -37,6 +38,7 @@ from tests.support.full_size import (
 )
 
 MEGABLOX = "kernel"  # the name that JAX gives its grouped products
+COMPRESSED = ("FP8 by row", "asymmetric W4A16", "NVFP4")
 MODELS = {
     "plamo3": ("plamo3-31b", abstract_tpus("v6e", tp=8), PLAIN),
     "plamo3 over dp": ("plamo3-31b", abstract_tpus("v6e", dp=2, tp=4), PLAIN),
@@ -55,6 +57,14 @@ MODELS = {
     "qwen3 experts": ("qwen3-235b-a22b", abstract_tpus("v6e", tp=32), PLAIN),
     "gpt-oss": ("gpt-oss-120b", abstract_tpus("v6e", tp=16), PLAIN),
     "gpt-oss in MXFP4": ("gpt-oss-120b", abstract_tpus("v6e", tp=4), as_published("gpt-oss-120b")),
+    **{
+        f"plamo3 in {x}": (
+            "plamo3-31b",
+            abstract_tpus("v6e", tp=4),
+            as_published("plamo3-31b", quantization_config=at_full_size(x)),
+        )
+        for x in COMPRESSED
+    },
     "deepseek in FP8": ("deepseek-v3", abstract_tpus("v6e", tp=32), as_published("deepseek-v3")),
     "deepseek": ("deepseek-v3", abstract_tpus("v6e", tp=64), PLAIN),
     "deepseek over fsdp": ("deepseek-v3", abstract_tpus("v6e", fsdp=8, tp=8), PLAIN),
@@ -140,10 +150,14 @@ class Program(NamedTuple):
         return isinstance(self.model.spec.layers[0].attention, LatentAttentionSpec)
 
     def block_weights(self, axes):
-        """Of the matrices. A stack of the experts' biases has three axes too."""
+        """Of the matrices. A stack of the experts' biases has three axes too, and so has one of a scale a row."""
         nodes = jax.tree.leaves(self.model.blocks, is_leaf=lambda node: isinstance(node, nnx.Param))
         kinds, arrays = zip(*((n.kind, x) for n in nodes for x in jax.tree.leaves(n) if x.ndim == axes), strict=True)
-        return [x for x, kind in zip(self.flow.arguments_like(arrays), kinds, strict=True) if kind == "matrix"]
+        return [
+            x
+            for x, kind in zip(self.flow.arguments_like(arrays), kinds, strict=True)
+            if kind == "matrix" and x.shape[-1] > 1
+        ]
 
 
 @functools.cache
@@ -300,6 +314,13 @@ def test_encoded_experts_are_sliced_out_one_at_a_time_before_they_are_decoded(na
         assert {(read.name, read.outputs[0].shape[0]) for read in flattening.outputs[0].readers} == {
             ("dynamic_slice", 1)
         }
+
+
+@pytest.mark.parametrize("scheme", COMPRESSED)
+def test_compressed_tensors_are_sliced_out_a_layer_at_a_time(scheme):
+    program = program_for(f"plamo3 in {scheme}", "decode")
+    assert kernel_counts(program.flow) == {"decode_attention": 8}
+    assert {reader.name for stack in program.block_weights(axes=3) for reader in stack.readers} == {"dynamic_slice"}
 
 
 def test_copying_a_page_keeps_its_read_apart_from_its_write():
