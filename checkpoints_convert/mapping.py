@@ -33,7 +33,7 @@ class Weights:
     A subclass overrides the one reader that its format stores, and gets the other from the mapping.
     """
 
-    as_stored: Any = None  # what its tensors are made of, if some are dequantized as they are read
+    quantized: Any = None  # what its tensors are made of, if some are dequantized as they are read
 
     def __init__(
         self, leaves: list[Leaf], carried: str, tensors: dict[str, TensorInfo], where: object, *, strict: bool = True
@@ -74,7 +74,7 @@ class Weights:
         """A tensor whose name ends in one of `wide` becomes float32 instead."""
         tensors = {name: x._replace(dtype="F32" if name.endswith(wide) else dtype) for name, x in self.tensors.items()}
         recast = _Derived(self, self._mapped, tensors)
-        recast.as_stored = None
+        recast.quantized = None
         return recast
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
@@ -119,7 +119,7 @@ class _Derived(Weights):
     ) -> None:
         super().__init__(leaves, ".*", tensors, where)
         self._base, self._names_in_base = base, names_in_base or {}
-        self.as_stored = base.as_stored
+        self.quantized = base.quantized
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
         stored = self._base.read_tensor(self._names_in_base.get(name, name), index)

@@ -36,11 +36,12 @@ class Inspection:
         self._is_published_quantized = bool(source.description.quantization and not source.adapter)
         tower = source.description.tower
         self._shapes = tensor_shapes([*self._leaves.values(), *(tensor_mapping(tower) if tower else ())])
+        self.names = sorted({*self.weights.tensors, *self._shapes}, key=_natural)
 
     def tensors(self, advance: Callable[[int], object]) -> list[Json]:
         """A row for each tensor, with a row for each part of a fused one under "parts"."""
         places, found = places_of(list(self._leaves.values())), []
-        for name in sorted({*self.weights.tensors, *self._shapes}, key=_natural):
+        for name in self.names:
             parts = places.get(name, [])
             layer = self._layer(*parts[0]) if parts else None
             row: Json = {"name": name, "layer": layer, "role": _role(parts[0][0]) if len(parts) == 1 else None}
@@ -114,7 +115,7 @@ class Inspection:
         """Of a tensor that is stored quantized. Its shape and statistics are those of the dequantized one."""
         if not self._is_published_quantized:
             return None
-        layout = self.weights.as_stored.layout
+        layout = self.weights.quantized.layout
         leaf, entry = parts[0] if parts else (None, ())
         scheme = layout.scheme(leaf.layer(entry[0])) if leaf and entry else layout.schemes.get(name)
         return scheme and scheme.form.name

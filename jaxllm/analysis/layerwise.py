@@ -29,7 +29,7 @@ from jaxllm.model.decoder import Decoder, run_embedded
 from jaxllm.spec import AttentionSpec, BlockSpec, ModelSpec, Segment
 from jaxllm.spec.forms import Form
 from jaxllm.spec.per_layer_input import PER_LAYER_TABLE
-from jaxllm.spec.storage import Forms, Storage, places_of
+from jaxllm.spec.storage import Forms, Storage, places_in
 
 Hidden = Float[np.ndarray, "batch time dim"]
 # A quantized matrix is read only once it is known how the devices hold it.
@@ -156,7 +156,7 @@ class Layerwise:
             return self.weights.read_leaf(leaf, (slice(start, stop), *(slice(0, n) for n in leaf.shape[1:])), _WIDE)
 
     def _decoder(self, spec: ModelSpec, values: Mapping[str, Value], backend: Backend, dtype: DTypeLike) -> Decoder:
-        forms = Forms({places_of(spec, path)[0]: x[1] for path, x in values.items() if isinstance(x, tuple)})
+        forms = Forms({places_in(spec, path)[0]: x[1] for path, x in values.items() if isinstance(x, tuple)})
         model = Decoder(spec, backend, dtype, Storage(forms=forms))
         empties = ((path, empty) for path, empty in model.values().items() if path in values)
         with as_refusals("read the weights"):

@@ -22,6 +22,7 @@ import jaxllm
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices.sharding import on_mesh, sharding_for
 from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.changes import without_sown
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.edits import find_edits
@@ -39,7 +40,9 @@ def digest(*parts: Any, length: int = 8) -> str:
 
 def checksum_of_weights(model: Decoder) -> str:
     """Of every array, with each value's path, layer and position. All hosts must call it."""
-    arrays, mesh = flat_arrays(without_sown(model).values()), model.backend.mesh
+    values, mesh = without_sown(model).values(), model.backend.mesh
+    with on_mesh(mesh):
+        arrays = flat_arrays(jax.tree.map(_as_on_any_mesh, values, is_leaf=lambda x: isinstance(x, Quantized)))
     stacked = {path: x for path, x in arrays.items() if _IN_STACK.fullmatch(path) and np.ndim(x)}
     others = {path: x for path, x in arrays.items() if path not in stacked}
     with on_mesh(mesh):
@@ -67,6 +70,10 @@ def _by_layer(model: Decoder, path: str) -> list[str]:
     if match := _IN_STACK.fullmatch(path):
         return [f"layer {layer}{match[2]}" for layer in model.spec.stacks[int(match[1])].layers]
     return [path]
+
+
+def _as_on_any_mesh(value: Any) -> Any:
+    return value.in_own_blocks() if isinstance(value, Quantized) else value
 
 
 def _sums(stacked: dict[str, Array], others: dict[str, Array]) -> dict[str, UInt32[Array, "..."]]:

@@ -98,7 +98,7 @@ class MergedWeights(Weights):
         if description.spec.head_rows is None:  # a spare head that differs would untie the merged model
             tensors.pop(names["head"], None)
         super().__init__(leaves, description.carried, tensors, "The adapted model")
-        self.as_stored = base.as_stored and base.as_stored.without(self.changes)
+        self.quantized = base.quantized and base.quantized.without(self.changes)
         self._unchanged = {leaf for leaf in self.leaves if self.changes.keys().isdisjoint(leaf.tensors)}
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:

@@ -34,7 +34,7 @@ from jaxllm.checkpoints.manifest import Manifest, Original
 from jaxllm.checkpoints.mapping import tensor_mapping, wide_endings
 from jaxllm.checkpoints.opening import as_its_files_say, open_by_config
 from jaxllm.checkpoints.peft_export import PeftAdapter, write_adapter
-from jaxllm.checkpoints.quantized import AsStored, Stored, as_int8
+from jaxllm.checkpoints.quantized import AsStored, QuantizedTensors, as_int8
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import copy_into, side_files
 from jaxllm.checkpoints.source import Location, Origin, Source, forms_in
@@ -247,7 +247,7 @@ def _write(
         weights = weights.recast(_STORED[job.dtype], wide_endings(description))
         config = _with_dtype(config, job.dtype)
     if description.quantization:
-        weights = AsStored(weights, Stored(weights.as_stored.tensors, Layout(description)))
+        weights = AsStored(weights, QuantizedTensors(weights.quantized.tensors, Layout(description)))
     listed = weights.tensors
     if int8:
         weights = AsStored(weights, as_int8(weights, description))
@@ -276,7 +276,7 @@ def _version_for(description: Description) -> int:
     if not (quantization := description.quantization):
         return 1
     is_publishers = all(scheme.convention in ("gpt-oss", "deepseek") for _, scheme in quantization.schemes)
-    usual = forms_in(replace(description, quantization=replace(quantization, stored=None)))
+    usual = forms_in(replace(description, quantization=replace(quantization, in_files=None)))
     return 4 if is_publishers and forms_in(description) == usual else 5
 
 

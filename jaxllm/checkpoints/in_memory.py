@@ -17,7 +17,7 @@ from checkpoints_convert.mapping import DTYPES, Weights, tensor_shapes
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.layout import Layout
 from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
-from jaxllm.checkpoints.quantized import Packed, Stored
+from jaxllm.checkpoints.quantized import Packed, QuantizedTensors
 from jaxllm.checkpoints.quantized_matrix import Grid, Matrix
 from jaxllm.checkpoints.source import Origin
 from jaxllm.devices import hosts
@@ -76,9 +76,9 @@ class ModelWeights(Weights):
         if origin.description.quantization:
             layout = Layout(origin.description)
             if forms_of(model) == layout.forms:
-                self.as_stored = self._packed(leaves, layout)
+                self.quantized = self._packed(leaves, layout)
 
-    def _packed(self, leaves: list[Leaf], layout: Layout) -> Stored:
+    def _packed(self, leaves: list[Leaf], layout: Layout) -> QuantizedTensors:
         """A layer at a time, since those of one stack may be stored in different ways."""
         matrices = {}
         for leaf in leaves:
@@ -86,8 +86,8 @@ class ModelWeights(Weights):
                 for at in range(leaf.shape[0] if leaf.stacked else 1):
                     own = jax.tree.map(itemgetter(slice(at, at + 1)), value) if leaf.stacked else value
                     matrices[leaf.layer(at)] = _on_host(own)
-        source: Stored | None = self._carried.as_stored if self._carried else None
-        return Stored(Packed(matrices, layout, source.tensors if source else None), layout)
+        source: QuantizedTensors | None = self._carried.quantized if self._carried else None
+        return QuantizedTensors(Packed(matrices, layout, source.tensors if source else None), layout)
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         if (value := self._values.get(leaf.path.removeprefix(PREFIX))) is None:

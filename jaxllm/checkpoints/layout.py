@@ -2,21 +2,21 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 
 from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import tensor_shapes
 from checkpoints_convert.views import WHOLE as WHOLE_TENSOR
 from jaxllm.checkpoints.mapping import leaves_by_path, tensor_mapping
-from jaxllm.checkpoints.packing import parts_of
+from jaxllm.checkpoints.packing import is_shared_out, parts_for
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
 from jaxllm.spec.forms import WHOLE, Fp4Form
 from jaxllm.spec.parameter import Parameter
 from jaxllm.spec.schemes import Quantization, Scheme
-from jaxllm.spec.storage import Forms, Place, places_of
+from jaxllm.spec.storage import Forms, Place, places_in
 
 # To quantize fused experts, llm-compressor first makes each of three Linear modules.
 _LINEAR_EXPERTS = {
@@ -29,11 +29,11 @@ _LINEAR_EXPERTS = {
 def with_tensors(quantization: Quantization, names: Collection[str]) -> Quantization:
     """What the config says, overruled by the names of the tensors that the files have."""
     stored = set()
-    for parts in map(parts_of, {scheme for _, scheme in quantization.schemes}):
+    for parts in map(parts_for, {scheme for _, scheme in quantization.schemes}):
         scaled = (name.removesuffix(parts["scales"].suffix) for name in names if name.endswith(parts["scales"].suffix))
         stored |= {name for name in scaled if parts["codes"].name_for(name) in names}
     has_linear_experts = any("experts.0.down_proj.weight" in name for name in names)
-    return replace(quantization, stored=frozenset(stored), has_linear_experts=has_linear_experts)
+    return replace(quantization, in_files=frozenset(stored), has_linear_experts=has_linear_experts)
 
 
 def stored_leaves(description: Description) -> list[Leaf]:
@@ -43,23 +43,18 @@ def stored_leaves(description: Description) -> list[Leaf]:
 
 class Layout:
     def __init__(self, description: Description) -> None:
-        self._description, quantization = description, description.stored_as
-        assert quantization
-        self._quantization = quantization
-        self.source = cache(self._source)
-        self.parts = cache(self._parts)
+        assert description.stored_as
+        self._description = description
+        self._quantization = description.stored_as
+        # Readers ask for these with each block, and a leaf may have thousands of tensors.
+        self._sources: dict[Leaf, Leaf] = {}
+        self._parts: dict[Leaf, dict[str, Leaf]] = {}
         self.schemes: dict[str, Scheme] = {}  # by the matrix's name, for carried ones too
         self._by_place: dict[Place, Scheme] = {}
-        is_known = quantization.stored is not None
-        is_of_linears = quantization.schemes[0][1].convention in ("packed", "unpacked")
-        self._has_linear_experts = quantization.has_linear_experts if is_known else is_of_linears
         for path, leaf in leaves_by_path(description).items():
             self._add(path, self.source(leaf), description.spec.parameters[path])
-        if not (is_known or any(name in _LINEAR_EXPERTS for _, name in self._by_place)):
-            self._has_linear_experts = False
-            self.source.cache_clear()
         self._shapes = tensor_shapes([*map(self.source, tensor_mapping(description))])
-        for name in sorted((quantization.stored or frozenset()) - self._shapes.keys()):
+        for name in sorted((self._quantization.in_files or frozenset()) - self._shapes.keys()):
             if re.fullmatch(description.carried, name) and (scheme := self._scheme_of(name, "Linear")):
                 self.schemes[name] = scheme
 
@@ -68,7 +63,7 @@ class Layout:
         """As devices hold them. A block that two parts of a fused matrix share is cut, and repeats its scale."""
         forms, spec = Forms(), self._description.spec
         for path, leaf in leaves_by_path(self._description).items():
-            for place in places_of(spec, path):
+            for place in places_in(spec, path):
                 if scheme := self._by_place.get(place):
                     rows, columns = scheme.form.block
                     cut = rows if rows == WHOLE else math.gcd(rows, self.source(leaf).view.start)
@@ -92,16 +87,12 @@ class Layout:
     def carried(self) -> str:
         """The description's pattern, and the other tensors of the quantized matrices that it matches."""
         pattern = self._description.carried
-        others = (name for name in self.tensors_of_carried() if not re.fullmatch(pattern, name))
-        return "|".join([pattern, *map(re.escape, others)])
+        parts = (part.name_for(x) for x in self.carried_matrices for part in parts_for(self.schemes[x]).values())
+        return "|".join([pattern, *(re.escape(name) for name in parts if not re.fullmatch(pattern, name))])
 
     @property
     def carried_matrices(self) -> list[str]:
         return [name for name in self.schemes if name not in self._shapes]
-
-    def tensors_of_carried(self) -> Iterator[str]:
-        for name in self.carried_matrices:
-            yield from (part.name_for(name) for part in parts_of(self.schemes[name]).values())
 
     def scheme(self, leaf: Leaf) -> Scheme | None:
         """That of the leaf's first layer."""
@@ -112,60 +103,63 @@ class Layout:
         firsts = tensors[:: len(tensors) // leaf.shape[0]] if leaf.stacked else tensors
         return len({self.schemes.get(name) for name in firsts}) == 1
 
-    def first_row(self, leaf: Leaf, part: str) -> int:
-        """Where the leaf's outputs begin among those that one of its `parts` is for."""
-        return self.source(leaf).view.start if self.parts(leaf)[part].view == WHOLE_TENSOR else 0
-
     def matrix_shape(self, leaf: Leaf) -> tuple[int, ...]:
         """That of the leaf together with the others that share its tensors."""
         source = self.source(leaf)
         shape = self._shapes.get(source.tensors[0], source.part_shape)
         return (*leaf.shape[:-2], shape[-1 if source.view.transposed else -2], leaf.shape[-1])
 
-    def _source(self, leaf: Leaf) -> Leaf:
+    def source(self, leaf: Leaf) -> Leaf:
         """The leaf, with the tensors that this checkpoint would have for it if it were not quantized."""
-        name = leaf.path.split(".", 3)[-1]
-        if not (self._has_linear_experts and leaf.stacked == 1 and name in _LINEAR_EXPERTS):
-            return leaf
-        layers = (tensor.rpartition("experts.")[0] for tensor in leaf.tensors)
-        names = (layer + _LINEAR_EXPERTS[name].format(expert) for layer in layers for expert in range(leaf.shape[1]))
-        return replace(leaf, tensors=tuple(names), stacked=2, view=WHOLE_TENSOR)
+        if leaf not in self._sources:
+            self._sources[leaf] = _with_linear_experts(leaf) if self._has_linear_experts else leaf
+        return self._sources[leaf]
 
-    def _parts(self, leaf: Leaf) -> dict[str, Leaf]:
-        """The stored leaves of a uniform one, by the names of their parts. One that is not quantized has just "".
-
-        A tensor with a row for each output is shared out as the matrix is. Each share has the whole of any other.
-        """
-        source = self.source(leaf)
+    def parts(self, leaf: Leaf) -> dict[str, Leaf]:
+        """The stored leaves of a uniform one, by the names of their parts. One that is not quantized has just ""."""
         if not (scheme := self.scheme(leaf)):
-            return {"": source}
-        leaves = {}
-        for name, part in parts_of(scheme).items():
-            view, shape = WHOLE_TENSOR, self.matrix_shape(leaf)
-            if not part.size and part.packing.row_axis and scheme.form.block_of(name)[0] == 1:
-                view, shape = replace(source.view, axis=part.packing.row_axis, transposed=False), leaf.shape
-            shape = (
-                (*shape[:-2], part.size) if part.size else part.packing.packed_shape(scheme.form.shape_of(name, shape))
-            )
-            key = part.suffix if scheme.convention == "jaxllm" else f".{name}"
-            tensors = tuple(map(part.name_for, source.tensors))
-            axis = source.sharded_axis if (source.sharded_axis or 0) < len(shape) else None
-            leaves[name] = Leaf(leaf.path + key, shape, tensors, source.stacked, view, axis, part.dtypes)
-        return leaves
+            return {"": self.source(leaf)}
+        if leaf not in self._parts:
+            self._parts[leaf] = {name: self._part(leaf, scheme, name) for name in parts_for(scheme)}
+        return self._parts[leaf]
+
+    def _part(self, leaf: Leaf, scheme: Scheme, name: str) -> Leaf:
+        source, part = self.source(leaf), parts_for(scheme)[name]
+        view, matrix = WHOLE_TENSOR, self.matrix_shape(leaf)
+        if is_shared_out(scheme, name):
+            assert part.packing.row_axis
+            view, matrix = replace(source.view, axis=part.packing.row_axis, transposed=False), leaf.shape
+        shape = part.shape_for(scheme.form.shape_of(name, matrix))
+        path = leaf.path + (part.suffix if scheme.convention == "jaxllm" else f".{name}")
+        tensors = tuple(map(part.name_for, source.tensors))
+        sharded_axis = source.sharded_axis if (source.sharded_axis or 0) < len(shape) else None
+        return Leaf(path, shape, tensors, source.stacked, view, sharded_axis, part.dtypes)
+
+    @cached_property
+    def _has_linear_experts(self) -> bool:
+        """Without the files, that is assumed if compressed-tensors would then quantize some."""
+        if self._quantization.in_files is not None:
+            return self._quantization.has_linear_experts
+        if self._quantization.schemes[0][1].convention not in ("packed", "unpacked"):
+            return False
+        stacks = (leaf for path, leaf in leaves_by_path(self._description).items() if path.endswith("experts.down"))
+        layers = (_with_linear_experts(leaf.layer(at)) for leaf in stacks for at in range(leaf.shape[0]))
+        return any(self._scheme_of(layer.tensors[0], "Linear") for layer in layers)
 
     def _add(self, path: str, source: Leaf, parameter: Parameter) -> None:
         if parameter.kind not in ("matrix", "embedding"):
             return
         is_table = parameter.kind == "embedding" and path != "head"
         kind = None if not parameter.quantizes else "Embedding" if is_table else "Linear"
-        for entry, place in enumerate(places_of(self._description.spec, path)):
-            tensors = source.layer(entry).tensors
-            stored = self._quantization.stored
-            if stored is not None and len({name in stored for name in tensors}) > 1:
-                quantized, plain = (next(x for x in tensors if (x in stored) == wanted) for wanted in (True, False))
-                raise JaxLLMError(f"{quantized} is quantized and {plain} is not. A layer's experts must be alike.")
-            if scheme := self._scheme_of(tensors[0], kind):
-                _check_columns(scheme, tensors[0], parameter.shape[-1])
+        for entry, place in enumerate(places_in(self._description.spec, path)):
+            first, *others = tensors = source.layer(entry).tensors
+            scheme = self._scheme_of(first, kind)
+            if self._quantization.in_files is not None:
+                for other in others:
+                    if self._scheme_of(other, kind) != scheme:
+                        raise JaxLLMError(f"{first} and {other} are not quantized alike, as a layer's experts must be.")
+            if scheme:
+                _check_columns(scheme, first, parameter.shape[-1])
                 self._by_place[place] = scheme
                 self.schemes |= dict.fromkeys(tensors, scheme)
 
@@ -174,9 +168,18 @@ class Layout:
         return self._quantization.scheme_for(tensor, spellings, kind)
 
 
+def _with_linear_experts(leaf: Leaf) -> Leaf:
+    name = leaf.path.split(".", 3)[-1]
+    if leaf.stacked != 1 or name not in _LINEAR_EXPERTS:
+        return leaf
+    layers = (tensor.rpartition("experts.")[0] for tensor in leaf.tensors)
+    names = (layer + _LINEAR_EXPERTS[name].format(expert) for layer in layers for expert in range(leaf.shape[1]))
+    return replace(leaf, tensors=tuple(names), stacked=2, view=WHOLE_TENSOR)
+
+
 def _check_columns(scheme: Scheme, tensor: str, columns: int) -> None:
     """No tensor of codes ends in part of an entry, and FP4 has no short blocks."""
-    form, packing = scheme.form, parts_of(scheme)["codes"].packing
+    form, packing = scheme.form, parts_for(scheme)["codes"].packing
     shape = form.shape_of("codes", (1, 1, columns))
     stored = packing.unpacked_shape(packing.packed_shape(shape))[-1] * form.codes_a_byte
     if stored != columns or (isinstance(form, Fp4Form) and columns % form.block[1]):

@@ -116,7 +116,7 @@ def _with_stored_head(source: Source) -> Source:
     if source.step or source.adapter or tied.spec.head_rows is not None or not tied.prefers_stored_head:
         return source
     with as_refusals(f"read {source.folder}"):
-        quantized = tied.quantization.stored if tied.quantization else None
+        quantized = tied.quantization.in_files if tied.quantization else None
         stored = _names_if_head_is_stored(source).union(quantized or ())
         if names["head"] not in stored:
             return source

@@ -8,7 +8,7 @@ import numpy as np
 
 from checkpoints_convert.blocks import Index, Shape, index_shape
 from checkpoints_convert.errors import CheckpointError
-from jaxllm.spec.forms import WHOLE
+from jaxllm.spec.forms import WHOLE, Form, Int4Form, Nvfp4Form
 from jaxllm.spec.schemes import Scheme
 
 Read = Callable[[Index], np.ndarray]
@@ -137,12 +137,15 @@ class Part(NamedTuple):
     size: int | None = None  # of a vector that is none of the form's arrays, and that only travels along
     is_sibling: bool = False  # whether the suffix takes the place of "weight"
 
+    def shape_for(self, array: Shape) -> Shape:
+        return (*array[:-2], self.size) if self.size else self.packing.packed_shape(array)
+
     def name_for(self, matrix: str) -> str:
         return (matrix.removesuffix("weight") if self.is_sibling else matrix) + self.suffix
 
 
 @cache
-def parts_of(scheme: Scheme) -> dict[str, Part]:
+def parts_for(scheme: Scheme) -> dict[str, Part]:
     """By the names of the form's arrays, for those that hold one."""
     form, convention, of_inputs = scheme
     if convention == "jaxllm":  # these names exist only while the checkpoint is open
@@ -151,26 +154,36 @@ def parts_of(scheme: Scheme) -> dict[str, Part]:
         return {"codes": Part("_blocks", ("U8",), _Runs()), "scales": Part("_scales", ("U8",))}
     if convention == "deepseek":
         return {"codes": Part("", ("F8_E4M3",)), "scales": Part("_scale_inv")}
-    parts = {"scales": Part("_scale", packing=_Vector() if form.block == (WHOLE, WHOLE) else Packing())}
-    if form.name == "NVFP4":
-        parts["codes"] = Part("_packed", ("U8",))
-        parts["scales"] = Part("_scale", ("F8_E4M3",))
-        parts["global_scale"] = Part("_global_scale", packing=_Vector())
-    elif convention == "packed":
-        parts["codes"] = Part("_packed", ("I32",), _Words())
-        parts["shape"] = Part("_shape", ("I64", "I32"), size=2)
-    elif form.name == "INT4":
-        parts["codes"] = Part("", ("I8",), _BytePerCode())
-    else:
-        parts["codes"] = Part("", ("I8" if form.name == "INT8" else "F8_E4M3",))
-    if form.has_zero_points:
-        is_packed = convention == "packed"
-        parts["zero_points"] = (
-            Part("_zero_point", ("I32",), _WordsOfRows()) if is_packed else Part("_zero_point", ("I8",))
-        )
+    parts = _parts_of_weights(form, is_packed=convention == "packed")
     for name in of_inputs:
         parts[name] = Part(name, ("I8",) if name == "input_zero_point" else (), size=1, is_sibling=True)
     return parts
+
+
+def is_shared_out(scheme: Scheme, part: str) -> bool:
+    """Whether its tensor has a row for each output. Each share of a fused matrix has the whole of any other."""
+    own = parts_for(scheme)[part]
+    return not own.size and own.packing.row_axis is not None and scheme.form.block_of(part)[0] == 1
+
+
+def _parts_of_weights(form: Form, *, is_packed: bool) -> dict[str, Part]:
+    """In compressed-tensors."""
+    if isinstance(form, Nvfp4Form):
+        return {
+            "codes": Part("_packed", ("U8",)),
+            "scales": Part("_scale", ("F8_E4M3",)),
+            "global_scale": Part("_global_scale", packing=_Vector()),
+        }
+    scales = Part("_scale", packing=_Vector() if form.block == (WHOLE, WHOLE) else Packing())
+    if not isinstance(form, Int4Form):
+        return {"codes": Part("", ("I8" if form.code_dtype == "int8" else "F8_E4M3",)), "scales": scales}
+    if is_packed:
+        parts = {"codes": Part("_packed", ("I32",), _Words()), "shape": Part("_shape", ("I64", "I32"), size=2)}
+        zero_points = Part("_zero_point", ("I32",), _WordsOfRows())
+    else:
+        parts = {"codes": Part("", ("I8",), _BytePerCode())}
+        zero_points = Part("_zero_point", ("I8",))
+    return parts | {"scales": scales} | ({"zero_points": zero_points} if form.has_zero_points else {})
 
 
 def covering(part: slice, size: int) -> tuple[slice, slice]:

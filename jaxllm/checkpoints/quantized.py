@@ -13,7 +13,7 @@ from checkpoints_convert.leaves import Leaf, TensorInfo
 from checkpoints_convert.mapping import DTYPES, FLOATS, Weights, tensor_shapes
 from jaxllm.checkpoints.layout import Layout
 from jaxllm.checkpoints.mapping import tensor_mapping
-from jaxllm.checkpoints.packing import Part, Read, parts_of
+from jaxllm.checkpoints.packing import Read, is_shared_out, parts_for
 from jaxllm.checkpoints.quantized_matrix import Grid, Matrix, quantized_as_read
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
@@ -21,14 +21,14 @@ from jaxllm.spec.forms import Block, Form
 
 
 @dataclass(frozen=True)
-class Stored:
-    """The tensors behind a checkpoint's quantized matrices. It is the `as_stored` of their plain view."""
+class QuantizedTensors:
+    """The tensors behind a checkpoint's quantized matrices. It is the `quantized` of their plain view."""
 
     tensors: Weights
     layout: Layout
     changed: frozenset[str] = frozenset()  # the plain tensors that these no longer stand for
 
-    def without(self, changed: Iterable[str]) -> "Stored":
+    def without(self, changed: Iterable[str]) -> "QuantizedTensors":
         return replace(self, changed=self.changed.union(changed))
 
     def holds(self, leaf: Leaf) -> bool:
@@ -42,12 +42,13 @@ class Stored:
         def read(name: str, index: Index) -> np.ndarray:
             own = leaves[name]
             dtype = self.tensors.dtype(own)
-            array = parts_of(scheme)[name].packing.unpack(lambda at: self.tensors.read_leaf(own, at, dtype), index)
+            array = parts_for(scheme)[name].packing.unpack(lambda at: self.tensors.read_leaf(own, at, dtype), index)
             return _held_as(array, np.dtype(scheme.form.dtypes[name]))
 
         grids = {}
         for name in scheme.form.dtypes:
-            grids[name] = Grid(partial(read, name), scheme.form.block_of(name), self.layout.first_row(leaf, name))
+            first_row = 0 if is_shared_out(scheme, name) else self.layout.source(leaf).view.start
+            grids[name] = Grid(partial(read, name), scheme.form.block_of(name), first_row)
         return Matrix(scheme.form, grids)
 
     def by_scheme(self, read: Callable[[Leaf, Index], np.ndarray], leaf: Leaf, index: Index) -> np.ndarray:
@@ -60,7 +61,7 @@ class Stored:
 
 def part_readers(weights: Weights, leaf: Leaf, blocks: Mapping[str, Block]) -> list[Read]:
     """Functions that read a quantized leaf's arrays, in those blocks. One that is not stored so becomes int8."""
-    stored: Stored | None = weights.as_stored
+    stored: QuantizedTensors | None = weights.quantized
     if not (stored and stored.holds(leaf)):
         matrix = quantized_as_read(weights, leaf)
         return [partial(matrix.parts[name].in_blocks, block) for name, block in blocks.items()]
@@ -77,30 +78,32 @@ class Dequantized(Weights):
     def __init__(
         self, stored: Weights, layout: Layout, description: Description, where: object, *, strict: bool = True
     ) -> None:
-        self._stored, leaves = Stored(stored, layout), tensor_mapping(description)
+        self._stored, leaves = QuantizedTensors(stored, layout), tensor_mapping(description)
         carried = list(_carried_leaves(stored, layout))
         plain_shapes = tensor_shapes(leaves + carried)
         stored_shapes = tensor_shapes(layout.leaves + [x for leaf in carried for x in layout.parts(leaf).values()])
-        tensors, used = dict[str, TensorInfo](), set[str]()
+        dtypes: dict[str, set[str]] = defaultdict(set)
+        used: set[str] = set()
         for leaf in (*_by_layer(layout.model_leaves), *carried):
             scheme, parts = layout.scheme(leaf), layout.parts(leaf).values()
             if not all(_fits(stored.tensors.get(x), part, stored_shapes[x]) for part in parts for x in part.tensors):
                 continue  # only a carried matrix or a damaged checkpoint gets here
             names = [name for part in parts for name in part.tensors]
             used.update(names)
-            for name, own in zip(leaf.tensors, names, strict=False):
-                dtype = scheme.form.exact_dtype if scheme else stored.tensors[own].dtype
-                is_mixed = name in tensors and tensors[name].dtype != dtype
-                tensors[name] = TensorInfo("F32" if is_mixed else dtype, plain_shapes[name])
+            own_dtypes = {scheme.form.exact_dtype} if scheme else {stored.tensors[name].dtype for name in names}
+            for name in leaf.tensors:
+                dtypes[name] |= own_dtypes
+        # The parts of a fused tensor may differ.
+        tensors = {
+            name: TensorInfo(x.pop() if len(x) == 1 else "F32", plain_shapes[name]) for name, x in dtypes.items()
+        }
         others = {name: info for name, info in stored.tensors.items() if name not in used}
         for name, info in others.items():
             if strict and info.dtype not in FLOATS:
                 raise CheckpointError(f"{where}: tensor {name} is {info.dtype}, and has no scales that fit it.")
-        in_order = {name: tensors[name] for name in stored.tensors if name in tensors}
-        super().__init__(leaves, description.carried, others | in_order | tensors, where, strict=strict)
-        self._as_they_are = {name for name in self.tensors if name in stored.tensors and name not in layout.schemes}
-        self._as_they_are |= others.keys()
-        self.as_stored = self._stored
+        super().__init__(leaves, description.carried, others | tensors, where, strict=strict)
+        self._as_they_are = others.keys() | (stored.tensors.keys() - layout.schemes.keys())
+        self.quantized = self._stored
 
     def read_tensor(self, name: str, index: Index) -> np.ndarray:
         if name in self._as_they_are:
@@ -129,26 +132,25 @@ class Packed(Weights):
         for part, (leaf, name) in self._owners.items():
             dtype = next(iter(part.dtypes), _float_dtype(matrices[leaf].form, name))
             tensors |= {tensor: TensorInfo(dtype, shapes[tensor]) for tensor in part.tensors}
+        self._own_tensors = tensors.keys()
         super().__init__(list(self._owners), ".*", tensors | (source.tensors if source else {}), "The model")
 
     def read_leaf(self, leaf: Leaf, index: Index, dtype: np.dtype) -> np.ndarray:
         if leaf not in self._owners:
-            if self._places[leaf.tensors[0]][0][0] in self._owners:  # the same tensors, stacked another way
+            if leaf.tensors[0] in self._own_tensors:  # stacked another way
                 return super().read_leaf(leaf, index, dtype)
             assert self._source
             return self._source.read_leaf(leaf, index, dtype)
         owner, name = self._owners[leaf]
         scheme = self._layout.scheme(owner)
         assert scheme
-        if (part := parts_of(scheme)[name]).size:
+        if (part := parts_for(scheme)[name]).size:
             return self._travelling(owner, name, index, dtype)
         block = scheme.form.block_of(name)
-        is_split = part.packing.row_axis and block[0] == 1
-        read = (
-            partial(self._matrices[owner].parts[name].in_blocks, block)
-            if is_split
-            else partial(self._fused, owner, name, block)
-        )
+        if is_shared_out(scheme, name):
+            read = partial(self._matrices[owner].parts[name].in_blocks, block)
+        else:
+            read = partial(self._fused, owner, name, block)
         array = part.packing.pack(read, index)
         result = array.view(dtype) if array.itemsize == 1 else array.astype(dtype, copy=False)
         if result.itemsize < array.itemsize and not np.array_equal(result, array):
@@ -179,22 +181,20 @@ class Packed(Weights):
 class AsStored(Weights):
     """`plain`, with the tensors of each quantized matrix in its place. The others may have been changed."""
 
-    def __init__(self, plain: Weights, stored: Stored) -> None:
+    def __init__(self, plain: Weights, stored: QuantizedTensors) -> None:
         layout = stored.layout
         self._readers: dict[Leaf, tuple[Weights, Leaf]] = {}
         shapes, tensors = tensor_shapes(layout.leaves), {}
         for leaf in layout.model_leaves:
             for name, part in layout.parts(leaf).items():
-                self._readers[part] = (stored.tensors, part) if name else (plain, leaf)
+                reader, _ = self._readers[part] = (stored.tensors, part) if name else (plain, leaf)
                 for entry, tensor in part.entries():
-                    info = (
-                        stored.tensors.tensors[tensor] if name else plain.tensors[leaf.tensor_at(entry[: leaf.stacked])]
-                    )
-                    tensors[tensor] = TensorInfo(info.dtype, shapes[tensor])
+                    named = tensor if name else leaf.tensor_at(entry[: leaf.stacked])
+                    tensors[tensor] = TensorInfo(reader.tensors[named].dtype, shapes[tensor])
         mapped, carriers = tensor_shapes(layout.model_leaves), dict[str, Weights]()
         for name in (name for name in plain.tensors if name not in mapped):
             if scheme := layout.schemes.get(name):
-                carriers |= {part.name_for(name): stored.tensors for part in parts_of(scheme).values()}
+                carriers |= {part.name_for(name): stored.tensors for part in parts_for(scheme).values()}
             else:
                 carriers[name] = plain
         tensors |= {name: carrier.tensors[name] for name, carrier in carriers.items()}
@@ -208,13 +208,13 @@ class AsStored(Weights):
         return weights.read_leaf(own, index, dtype)
 
 
-def as_int8(plain: Weights, description: Description) -> Stored:
+def as_int8(plain: Weights, description: Description) -> QuantizedTensors:
     """Matrices that are not int8 already are quantized as they are read."""
-    layout, stored = Layout(replace(description, quantize="int8")), plain.as_stored
+    layout, stored = Layout(replace(description, quantize="int8")), plain.quantized
     matrices = {}
     for leaf in filter(layout.scheme, layout.model_leaves):
         matrices[leaf] = stored.matrix(leaf) if stored and stored.holds(leaf) else quantized_as_read(plain, leaf)
-    return Stored(Packed(matrices, layout), layout)
+    return QuantizedTensors(Packed(matrices, layout), layout)
 
 
 def int8_tensors(listed: dict[str, TensorInfo], layout: Layout) -> dict[str, TensorInfo]:
@@ -235,7 +235,7 @@ def _carried_leaves(stored: Weights, layout: Layout) -> Iterator[Leaf]:
     """No config describes these matrices, so their codes give their shapes."""
     for name in layout.carried_matrices:
         scheme = layout.schemes[name]
-        part: Part = parts_of(scheme)["codes"]
+        part = parts_for(scheme)["codes"]
         codes = stored.tensors.get(part.name_for(name))
         if codes and len(codes.shape) == -(part.packing.row_axis or 0):
             rows, columns = part.packing.unpacked_shape(codes.shape)

@@ -23,7 +23,7 @@ from jaxllm.checkpoints.side_files import (
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.families.description import Description
 from jaxllm.files import read_json
-from jaxllm.spec.storage import Forms, Place, places_of
+from jaxllm.spec.storage import Forms, Place, places_in
 
 if TYPE_CHECKING:
     from checkpoints_convert.mapping import Weights
@@ -81,7 +81,7 @@ class Source:
         if self.changes is not None:
             tensors = {name for name, change in self.changes.items() if merged or change.replaces}
             for path, leaf in leaves_by_path(self.description).items():
-                places = enumerate(places_of(spec, path))
+                places = enumerate(places_in(spec, path))
                 yield from (place for entry, place in places if not tensors.isdisjoint(leaf.layer(entry).tensors))
             return
         assert lora
@@ -89,7 +89,7 @@ class Source:
             yield from ((None, path) for path in spec.token_tables)
         if merged:
             for path, adapted in lora.adapted(spec).items():
-                yield from (places_of(spec, path)[entry] for entry in adapted.entries)
+                yield from (places_in(spec, path)[entry] for entry in adapted.entries)
 
     @property
     def is_bfloat16(self) -> bool:
@@ -116,7 +116,12 @@ class Source:
 
     @property
     def origin(self) -> "Origin":
-        return Origin(self.description, self, self.files, adapted=self.adapter or self.description.merged)
+        description = self.description
+        if self.step and self.adapter and description.quantization:
+            base = self._opened_base.origin.description  # whose files say which matrices are quantized
+            if base.portable_config.get("quantization_config") == description.portable_config["quantization_config"]:
+                description = replace(description, quantization=base.quantization)
+        return Origin(description, self, self.files, adapted=self.adapter or description.merged)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -40,11 +40,11 @@ def inspect(
         except OSError as error:
             raise JaxLLMError(f"Cannot write figures in {plot}: {error.strerror}.") from None
     own, theirs = inspection.Inspection(source), other and inspection.Inspection(other)
-    with progress_bar("Reading", len(own.weights.tensors), "tensors") as advance:
+    with progress_bar("Reading", len(own.names), "tensors") as advance:
         report: Json = {"model": model, "tensors": own.tensors(advance), **own.gains()}
     faults = [own.fault] if own.fault else []
     if theirs:
-        with progress_bar("Comparing", len(own.weights.tensors), "tensors") as advance:
+        with progress_bar("Comparing", len({*own.weights.tensors, *theirs.weights.tensors}), "tensors") as advance:
             report["similarity"] = own.similarity(theirs, advance)
     if ids:
         try:

@@ -24,7 +24,7 @@ _TYPES = {
 def _compiling(target: str) -> str:
     try:
         re.compile(target[3:] if target.startswith("re:") else "")
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"it is no regular expression ({error})") from None
     return target
 
@@ -75,11 +75,12 @@ class _Config(BaseModel):
 
 def read_compressed_tensors(raw: dict[str, Any], model_dtype: object, where: str) -> Quantization:
     """The library keeps scales in `model_dtype`."""
-    sparsity = raw.get("sparsity_config")
-    is_sparse = sparsity and (not isinstance(sparsity, dict) or sparsity.get("format", "dense") != "dense")
-    for key in ("sparsity_config" if is_sparse else "", "moe_sparsity_config", "transform_config", "kv_cache_scheme"):
-        if raw.get(key):
-            raise JaxLLMError(f"{where} has a {key}, which is not followed. {_READ}")
+    unfollowed = [key for key in ("moe_sparsity_config", "transform_config", "kv_cache_scheme") if raw.get(key)]
+    sparsity = raw.get("sparsity_config") or {}
+    if not isinstance(sparsity, dict) or sparsity.get("format", "dense") != "dense":
+        unfollowed.append("sparsity_config")
+    if unfollowed:
+        raise JaxLLMError(f"{where} has a {unfollowed[0]}, which is not followed. {_READ}")
     config = validated(_Config, raw, f"{where} (compressed-tensors)")
     schemes: dict[str, Scheme] = {}
     for name, group in config.config_groups.items():

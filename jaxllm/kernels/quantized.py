@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Shaped
@@ -105,6 +106,15 @@ class Quantized(CompositeWeight):
             for axis in (-2, -1):
                 if (own := parts[name].shape[axis]) != shape[axis]:
                     parts[name] = parts[name].take(jnp.arange(shape[axis]) * own // shape[axis], axis=axis)
+        return replace(self, **parts)
+
+    def in_own_blocks(self) -> Self:
+        """With one scale for each of the form's blocks, on any mesh. The last may be short, so it suits no matmul."""
+        parts = self.parts
+        for name, array in self.parts.items():
+            if (shape := self.form.shape_of(name, self.shape)) != array.shape:
+                for axis, own, held in zip((-2, -1), self.form.block_of(name), self.block_of(name), strict=True):
+                    parts[name] = parts[name].take(np.arange(shape[axis]) * own // held, axis=axis)
         return replace(self, **parts)
 
     @classmethod

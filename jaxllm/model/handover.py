@@ -35,7 +35,7 @@ from jaxllm.model.stacking import restacked, restacked_update, restacked_value, 
 from jaxllm.spec import ModelSpec
 from jaxllm.spec.forms import INT8, Shape
 from jaxllm.spec.lora import Update
-from jaxllm.spec.storage import Forms, Storage, places_of
+from jaxllm.spec.storage import Forms, Storage, places_in
 
 
 class Holding(NamedTuple):
@@ -77,7 +77,7 @@ def forms_of(model: Decoder) -> Forms:
     forms = Forms()
     for path, value in model.values().items():
         if isinstance(value, Quantized) and not model.storage.quantize:
-            forms.update(dict.fromkeys(places_of(model.spec, path), value.form))
+            forms.update(dict.fromkeys(places_in(model.spec, path), value.form))
     return forms
 
 
@@ -136,7 +136,7 @@ def _kept_forms(nodes: dict[str, Any], spec: ModelSpec, own: Forms, wanted: Stor
     kept, lost = Forms(), set()
     for path, node in nodes.items():
         if is_declared(node):
-            places = places_of(spec, path)
+            places = places_in(spec, path)
             declared = [(layer, node.declared.name) for layer, _ in places]
             form, *others = {*map(own.get, places), *map(wanted.forms.get, declared)}
             if form and not others:
@@ -149,7 +149,7 @@ def _kept_forms(nodes: dict[str, Any], spec: ModelSpec, own: Forms, wanted: Stor
 def _holding(path: str, node: Any, theirs: Any, like: Decoder, target: Decoder) -> Holding:
     """A parameter that a user added takes the dtype that it has in `like`, if it is there."""
     if is_declared(node):
-        layer, _ = places_of(target.spec, path)[0]
+        layer, _ = places_in(target.spec, path)[0]
         parameter = target.storage.held(declaration(node), layer, node.declared.name)
         dtype = held_dtype(parameter, like.dtype)
         if like.storage.quantize:

@@ -25,7 +25,7 @@ class Quantization:
     ignored: tuple[str, ...] = ()
     # Once the files are known: the matrices that they hold quantized, by the names that those would have otherwise.
     # That overrules the targets, whose names and classes differ from one version of transformers to the next.
-    stored: frozenset[str] | None = None
+    in_files: frozenset[str] | None = None
     has_linear_experts: bool = False  # whether those files have tensors for each expert, which the family fuses
 
     def scheme_for(self, tensor: str, spellings: Sequence[str], kind: str | None) -> Scheme | None:
@@ -36,13 +36,14 @@ class Quantization:
                 return any(re.match(target[3:], name) for name in spellings)
             return target == kind or target in spellings
 
-        if self.stored is None:
+        if self.in_files is None:
             if not kind or any(map(matches, self.ignored)):
                 return None
             return next((scheme for target, scheme in self.schemes if matches(target)), None)
-        if tensor not in self.stored:
+        if tensor not in self.in_files:
             return None
-        return next((scheme for target, scheme in self.schemes if matches(target)), self.schemes[-1][1])
+        *specific, (_, otherwise) = self.schemes
+        return next((scheme for target, scheme in specific if matches(target)), otherwise)
 
 
 CONVERTED_TO_INT8 = Quantization((("re:", Scheme(INT8, "jaxllm")),))

@@ -71,7 +71,7 @@ class Storage:
             return spec.parameters
         spec, declared = self.stacked(spec), {}
         for path, parameter in spec.parameters.items():
-            layer, name = places_of(spec, path)[0]
+            layer, name = places_in(spec, path)[0]
             declared[path] = self.held(parameter, layer, name)
         return declared
 
@@ -79,7 +79,7 @@ class Storage:
 PLAIN = Storage()
 
 
-def places_of(spec: ModelSpec, path: str) -> list[Place]:
+def places_in(spec: ModelSpec, path: str) -> list[Place]:
     """The place of each matrix in the array at a path such as `blocks.3.mlp.gate`."""
     stack, name = split_path(path)
     return [(None, name)] if stack is None else [(layer, name) for layer in spec.stacks[stack].layers]

@@ -12,6 +12,7 @@ import pytest
 import jaxllm
 from jaxllm import training
 from jaxllm.analysis.reference import run_reference
+from jaxllm.batch.checksums import checksum_of_weights
 from jaxllm.checkpoints.opening import open_source
 from jaxllm.devices.costs import Workload, held_bytes
 from jaxllm.families import describe
@@ -29,6 +30,7 @@ from tests.support.quantized import assert_same_values, stated_quantization, sto
 IDS = random_ids(2, 12)
 FIRST_DOWN = "model.layers.layers.0.mlp.down_proj"
 MIXED = {r"re:.*layers\.[0-3]\.mlp": "asymmetric W4A16", "re:.*o_proj": "W8A8", "Linear": "FP8 by tensor"}
+ONE_EXPERT = r"re:.*experts\.1\."
 TINY = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY |= {"num_key_value_heads": 1, "head_dim": 8}
 FAMILIES = {
@@ -215,6 +217,23 @@ def test_an_adapter_of_an_ignored_matrix_is_merged_beside_the_codes(tmp_path, mi
     assert_same_values(load(merged).model, load(adapter, base=mixed[1]).model, 1e-6)
 
 
+def test_a_run_that_adapts_only_ignored_matrices_exports_every_code(tmp_path):
+    plain = checkpoints.write_seeing_gemma(tmp_path / "source")
+    source, _ = write_compressed(tmp_path, plain, "W4A16", ["re:.*language_model.*self_attn"])
+    write_lora_run(source, tmp_path / "run", rank=2, targets=("attention.*",))
+    published = stored_bits(source)
+    for name, origin in (("of run", tmp_path / "run"), ("of model", load(tmp_path / "run", dtype="bfloat16"))):
+        exported = stored_bits(jaxllm.export(origin, tmp_path / name))
+        assert {key for key in published if published[key] != exported[key]} == {
+            key for key in published if "language_model" in key and "self_attn" in key and "_proj" in key
+        }
+
+
+def test_a_jobs_checksum_does_not_depend_on_how_a_mesh_cuts_the_blocks(pairs):
+    models = (load(pairs["FP8 by block"][0], mesh=mesh).model for mesh in ("tp=1", "fsdp=4,tp=2"))
+    assert len(set(map(checksum_of_weights, models))) == 1
+
+
 def test_training_every_weight_starts_from_the_exact_ones(tmp_path, mixed):
     lm = load(mixed[0])
     state = training.init_state(lm, optax.sgd(0.3))
@@ -285,6 +304,7 @@ def with_group(scheme, **changes):
         (with_group("W4A16", output_activations={}), "output_activations"),
         (with_group("W4A16", weights=None), "weights is None"),
         (with_group("W4A16", targets=["re:("]), "no regular expression"),
+        (config_of("W4A16", ["re:a{99999999999999999999}"]), "no regular expression"),
         (config_of("W4A16") | {"config_groups": {}}, "config_groups"),
         (config_of("W4A16") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (config_of("W4A16") | {"transform_config": {"config_groups": {"v": {}}}}, "transform_config"),
@@ -325,8 +345,10 @@ def test_tensors_that_contradict_the_config_are_named(tmp_path, run, pairs, sche
     assert json.loads(run("inspect", damaged, "--json")[1])["tensors"]
 
 
-def test_a_layer_whose_experts_differ_is_named(tmp_path):
-    plain = routed.write_routed(tmp_path / "source", routed.MIXTRAL)
-    source, _ = write_compressed(tmp_path, plain, "FP8 by row", [r"re:.*experts\.1\."])
-    with refused(r"experts.0.w\d.weight is quantized and .*experts.1.w\d.weight is not"):
+@pytest.mark.parametrize(
+    ("targets", "ignore"), [("FP8 by row", [ONE_EXPERT]), ({ONE_EXPERT: "W8A8", "Linear": "FP8 by row"}, [])]
+)
+def test_a_layer_whose_experts_differ_is_named(tmp_path, targets, ignore):
+    source, _ = write_compressed(tmp_path, routed.write_routed(tmp_path / "source", routed.MIXTRAL), targets, ignore)
+    with refused(r"experts.0.w\d.weight and .*experts.1.w\d.weight are not quantized alike"):
         load(source)

@@ -12,7 +12,7 @@ import safetensors
 from jaxllm.kernels.matmul import as_array
 from jaxllm.kernels.quantized import Quantized
 from jaxllm.spec.forms import Fp8Form, Int4Form, Mxfp4Form, Nvfp4Form
-from jaxllm.spec.storage import places_of
+from jaxllm.spec.storage import places_in
 from tests.support.checkpoints import read_tensors, write_checkpoint
 from tests.support.models import assert_close
 from tests.support.routed import DEEPSEEK, GPT_OSS, QWEN3, write_routed
@@ -102,7 +102,7 @@ def assert_same_values(model, twin, tolerance=0):
     def by_layer(own):
         arrays, result = jax.tree.map(np.asarray, _as_arrays(own.values())), {}
         for path, array in arrays.items():
-            places = places_of(own.spec, path)
+            places = places_in(own.spec, path)
             result |= dict(zip(places, array if path.startswith("blocks.") else [array], strict=True))
         return result
 
