@@ -14,6 +14,7 @@ import jaxllm
 from jaxllm.checkpoints.opening import open_source
 from tests.support.adapters import random_factors, write_peft
 from tests.support.checkpoints import edit_json, write_llama, write_plamo, write_tied
+from tests.support.compressed_tensors import config_of, write_compressed
 from tests.support.models import load, refused
 
 COMMIT = "a" * 40
@@ -162,3 +163,13 @@ def test_weights_are_fetched_early_only_if_they_hold_a_head_that_the_config_ties
     assert "model.safetensors" not in hub.fetched
     hub.folder, *_ = write_tied(write_llama, tmp_path / "merged", "differs")
     assert open_source("owner/merged").description.spec.head_rows == 96
+
+
+def test_the_index_says_which_matrices_are_quantized_before_any_is_downloaded(hub, tmp_path):
+    down = "model.layers.layers.0.mlp.down_proj"
+    hub.folder, twin = write_compressed(tmp_path, hub.folder, "W4A16", [down], shards=2)
+    edit_json(hub.folder / "config.json", quantization_config=config_of("W4A16"))
+    source = open_source("owner/model")
+    assert (0, "mlp.down") not in source.forms and (1, "mlp.down") in source.forms
+    assert not any(name.endswith(".safetensors") for name in hub.fetched)
+    assert source.fingerprint == open_source(twin).fingerprint
