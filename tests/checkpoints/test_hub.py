@@ -167,7 +167,7 @@ def test_weights_are_fetched_early_only_if_they_hold_a_head_that_the_config_ties
 
 def test_the_index_says_which_matrices_are_quantized_before_any_is_downloaded(hub, tmp_path):
     down = "model.layers.layers.0.mlp.down_proj"
-    hub.folder, twin = write_compressed(tmp_path, hub.folder, "W4A16", [down], shards=2)
+    hub.folder, twin = write_compressed(tmp_path, write_plamo(tmp_path / "plain"), "W4A16", [down], shards=2)
     edit_json(hub.folder / "config.json", quantization_config=config_of("W4A16"))
     source = open_source("owner/model")
     assert (0, "mlp.down") not in source.forms and (1, "mlp.down") in source.forms
