@@ -16,7 +16,7 @@ from jaxllm.spec.lora import Update
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class LowRank(CompositeWeight):
     """The matrix `scales[:, None] * base + b @ a`, which a matmul never forms."""
 

@@ -22,7 +22,7 @@ HOW_TO_EDIT = "Put an array in its place, or edit the dequantized copy that `jax
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Quantized(CompositeWeight):
     """`form` says what the arrays mean. Their shapes give the size of a block, and every block is whole."""
 

@@ -15,15 +15,18 @@ from jaxllm.analysis.reference import run_reference
 from jaxllm.batch.checksums import checksum_of_weights
 from jaxllm.checkpoints.opening import open_source
 from jaxllm.devices.costs import Workload, held_bytes
+from jaxllm.devices.sharding import on_mesh
 from jaxllm.families import describe
 from jaxllm.families.presets import config_path
 from jaxllm.kernels.matmul import as_array
 from jaxllm.kernels.quantized import Quantized
+from jaxllm.model.decoder import Decoder
+from jaxllm.model.initialisation import fill_randomly
 from tests.support import checkpoints, dense, routed, small_gemma
 from tests.support.adapters import random_factors, without_adapters, write_lora_run, write_peft
 from tests.support.checkpoints import LLAMA, bits, edit_json, random_ids, read_tensors, write_checkpoint
 from tests.support.compressed_tensors import SCHEMES, at_full_size, config_of, write_compressed
-from tests.support.engine import check_engine
+from tests.support.engine import check_engine, compilations
 from tests.support.models import assert_close, cached_logits, load, refused, shard_bytes
 from tests.support.quantized import assert_same_values, stated_quantization, stored_bits, stored_tensors
 
@@ -275,6 +278,16 @@ def test_a_random_model_has_the_forms_of_its_config(tmp_path, scheme):
     lm = jaxllm.random_model(config, mesh="fsdp=4,tp=2", dtype="float32")
     assert np.std(lm.model.layer(1).mlp.down) * 48**0.5 == pytest.approx(1, abs=0.2)
     assert_same_values(load(jaxllm.export(lm, tmp_path / "exported")).model, lm.model)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_random_model_compiles_nothing_for_shapes_that_it_has_drawn(quantize):
+    config = checkpoints.PLAMO | TINY | ({} if quantize else {"quantization_config": config_of("W4A16")})
+    model = jaxllm.random_model(config, quantize=quantize, mesh="tp=1").model
+    empty = Decoder(model.spec, model.backend, model.dtype, model.storage)
+    with on_mesh(model.backend.mesh), compilations() as events:
+        fill_randomly(empty, seed=1)
+    assert events == []
 
 
 def with_weights(scheme, **changes):
