@@ -50,6 +50,10 @@ class Leaf:
         count = len(self.tensors) // self.shape[0]
         return replace(self, shape=(1, *self.shape[1:]), tensors=self.tensors[at * count : (at + 1) * count])
 
+    @property
+    def layers(self) -> list["Leaf"]:
+        return [self.layer(at) for at in range(self.shape[0] if self.stacked else 1)]
+
     def tensor_at(self, entry: Entry) -> str:
         place = 0
         for number, size in zip(entry, self.shape[: self.stacked], strict=True):

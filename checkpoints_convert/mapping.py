@@ -25,6 +25,7 @@ DTYPES = FLOATS | {
     "I32": np.dtype(np.int32),
     "I64": np.dtype(np.int64),
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Weights:

@@ -73,7 +73,7 @@ def _by_layer(model: Decoder, path: str) -> list[str]:
 
 
 def _as_on_any_mesh(value: Any) -> Any:
-    return value.in_own_blocks() if isinstance(value, Quantized) else value
+    return value.in_blocks(value.form.block) if isinstance(value, Quantized) else value
 
 
 def _sums(stacked: dict[str, Array], others: dict[str, Array]) -> dict[str, UInt32[Array, "..."]]:

@@ -275,9 +275,10 @@ def _version_for(description: Description) -> int:
     """Version 4 knows the publishers' own conventions, where just the usual matrices are quantized."""
     if not (quantization := description.quantization):
         return 1
-    is_publishers = all(scheme.convention in ("gpt-oss", "deepseek") for _, scheme in quantization.schemes)
+    if any(scheme.convention not in ("gpt-oss", "deepseek") for _, scheme in quantization.schemes):
+        return 5
     usual = forms_in(replace(description, quantization=replace(quantization, in_files=None)))
-    return 4 if is_publishers and forms_in(description) == usual else 5
+    return 4 if forms_in(description) == usual else 5
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 from checkpoints_convert.blocks import Index
 from checkpoints_convert.errors import some_of
 from checkpoints_convert.leaves import Leaf, TensorInfo
-from checkpoints_convert.mapping import DTYPES, Weights, tensor_shapes
+from checkpoints_convert.mapping import DTYPE_NAMES, Weights, tensor_shapes
 from jaxllm.checkpoints.fill import fill_from
 from jaxllm.checkpoints.layout import Layout
 from jaxllm.checkpoints.mapping import PREFIX, tensor_mapping
@@ -31,8 +31,6 @@ from jaxllm.model.edits import edits_of
 from jaxllm.model.handover import forms_of, on_its_mesh
 from jaxllm.model.parameters import flat_arrays
 from jaxllm.spec.storage import PLAIN
-
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def all_edits(model: Decoder, origin: Origin) -> list[str]:
@@ -68,7 +66,7 @@ class ModelWeights(Weights):
         leaves = tensor_mapping(replace(origin.description, spec=model.spec))
         shapes, tensors = tensor_shapes(leaves), dict(self._carried.tensors if self._carried else {})
         for leaf in leaves:
-            dtype = _DTYPE_NAMES.get(getattr(values[leaf.path.removeprefix(PREFIX)], "dtype", None), "F32")
+            dtype = DTYPE_NAMES.get(getattr(values[leaf.path.removeprefix(PREFIX)], "dtype", None), "F32")
             for name in leaf.tensors:
                 is_mixed = name in tensors and tensors[name].dtype != dtype  # the parts of a fused tensor may differ
                 tensors[name] = TensorInfo("F32" if is_mixed else dtype, shapes[name])
@@ -83,9 +81,9 @@ class ModelWeights(Weights):
         matrices = {}
         for leaf in leaves:
             if isinstance(value := self._values[leaf.path.removeprefix(PREFIX)], Quantized):
-                for at in range(leaf.shape[0] if leaf.stacked else 1):
+                for at, layer in enumerate(leaf.layers):
                     own = jax.tree.map(itemgetter(slice(at, at + 1)), value) if leaf.stacked else value
-                    matrices[leaf.layer(at)] = _on_host(own)
+                    matrices[layer] = _on_host(own)
         source: QuantizedTensors | None = self._carried.quantized if self._carried else None
         return QuantizedTensors(Packed(matrices, layout, source.tensors if source else None), layout)
 

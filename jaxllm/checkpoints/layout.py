@@ -14,9 +14,10 @@ from jaxllm.checkpoints.packing import is_shared_out, parts_for
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
 from jaxllm.spec.forms import WHOLE, Fp4Form
+from jaxllm.spec.models import Place
 from jaxllm.spec.parameter import Parameter
 from jaxllm.spec.schemes import Quantization, Scheme
-from jaxllm.spec.storage import Forms, Place, places_in
+from jaxllm.spec.storage import Forms, places_in
 
 # To quantize fused experts, llm-compressor first makes each of three Linear modules.
 _LINEAR_EXPERTS = {
@@ -73,10 +74,7 @@ class Layout:
     @cached_property
     def model_leaves(self) -> list[Leaf]:
         """The model's leaves, in stacks whose layers have the same schemes."""
-        by_layer: dict[int | None, dict[str, Scheme]] = {}
-        for (layer, name), scheme in self._by_place.items():
-            by_layer.setdefault(layer, {})[name] = scheme
-        return tensor_mapping(replace(self._description, spec=self._description.spec.split_by(by_layer.get)))
+        return tensor_mapping(replace(self._description, spec=self._description.spec.split_by(self._by_place)))
 
     @cached_property
     def leaves(self) -> list[Leaf]:
@@ -143,7 +141,7 @@ class Layout:
         if self._quantization.schemes[0][1].convention not in ("packed", "unpacked"):
             return False
         stacks = (leaf for path, leaf in leaves_by_path(self._description).items() if path.endswith("experts.down"))
-        layers = (_with_linear_experts(leaf.layer(at)) for leaf in stacks for at in range(leaf.shape[0]))
+        layers = (_with_linear_experts(layer) for leaf in stacks for layer in leaf.layers)
         return any(self._scheme_of(layer.tensors[0], "Linear") for layer in layers)
 
     def _add(self, path: str, source: Leaf, parameter: Parameter) -> None:

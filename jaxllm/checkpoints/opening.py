@@ -94,7 +94,7 @@ def _with_stored_quantization(source: Source) -> Source:
 
 
 def _tensor_names(source: Source) -> Collection[str]:
-    """None, if the files are missing or damaged. Whatever needs the weights will report that."""
+    """It is empty if the files are missing or damaged. Whatever needs the weights will report that."""
     from checkpoints_convert.safetensors_io import SINGLE_FILE, SafetensorsWeights, read_index
 
     if source.manifest.tensors:
@@ -195,9 +195,8 @@ def _open(folder: Path, hub_id: str | None, window: int | None) -> Source:
     config = folder / "config.json"
     if not config.is_file():
         is_gguf = "gguf" in (hub_id or "").lower() or any(path.suffix == ".gguf" for path in folder.iterdir())
-        raise JaxLLMError(
-            f"{hub_id or folder} has no config.json, so it is not a checkpoint. {_NO_GGUF * is_gguf}".strip()
-        )
+        advice = f" {_NO_GGUF}" if is_gguf else ""
+        raise JaxLLMError(f"{hub_id or folder} has no config.json, so it is not a checkpoint.{advice}")
     telltale = next((folder / name for name in _WRITTEN_WITH_WEIGHTS if (folder / name).exists()), config)
     unchanged: Guard = nullcontext if hub_id else watch(telltale)  # a commit never changes
     manifest = read_manifest(folder)

@@ -10,14 +10,14 @@ import numpy as np
 from checkpoints_convert.blocks import Index, index_shape
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.leaves import Leaf, TensorInfo
-from checkpoints_convert.mapping import DTYPES, FLOATS, Weights, tensor_shapes
+from checkpoints_convert.mapping import DTYPE_NAMES, FLOATS, Weights, tensor_shapes
 from jaxllm.checkpoints.layout import Layout
 from jaxllm.checkpoints.mapping import tensor_mapping
 from jaxllm.checkpoints.packing import Read, is_shared_out, parts_for
 from jaxllm.checkpoints.quantized_matrix import Grid, Matrix, quantized_as_read
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
-from jaxllm.spec.forms import Block, Form
+from jaxllm.spec.forms import Block
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Dequantized(Weights):
         stored_shapes = tensor_shapes(layout.leaves + [x for leaf in carried for x in layout.parts(leaf).values()])
         dtypes: dict[str, set[str]] = defaultdict(set)
         used: set[str] = set()
-        for leaf in (*_by_layer(layout.model_leaves), *carried):
+        for leaf in (layer for stack in layout.model_leaves + carried for layer in stack.layers):
             scheme, parts = layout.scheme(leaf), layout.parts(leaf).values()
             if not all(_fits(stored.tensors.get(x), part, stored_shapes[x]) for part in parts for x in part.tensors):
                 continue  # only a carried matrix or a damaged checkpoint gets here
@@ -130,7 +130,8 @@ class Packed(Weights):
             self._sharers[layout.source(leaf).tensors[0]].append(leaf)
         shapes, tensors = tensor_shapes(list(self._owners)), dict[str, TensorInfo]()
         for part, (leaf, name) in self._owners.items():
-            dtype = next(iter(part.dtypes), _float_dtype(matrices[leaf].form, name))
+            held = np.dtype(matrices[leaf].form.dtypes.get(name, "float32"))
+            dtype = part.dtypes[0] if part.dtypes else DTYPE_NAMES[held]
             tensors |= {tensor: TensorInfo(dtype, shapes[tensor]) for tensor in part.tensors}
         self._own_tensors = tensors.keys()
         super().__init__(list(self._owners), ".*", tensors | (source.tensors if source else {}), "The model")
@@ -226,11 +227,6 @@ def int8_tensors(listed: dict[str, TensorInfo], layout: Layout) -> dict[str, Ten
     return {name: info for name, info in listed.items() if name not in layout.schemes} | parts
 
 
-def _by_layer(leaves: list[Leaf]) -> Iterator[Leaf]:
-    for leaf in leaves:
-        yield from map(leaf.layer, range(leaf.shape[0] if leaf.stacked else 1))
-
-
 def _carried_leaves(stored: Weights, layout: Layout) -> Iterator[Leaf]:
     """No config describes these matrices, so their codes give their shapes."""
     for name in layout.carried_matrices:
@@ -251,10 +247,6 @@ def _held_as(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if dtype.itemsize == 1:
         return array.view(dtype)
     return array if array.dtype == dtype else array.astype(np.float32)
-
-
-def _float_dtype(form: Form, part: str) -> str:
-    return next(name for name, dtype in DTYPES.items() if dtype == form.dtypes.get(part, "float32"))
 
 
 def _edited(leaf: Leaf) -> JaxLLMError:

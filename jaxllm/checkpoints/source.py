@@ -23,7 +23,8 @@ from jaxllm.checkpoints.side_files import (
 from jaxllm.errors import JaxLLMError, blaming
 from jaxllm.families.description import Description
 from jaxllm.files import read_json
-from jaxllm.spec.storage import Forms, Place, places_in
+from jaxllm.spec.models import Place
+from jaxllm.spec.storage import Forms, places_in
 
 if TYPE_CHECKING:
     from checkpoints_convert.mapping import Weights
@@ -81,8 +82,8 @@ class Source:
         if self.changes is not None:
             tensors = {name for name, change in self.changes.items() if merged or change.replaces}
             for path, leaf in leaves_by_path(self.description).items():
-                places = enumerate(places_in(spec, path))
-                yield from (place for entry, place in places if not tensors.isdisjoint(leaf.layer(entry).tensors))
+                layers = zip(places_in(spec, path), leaf.layers, strict=True)
+                yield from (place for place, layer in layers if not tensors.isdisjoint(layer.tensors))
             return
         assert lora
         if lora.tokens:

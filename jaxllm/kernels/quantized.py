@@ -1,7 +1,7 @@
 """A quantized matrix on the devices, in any form."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -99,23 +99,10 @@ class Quantized(CompositeWeight):
 
         return jax.tree.map(of_part, self)
 
-    def with_shapes(self, shapes: Mapping[str, Shape]) -> Self:
-        """The same matrix in the blocks of another mesh. Each of those lies within one stored block, as ours do."""
-        parts = self.parts
-        for name, shape in shapes.items():
-            for axis in (-2, -1):
-                if (own := parts[name].shape[axis]) != shape[axis]:
-                    parts[name] = parts[name].take(jnp.arange(shape[axis]) * own // shape[axis], axis=axis)
-        return replace(self, **parts)
-
-    def in_own_blocks(self) -> Self:
-        """With one scale for each of the form's blocks, on any mesh. The last may be short, so it suits no matmul."""
-        parts = self.parts
-        for name, array in self.parts.items():
-            if (shape := self.form.shape_of(name, self.shape)) != array.shape:
-                for axis, own, held in zip((-2, -1), self.form.block_of(name), self.block_of(name), strict=True):
-                    parts[name] = parts[name].take(np.arange(shape[axis]) * own // held, axis=axis)
-        return replace(self, **parts)
+    def in_blocks(self, block: Block) -> Self:
+        """The same matrix with a scale for each `block`. It suits a matmul only if those are whole."""
+        names = self.parts.keys() & {"scales", "zero_points"}
+        return replace(self, **{name: reblocked(self.parts[name], self.block, block, self.shape) for name in names})
 
     @classmethod
     def matmuls(
@@ -154,3 +141,12 @@ class Quantized(CompositeWeight):
         unscaled = self.unscaled(x.dtype).reshape(self.shape[0], blocks, -1)
         parts = product("rbi,obi->bro", x.reshape(len(x), blocks, -1), unscaled)
         return (parts * self.row_factors().T[:, None]).sum(axis=0)
+
+
+def reblocked(scales: Shaped[Array, "*stack _ _"], own: Block, block: Block, matrix: Shape) -> Any:
+    """From an entry for each `own` block of a matrix to one for each `block`, which takes that of its first weight."""
+    for axis in (-2, -1):
+        firsts = np.arange(0, matrix[axis], block[axis])
+        if len(firsts) != scales.shape[axis]:
+            scales = scales.take(firsts // own[axis], axis=axis)
+    return scales

@@ -10,7 +10,6 @@ from jax.sharding import NamedSharding
 
 from jaxllm.devices.costs import Workload
 from jaxllm.devices.memory import memory_fault
-from jaxllm.devices.quantized_shapes import quantized_shapes
 from jaxllm.devices.sharding import on_mesh
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.low_rank import LowRank
@@ -29,11 +28,12 @@ from jaxllm.model.parameters import (
     sharding_of,
     shardings_like,
     value_of,
+    without_values,
 )
 from jaxllm.model.soundness import check_sound
 from jaxllm.model.stacking import restacked, restacked_update, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec
-from jaxllm.spec.forms import INT8, Shape
+from jaxllm.spec.forms import INT8, Block
 from jaxllm.spec.lora import Update
 from jaxllm.spec.storage import Forms, Storage, places_in
 
@@ -44,7 +44,7 @@ class Holding(NamedTuple):
     path: str
     dtype: jnp.dtype
     int8: bool = False  # whether it is then quantized
-    parts: tuple[tuple[str, Shape], ...] = ()  # their shapes, if it keeps the form in which it was published
+    block: Block | None = None  # of its scales, if it keeps the form in which it was published
 
 
 def is_deleted(array: object) -> bool:
@@ -154,15 +154,16 @@ def _holding(path: str, node: Any, theirs: Any, like: Decoder, target: Decoder) 
         dtype = held_dtype(parameter, like.dtype)
         if like.storage.quantize:
             return Holding(path, dtype, int8=parameter.form is not None)
-        return Holding(path, dtype, parts=tuple(quantized_shapes(parameter, like.backend.mesh.shape).items()))
+        empty = without_values(parameter, like.backend.mesh, dtype) if parameter.form else None
+        return Holding(path, dtype, block=empty.block if isinstance(empty, Quantized) else None)
     if not is_trainable(node):
         return Holding(path, value_of(node).dtype)
     return Holding(path, theirs.dtype if isinstance(theirs, jax.Array) else like.dtype)
 
 
 def _is_held(value: Any, how: Holding) -> bool:
-    if how.parts:
-        return all(value.parts[name].shape == shape for name, shape in how.parts)
+    if how.block:
+        return bool(value.block == how.block)
     if how.int8:
         return isinstance(value, Quantized) and value.form == INT8
     return isinstance(value, jax.Array) and value.dtype == how.dtype
@@ -173,9 +174,9 @@ def _converted(
     values: dict[str, Any], source: ModelSpec, target: ModelSpec, holdings: tuple[Holding, ...]
 ) -> dict[str, Any]:
     converted = {}
-    for path, dtype, int8, parts in holdings:
-        if parts:
-            converted[path] = restacked_value(values, source, target, path).with_shapes(dict(parts))
+    for path, dtype, int8, block in holdings:
+        if block:
+            converted[path] = restacked_value(values, source, target, path).in_blocks(block)
         else:
             array = restacked_value(values, source, target, path, plain=True)
             converted[path] = Quantized.of(array) if int8 else array.astype(dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, UInt32
 
-from jaxllm.kernels.quantized import Quantized
+from jaxllm.kernels.quantized import Quantized, reblocked
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.parameters import declaration, held_dtype, named_parameters
 from jaxllm.model.vision import VisionTower
@@ -70,10 +70,7 @@ def _random_codes(entropy: UInt32[Array, "layers 2"], radius: float, empty: Quan
             factors *= parts["global_scale"]
         parts["scales"] = form.scales_near(factors)
         for name in parts.keys() & {"scales", "zero_points"}:  # from the stored blocks to those that the devices hold
-            for axis in (-2, -1):
-                firsts = np.arange(empty.scales.shape[axis]) * empty.block[axis]
-                if len(firsts) != blocks[axis]:
-                    parts[name] = parts[name].take(firsts // form.block[axis], axis=axis)
+            parts[name] = reblocked(parts[name], form.block, empty.block, shape)
         return parts
 
     drawn = jax.vmap(of_layer)(jax.random.wrap_key_data(entropy, impl="threefry2x32"))

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxllm.devices.quantized_shapes import quantized_shapes
 from jaxllm.devices.sharding import sharding_for
 from jaxllm.kernels.low_rank import base_of
-from jaxllm.kernels.matmul import CompositeWeight, partitioned
+from jaxllm.kernels.matmul import CompositeWeight
 from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.module import is_stock
 from jaxllm.spec import split_path
@@ -105,11 +105,9 @@ def sharding_of(node: Any, mesh: Mesh) -> NamedSharding:
     return sharding_for(mesh, np.shape(array))
 
 
-def shardings_like(weight: Any, sharding: NamedSharding) -> Any:
+def shardings_like(weight: CompositeWeight, sharding: NamedSharding) -> Any:
     """The sharding of each array of a weight that is split so as a whole."""
-    if not isinstance(weight, CompositeWeight):
-        return sharding
-    return jax.tree.map(lambda spec: NamedSharding(sharding.mesh, spec), partitioned(weight, [*sharding.spec]))
+    return jax.tree.map(lambda spec: NamedSharding(sharding.mesh, spec), weight.partitioned([*sharding.spec]))
 
 
 def named_arrays(module: nnx.Module) -> dict[str, Any]:

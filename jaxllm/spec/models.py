@@ -1,6 +1,7 @@
 """A whole decoder or vision tower, described as data."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -15,6 +16,7 @@ from jaxllm.spec.per_layer_input import PER_LAYER_TABLE, PerLayerEmbeddingSpec
 from jaxllm.spec.segments import Segment, Stack, stacks_of
 
 USUAL_LENGTH = 4096  # tokens in a sequence, where a size must be assumed
+Place = tuple[int | None, str]  # a layer's number, or None outside the layers, and a parameter's path within that
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,15 @@ class ModelSpec:
         """The same model as one long period, so that each layer has arrays of its own and nothing is scanned."""
         return replace(self, segments=(Segment(self.layers, 1),))
 
-    def split_by(self, key: Callable[[int], object]) -> "ModelSpec":
-        """The same model, with each segment cut so that the layers of a stack have one `key`, given their numbers."""
+    def split_by(self, marks: Mapping[Place, object]) -> "ModelSpec":
+        """The same model, with each segment cut so that the layers of a stack have the same marks."""
+        by_layer: dict[int | None, dict[str, object]] = defaultdict(dict)
+        for (layer, name), mark in marks.items():
+            by_layer[layer][name] = mark
         segments, first = [], 0
         for period, repeats in self.segments:
             layers = iter(range(first, first + len(period) * repeats))
-            keys = [[key(next(layers)) for _ in period] for _ in range(repeats)]
+            keys = [[by_layer[next(layers)] for _ in period] for _ in range(repeats)]
             segments += [Segment(period, len(list(run))) for _, run in groupby(keys)]
             first += len(period) * repeats
         return replace(self, segments=tuple(segments))

@@ -6,10 +6,8 @@ from functools import cached_property
 
 from jaxllm.errors import JaxLLMError
 from jaxllm.spec.forms import INT8, Form
-from jaxllm.spec.models import ModelSpec, VisionSpec, split_path
+from jaxllm.spec.models import ModelSpec, Place, VisionSpec, split_path
 from jaxllm.spec.parameter import Parameter, Parameters
-
-Place = tuple[int | None, str]  # a layer's number, or None outside the layers, and a parameter's path within that
 
 
 class Forms(dict[Place, Form]):
@@ -60,10 +58,7 @@ class Storage:
 
     def stacked(self, spec: ModelSpec) -> ModelSpec:
         """The same model, in stacks whose layers have the same forms."""
-        by_layer: dict[int | None, dict[str, Form]] = {}
-        for (layer, name), form in self.forms.items():
-            by_layer.setdefault(layer, {})[name] = form
-        return spec.split_by(by_layer.get) if by_layer else spec
+        return spec.split_by(self.forms) if self.forms else spec
 
     def parameters(self, spec: ModelSpec | VisionSpec) -> Parameters:
         """Those of the `stacked` spec, with their forms."""
