@@ -33,7 +33,7 @@ from jaxllm.language_model import LanguageModel
 from jaxllm.model.initialisation import fill_randomly
 from jaxllm.model.parameters import flat_arrays
 from jaxllm.requests.prepare import RequestBuilder
-from jaxllm.spec.storage import Forms, Storage
+from jaxllm.spec.storage import Forms, Storage, checked_quantize
 from jaxllm.text.tokenizer import NO_TOKENIZER, Tokenizer, read_tokenizer
 
 _MERGED = "Loading in float32, since BF16 would round its merged adapters (their run or --adapter export loses nothing)"
@@ -65,7 +65,8 @@ def load(
     `window` is the keys that a local query sees, and overrides the checkpoint.
     `revision` of a run is a step. `base` is the model that adapters apply to, if not the one they name.
     `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
-    `quantize` and `kv_dtype` may be "int8", for the weights and the cache. Quantized checkpoints stay as they are.
+    `quantize` is "fp8" or "w8a8", for weights and matmuls in 8 bits, or "int8" for the weights alone.
+    A quantized checkpoint stays as it is. `kv_dtype` may be "int8", for the cache.
     `draft` is a smaller model, or "lookup", that guesses `draft_tokens` ahead.
     `prefix_cache_gib` is more memory for the cache, in which to keep prefixes. 0 switches their reuse off.
     `image_tokens` is the most that an image becomes.
@@ -78,7 +79,7 @@ def load(
         guesses = checked_draft_tokens(draft, draft_tokens)
         with blaming("The draft"):
             sources = [opened] if draft is None or draft == LOOKUP else [opened, open_source(draft)]
-        quantize = opened.description.quantize if quantize is None else quantize
+        quantize = checked_quantize(quantize, opened.description.quantize)
         storage = Storage.of(quantize, kv_dtype, opened.forms)
         wanted = [_wanted(each.description, each.forms, storage) for each in sources]
     hosts.check_alike("the run's step or the hub's commit", [each.revision for each in sources])
@@ -196,7 +197,7 @@ def _described(
 
 def _wanted(description: Description, forms: Forms, asked: Storage) -> Wanted:
     """A model and its draft are both held as was asked, except that one which is stored quantized stays as it is."""
-    quantize = None if forms else asked.quantize or description.quantize
+    quantize = None if forms else description.quantize or asked.quantize
     storage = replace(asked, quantize=quantize, forms=forms)
     return Wanted(description.spec, storage, description.tower.spec if description.tower else None)
 

@@ -103,6 +103,20 @@ def test_the_engine_agrees_with_float32(name, storage):
     assert max(errors) < (4 if storage else 2) * max(roundings)  # the reference has no cache to round to int8
 
 
+@pytest.mark.parametrize(("quantize", "most"), [("fp8", 16), ("w8a8", 8)])
+@pytest.mark.parametrize("name", ["plamo", "gemma"])
+def test_8_bit_matmuls_agree_with_float32(name, quantize, most):
+    """`most` is how much more coarsely than BF16 the form rounds. A trial that fails would warn, and so fail this."""
+    lm = random_model(name, max_batch_size=4, quantize=quantize)
+    prompt = np.random.default_rng(0).integers(2, SMALL["vocab_size"], 300).tolist()
+    reply = lm.generate(prompt, temperature=50.0, seed=0, max_new_tokens=NEW_TOKENS, ignore_eos=True, logprobs=20)
+    ids = np.array([prompt + reply.token_ids])
+    places = (0, len(prompt) - 1 + np.arange(NEW_TOKENS)[:, None], [list(top) for top in reply.top_logprobs])
+    exact, rounded = (portable_logprobs(lm.model, ids, dtype)[places] for dtype in (jnp.float32, jnp.bfloat16))
+    errors = np.abs([list(top.values()) for top in reply.top_logprobs] - exact)
+    assert np.median(errors) < most * np.median(np.abs(rounded - exact))
+
+
 def test_a_decode_step_is_one_graph_on_a_card():
     """With a card the compiler has more choices than without one, such as a library's sort for a large vocabulary."""
     if jax.default_backend() != "gpu":

@@ -25,11 +25,15 @@ COLUMNS = (f"prefill {LONG}", "decode x1", f"decode x{ROWS}")
 RATIOS = {
     "BF16 / llama.cpp BF16": ("jaxllm BF16", ["llama.cpp BF16"]),
     "int8 / llama.cpp Q8_0": ("jaxllm int8", ["llama.cpp Q8_0"]),
+    "w8a8 / llama.cpp Q8_0": ("jaxllm w8a8", ["llama.cpp Q8_0"]),
+    "w8a8 / our BF16": ("jaxllm w8a8", ["jaxllm BF16"]),
     "BF16 / transformers' best": ("jaxllm BF16", ["transformers float32", "transformers bfloat16"]),
 }
 ENGINES = (
     "jaxllm BF16",
     "jaxllm int8",
+    "jaxllm w8a8",
+    "jaxllm fp8",
     "llama.cpp BF16",
     "llama.cpp Q8_0",
     "transformers float32",
@@ -57,7 +61,7 @@ def opened(engine: str, model: str, folder: Path, threads: int, length: int) -> 
         import jaxllm
         from jaxllm.analysis.bench import timed_run
 
-        quantize = "int8" if kind == "int8" else None
+        quantize = None if kind == "BF16" else kind
         lm = jaxllm.load(model, dtype="bfloat16", quantize=quantize, max_batch_size=ROWS, max_length=length)
         return [(partial(timed_run, lm),) * 2]
     if name == "transformers":

@@ -31,7 +31,7 @@ from jaxllm.spec import AttentionSpec, ModelSpec
 from jaxllm.spec.storage import Storage
 
 SECONDS, NEW_TOKENS = 465, 32
-CASES = ("kernels", "jaxllm", "transformers", "batch-8", "int8", "widened", "no-mosaic", "lora")
+CASES = ("kernels", "jaxllm", "transformers", "batch-8", "int8", "fp8", "w8a8", "widened", "no-mosaic", "lora")
 # The aims on an H100. The last is the rate reported for vLLM.
 MOST_MS_A_TOKEN, LEAST_MFU, LEAST_EXPERT_RATE = 24, 0.55, 177
 
@@ -53,8 +53,8 @@ def ours(preset: str, rows: int, context: int, case: str) -> Run:
     from jaxllm.analysis.bench import timed_run
 
     options: dict[str, Any] = {"max_batch_size": rows, "max_length": context + 128}
-    if case == "int8":
-        options["quantize"] = "int8"
+    if case in ("int8", "fp8", "w8a8"):
+        options["quantize"] = case
     if case == "widened":
         options["overrides"] = {"quantization_config": None}
     return partial(timed_run, jaxllm.random_model(preset, dtype="bfloat16", mesh="tp=1", **options))

@@ -23,6 +23,8 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="plamo3-31b", help="A preset or a config file.")
     parser.add_argument("--context", type=int, default=4096, help="The prompt's tokens, in the request that is alone.")
     parser.add_argument("--requests", type=int, nargs=2, default=[1000, 150], metavar=("CHAT", "1K1K"))
+    parser.add_argument("--quantize")
+    parser.add_argument("--kv-dtype")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
@@ -31,7 +33,7 @@ def main() -> None:
     from jaxllm.analysis import bench, traces
 
     start = time.perf_counter()
-    lm = jaxllm.random_model(args.model, dtype="bfloat16", mesh="tp=1")
+    lm = jaxllm.random_model(args.model, dtype="bfloat16", mesh="tp=1", quantize=args.quantize, kv_dtype=args.kv_dtype)
     loaded, engine = time.perf_counter(), lm._engine
     report("load", seconds=loaded - start, device=lm.mesh.devices.flat[0].device_kind)
     engine.take_whole_cache(serving=True)

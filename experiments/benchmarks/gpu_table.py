@@ -35,6 +35,7 @@ CASES = [  # the preset, the cards, the batch, and how the weights are quantized
     ("deepseek-v3", "h100-16", 1, None),
 ]
 STEPS = [(1, "h100"), (8, "h100"), (256, "h100"), (2048, "h100"), (2048, "h100-8")]
+STORAGES = {"BF16": Storage(), "FP8": Storage("fp8"), "FP8 and an int8 cache": Storage("fp8", int8_cache=True)}
 
 print("| Model | Cards | Batch | Weights | CUDA graphs | Host waits | Launches a layer | MB copied |")
 print("|---" * 8 + "|")
@@ -47,11 +48,14 @@ for preset, cards, rows, quantize in CASES:
     cells += [f"{program.launches / len(spec.layers):.1f}", f"{program.copied_bytes / 1e6:.1f}"]
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
-print("\n| The engine's step of plamo3-31b, in tokens | Cards | CUDA graphs | Launches a layer |")
-print("|---" * 4 + "|")
+print(f"\n| The engine's step of plamo3-31b, in tokens | Cards | Launches a layer: {' | '.join(STORAGES)} |")
+print("|---" * (2 + len(STORAGES)) + "|")
 for tokens, cards in STEPS:
     spec, hardware = open_config("plamo3-31b").spec, Hardware.parse(cards)
-    model = model_on_hardware(spec, hardware, {"tp": hardware.devices}, jnp.bfloat16)
-    program = compile_for_card(trace_step(model, tokens, max_length=spec.context_length).lower, model.backend)
-    cells = [tokens, hardware.devices, program.cuda_graphs, f"{program.launches / len(spec.layers):.1f}"]
+    cells = [tokens, hardware.devices]
+    for storage in STORAGES.values():
+        model = model_on_hardware(spec, hardware, {"tp": hardware.devices}, jnp.bfloat16, storage=storage)
+        program = compile_for_card(trace_step(model, tokens, max_length=spec.context_length).lower, model.backend)
+        assert program.cuda_graphs == 1
+        cells.append(f"{program.launches / len(spec.layers):.1f}")
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,4 +1,4 @@
-"""The traces of `jaxllm bench --load`, through the real engine at its defaults in BF16, with each step priced.
+"""The traces of `jaxllm bench --load`, through the real engine at its defaults, with each step priced.
 
 No step runs, so the figures are modelled. simulation.py has the prices.
 """
@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any
 
 import jax
-from simulation import PRICES, Pass, Simulation
+from simulation import EIGHT_BIT_PRICES, PRICES, Pass, Simulation
 
 from jaxllm.analysis.bench import run_trace
 from jaxllm.analysis.traces import DEFAULT_CONCURRENCY, TRACES, load_figures, make_trace
@@ -31,7 +31,8 @@ COLUMNS = {
 
 def modelled(hardware: str, load: str, args: argparse.Namespace) -> dict[str, Any]:
     trace = make_trace(load, args.requests, args.max_prompt_tokens)
-    simulation = Simulation(args.model, hardware, max_batch_size=args.max_batch_size)
+    options = {name: getattr(args, name) for name in ("max_batch_size", "quantize", "kv_dtype")}
+    simulation = Simulation(args.model, hardware, **options)
     totals = Counter[str]()
 
     def count(work: Pass) -> None:
@@ -66,8 +67,12 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, default=DEFAULT_CONCURRENCY)
     for flag in ("--requests", "--max-prompt-tokens", "--max-batch-size"):
         parser.add_argument(flag, type=int)
+    parser.add_argument("--quantize", choices=("fp8", "w8a8"))
+    parser.add_argument("--kv-dtype")
     parser.add_argument("--json", action="store_true", help="Print a line of JSON for each case.")
     args = parser.parse_args()
+    if args.quantize and not all((hardware, args.quantize) in EIGHT_BIT_PRICES for hardware in args.hardware):
+        parser.error(f"There are prices for {' and '.join(f'{own} on {x}' for x, own in EIGHT_BIT_PRICES)} alone.")
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)

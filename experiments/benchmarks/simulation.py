@@ -6,7 +6,7 @@ The host costs nothing. Beams and drafts are not simulated.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -68,12 +68,18 @@ PRICES = {
     "h100": Prices(weight_rate=3.0e12, cache_rate=1.5e12, flop_rate=600e12, attention_rate=450e12, overhead=2.6e-3),
     "v6e-4": Prices(weight_rate=5.6e12, cache_rate=5e12, flop_rate=1470e12, attention_rate=1100e12, overhead=4e-3),
 }
+# With 8-bit matmuls. The H100's rates are from the low end of those that NVIDIA measured for FP8 at PLaMo's shapes, and
+# its overhead is that of BF16 in proportion to the launches. The v6e's rate is an assumption.
+EIGHT_BIT_PRICES = {
+    ("h100", "fp8"): replace(PRICES["h100"], weight_rate=2.6e12, flop_rate=1050e12, overhead=3.2e-3),
+    ("v6e-4", "w8a8"): replace(PRICES["v6e-4"], flop_rate=2200e12),
+}
 
 
 class Simulation:
     def __init__(self, config: Any, hardware: str, **options: Any) -> None:
         """`options` are those of `random_model`. JAX needs a CPU device for each of the hardware's."""
-        self._prices = PRICES[hardware]
+        self._prices = EIGHT_BIT_PRICES.get((hardware, options.get("quantize")), PRICES[hardware])
         with _as_if_on(Hardware.parse(hardware)):
             self._lm = lm = jaxllm.random_model(config, dtype="bfloat16", **options)
         spec = lm.model.spec

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from checkpoints_convert.leaves import Leaf
-from jaxllm.checkpoints.fill import readers_of
+from jaxllm.checkpoints.fill import readers_of, with_derived, without_derived
 from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.packing import Read
 from jaxllm.checkpoints.refusals import as_refusals
@@ -167,8 +167,8 @@ class Layerwise:
             readers = readers_of(self.weights, value[0], empty)
         else:
             readers = [lambda index: value[index].astype(empty.dtype, copy=False)]
-        parts, structure = jax.tree.flatten(empty)
-        return jax.tree.unflatten(structure, map(_read_onto_devices, readers, parts))
+        parts, structure = jax.tree.flatten(without_derived(empty))
+        return with_derived(jax.tree.unflatten(structure, map(_read_onto_devices, readers, parts)), empty)
 
 
 def run_block(block: Decoder, inputs: Inputs, widths: Sequence[int] = (), lengths: Sequence[int] = ()) -> Hidden:

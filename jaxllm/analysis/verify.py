@@ -7,7 +7,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import jaxllm
 from jaxllm.analysis import peer, rungs
 from jaxllm.analysis.layerwise import Hidden, Inputs, Layerwise, Pass, run_block
 from jaxllm.analysis.reference import History, open_reference
-from jaxllm.analysis.rungs import NARROW_LIMIT, RUNGS, Rung, block_error, largest_error, narrow_error
+from jaxllm.analysis.rungs import EIGHT_BIT_LIMIT, NARROW_LIMIT, RUNGS, Rung, block_error, largest_error, narrow_error
 from jaxllm.analysis.verify_vision import TowerCheck
 from jaxllm.analysis.witnesses import Expected, Witness
 from jaxllm.checkpoints.source import Source
@@ -66,6 +66,7 @@ class Ladder:
         self._ids, self._ours = _probe(source), Layerwise(source)
         self._reference = open_reference(witness.folder, witness.window, witness.read)
         self._portable, self._preferred = portable_backend(self._mesh), preferred_backend(self._mesh)
+        self._has_8_bit_matmuls = any(x.matmul in self._preferred.matmuls for x in self._ours.storage.distinct_forms)
         for name, skip, why in (
             ("window", not self._edge_layer_exists(), "no local layer's window is shorter than the context"),
             ("mesh", self._mesh.size == 1, "there is one device"),
@@ -135,7 +136,8 @@ class Ladder:
             ("mesh", self._portable, jnp.float32),
             ("bfloat16", self._portable, jnp.bfloat16),
             ("kernels", self._preferred, jnp.float32),
-            ("kernels", self._preferred, jnp.bfloat16),
+            ("kernels", replace(self._preferred, matmuls=()), jnp.bfloat16),
+            *[("kernels", self._preferred, jnp.bfloat16)] * self._has_8_bit_matmuls,
         ):
             if self.rungs[name].skipped or self.rungs[name].failed:
                 continue
@@ -143,7 +145,8 @@ class Ladder:
                 block = self._ours.block(layer, values, backend, dtype)
                 actual = run_block(block, _repeated(inputs, rows), steps)
                 if dtype == jnp.bfloat16:
-                    self.rungs[name].record(f"{where} in BF16", narrow_error(actual, wanted, x), NARROW_LIMIT)
+                    how, limit = ("8 bits", EIGHT_BIT_LIMIT) if backend.matmuls else ("BF16", NARROW_LIMIT)
+                    self.rungs[name].record(f"{where} in {how}", narrow_error(actual, wanted, x), limit)
                 else:
                     self.rungs[name].record(where, block_error(actual, wanted, x))
                     if edge:
@@ -191,9 +194,8 @@ class Ladder:
         size: dict[str, Any] = {"max_length": min(2 * TOKENS, self._spec.context_length), "max_batch_size": 1}
         lm = jaxllm.load(self._source, dtype=fitting[0], mesh=self._mesh, unstacked=self._options.unstacked, **size)  # type: ignore[arg-type]
         # Errors add up over the blocks, so BF16 gets twice a block's room.
-        error, limit = (
-            (largest_error, rungs.WIDE_LIMIT) if fitting[0] == jnp.float32 else (narrow_error, 2 * NARROW_LIMIT)
-        )
+        of_block = EIGHT_BIT_LIMIT if self._has_8_bit_matmuls else NARROW_LIMIT
+        error, limit = (largest_error, rungs.WIDE_LIMIT) if fitting[0] == jnp.float32 else (narrow_error, 2 * of_block)
         for layer, (actual, wanted) in enumerate(
             zip(np.asarray(lm.block_outputs(self._ids), np.float32), outputs, strict=True)
         ):

@@ -29,12 +29,12 @@ from checkpoints_convert.orbax_io import write_orbax
 from checkpoints_convert.paths import as_path, in_bucket, resolved
 from checkpoints_convert.safetensors_io import SINGLE_FILE, write_safetensors
 from checkpoints_convert.staging import check_target, staged
-from jaxllm.checkpoints.layout import Layout
+from jaxllm.checkpoints.layout import Layout, in_compressed_tensors
 from jaxllm.checkpoints.manifest import Manifest, Original
 from jaxllm.checkpoints.mapping import tensor_mapping, wide_endings
 from jaxllm.checkpoints.opening import as_its_files_say, open_by_config
 from jaxllm.checkpoints.peft_export import PeftAdapter, write_adapter
-from jaxllm.checkpoints.quantized import AsStored, QuantizedTensors, as_int8
+from jaxllm.checkpoints.quantized import AsStored, QuantizedTensors, quantized_anew
 from jaxllm.checkpoints.refusals import as_refusals
 from jaxllm.checkpoints.side_files import copy_into, side_files
 from jaxllm.checkpoints.source import Location, Origin, Source, forms_in
@@ -43,7 +43,7 @@ from jaxllm.devices.costs import ONE_DEVICE, Workload, held_bytes, parameter_cou
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
 from jaxllm.progress import progress_bar
-from jaxllm.spec.storage import Forms, Storage
+from jaxllm.spec.storage import RECIPES, Forms, Storage, checked_quantize
 
 if TYPE_CHECKING:
     from jaxllm.model.decoder import Decoder
@@ -153,19 +153,25 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
         origin = _as_written(job, source.origin, source.merged_forms)
         if source.step or source.adapter:  # a reader that follows the config would round the training away
             origin = _stating_dtype(origin, "float32")
-        stays_int8 = job.kind == "orbax" and bool(source.manifest.quantize) and not (job.dtype or source.adapter)
-        int8, original = stays_int8 or bool(job.quantize), None
-        if job.kind == "orbax" and not (int8 or job.dtype or source.step or source.adapter):
+        quantize, original = _quantize_with(job, source.manifest.quantize, is_adapted=source.adapter), None
+        if job.kind == "orbax" and not (quantize or job.dtype or source.step or source.adapter):
             own = Original(source=source.name, revision=source.revision)
             original = own if source.manifest.weights == "safetensors" else source.manifest.original
-        _write(job, target, source.open_weights(), origin, files, int8=int8, original=original)
+        _write(job, target, source.open_weights(), origin, files, quantize, original=original)
     return str(target)
+
+
+def _quantize_with(job: _Job, held: str | None, *, is_adapted: bool) -> str | None:
+    """Of what `quantize` makes, only int8 is no part of the config. It stays so in Orbax, unless it has changed."""
+    if job.dtype or is_adapted or held != "int8" or job.kind != "orbax":
+        return job.quantize
+    return checked_quantize(job.quantize, held)
 
 
 def _as_written(job: _Job, origin: Origin, held: Forms) -> Origin:
     """The origin as it is to be written. It is dequantized for a dtype, or if a quantized matrix has changed."""
     if not job.dtype:
-        Storage.of(job.quantize, forms=held)  # which refuses to make int8 of codes
+        Storage.of(job.quantize, forms=held)  # which refuses to quantize codes again
         if held and held == forms_in(origin.description):
             return origin
     return replace(origin, description=origin.description.dequantized())
@@ -194,17 +200,27 @@ def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[]
     def write() -> str:
         with as_refusals(f"write {job.destination}"):
             target, files = _checked_target(job, origin.source, origin.side_files())
-            weights: Weights = in_memory.ModelWeights(copied or in_memory.host_copy(model), model, origin)
+            held = _with_own_forms(origin, model)
+            weights: Weights = in_memory.ModelWeights(copied or in_memory.host_copy(model), model, held)
             weights = weights.mapped_as(tensor_mapping(origin.description), "The model", {})
             is_adapted = any(isinstance(value, LowRank) for value in model.values().values())
-            stored = "float32" if model.storage.quantize or is_adapted else model.dtype.name
-            described = _as_written(job, _stating_dtype(origin, stored), forms_of(model))
+            stored = "float32" if model.storage.quantize == "int8" or is_adapted else model.dtype.name
+            described = _as_written(job, _stating_dtype(held, stored), forms_of(model))
             described = replace(described, adapted=is_adapted or (origin.adapted and stored == "float32"))
-            stays_int8 = job.kind == "orbax" and bool(model.storage.quantize) and not (job.dtype or is_adapted)
-            _write(job, target, weights, described, files, int8=stays_int8 or bool(job.quantize))
+            quantize = _quantize_with(job, model.storage.quantize, is_adapted=is_adapted)
+            _write(job, target, weights, described, files, quantize)
         return str(target)
 
     return write
+
+
+def _with_own_forms(origin: Origin, model: "Decoder") -> Origin:
+    """The origin as if it had been published with the forms that `quantize` gave the model."""
+    if not model.storage.recipe or model.storage.quantize == "int8":
+        return origin
+    carried = origin.carried_weights()
+    described = in_compressed_tensors(origin.description, model.storage.recipe.form, carried.tensors if carried else {})
+    return replace(origin, description=described)
 
 
 def _checked_target(job: _Job, source: Source | None, files: list[Path]) -> tuple[Path, list[Path]]:
@@ -235,22 +251,25 @@ def _write(
     weights: Weights,
     origin: Origin,
     files: list[Path],
-    *,
-    int8: bool,
+    quantize: str | None,
     original: Original | None = None,
 ) -> None:
-    description, config = origin.description, origin.description.portable_config
+    description, int8 = origin.description, quantize == "int8"
     if description.quantize and description.spec.head_rows is None and not int8:
         # A spare copy of a tied head was not rounded with the embedding, and would now untie the model.
         weights = weights.without(description.model_tensors["head"])
     if job.dtype:
         weights = weights.recast(_STORED[job.dtype], wide_endings(description))
-        config = _with_dtype(config, job.dtype)
+    plain = weights
     if description.quantization:
-        weights = AsStored(weights, QuantizedTensors(weights.quantized.tensors, Layout(description)))
-    listed = weights.tensors
-    if int8:
-        weights = AsStored(weights, as_int8(weights, description))
+        weights = AsStored(plain, QuantizedTensors(plain.quantized.tensors, Layout(description)))
+    elif int8:
+        weights = AsStored(plain, quantized_anew(plain, replace(description, quantize="int8")))
+    elif quantize:
+        description = in_compressed_tensors(description, RECIPES[quantize].form, plain.tensors)
+        weights = AsStored(plain, quantized_anew(plain, description))
+    config = _with_dtype(description.portable_config, job.dtype) if job.dtype else description.portable_config
+    listed = (plain if int8 else weights).tensors
     names = {name: origin.source.stored_name(name) if origin.source else name for name in listed}
     manifest = Manifest(
         format_version=2 if int8 else _version_for(description) if job.kind == "orbax" else 1,
@@ -258,7 +277,7 @@ def _write(
         weights="orbax" if job.kind == "orbax" else "safetensors",
         window=description.spec.window,
         tensors={names[name]: info for name, info in listed.items()} if job.kind == "orbax" else {},
-        merged=True if origin.adapted and not int8 and job.dtype in (None, "float32") else None,
+        merged=True if origin.adapted and not quantize and job.dtype in (None, "float32") else None,
         original=original,
     )
     if job.kind == "safetensors":
@@ -313,11 +332,12 @@ def _sparing_namesakes(files: list[Path], target: Path) -> list[Path]:
 
 def _expected_bytes(job: _Job, source: Source) -> int:
     """The size that the config alone implies, which is all there is before the weights are downloaded."""
-    description, dtype = _as_written(job, source.origin, source.merged_forms).description, job.quantize or job.dtype
-    if description.quantization:
-        return held_bytes(description.spec, ONE_DEVICE, Workload(1, 1, storage=Storage(forms=source.merged_forms)))
+    description, dtype = _as_written(job, source.origin, source.merged_forms).description, job.dtype
+    if description.quantization or job.quantize:
+        storage = Storage(forms=source.merged_forms) if description.quantization else Storage(job.quantize)
+        return held_bytes(description.spec, ONE_DEVICE, Workload(1, 1, storage=storage))
     if any(form.exact_dtype == "F32" for form in source.forms.values()):
         dtype = dtype or "float32"
     config = description.portable_config
     stored = dtype or config.get("dtype") or config.get("torch_dtype")
-    return parameter_count(description.spec) * (1 if stored == "int8" else 4 if stored == "float32" else 2)
+    return parameter_count(description.spec) * (4 if stored == "float32" else 2)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jaxllm.checkpoints.mapping import leaves_by_path
 from jaxllm.checkpoints.packing import Read
 from jaxllm.checkpoints.quantized import part_readers
 from jaxllm.checkpoints.refusals import as_refusals
+from jaxllm.devices.sharding import on_mesh
 from jaxllm.kernels.low_rank import LowRank
 from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.decoder import Decoder
@@ -40,10 +42,10 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
             weights, updates = weights.apart()
     description, parameters = replace(description, spec=model.spec), named_parameters(model)
     wanted = {path: leaf for path, leaf in leaves_by_path(description).items() if only in (None, path)}
-    values = [parameters[path].get_value() for path in wanted]
-    empties, structure = jax.tree.flatten(values)
+    declared = [parameters[path].get_value() for path in wanted]
+    empties, structure = jax.tree.flatten([*map(without_derived, declared)])
     readers = [
-        read for leaf, value in zip(wanted.values(), values, strict=True) for read in readers_of(weights, leaf, value)
+        read for leaf, value in zip(wanted.values(), declared, strict=True) for read in readers_of(weights, leaf, value)
     ]
 
     def read_shard(read: Read, bounds: Bounds, devices: list[jax.Device]) -> list[Array]:
@@ -66,10 +68,29 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
         jax.make_array_from_single_device_arrays(x.shape, x.sharding, own)
         for x, own in zip(empties, shards, strict=True)
     )
-    for path, value in zip(wanted, jax.tree.unflatten(structure, arrays), strict=True):
+    for path, empty, value in zip(wanted, declared, jax.tree.unflatten(structure, arrays), strict=True):
+        value = with_derived(value, empty)
         if update := update_of_leaf(wanted[path], updates):
             value = _with_adapter(value, update, model.dtype, sharding_of(parameters[path], model.backend.mesh))
         parameters[path].set_value(value)
+
+
+def without_derived(empty: Any) -> Any:
+    """A parameter with just the arrays that are read."""
+    return replace(empty, row_sums=None) if isinstance(empty, Quantized) else empty
+
+
+def with_derived(value: Any, empty: Any) -> Any:
+    """What was read for `empty`, with the arrays that the devices make of that."""
+    if not isinstance(empty, Quantized) or empty.row_sums is None:
+        return value
+    with on_mesh(empty.row_sums.sharding.mesh):
+        return replace(value, row_sums=_row_sums(value, empty.row_sums.sharding))
+
+
+@partial(jax.jit, static_argnums=1)
+def _row_sums(matrix: Quantized, sharding: NamedSharding) -> Array:
+    return jax.lax.with_sharding_constraint(matrix.with_row_sums().row_sums, sharding)
 
 
 def _with_adapter(base: Any, update: Update, dtype: DTypeLike, of_matrix: NamedSharding) -> LowRank:
@@ -81,7 +102,7 @@ def _with_adapter(base: Any, update: Update, dtype: DTypeLike, of_matrix: NamedS
 
 
 def readers_of(weights: Weights, leaf: Leaf, empty: Any) -> list[Read]:
-    """For each array of a parameter that has no values yet, a function that reads any part of it."""
+    """For each stored array of a parameter that has no values yet, a function that reads any part of it."""
     if isinstance(empty, Quantized):
-        return part_readers(weights, leaf, {name: empty.block_of(name) for name in empty.parts})
+        return part_readers(weights, leaf, empty.form, {name: empty.block_of(name) for name in empty.parts})
     return [lambda index: weights.read_leaf(leaf, index, empty.dtype)]

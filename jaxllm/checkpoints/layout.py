@@ -2,18 +2,19 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from checkpoints_convert.leaves import Leaf
+from checkpoints_convert.leaves import Leaf, TensorInfo
 from checkpoints_convert.mapping import tensor_shapes
 from checkpoints_convert.views import WHOLE as WHOLE_TENSOR
 from jaxllm.checkpoints.mapping import leaves_by_path, tensor_mapping
 from jaxllm.checkpoints.packing import is_shared_out, parts_for
 from jaxllm.errors import JaxLLMError
+from jaxllm.families.compressed_tensors import compressed_tensors_config, read_compressed_tensors
 from jaxllm.families.description import Description
-from jaxllm.spec.forms import WHOLE, Fp4Form
+from jaxllm.spec.forms import WHOLE, Form, Fp4Form
 from jaxllm.spec.models import Place
 from jaxllm.spec.parameter import Parameter
 from jaxllm.spec.schemes import Quantization, Scheme
@@ -35,6 +36,28 @@ def with_tensors(quantization: Quantization, names: Collection[str]) -> Quantiza
         stored |= {name for name in scaled if parts["codes"].name_for(name) in names}
     has_linear_experts = any("experts.0.down_proj.weight" in name for name in names)
     return replace(quantization, in_files=frozenset(stored), has_linear_experts=has_linear_experts)
+
+
+def in_compressed_tensors(description: Description, form: Form, tensors: Mapping[str, TensorInfo]) -> Description:
+    """The same model in a checkpoint whose layers' matrices have `form`. `tensors` include the carried ones.
+
+    Other libraries go by the config alone, so it names each Linear module that stays as it is.
+    """
+    leaves, parameters = leaves_by_path(description), description.spec.parameters
+    own = [path for path, x in parameters.items() if x.quantizes and path != "head"]  # an embedding is no Linear
+    shapes = {name: info.shape for name, info in tensors.items()} | tensor_shapes([*leaves.values()])
+    kept = shapes.keys() - {name for path in own for name in leaves[path].tensors}
+    matrices = {name for name in kept if name.endswith(".weight") and len(shapes[name]) == 2}
+    modules = (
+        description.module_name(x).removesuffix(".weight") for x in matrices | {description.model_tensors["head"]}
+    )
+    config = compressed_tensors_config(form, sorted(modules))
+    return replace(
+        description,
+        portable_config=description.portable_config | {"quantization_config": config},
+        quantization=read_compressed_tensors(config, None, "The config"),
+        quantize=None,
+    )
 
 
 def stored_leaves(description: Description) -> list[Leaf]:

@@ -17,7 +17,7 @@ from jaxllm.checkpoints.packing import Read, is_shared_out, parts_for
 from jaxllm.checkpoints.quantized_matrix import Grid, Matrix, quantized_as_read
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.description import Description
-from jaxllm.spec.forms import Block
+from jaxllm.spec.forms import Block, Form
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,11 @@ class QuantizedTensors:
         return np.concatenate([read(leaf.layer(at), (slice(0, 1), *index[1:])) for at in layers])
 
 
-def part_readers(weights: Weights, leaf: Leaf, blocks: Mapping[str, Block]) -> list[Read]:
-    """Functions that read a quantized leaf's arrays, in those blocks. One that is not stored so becomes int8."""
+def part_readers(weights: Weights, leaf: Leaf, form: Form, blocks: Mapping[str, Block]) -> list[Read]:
+    """Functions that read a quantized leaf's arrays, in those blocks. One that is not stored so takes `form`."""
     stored: QuantizedTensors | None = weights.quantized
     if not (stored and stored.holds(leaf)):
-        matrix = quantized_as_read(weights, leaf)
+        matrix = quantized_as_read(weights, leaf, form)
         return [partial(matrix.parts[name].in_blocks, block) for name, block in blocks.items()]
 
     def read(name: str, layers: Leaf, index: Index) -> np.ndarray:
@@ -209,12 +209,13 @@ class AsStored(Weights):
         return weights.read_leaf(own, index, dtype)
 
 
-def as_int8(plain: Weights, description: Description) -> QuantizedTensors:
-    """Matrices that are not int8 already are quantized as they are read."""
-    layout, stored = Layout(replace(description, quantize="int8")), plain.quantized
-    matrices = {}
-    for leaf in filter(layout.scheme, layout.model_leaves):
-        matrices[leaf] = stored.matrix(leaf) if stored and stored.holds(leaf) else quantized_as_read(plain, leaf)
+def quantized_anew(plain: Weights, description: Description) -> QuantizedTensors:
+    """The tensors that `description` is stored as. Matrices are quantized as they are read, unless they are so."""
+    layout, stored, matrices = Layout(description), plain.quantized, {}
+    for leaf in layout.model_leaves:
+        if scheme := layout.scheme(leaf):
+            is_ready = stored and stored.holds(leaf) and stored.layout.scheme(leaf) == scheme
+            matrices[leaf] = stored.matrix(leaf) if is_ready else quantized_as_read(plain, leaf, scheme.form)
     return QuantizedTensors(Packed(matrices, layout), layout)
 
 

@@ -11,7 +11,7 @@ from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
 from jaxllm.checkpoints.packing import Read, covering
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec.forms import INT8, WHOLE, Block, Form
+from jaxllm.spec.forms import WHOLE, Block, EightBitForm, Form
 
 _FLOAT32 = np.dtype(np.float32)
 _BLOCK_VALUES = 2**20  # in float32 at a time
@@ -66,8 +66,9 @@ class Matrix(NamedTuple):
         return values * for_each_weight(self.form.factors(**by_row))
 
 
-def quantized_as_read(weights: Weights, leaf: Leaf) -> Matrix:
-    """The nearest int8 matrix. Only a block of it is ever in float32."""
+def quantized_as_read(weights: Weights, leaf: Leaf, form: Form) -> Matrix:
+    """The nearest matrix with a scale for each row. Only a block of it is ever in float32."""
+    assert isinstance(form, EightBitForm)
 
     def blocks(index: Index) -> list[tuple[Index, Index]]:
         return list(blocks_of(index, max(_BLOCK_VALUES, index_shape(index)[-1])))  # of whole rows
@@ -77,7 +78,7 @@ def quantized_as_read(weights: Weights, leaf: Leaf) -> Matrix:
         index = (*(slice(*bounds) for bounds in rows), slice(0, leaf.shape[-1]))
         result = np.empty((*index_shape(index[:-1]), 1), _FLOAT32)
         for within, own in blocks(index):
-            result[within[:-1]] = INT8.row_scales(weights.read_leaf(leaf, own, _FLOAT32))
+            result[within[:-1]] = form.row_scales(weights.read_leaf(leaf, own, _FLOAT32))
         if not np.isfinite(result).all():
             place = np.argwhere(~np.isfinite(result[..., 0]))[0] + [start for start, _ in rows]
             name = leaf.tensor_at(tuple(place[: leaf.stacked]))
@@ -88,12 +89,12 @@ def quantized_as_read(weights: Weights, leaf: Leaf) -> Matrix:
         return row_scales(tuple((part.start, part.stop) for part in index[:-1]))
 
     def codes(index: Index) -> np.ndarray:
-        result, of_rows = np.empty(index_shape(index), np.int8), scales(index)
+        result, of_rows = np.empty(index_shape(index), form.code_dtype), scales(index)
         for within, own in blocks(index):
-            result[within] = INT8.codes(weights.read_leaf(leaf, own, _FLOAT32), of_rows[within[:-1]])
+            result[within] = form.codes(weights.read_leaf(leaf, own, _FLOAT32), of_rows[within[:-1]])
         return result
 
-    return Matrix(INT8, {"codes": Grid(codes, (1, 1)), "scales": Grid(scales, (1, WHOLE))})
+    return Matrix(form, {"codes": Grid(codes, (1, 1)), "scales": Grid(scales, (1, WHOLE))})
 
 
 @cache

@@ -36,7 +36,7 @@ def plan(
     from jaxllm.devices.costs import Workload
     from jaxllm.devices.hardware import Hardware
     from jaxllm.spec.lora import Lora
-    from jaxllm.spec.storage import Storage
+    from jaxllm.spec.storage import Storage, checked_quantize
 
     if (given := loading.get("dtype")) not in (None, *_ITEMSIZES):
         raise JaxLLMError(f"dtype must be 'bfloat16' or 'float32', not {given!r}.")
@@ -49,7 +49,7 @@ def plan(
         description = open_config(name, loading.get("revision"), loading.get("window"))
         length = description.spec.checked_length(loading.get("max_length"))
         forms = forms_in(description) if lora or not training else {}  # training every weight dequantizes them all
-        quantize = loading.get("quantize") or (None if training else description.quantize)
+        quantize = checked_quantize(loading.get("quantize"), None if training else description.quantize)
         own = Storage.of(quantize, loading.get("kv_dtype"), forms)
         dtype = dtypes[name] = given or ("float32" if description.merged and not (training or quantize) else "bfloat16")
         work = Workload(positive_int("batch_size", batch_size), length, _ITEMSIZES[dtype], training, lora, storage=own)
@@ -97,6 +97,7 @@ def _as_text(report: dict[str, Any]) -> str:
     }
     held = "".join(f", int8 {name}" for name in ("weights", "cache") if report[f"int8_{name}"])
     held = f", {report['encoding']} weights{held}" if report["encoding"] else held
+    held += ", 8-bit matmuls" if report["matmuls"] else ""
     title = "{model} in {dtype}{held} on {hardware}: batch {batch_size:,}, {max_length:,} tokens".format(
         held=held, **report
     )

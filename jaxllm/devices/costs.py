@@ -36,7 +36,7 @@ class Workload:
     def weight_bytes(self, sizes: Sizes, parameter: Parameter) -> int:
         """The bytes of one parameter that each device holds."""
         if parameter.form and (shapes := quantized_shapes(parameter, sizes)):
-            itemsizes = {part: np.dtype(dtype).itemsize for part, dtype in parameter.form.dtypes.items()}
+            itemsizes = {part: np.dtype(dtype).itemsize for part, dtype in parameter.form.held_dtypes.items()}
             return sum(itemsizes[part] * shard_items(sizes, shape, parameter.axes) for part, shape in shapes.items())
         return (self.itemsize if parameter.narrows else 4) * _items(sizes, parameter)
 
@@ -168,7 +168,23 @@ def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware)
         network = 3 * network + 2 * hardware.gather_seconds(4 * _trained(spec, sizes, work), dp, tp * fsdp * dp)
     else:
         read, flops = read + _ring_bytes(spec.stacks, sizes, work), decode_flops(spec, work.length)
+    flops -= _flops_saved(spec, work, hardware) * (2 if work.train else 1)
     return StepTime(read / hardware.chip.memory_rate, tokens * flops / tp / hardware.chip.flop_rate, network)
+
+
+def speed_ups(work: Workload, hardware: Hardware) -> dict[str | None, float]:
+    """Those of the chip's 8-bit matmuls that the model uses."""
+    used = {form.matmul for form in work.storage.distinct_forms} if work.itemsize == 2 else set()
+    return {kernel: factor for kernel, factor in hardware.chip.speed_ups.items() if kernel in used}
+
+
+def _flops_saved(spec: ModelSpec, work: Workload, hardware: Hardware) -> float:
+    """What those take off a token's forward pass, counted at BF16's rate."""
+    factors, saved = speed_ups(work, hardware), 0.0
+    for matrix, layers, share in _matrices(spec, work.storage):
+        factor = factors.get(matrix.form.matmul, 1) if matrix.form else 1
+        saved += 2 * math.prod(matrix.shape) * layers * share * (1 - 1 / factor)
+    return saved
 
 
 def fastest_first(spec: ModelSpec, candidates: list[Sizes], work: Workload, hardware: Hardware) -> list[Sizes]:

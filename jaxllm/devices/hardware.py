@@ -1,9 +1,11 @@
 """Accelerators, by their makers' figures. The latencies are rough assumptions."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from jaxllm.errors import JaxLLMError
+from jaxllm.spec.forms import MatmulKernel
 
 GIB = 2**30
 LARGEST_GPU_SHARE = 0.95  # the command line lets JAX take this much of the cards below
@@ -25,24 +27,33 @@ class Chip:
     link_rate: float
     network_rate: float  # beyond the slice, or the host's NVLink
     torus: int = 0  # the dimensions of a TPU's links
+    speed_ups: Mapping[MatmulKernel, float] = field(default_factory=dict, hash=False)  # of 8-bit matmuls over BF16's
 
 
 # The GPUs are the whole SXM cards. PCIe, NVL and 40 GB cards are slower or smaller, and count as unknown.
 CHIPS = {
     "v4": Chip("TPU v4$", 30.75 * GIB, 1.2e12, 275e12, 45e9, 6.25e9, torus=3),
-    "v5e": Chip("TPU v5 lite|TPU v5e", 15.75 * GIB, 819e9, 197e12, 45e9, 3.125e9, torus=2),
-    "v5p": Chip("TPU v5p?$", 95.74 * GIB, 2.765e12, 459e12, 90e9, 6.25e9, torus=3),
-    "v6e": Chip("TPU v6 lite|TPU v6e", 31.24 * GIB, 1.64e12, 918e12, 90e9, 12.5e9, torus=2),
-    "v7x": Chip("TPU7x", 94.74 * GIB, 3.685e12, 1153e12, 45e9, 6.25e9, torus=3),  # half a chip
+    "v5e": Chip("TPU v5 lite|TPU v5e", 15.75 * GIB, 819e9, 197e12, 45e9, 3.125e9, torus=2, speed_ups={"int8": 2}),
+    "v5p": Chip("TPU v5p?$", 95.74 * GIB, 2.765e12, 459e12, 90e9, 6.25e9, torus=3, speed_ups={"int8": 2}),
+    "v6e": Chip("TPU v6 lite|TPU v6e", 31.24 * GIB, 1.64e12, 918e12, 90e9, 12.5e9, torus=2, speed_ups={"int8": 2}),
+    "v7x": Chip("TPU7x", 94.74 * GIB, 3.685e12, 1153e12, 45e9, 6.25e9, torus=3, speed_ups={"fp8": 2}),  # half a chip
     # These three have the figures in JAX's `tpu_info`, where TPU7 equals TPU7x and TPU8's memory is the whole HBM.
     # It says nothing of links, so v7x's stand in.
-    "v7": Chip("TPU7$", 94.74 * GIB, 3.685e12, 1153e12, 45e9, 6.25e9, torus=3),  # half a chip
-    "v8i": Chip("TPU8i", 154.5e9, 4.3e12, 550.5e12, 45e9, 6.25e9, torus=3),  # half a chip
-    "v8t": Chip("TPU8t", 231e9, 6.4e12, 996.1e12, 45e9, 6.25e9, torus=3),
-    "a100": Chip("A100-SXM4-80GB$", 79.2 * _GPU_SHARE, 2.039e12, 312e12, 300e9, 25e9),
-    "h100": Chip("H100 80GB HBM3$|H100-SXM5?-80GB$", 79.2 * _GPU_SHARE, 3.35e12, 989e12, 450e9, 50e9),
-    "h200": Chip(r"\bH200$", 139.8 * _GPU_SHARE, 4.8e12, 989e12, 450e9, 50e9),
-    "b200": Chip(r"\bB200$", 178.3 * _GPU_SHARE, 7.7e12, 2250e12, 900e9, 50e9),
+    "v7": Chip("TPU7$", 94.74 * GIB, 3.685e12, 1153e12, 45e9, 6.25e9, torus=3, speed_ups={"fp8": 2}),  # half a chip
+    "v8i": Chip("TPU8i", 154.5e9, 4.3e12, 550.5e12, 45e9, 6.25e9, torus=3, speed_ups={"fp8": 8}),  # half a chip
+    "v8t": Chip("TPU8t", 231e9, 6.4e12, 996.1e12, 45e9, 6.25e9, torus=3, speed_ups={"fp8": 6}),
+    "a100": Chip("A100-SXM4-80GB$", 79.2 * _GPU_SHARE, 2.039e12, 312e12, 300e9, 25e9, speed_ups={"int8": 2}),
+    "h100": Chip(
+        "H100 80GB HBM3$|H100-SXM5?-80GB$",
+        79.2 * _GPU_SHARE,
+        3.35e12,
+        989e12,
+        450e9,
+        50e9,
+        speed_ups={"fp8": 2, "int8": 2},
+    ),
+    "h200": Chip(r"\bH200$", 139.8 * _GPU_SHARE, 4.8e12, 989e12, 450e9, 50e9, speed_ups={"fp8": 2, "int8": 2}),
+    "b200": Chip(r"\bB200$", 178.3 * _GPU_SHARE, 7.7e12, 2250e12, 900e9, 50e9, speed_ups={"fp8": 2, "int8": 2}),
 }
 _NAMED_BY_CORES = ("v4", "v5p")  # their two cores are one device
 COUNTED_BY_DEVICES = ("v7", "v8i", "v8t")  # the shapes of their slices are not known here

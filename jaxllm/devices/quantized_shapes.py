@@ -21,11 +21,17 @@ def quantized_shapes(parameter: Parameter, sizes: Sizes) -> dict[str, Shape]:
     if own_columns % form.codes_a_byte:  # two devices cannot share a byte
         return {}
 
+    # Where tp splits the inputs of a matmul in 8 bits, each device finishes its share with scales of its own.
+    is_by_shard = form.quantizes_inputs and not parameter.indexed
+    shares = shard_count({**sizes, "fsdp": 1}, parameter.axes[-1], columns) if is_by_shard else 1
+
     def shape_of(part: str) -> Shape:
         block_rows, block_columns = form.block_of(part)
+        if block_columns == WHOLE:
+            return (*stack, _blocks(rows, own_rows, block_rows), shares)
         return (*stack, _blocks(rows, own_rows, block_rows), _blocks(columns, own_columns, block_columns))
 
-    return {part: shape_of(part) for part in form.dtypes}
+    return {part: shape_of(part) for part in form.held_dtypes}
 
 
 def _blocks(size: int, of_shard: int, block: int) -> int:

@@ -15,7 +15,7 @@ from jaxllm.devices.memory import is_on_cpu, room_left, too_large
 from jaxllm.devices.mesh_rules import checked_sizes, spell_sizes, valid_sizes
 from jaxllm.devices.meshes import candidate_meshes
 from jaxllm.errors import JaxLLMError, blaming
-from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights
+from jaxllm.kernels.choose import preferred_backend, scanning_copies_weights, without_unused_matmuls
 from jaxllm.kernels.native.build import cpu_features
 from jaxllm.kernels.trials import checked_backend
 from jaxllm.model.decoder import Decoder
@@ -75,8 +75,10 @@ def place(
     room = min(hosts.gather(room_left(_workloads(wanted, dtype), chosen)))
     cache = _cache_in(room, wanted, chosen, dtype, given, draft_tokens)
     assert cache
-    backend = preferred_backend(chosen)
-    models = [Decoder(spec, checked_backend(backend, spec, dtype, own), dtype, own) for spec, own, _ in wanted]
+    models = []
+    for spec, storage, _ in wanted:
+        backend = without_unused_matmuls(preferred_backend(chosen), storage, dtype)
+        models.append(Decoder(spec, checked_backend(backend, spec, dtype, storage), dtype, storage))
     return Placement(models, cache, given, room - cache.bytes)
 
 

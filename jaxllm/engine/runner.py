@@ -186,8 +186,8 @@ class Runner:
         if program.kind == "forward":
             model = self._models[program.model]
             # XLA copies the weights of a user's module, which takes all its threads.
-            if backend.small_step_options and not any(edited_parts(block, "") for block in model.blocks):
-                options += step_options(backend, model.spec, program.size.tokens)
+            if not any(edited_parts(block, "") for block in model.blocks):
+                options += step_options(backend, model.spec, model.storage, program.size.tokens)
             checked_length = self._checked_length
         parts = self._function(program)
         return Definition(program.kind, backend, tree, weights, state, *parts, options, checked_length)

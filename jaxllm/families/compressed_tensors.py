@@ -88,11 +88,31 @@ def read_compressed_tensors(raw: dict[str, Any], model_dtype: object, where: str
         if fault := _unread_scheme(group, packing):
             raise JaxLLMError(f"{where}: {name} has {fault}. {_READ}")
         convention: Any = "unpacked" if packing in _UNPACKED else "packed"
-        scheme = Scheme(_form(group.weights, model_dtype), convention, _tensors_of(group.input_activations))
+        scheme = Scheme(_form(group, model_dtype), convention, _tensors_of(group.input_activations))
         schemes |= dict.fromkeys(group.targets, scheme)
     # As in the library, a module's name wins over an expression, and that over a class.
     order = sorted(schemes, key=lambda target: (target in ("Linear", "Embedding"), target.startswith("re:"), target))
     return Quantization(tuple((target, schemes[target]) for target in order), tuple(config.ignore or ()))
+
+
+def compressed_tensors_config(form: Form, ignored: list[str]) -> dict[str, Any]:
+    """For 8-bit matrices with a scale for each row, whose inputs are quantized too. `ignored` names modules."""
+    is_int = isinstance(form, Int8Form)
+    numbers = {"num_bits": 8, "type": "int" if is_int else "float"}
+    packing = "int-quantized" if is_int else "float-quantized"
+    group = {
+        "targets": ["Linear"],
+        "weights": numbers | {"strategy": "channel", "symmetric": True, "dynamic": False},
+        "input_activations": numbers | {"strategy": "token", "symmetric": not is_int, "dynamic": True},
+        "format": packing,
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": packing,
+        "config_groups": {"group_0": group},
+        "ignore": ignored,
+    }
 
 
 def _unread_scheme(group: _Group, packing: str) -> str | None:
@@ -118,12 +138,16 @@ def _unread_scheme(group: _Group, packing: str) -> str | None:
     return "output_activations" if group.output_activations else None
 
 
-def _form(weights: _Arguments, model_dtype: object) -> Form:
+def _form(group: _Group, model_dtype: object) -> Form:
+    weights = group.weights
     assert weights.block
     if weights.number_type == "int4":  # which has enough scales for their dtype to matter
         return Int4Form(weights.block, "bfloat16" if model_dtype == "bfloat16" else "float32", not weights.symmetric)
-    forms = {"float8": Fp8Form(weights.block), "int8": Int8Form(weights.block), "float4": Nvfp4Form()}
-    return forms[weights.number_type]
+    if weights.number_type == "float4":
+        return Nvfp4Form()
+    # A chip's matmul adds up whole rows, so it has no place for a scale that changes along one.
+    quantizes_inputs = group.input_activations is not None and weights.block[1] == WHOLE
+    return (Fp8Form if weights.type == "float" else Int8Form)(weights.block, quantizes_inputs=quantizes_inputs)
 
 
 def _tensors_of(inputs: _Arguments | None) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.devices.page_layout import PAGE_SIZE
 from jaxllm.devices.ring_shape import TPU_LANES
+from jaxllm.spec.forms import MatmulKernel
 
 COSTLY = "costly"  # names the results that a gradient keeps, unless it is to recompute everything
 
@@ -20,7 +21,7 @@ COSTLY = "costly"  # names the results that a gradient keeps, unless it is to re
 AttentionKernel = Literal["xla", "native", "pallas", "splash", "dense", "cudnn", "mosaic"]
 ExpertKernel = Literal["xla", "megablox", "chosen", "all", "mosaic"]
 # These may fail on a chip, so they get a trial and a fallback. The tests run the others, which are C++ or plain XLA.
-FALLIBLE_KERNELS = ("pallas", "splash", "megablox", "cudnn", "mosaic", "dense")
+FALLIBLE_KERNELS = ("pallas", "splash", "megablox", "cudnn", "mosaic", "dense", "fp8", "int8")
 LISTING_KERNELS = ("native", "mosaic")  # which take a ragged step's tokens as one list
 CompilerOptions = tuple[tuple[str, Any], ...]
 
@@ -43,6 +44,7 @@ class Backend:
     writes_whole_pages: bool = False  # a scatter by token and head is reported to be slow on TPU
     attention: tuple[AttentionKernel, ...] = ()  # the first that serves a case is used
     experts: tuple[ExpertKernel, ...] = ()
+    matmuls: tuple[MatmulKernel, ...] = ()
     products: Literal["xla", "native"] = "xla"  # with weights, in a step that has a cache
     widest_cudnn_head: int = 128
     expert_tiles: int = 1  # how many the XLA loop multiplies in one step
@@ -51,6 +53,7 @@ class Backend:
     decode_only_options: CompilerOptions = ()
     engine_only_options: CompilerOptions = ()
     small_step_options: CompilerOptions = ()
+    fp8_step_options: CompilerOptions = ()
 
     @property
     def decode_options(self) -> CompilerOptions:
@@ -59,7 +62,7 @@ class Backend:
 
     @property
     def kernels(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self.attention, *self.experts)))
+        return tuple(dict.fromkeys((*self.attention, *self.experts, *self.matmuls)))
 
     @property
     def fallible_kernels(self) -> tuple[str, ...]:
@@ -90,10 +93,12 @@ class Backend:
             self,
             attention=tuple(kernel for kernel in self.attention if kernel not in names),
             experts=tuple(kernel for kernel in self.experts if kernel not in names),
+            matmuls=tuple(kernel for kernel in self.matmuls if kernel not in names),
             compiler_options=kept(self.compiler_options),
             decode_only_options=kept(self.decode_only_options),
             engine_only_options=kept(self.engine_only_options),
             small_step_options=kept(self.small_step_options),
+            fp8_step_options=kept(self.fp8_step_options),
         )
 
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxllm.devices.cache_size import LOGITS_AT_ONCE
+from jaxllm.devices.hardware import Hardware
 from jaxllm.devices.ring_shape import TPU_LANES
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels.backend import AttentionKernel, Backend, CompilerOptions, ExpertKernel, device_of, left_out
@@ -21,6 +22,8 @@ from jaxllm.kernels.quantized import Quantized
 from jaxllm.kernels.ring import Chunk, Ring, Span
 from jaxllm.kernels.settings import with_user_settings
 from jaxllm.spec import ModelSpec
+from jaxllm.spec.forms import MatmulKernel
+from jaxllm.spec.storage import Storage
 
 # From TPU7 on, the weights that a loop reads are otherwise retiled, and so copied, before it: a prefill's loop too.
 _NO_RETILING = ("xla_tpu_control_large_2nd_minor_layout_for_x16", "false")
@@ -46,7 +49,10 @@ _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION
 _ONE_GRAPH = ("xla_gpu_enable_command_buffer", _IN_GRAPHS)
 # XLA counts a pool that several layers write as two. It would warn of a lack of memory, and compute things twice.
 _NO_REMAT = ("xla_disable_hlo_passes", "rematerialization")
+# Triton would split a matmul's sum into a batch, which cuBLASLt does not take in FP8, and which costs a launch.
+_NO_TRITON = ("xla_gpu_enable_triton_gemm", False)
 
+_LEAST_CAPABILITY: dict[MatmulKernel, float] = {"fp8": 8.9, "int8": 8}
 _CHIP_BUCKETS = (1, 8, 64, 128, 192, 256, 512, 1024, 2048)  # closest where the matmuls begin to bound a step
 _SMALL_STEP = 2**19  # values of the residual stream, times the threads that wait while one works on them
 _MOSAIC_BLOCK = 64  # must divide a page, and both sides of an expert
@@ -73,10 +79,12 @@ def preferred_backend(mesh: Mesh) -> Backend:
         return portable_backend(mesh)
     wide = (_WIDE_VECTORS,) if "avx512f" in build.cpu_features() else ()
     backend = replace(portable_backend(mesh), attention=("native",), products="native", compiler_options=wide)
-    return with_user_settings(replace(backend, small_step_options=_ONE_THREAD))
+    matmuls: tuple[MatmulKernel, ...] = ("int8",) if build.has_vnni() else ()
+    return with_user_settings(replace(backend, matmuls=matmuls, small_step_options=_ONE_THREAD))
 
 
 def tpu_backend(mesh: Mesh) -> Backend:
+    hardware = Hardware.of(device_of(mesh).device_kind, mesh.size, mesh.size)
     backend = Backend(
         mesh,
         query_block=128,
@@ -91,6 +99,7 @@ def tpu_backend(mesh: Mesh) -> Backend:
         writes_whole_pages=True,
         attention=("splash", "pallas"),
         experts=("megablox",),
+        matmuls=tuple(hardware.chip.speed_ups) if hardware else (),
         compiler_options=(_NO_WINDOWS, _NO_RETILING) if _retiles(mesh) else (_NO_WINDOWS,),
     )
     return with_user_settings(backend)
@@ -116,11 +125,13 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
         scored_rows=LOGITS_AT_ONCE,
         attention=("dense", "cudnn"),
         experts=("chosen", "all"),
+        matmuls=tuple(kernel for kernel, least in _LEAST_CAPABILITY.items() if capability >= least),
         widest_cudnn_head=256 if capability >= 9 else 128,
         expert_tiles=32,
         fixed_loops=True,
         compiler_options=options,
         engine_only_options=(_NO_REMAT,),
+        fp8_step_options=(_NO_TRITON,),
         decode_only_options=(_ONE_GRAPH,) if mesh.size > 1 else (),
     )
     has_mosaic = capability == 9 and use != "off"
@@ -135,11 +146,20 @@ def _with_mosaic(backend: Backend, *, for_decode: bool) -> Backend:
     return replace(backend, attention=(*backend.attention, "mosaic"))
 
 
-def step_options(backend: Backend, spec: ModelSpec, tokens: int) -> CompilerOptions:
+def without_unused_matmuls(backend: Backend, storage: Storage, dtype: DTypeLike) -> Backend:
+    """They would get a trial, and be suspected of any program that fails to compile."""
+    used = {form.matmul for form in storage.distinct_forms if dtype == jnp.bfloat16}
+    return backend.without({*backend.matmuls} - used)
+
+
+def step_options(backend: Backend, spec: ModelSpec, storage: Storage, tokens: int) -> CompilerOptions:
     """The further compiler options for the layers of an engine's step. Experts leave XLA much work in any step."""
     if any(block.experts for block, _ in spec.stacks):
         return ()
-    return backend.small_step_options if tokens * spec.dim * build.thread_count() <= _SMALL_STEP else ()
+    if "fp8" in backend.matmuls and {form.matmul for form in storage.distinct_forms} == {"fp8"}:
+        return backend.fp8_step_options  # only Triton widens any other form as it reads
+    is_small = backend.small_step_options and tokens * spec.dim * build.thread_count() <= _SMALL_STEP
+    return backend.small_step_options if is_small else ()
 
 
 def scanning_copies_weights(mesh: Mesh) -> bool:
@@ -203,14 +223,14 @@ def expert_kernel(
     """
     count, width, dim = shape
     quantized = [weight for weight in weights if isinstance(weight, Quantized)]
-    is_int8 = any(weight.has_plain_codes for weight in quantized)
+    is_widened = not all(weight.has_plain_codes for weight in quantized)  # by the kernel for all experts
     is_adapted = any(isinstance(weight, LowRank) for weight in weights)
     has_whole_tiles = width % _MOSAIC_BLOCK == 0 and dim % _MOSAIC_BLOCK == 0
     serves: dict[ExpertKernel, bool] = {
         "megablox": not (quantized or is_adapted),
-        "chosen": tokens * active <= count * (_READS_FOR_A_WIDENING if quantized and not is_int8 else 1),
+        "chosen": tokens * active <= count * (_READS_FOR_A_WIDENING if is_widened else 1),
         "all": tokens <= _MOST_TOKENS_FOR_ALL_EXPERTS,
-        "mosaic": dtype == jnp.bfloat16 and not (is_int8 or is_adapted) and has_whole_tiles,
+        "mosaic": dtype == jnp.bfloat16 and not is_adapted and has_whole_tiles,
     }
     return next((kernel for kernel in backend.experts if serves[kernel] and kernel not in left_out.value), "xla")
 

@@ -5,6 +5,7 @@ sorts their choices by expert, and multiplies each group of rows by that expert'
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -50,6 +51,9 @@ def mix_experts(
     if not stacked:
         weights, layer = jax.tree.map(lambda weight: weight[None], weights), jnp.zeros_like(layer)
     kernel = expert_kernel(backend, split.tokens, chosen.shape[2], (count, split.width, split.dim), weights, x.dtype)
+    # A GPU's kernels take an expert's inputs as they are. And the row sums of int8 codes are those of whole rows.
+    if backend.platform == "gpu" or by_width or split.by_dim:
+        backend = replace(backend, matmuls=())
     run = {"chosen": chosen_experts, "all": all_experts}.get(kernel)
 
     def on_device(
@@ -127,7 +131,7 @@ def _backward(
 ) -> tuple[None, Array, Array | None]:
     groups, x, stack = inputs
     of_x = kernels.product(cotangent, stack, groups, mean_size, backend, backward=True)
-    if isinstance(stack, Quantized) or stack.dtype == jnp.int8:  # what is quantized is never trained
+    if isinstance(stack, Quantized):  # what is quantized is never trained
         return None, of_x, None
     of_layer = kernels.outer_products(cotangent, x, groups.sizes, mean_size, backend).astype(stack.dtype)
     of_stack = of_layer[None] if len(stack) == 1 else jnp.zeros_like(stack).at[groups.layer].set(of_layer)

@@ -36,6 +36,8 @@ def product_as_sum(
     XLA would copy the matrices for a matmul. A GPU runs this sum as one kernel, which dequantizes as it reads.
     """
     matrices = jax.tree.map(pick, stack)
+    if isinstance(stack, Quantized) and stack.has_plain_codes:
+        return (x * matrices.unscaled(jnp.float32)).sum(axis=-1) * matrices.scales[..., 0]
     if not (isinstance(stack, Quantized) and isinstance(stack.form, Fp4Form) and stack.block[1] % 8 == 0):
         return (x * as_array(matrices)).sum(axis=-1)
     # Decoding bounds the speed. So a word's eight codes are read at once, decoded in pairs, and scaled once.
@@ -58,8 +60,11 @@ def all_experts(
     def multiply(inputs: Float[Array, "tokens dim"] | Float[Array, "experts width tokens"], stack: Stack) -> Array:
         subscripts = "ewd,td->ewt" if inputs.ndim == 2 else "edw,ewt->edt"
         matrices = mlp.of_layer(stack)
-        wide = matrices.dequantized_for(inputs) if isinstance(matrices, Quantized) else matrices.astype(x.dtype)
-        return product(subscripts, wide, inputs)
+        if not isinstance(matrices, Quantized):
+            return product(subscripts, matrices.astype(x.dtype), inputs)
+        if matrices.has_plain_codes:
+            return product(subscripts, matrices.unscaled(x.dtype), inputs) * matrices.scales
+        return product(subscripts, matrices.dequantized_for(inputs), inputs)
 
     outputs = mlp(x, multiply, lambda vectors: vectors[..., None])
     return outputs[chosen, :, jnp.arange(len(x))[:, None]]

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from jaxllm.errors import JaxLLMError
 from jaxllm.kernels import cpu_bfloat16, native
 from jaxllm.kernels.backend import Backend, precision_for
+from jaxllm.spec import Activation
 
 
 class CompositeWeight(ABC):
@@ -51,6 +52,12 @@ class CompositeWeight(ABC):
         cls, x: Float[Array, "*batch inputs"], weights: Sequence[Self], backend: Backend, dtype: DTypeLike
     ) -> list[Float[Array, "*batch _"]]:
         """`x @ weight.T` for each of the weights."""
+
+    def gated_matmul(
+        self, x: Float[Array, "*batch inputs"], up: Self, activation: Activation, backend: Backend
+    ) -> Float[Array, "*batch outputs"] | None:
+        """As the function of that name, with this weight as the gate."""
+        return None
 
     @abstractmethod
     def expert_matmul(self, x: Array, product: Callable[[Array, Any], Array], pick: Callable[[Array], Array]) -> Array:
@@ -91,14 +98,18 @@ def expert_matmul(
     return weight.expert_matmul(x, product, pick) if isinstance(weight, CompositeWeight) else product(x, weight)
 
 
-def in_place(weight: Weight, backend: Backend) -> Weight:
+def in_place(weight: Any, backend: Backend) -> Any:
     """A matrix that is in no stack, for the kernel that reads stacks, if there is one."""
     if backend.products == "xla":
         return weight
-    return jax.tree.map(lambda x: Layer(x[None], jnp.int32(0)) if x.ndim == 2 else x, weight)
+
+    def stacked(x: Array | Layer) -> Array | Layer:
+        return x if isinstance(x, Layer) or x.ndim != 2 else Layer(x[None], jnp.int32(0))
+
+    return jax.tree.map(stacked, weight, is_leaf=lambda x: isinstance(x, Layer))
 
 
-def sliced_out(weight: Weight, backend: Backend) -> Any:
+def sliced_out(weight: Any, backend: Backend) -> Any:
     """A weight with no `Layer` in it, for a use that no kernel serves."""
 
     def sliced(x: Array | Layer) -> Array:
@@ -118,6 +129,17 @@ def linears(
         if isinstance(first, Layer) and all(layer.stack.dtype == first.stack.dtype for layer in weights):
             return list(native.products(x, [layer.stack for layer in weights], first.index, dtype))
     return [linear(x, weight, backend, dtype) for weight in weights]
+
+
+def gated_matmul(
+    x: Float[Array, "*batch inputs"], gate: Any, up: Any, activation: Activation, backend: Backend
+) -> Float[Array, "*batch outputs"] | None:
+    """`activation(x @ gate.T) * (x @ up.T)`, if one kernel does all of that for these weights."""
+    if type(gate) is not type(up):
+        return None
+    if isinstance(gate, Layer) and gate.stack.dtype == up.stack.dtype == x.dtype:
+        return native.products(x, [gate.stack, up.stack], gate.index, x.dtype, activation=activation)[0]
+    return gate.gated_matmul(x, up, activation, backend) if isinstance(gate, CompositeWeight) else None
 
 
 def linear(

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int, Shaped
+from jaxtyping import Array, Float, Float32, Int, Int32, Shaped
 
-from jaxllm.kernels import cpu_bfloat16, native
+from jaxllm.kernels import cpu_bfloat16, eight_bit, native
 from jaxllm.kernels.backend import Backend
 from jaxllm.kernels.blockwise import product
-from jaxllm.kernels.matmul import CompositeWeight, Layer, linear, linears, sliced_out
-from jaxllm.spec.forms import INT8, Block, Form, Shape
+from jaxllm.kernels.matmul import CompositeWeight, Layer, linear
+from jaxllm.spec import Activation
+from jaxllm.spec.forms import INT8, WHOLE, Block, EightBitForm, Form, Shape
 
 HOW_TO_EDIT = "Put an array in its place, or edit the dequantized copy that `jaxllm convert --dtype` makes."
 
@@ -31,15 +32,25 @@ class Quantized(CompositeWeight):
     scales: Shaped[Any, "*stack output_blocks input_blocks"]
     zero_points: Shaped[Any, "*stack output_blocks input_blocks"] | None = None
     global_scale: Float32[Any, "*stack 1 1"] | None = None
+    # Of the codes in each block of a row. The zero point of a token's inputs multiplies them.
+    row_sums: Int32[Any, "*stack outputs input_blocks"] | Any = None
 
     why_no_array = f"This weight is codes and scales, and takes no arithmetic. {HOW_TO_EDIT}"
 
     @classmethod
-    def of(cls, x: Float[Array, "*stack outputs inputs"]) -> Self:
-        """The nearest int8 matrix."""
+    def of(cls, x: Float[Array, "*stack outputs inputs"], form: Form = INT8) -> Self:
+        """The nearest matrix with a scale for each row."""
+        assert isinstance(form, EightBitForm)
         x = x.astype(jnp.float32)
-        scales = INT8.row_scales(x)
-        return cls(INT8, INT8.codes(x, scales), scales)
+        scales = form.row_scales(x)
+        return cls(form, form.codes(x, scales), scales).with_row_sums()
+
+    def with_row_sums(self) -> Self:
+        """The same matrix with those made anew, if its form has them."""
+        if "row_sums" not in self.form.held_dtypes:
+            return self
+        by_block = self.codes.reshape(*self.shape[:-1], self.scales.shape[-1], -1)
+        return replace(self, row_sums=by_block.sum(axis=-1, dtype=jnp.int32))
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -66,7 +77,13 @@ class Quantized(CompositeWeight):
     @property
     def has_plain_codes(self) -> bool:
         """Whether a kernel can take the codes for a matrix of numbers, and leave the scales to its results."""
-        return self.form.code_dtype == "int8"
+        return isinstance(self.form, EightBitForm) and self.form.block[1] == WHOLE
+
+    @property
+    def numbers(self) -> Shaped[Array, "*stack outputs inputs"]:
+        """That matrix."""
+        assert isinstance(self.form, EightBitForm)
+        return self.form.numbers(self.codes)
 
     def unscaled(self, dtype: DTypeLike) -> Float[Array, "*stack outputs inputs"]:
         """The matrix without its factors, which BF16 holds exactly."""
@@ -102,26 +119,28 @@ class Quantized(CompositeWeight):
     def in_blocks(self, block: Block) -> Self:
         """The same matrix with a scale for each `block`. It suits a matmul only if those are whole."""
         names = self.parts.keys() & {"scales", "zero_points"}
-        return replace(self, **{name: reblocked(self.parts[name], self.block, block, self.shape) for name in names})
+        parts = {name: reblocked(self.parts[name], self.block, block, self.shape) for name in names}
+        return replace(self, **parts).with_row_sums()
 
     @classmethod
     def matmuls(
         cls, x: Float[Array, "*batch inputs"], weights: Sequence[Self], backend: Backend, dtype: DTypeLike
     ) -> list[Float[Array, "*batch _"]]:
-        if not all(weight.has_plain_codes for weight in weights):
-            if len(weights) > 1:
-                return [linear(x, weight, backend, dtype) for weight in weights]
-            return [weights[0]._dequantizing_matmul(x, backend, dtype)]
-        # Only a CPU asks for float32: elsewhere, devices that split the inputs would exchange twice the bytes.
-        of_sums = jnp.float32 if backend.platform == "cpu" else dtype
-        sums = linears(x, [weight.codes for weight in weights], backend, of_sums)
-        scales = [sliced_out(weight.scales, backend)[:, 0] for weight in weights]
-        return [(y * own).astype(dtype) for y, own in zip(sums, scales, strict=True)]
+        if _have_alike_plain_codes(weights):
+            return eight_bit.matmuls(x, weights, backend, dtype)
+        if len(weights) > 1:
+            return [linear(x, weight, backend, dtype) for weight in weights]
+        return [weights[0]._dequantizing_matmul(x, backend, dtype)]
+
+    def gated_matmul(
+        self, x: Float[Array, "*batch inputs"], up: Self, activation: Activation, backend: Backend
+    ) -> Float[Array, "*batch outputs"] | None:
+        if not (isinstance(self.codes, Layer) and _have_alike_plain_codes([self, up])):
+            return None
+        return eight_bit.natively(x, [self, up], backend, x.dtype, activation)[0]
 
     def expert_matmul(self, x: Array, product: Callable[[Array, Any], Array], pick: Callable[[Array], Array]) -> Array:
-        if not self.has_plain_codes:
-            return product(x, self)
-        return product(x, self.codes) * pick(self.scales[..., 0])
+        return product(x, self)
 
     def _dequantizing_matmul(
         self, x: Float[Array, "*batch inputs"], backend: Backend, dtype: DTypeLike
@@ -141,6 +160,10 @@ class Quantized(CompositeWeight):
         unscaled = self.unscaled(x.dtype).reshape(self.shape[0], blocks, -1)
         parts = product("rbi,obi->bro", x.reshape(len(x), blocks, -1), unscaled)
         return (parts * self.row_factors().T[:, None]).sum(axis=0)
+
+
+def _have_alike_plain_codes(weights: Sequence[Quantized]) -> bool:
+    return all(weight.has_plain_codes and weight.form == weights[0].form for weight in weights)
 
 
 def reblocked(scales: Shaped[Array, "*stack _ _"], own: Block, block: Block, matrix: Shape) -> Any:

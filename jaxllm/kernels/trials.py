@@ -25,11 +25,14 @@ from jaxllm.kernels.choose import attention_kernel
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.expert_mlp import ExpertWeights
 from jaxllm.kernels.experts import mix_experts
+from jaxllm.kernels.matmul import linear
+from jaxllm.kernels.quantized import Quantized
 from jaxllm.kernels.ragged import Ragged
 from jaxllm.kernels.ring import Chunk, Extent, PageTable, Ring, Span
 from jaxllm.spec import AttentionPart, ModelSpec, VisionSpec
 from jaxllm.spec.attention import HeadShapes
-from jaxllm.spec.storage import PLAIN, Storage
+from jaxllm.spec.forms import Form
+from jaxllm.spec.storage import PLAIN, RECIPES, Storage
 
 _FOR_INFERENCE_ONLY = ("pallas", "dense")
 Errors = Callable[[Backend], Iterator[float]]
@@ -52,14 +55,18 @@ def checked_backend(
             yield from (packed_error(tried, layer, dtype, gradient=False) for layer in _layers(spec))
 
     def expert_errors(tried: Backend) -> Iterator[float]:
-        if not storage.quantize:  # since none of the fallible kernels takes int8
-            yield from (experts_error(tried, spec.dim, width, dtype) for width in _expert_widths(spec))
+        return (experts_error(tried, spec.dim, width, dtype) for width in _expert_widths(spec))
+
+    def matmul_errors(tried: Backend) -> Iterator[float]:
+        return (_matmul_error(tried, form) for form, _ in RECIPES.values() if form.matmul in tried.matmuls)
 
     _check_hosts_alike(backend)
-    for name, value in backend.decode_options + backend.small_step_options:
+    for_fp8 = backend.fp8_step_options if "fp8" in backend.matmuls else ()
+    for name, value in backend.decode_options + backend.small_step_options + for_fp8:
         if reason := _failure(partial(_compile_with, backend, name, value)):
             warnings.warn(f"Steps may be slower, because the compiler refused {name}: {reason}", RuntimeWarning, 2)
             backend = backend.without({name})
+    backend = _keeping_those_that_work(backend, "matmuls", matmul_errors, dtype)
     backend = _keeping_those_that_work(backend, "attention", attention_errors, dtype)
     return _keeping_those_that_work(backend, "experts", expert_errors, dtype)
 
@@ -276,6 +283,22 @@ def experts_error(backend: Backend, dim: int, width: int, dtype: DTypeLike, *, g
         return (pull_back(x / 2)[0] if gradient else output).astype(jnp.float32)
 
     return _difference(run, backend, replace(backend, experts=()))
+
+
+def _matmul_error(backend: Backend, form: Form) -> float:
+    """The largest difference from the matmul with plain inputs, for one token and for several.
+
+    Each token's inputs are three numbers that 8 bits hold exactly, so that their rounding hides no fault.
+    """
+    generator = np.random.default_rng(0)
+    matrix = generator.normal(0, 1 / 64, (256, 512)).astype(np.float32)
+    x = generator.choice([0, -0.25, 1], (1, 24, 512)).astype(jnp.bfloat16)
+
+    def run(backend: Backend, x: Array, matrix: Array) -> Float[Array, "1 tokens outputs"]:
+        weight = Quantized.of(matrix, form)
+        return jnp.concatenate([linear(own, weight, backend) for own in (x[:, :1], x)], axis=1).astype(jnp.float32)
+
+    return _difference(run, backend, replace(backend, matmuls=()), x, matrix)
 
 
 def _difference(run: Callable[..., Array], tried: Backend, portable: Backend, *inputs: Any) -> float:

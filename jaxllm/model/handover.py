@@ -33,7 +33,7 @@ from jaxllm.model.parameters import (
 from jaxllm.model.soundness import check_sound
 from jaxllm.model.stacking import restacked, restacked_update, restacked_value, shapes_of
 from jaxllm.spec import ModelSpec
-from jaxllm.spec.forms import INT8, Block
+from jaxllm.spec.forms import WHOLE, Block, Form
 from jaxllm.spec.lora import Update
 from jaxllm.spec.storage import Forms, Storage, places_in
 
@@ -43,8 +43,9 @@ class Holding(NamedTuple):
 
     path: str
     dtype: jnp.dtype
-    int8: bool = False  # whether it is then quantized
-    block: Block | None = None  # of its scales, if it keeps the form in which it was published
+    form: Form | None = None  # if it is quantized
+    block: Block = (1, WHOLE)  # of its scales then
+    keeps_codes: bool = False  # or else they are made anew
 
 
 def is_deleted(array: object) -> bool:
@@ -73,10 +74,10 @@ def on_its_mesh(model: Decoder) -> Decoder:
 
 
 def forms_of(model: Decoder) -> Forms:
-    """The published forms that the model's weights still have, after any training or edits."""
+    """The forms that the model's weights still have after any training or edits, unless they are its own int8."""
     forms = Forms()
     for path, value in model.values().items():
-        if isinstance(value, Quantized) and not model.storage.quantize:
+        if isinstance(value, Quantized) and model.storage.quantize != "int8":
             forms.update(dict.fromkeys(places_in(model.spec, path), value.form))
     return forms
 
@@ -86,7 +87,7 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
 
     Adapters are merged in only where that rounds nothing. The result has its own arrays, except those of `like` that
     adapters left frozen.
-    Only int8 is made anew. A weight keeps a published form only if it has that in both.
+    Only what `quantize` made is made anew. A weight keeps a published form only if it has that in both.
     """
     if built_from(model.spec.unstacked()) != built_from(like.spec.unstacked()):
         raise JaxLLMError("These weights are of another architecture or window than this model. Load their own base.")
@@ -152,20 +153,18 @@ def _holding(path: str, node: Any, theirs: Any, like: Decoder, target: Decoder) 
         layer, _ = places_in(target.spec, path)[0]
         parameter = target.storage.held(declaration(node), layer, node.declared.name)
         dtype = held_dtype(parameter, like.dtype)
-        if like.storage.quantize:
-            return Holding(path, dtype, int8=parameter.form is not None)
         empty = without_values(parameter, like.backend.mesh, dtype) if parameter.form else None
-        return Holding(path, dtype, block=empty.block if isinstance(empty, Quantized) else None)
+        if isinstance(empty, Quantized):
+            return Holding(path, dtype, empty.form, empty.block, keeps_codes=not like.storage.quantize)
+        return Holding(path, dtype)
     if not is_trainable(node):
         return Holding(path, value_of(node).dtype)
     return Holding(path, theirs.dtype if isinstance(theirs, jax.Array) else like.dtype)
 
 
 def _is_held(value: Any, how: Holding) -> bool:
-    if how.block:
-        return bool(value.block == how.block)
-    if how.int8:
-        return isinstance(value, Quantized) and value.form == INT8
+    if how.form:
+        return isinstance(value, Quantized) and (value.form, value.block) == (how.form, how.block)
     return isinstance(value, jax.Array) and value.dtype == how.dtype
 
 
@@ -174,12 +173,12 @@ def _converted(
     values: dict[str, Any], source: ModelSpec, target: ModelSpec, holdings: tuple[Holding, ...]
 ) -> dict[str, Any]:
     converted = {}
-    for path, dtype, int8, block in holdings:
-        if block:
-            converted[path] = restacked_value(values, source, target, path).in_blocks(block)
+    for path, dtype, form, block, keeps_codes in holdings:
+        value = restacked_value(values, source, target, path, plain=not keeps_codes)
+        if form:
+            converted[path] = (value if keeps_codes else Quantized.of(value, form)).in_blocks(block)
         else:
-            array = restacked_value(values, source, target, path, plain=True)
-            converted[path] = Quantized.of(array) if int8 else array.astype(dtype)
+            converted[path] = value.astype(dtype)
     return jax.tree.map(jnp.copy, converted)  # which keeps jit from handing back its own argument
 
 

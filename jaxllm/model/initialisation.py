@@ -30,7 +30,7 @@ def fill_randomly(model: Decoder | VisionTower, seed: int) -> None:
             parameter.set_value(_random_codes(entropy, declared.init.radius, empty, shardings))
         else:
             dtype = held_dtype(declared, model.dtype)
-            parameter.set_value(_uniform(entropy, *declared.init, declared.shape, dtype, shardings))
+            parameter.set_value(_uniform(entropy, *declared.init, empty, dtype, shardings))
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
@@ -38,16 +38,17 @@ def _uniform(
     entropy: UInt32[Array, "layers 2"],
     centre: float,
     radius: float,
-    shape: tuple[int, ...],
+    empty: jax.ShapeDtypeStruct | Quantized,
     dtype: jnp.dtype,
     shardings: NamedSharding | Quantized,
 ) -> Float[Array, "..."] | Quantized:
-    keys, part = jax.random.wrap_key_data(entropy, impl="threefry2x32"), (shape[0] // len(entropy), *shape[1:])
+    keys = jax.random.wrap_key_data(entropy, impl="threefry2x32")
+    part = (empty.shape[0] // len(entropy), *empty.shape[1:])
     values = jax.vmap(lambda key: jax.random.uniform(key, part, jnp.float32, centre - radius, centre + radius))(keys)
-    values = values.reshape(shape).astype(dtype)
-    return jax.lax.with_sharding_constraint(
-        Quantized.of(values) if isinstance(shardings, Quantized) else values, shardings
-    )
+    values = values.reshape(empty.shape).astype(dtype)
+    if isinstance(empty, Quantized):
+        return jax.lax.with_sharding_constraint(Quantized.of(values, empty.form).in_blocks(empty.block), shardings)
+    return jax.lax.with_sharding_constraint(values, shardings)
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -75,7 +76,7 @@ def _random_codes(entropy: UInt32[Array, "layers 2"], radius: float, empty: Quan
 
     drawn = jax.vmap(of_layer)(jax.random.wrap_key_data(entropy, impl="threefry2x32"))
     matrix = Quantized(form, **{name: x.reshape(empty.parts[name].shape) for name, x in drawn.items()})
-    return jax.lax.with_sharding_constraint(matrix, shardings)
+    return jax.lax.with_sharding_constraint(matrix.with_row_sums(), shardings)
 
 
 def _usable(form: Form, bits: Codes, xp: Any) -> Codes:

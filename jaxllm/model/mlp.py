@@ -9,9 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxllm.devices.sharding import constrain
-from jaxllm.kernels import native
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.matmul import Layer, linear, linears
+from jaxllm.kernels.matmul import gated_matmul, linear, linears
 from jaxllm.model.module import BaseModule
 from jaxllm.spec import Activation
 
@@ -42,7 +41,6 @@ class MLP(BaseModule):
 
     def _hidden(self, x: Float[Array, "batch time dim"], backend: Backend) -> Float[Array, "batch time width"]:
         gate, up = weights = [self.gate.get_value(), self.up.get_value()]
-        is_native = all(isinstance(weight, Layer) and weight.stack.dtype == x.dtype for weight in weights)
-        if is_native and not callable(self.activation):
-            return native.gated_product(x, gate.stack, up.stack, gate.index, self.activation)
+        if not callable(self.activation) and (fused := gated_matmul(x, gate, up, self.activation, backend)) is not None:
+            return fused
         return gated(self.activation, *linears(x, weights, backend))

@@ -33,7 +33,7 @@ class Declared(NamedTuple):
 
 
 _UNDECLARED = Declared("", ZEROS, quantizes=False, indexed=False, narrows=True)
-_NATIVE_DTYPES = (jnp.float32, jnp.bfloat16, jnp.int8, jnp.uint8)
+_NATIVE_DTYPES = (jnp.float32, jnp.bfloat16, jnp.int8, jnp.uint8, jnp.int32)
 
 
 def declare(module: nnx.Module, declared: Parameters, mesh: Mesh, dtype: DTypeLike) -> None:
@@ -56,7 +56,7 @@ def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> Any:
         return jax.ShapeDtypeStruct(shape, own, sharding=sharding_for(mesh, shape, parameter.axes))
 
     if (form := parameter.form) and (shapes := quantized_shapes(parameter, mesh.shape)):
-        return Quantized(form, **{name: empty(shape, form.dtypes[name]) for name, shape in shapes.items()})
+        return Quantized(form, **{name: empty(shape, form.held_dtypes[name]) for name, shape in shapes.items()})
     return empty(parameter.shape, held_dtype(parameter, dtype))
 
 

@@ -5,18 +5,27 @@ A weight is `(value of its code - zero point) * factor`. A block of the matrix s
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
-from jaxtyping import Float, Float32, Int8, Shaped, UInt32
+from jaxtyping import Float, Float32, Int32, Shaped, UInt32
 
 WHOLE = 2**40  # a block's side that spans the matrix
 Block = tuple[int, int]  # rows and columns
 Shape = tuple[int, ...]
+MatmulKernel = Literal["fp8", "int8"]
 Codes = Shaped[Any, "*rows bytes"]
 Values = Float[Any, "*rows inputs"]
 Scales = Shaped[Any, "*blocks"]
+
+
+class QuantizedInputs(NamedTuple):
+    """An input is `(number - zero point) * scale`."""
+
+    numbers: Shaped[Any, "*tokens inputs"]
+    scales: Float32[Any, "*tokens 1"]
+    zero_points: Int32[Any, "*tokens 1"] | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Form(ABC):
     block: Block = (1, WHOLE)
     scale_dtype: str = "float32"
     has_zero_points: bool = False
+    quantizes_inputs: bool = False  # whether each token's inputs take this form too, on a chip that multiplies in it
 
     name: ClassVar[str]
     largest: ClassVar[float]  # the size of the largest value that has both signs
@@ -46,6 +56,11 @@ class Form(ABC):
         return factors.astype(self.scale_dtype)
 
     @property
+    def matmul(self) -> MatmulKernel | None:
+        """The kernel that multiplies quantized inputs by it, if it takes those."""
+        return cast(MatmulKernel, self.name.lower()) if self.quantizes_inputs else None
+
+    @property
     def dtypes(self) -> dict[str, str]:
         """Of the arrays that make up a matrix, by their names."""
         dtypes = {"codes": self.code_dtype, "scales": self.scale_dtype}
@@ -55,9 +70,15 @@ class Form(ABC):
             dtypes["global_scale"] = "float32"
         return dtypes
 
+    @property
+    def held_dtypes(self) -> dict[str, str]:
+        """The same, with the arrays that devices derive from those."""
+        return self.dtypes
+
     def block_of(self, part: str) -> Block:
         """The weights that share one entry of that array."""
-        return {"codes": (1, self.codes_a_byte), "global_scale": (WHOLE, WHOLE)}.get(part, self.block)
+        blocks = {"codes": (1, self.codes_a_byte), "global_scale": (WHOLE, WHOLE), "row_sums": (1, WHOLE)}
+        return blocks.get(part, self.block)
 
     def shape_of(self, part: str, shape: Shape) -> Shape:
         """That array's shape in a matrix of `shape`. The blocks at its far edges may be short."""
@@ -66,29 +87,67 @@ class Form(ABC):
         return (*stack, -(-rows // block_rows), -(-columns // block_columns))
 
 
-class Int8Form(Form):
-    name = "INT8"
-    largest = 127
-    code_dtype = "int8"
+class EightBitForm(Form):
+    """A code is a number of a type that some chips multiply."""
+
+    number_dtype: ClassVar[str]
+
+    def numbers(self, codes: Codes) -> Shaped[Any, "*rows inputs"]:
+        return codes.view(self.number_dtype)
 
     def values(self, codes: Codes, dtype: Any) -> Values:
-        return codes.astype(dtype)
+        return self.numbers(codes).astype(dtype)
 
     def row_scales(self, x: Float32[Any, "*rows inputs"]) -> Float32[Any, "*rows 1"]:
         return abs(x).max(axis=-1, keepdims=True) / self.largest
 
-    def codes(self, x: Float32[Any, "*rows inputs"], scales: Float32[Any, "*rows 1"]) -> Int8[Any, "*rows inputs"]:
-        return (x / (scales + (scales == 0))).round().astype(np.int8)
+    def codes(self, x: Float32[Any, "*rows inputs"], scales: Float32[Any, "*rows 1"]) -> Codes:
+        return self._nearest(x / (scales + (scales == 0))).astype(self.number_dtype).view(self.code_dtype)
+
+    def quantized_inputs(self, x: Float32[Any, "*tokens inputs"]) -> QuantizedInputs:
+        scales = self.row_scales(x)
+        return QuantizedInputs(self.numbers(self.codes(x, scales)), scales)
+
+    @abstractmethod
+    def _nearest(self, x: Values) -> Values:
+        """What a cast would not do by itself."""
 
 
-class Fp8Form(Form):
-    """The codes are E4M3."""
+class Int8Form(EightBitForm):
+    name = "INT8"
+    largest = 127
+    code_dtype = number_dtype = "int8"
 
+    @property
+    def held_dtypes(self) -> dict[str, str]:
+        return self.dtypes | ({"row_sums": "int32"} if self.quantizes_inputs else {})
+
+    def quantized_inputs(self, x: Float32[Any, "*tokens inputs"]) -> QuantizedInputs:
+        """A token's outliers often have one sign, so a zero point nearly halves its scale."""
+        lowest, highest = x.min(axis=-1, keepdims=True, initial=0), x.max(axis=-1, keepdims=True, initial=0)
+        scales = (highest - lowest) / 255
+        divisors = scales + (scales == 0)
+        zero_points = -128 - (lowest / divisors).round()
+        numbers = ((x / divisors).round() + zero_points).clip(-128, 127)
+        return QuantizedInputs(numbers.astype(np.int8), scales, zero_points.astype(np.int32))
+
+    def _nearest(self, x: Values) -> Values:
+        return x.round()
+
+
+class Fp8Form(EightBitForm):
     name = "FP8"
     largest = 448
+    number_dtype = "float8_e4m3fn"
+    FROM_FLOAT16 = 2.0**8  # what the results of `as_float16` lack
 
-    def values(self, codes: Codes, dtype: Any) -> Values:
-        return codes.view(ml_dtypes.float8_e4m3fn).astype(dtype)
+    @staticmethod
+    def as_float16(codes: Codes) -> Values:
+        """The same bits in a float16, whose sign and subnormals work alike. The code for NaN is not heeded."""
+        return ((codes.view(np.int8).astype(np.int16) * 128) & ~0x4000).view(np.float16)
+
+    def _nearest(self, x: Values) -> Values:
+        return x.clip(-self.largest, self.largest)  # a cast makes NaN of what is too large
 
 
 class Int4Form(Form):
@@ -156,7 +215,7 @@ class Nvfp4Form(Fp4Form):
         return factors.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
-INT8 = Int8Form()  # what `quantize="int8"` makes
+INT8 = Int8Form()
 
 
 def _halves_of_bytes(codes: Codes) -> UInt32[Any, "*rows inputs"]:

@@ -35,7 +35,7 @@ class Parameter(NamedTuple):
     axes: Axes
     kind: Kind
     init: Uniform
-    quantizes: bool = False  # whether an int8 model holds it as int8
+    quantizes: bool = False  # whether a quantized model may hold it as codes
     indexed: bool = False  # whether its kernel takes the whole stack, and reads only what it needs of one layer
     narrows: bool = True  # whether a BF16 model or checkpoint holds it as BF16, and not as float32
     form: Form | None = None  # which `Storage` gives it, if it is held quantized

@@ -1,13 +1,31 @@
 """How devices hold a model's weights and its KV cache."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec.forms import INT8, Form
+from jaxllm.spec.forms import INT8, EightBitForm, Form, Fp8Form, Int8Form
 from jaxllm.spec.models import ModelSpec, Place, VisionSpec, split_path
 from jaxllm.spec.parameter import Parameter, Parameters
+
+
+class Recipe(NamedTuple):
+    """What jaxllm makes of a model's matrices, when it quantizes them itself."""
+
+    form: EightBitForm
+    quantizes_tables: bool = False  # the embeddings and the head
+
+    def form_of(self, parameter: Parameter) -> Form | None:
+        return self.form if parameter.quantizes and (self.quantizes_tables or parameter.kind == "matrix") else None
+
+
+RECIPES = {  # by the value of `quantize`
+    "int8": Recipe(INT8, quantizes_tables=True),
+    "fp8": Recipe(Fp8Form(quantizes_inputs=True)),
+    "w8a8": Recipe(Int8Form(quantizes_inputs=True)),
+}
 
 
 class Forms(dict[Place, Form]):
@@ -17,8 +35,8 @@ class Forms(dict[Place, Form]):
         return len(self)
 
     @cached_property
-    def name(self) -> str | None:
-        return " and ".join(sorted({form.name for form in self.values()})) or None
+    def distinct(self) -> frozenset[Form]:
+        return frozenset(self.values())
 
 
 @dataclass(frozen=True)
@@ -31,21 +49,30 @@ class Storage:
 
     @classmethod
     def of(cls, quantize: str | None, kv_dtype: str | None = None, forms: Mapping[Place, Form] = {}) -> "Storage":
-        for name, value in (("quantize", quantize), ("kv_dtype", kv_dtype)):
-            if value is not None and not (isinstance(value, str) and value == "int8"):
-                raise JaxLLMError(f"{name} must be 'int8', or be left out, not {value!r}.")
-        storage = cls(quantize, kv_dtype is not None, Forms(forms))
-        if quantize and forms:
-            raise JaxLLMError(
-                f"These weights are {storage.forms.name} already. Leave quantize out, or give it to `jaxllm convert` "
-                "together with --dtype, which dequantizes them first."
-            )
-        return storage
+        for name, value, choices in (("quantize", quantize, RECIPES), ("kv_dtype", kv_dtype, ["int8"])):
+            if value is not None and not (isinstance(value, str) and value in choices):
+                raise JaxLLMError(f"{name} must be {', '.join(map(repr, choices))}, or be left out, not {value!r}.")
+        stored = cls(None, kv_dtype is not None, Forms(forms))
+        if quantize and stored.distinct_forms - {RECIPES[quantize].form}:
+            raise _already_quantized(stored.form_names)
+        return stored if forms else replace(stored, quantize=quantize)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return RECIPES[self.quantize] if self.quantize else None
+
+    @property
+    def distinct_forms(self) -> frozenset[Form]:
+        return frozenset([self.recipe.form]) if self.recipe else self.forms.distinct
+
+    @property
+    def form_names(self) -> str | None:
+        return " and ".join(sorted({form.name for form in self.distinct_forms})) or None
 
     @property
     def quantized_as(self) -> str | None:
         """The name of the weights' form, unless it is the model's dtype."""
-        return self.quantize or self.forms.name
+        return self.quantize or self.form_names
 
     def merges_exactly(self, itemsize: int) -> bool:
         """Whether weights of so many bytes can take an adapter in. BF16 or int8 would round much of it away."""
@@ -53,7 +80,7 @@ class Storage:
 
     def held(self, parameter: Parameter, layer: int | None, name: str) -> Parameter:
         """The parameter with its form."""
-        form = INT8 if self.quantize and parameter.quantizes else self.forms.get((layer, name))
+        form = self.recipe.form_of(parameter) if self.recipe else self.forms.get((layer, name))
         return parameter._replace(form=form) if form else parameter
 
     def stacked(self, spec: ModelSpec) -> ModelSpec:
@@ -72,6 +99,21 @@ class Storage:
 
 
 PLAIN = Storage()
+
+
+def checked_quantize(asked: str | None, stored: str | None) -> str | None:
+    """`stored` is what a checkpoint was converted with, if its config does not say so."""
+    Storage.of(asked)
+    if asked and stored and asked != stored:
+        raise _already_quantized(stored)
+    return asked or stored
+
+
+def _already_quantized(name: str | None) -> JaxLLMError:
+    return JaxLLMError(
+        f"These weights are {name} already. Leave quantize out, or give it to `jaxllm convert` "
+        "together with --dtype, which dequantizes them first."
+    )
 
 
 def places_in(spec: ModelSpec, path: str) -> list[Place]:

@@ -22,10 +22,10 @@ from jaxllm.kernels.matmul import as_array
 from jaxllm.kernels.quantized import Quantized
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.initialisation import fill_randomly
-from tests.support import checkpoints, dense, routed, small_gemma
+from tests.support import checkpoints, routed
 from tests.support.adapters import random_factors, without_adapters, write_lora_run, write_peft
 from tests.support.checkpoints import LLAMA, bits, edit_json, random_ids, read_tensors, write_checkpoint
-from tests.support.compressed_tensors import SCHEMES, at_full_size, config_of, write_compressed
+from tests.support.compressed_tensors import FAMILIES, SCHEMES, at_full_size, config_of, write_compressed
 from tests.support.engine import check_engine, compilations
 from tests.support.models import assert_close, cached_logits, load, refused, shard_bytes
 from tests.support.quantized import assert_same_values, stated_quantization, stored_bits, stored_tensors
@@ -36,12 +36,6 @@ MIXED = {r"re:.*layers\.[0-3]\.mlp": "asymmetric W4A16", "re:.*o_proj": "W8A8", 
 ONE_EXPERT = r"re:.*experts\.1\."
 TINY = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY |= {"num_key_value_heads": 1, "head_dim": 8}
-FAMILIES = {
-    "gemma4 with experts": lambda folder: checkpoints.write_gemma(folder, **checkpoints.EXPERTS),
-    "small gemma4": small_gemma.write_small_gemma,
-    **{name: lambda folder, x=x: dense.write_dense(folder, x) for name, x in dense.FAMILIES.items()},
-    **{name: lambda folder, x=x: routed.write_routed(folder, x) for name, x in routed.FAMILIES.items()},
-}
 
 
 @pytest.fixture(scope="module")

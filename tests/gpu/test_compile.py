@@ -97,6 +97,15 @@ def copied_weights(program, model):
     return [move for move in program.moves if any(copies(move, source) for source in move.sources)]
 
 
+def widened_matrices(program, model):
+    """The results in 16 or 32 bits that have as many values as a device's share of a quantized matrix."""
+    quantized = (value for value in model.values().values() if isinstance(value, Quantized))
+    sizes = {math.prod(x.codes.sharding.shard_shape(x.shape)) for x in quantized}
+    entry = program.compiled.as_text().partition("\nENTRY")[2]
+    results = re.findall(r"[ (](?:bf16|f16|f32|s32)\[([\d,]+)\]", entry)
+    return {shape for shape in results if math.prod(map(int, shape.split(","))) in sizes}
+
+
 def kernels(program):
     text = program.compiled.as_text()
     return {name for name in ("cudnn", "mosaic") if re.search(f'custom_call_target="[^"]*{name}', text)}
@@ -168,7 +177,46 @@ def test_a_step_of_the_whole_31b_is_one_graph_that_copies_neither_weights_nor_po
     assert program.compiled.as_text().startswith("HloModule jit_forward")
 
 
-@pytest.mark.parametrize("scheme", ["FP8 by row", "W4A16", "NVFP4"])
+@pytest.mark.parametrize(
+    ("quantize", "hardware", "tokens"),
+    [
+        *((quantize, "h100", tokens) for quantize in ("fp8", "w8a8") for tokens in (1, 8, 256, 2048)),
+        ("fp8", "h100-8", 1),
+        ("fp8", "h100-8", 2048),
+        ("fp8", "b200", 8),
+        ("fp8", "a100", 8),
+    ],
+)
+def test_a_step_in_8_bits_is_one_graph_that_widens_no_matrix(quantize, hardware, tokens):
+    model = placed(shallow("plamo3-31b"), hardware, Storage(quantize, int8_cache=True))
+    program = step(model, tokens)
+    assert_one_graph(program)
+    assert not copied_weights(program, model)
+    assert not widened_matrices(program, model)
+    text = program.compiled.as_text()
+    assert text.count('"__cublas$lt$matmul$f8"') == 2 * 7 * (quantize == "fp8" and hardware != "a100")
+    assert {*re.findall(r"= \(?(\w+)\[\S*5120\]\S* (?:all-reduce|reduce-scatter)", text)} <= {"bf16"}
+
+
+def test_a_form_that_is_widened_is_seen_to_be():
+    model = placed(shallow("plamo3-31b"), storage=as_published("plamo3-31b", quantization_config=at_full_size("NVFP4")))
+    assert widened_matrices(step(model, 8), model)
+
+
+@pytest.mark.parametrize("tokens", [1, 256])
+def test_experts_in_8_bits_are_not_widened_for_a_step_of_replies(tokens):
+    model = placed(shallow("qwen3-30b-a3b"), storage=Storage("fp8"))
+    program = step(model, tokens)
+    assert_one_graph(program)
+    assert not widened_matrices(program, model)
+
+
+def test_a_lone_token_does_not_gather_the_embedding():
+    program = step(placed(shallow("plamo3-31b"), "h100-8"), 1)
+    assert program.compiled.memory_analysis().temp_size_in_bytes < LITTLE
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "NVFP4"])
 def test_a_step_in_compressed_tensors_is_one_graph(scheme):
     storage = as_published("plamo3-31b", quantization_config=at_full_size(scheme))
     assert_one_graph(step(placed(shallow("plamo3-31b"), storage=storage), 8))

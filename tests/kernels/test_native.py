@@ -2,6 +2,7 @@ import itertools
 import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +25,19 @@ def operands(seed, rows, inputs, outputs, dtype, stored):
 
 
 def check(x, stacks):
+    """Codes get a scale for each row, except that the second stack has one for each matrix."""
     assert build.available()
-    for actual, stack in zip(jax.jit(native.products)(x, stacks, np.int32(2)), stacks, strict=True):
-        assert_close(actual, x.astype(float) @ stack[2].astype(float).T, 1e-5)
+    given, scales, factors = stacks, [], [1] * len(stacks)
+    if stacks[0].itemsize == 1:
+        rng, rows = np.random.default_rng(0), [1 if at == 1 else stack.shape[1] for at, stack in enumerate(stacks)]
+        scales = [rng.uniform(0.5, 1, (3, count, 1)).astype(np.float32) for count in rows]
+        given, factors = [x if x.dtype == np.int8 else x.view(np.uint8) for x in stacks], [x[2] for x in scales]
+    results = jax.jit(native.products)(x, given, np.int32(2), scales=scales)
+    for actual, stack, own in zip(results, stacks, factors, strict=True):
+        assert_close(actual, x.astype(float) @ (stack[2].astype(float) * own).T, 1e-5)
 
 
-@pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16, jnp.int8, jnp.float8_e4m3fn])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_products_at_the_edges_of_every_tile(dtype, stored):
     sizes = zip((1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 47, 64, 131), itertools.cycle((64, 7, 50)))
@@ -113,7 +121,7 @@ def test_the_gated_product_equals_its_parts(dtype, activation):
     for rows in (1, 7, 70):
         x, stacks = operands(rows, rows, 50, (115, 115), dtype, dtype)
         x, layer = np.pad(x * dtype(30), ((0, 2), (0, 0))), np.int32(2)
-        actual = jax.jit(native.gated_product, static_argnums=4)(x, *stacks, layer, activation)
+        (actual,) = jax.jit(partial(native.products, dtype=dtype, activation=activation))(x, stacks, layer)
         expected = gated(activation, *(y.astype(dtype) for y in native.products(x, stacks, layer)))
         step = 2**-7 if dtype == jnp.bfloat16 else 1e-5
         np.testing.assert_allclose(np.float32(actual), np.float32(expected), rtol=step, atol=1e-4)

@@ -30,6 +30,7 @@ def other_builds():
         return ["-mcpu=generic"]
     flip = "-UJAXLLM_PAIRS" if build.pairs_are_faster() else "-DJAXLLM_PAIRS"
     needs = {"-march=x86-64-v2": "sse4_2", "-march=x86-64-v3": "avx2", flip: "avx512_bf16"}
+    needs["-march=x86-64-v3 -mavxvnni"] = "avx_vnni"
     return [flags for flags, feature in needs.items() if feature in build.cpu_features()]
 
 

@@ -76,6 +76,12 @@ def test_every_code_has_its_exact_value(form, decoder):
     assert np.isnan(actual[np.isnan(expected)]).all()
 
 
+def test_fp8_read_as_float16_has_every_numbers_value():
+    codes = BYTES[BYTES & 127 != 127]
+    for read in (Fp8Form.as_float16, jax.jit(Fp8Form.as_float16)):
+        assert_close(np.float32(read(codes)) * Fp8Form.FROM_FLOAT16, Fp8Form().values(codes, np.float32), 0)
+
+
 @pytest.mark.parametrize("form", ["FP8", "asymmetric INT4", "NVFP4"])
 @pytest.mark.parametrize("rows", [1, 8, 9])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 3e-2)])

@@ -95,3 +95,14 @@ def test_lm_eval_through_the_server(tasks, expected, monkeypatch):
 def test_verify_against_transformers(run):
     code, out, _ = run("verify", SMOLLM, "--mesh", "tp=1", "--against", "transformers")
     assert (code, ["transformers", "ok"] in [line.split()[:2] for line in out.splitlines()]) == (0, True)
+
+
+def test_8_bits_raise_perplexity_by_little(run, tmp_path):
+    (tmp_path / "a.txt").write_text(topics["types"][:12000])
+    flags = (tmp_path / "a.txt", "--dtype", "bfloat16", "--mesh", "tp=1", "--max-length", 1024, "--json")
+    plain, fp8, w8a8 = (
+        json.loads(run("eval", SMOLLM, *flags, *own)[1])["perplexity"]
+        for own in ([], ["--quantize", "fp8"], ["--quantize", "w8a8"])
+    )
+    assert fp8 < 1.02 * plain
+    assert w8a8 < 1.03 * plain

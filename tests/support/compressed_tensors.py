@@ -6,6 +6,7 @@ import re
 import ml_dtypes
 import numpy as np
 
+from tests.support import checkpoints, dense, routed, small_gemma
 from tests.support.checkpoints import read_tensors, write_checkpoint
 from tests.support.quantized import FP4
 
@@ -28,6 +29,12 @@ SCHEMES = {
     "W4AFP8": ("pack-quantized", _INT4, _BY_TOKEN),
     "unpacked W4AFP8": ("naive-quantized", _INT4 | {"symmetric": False}, _BY_TOKEN),
     "NVFP4": ("nvfp4-pack-quantized", _FP4, _FP4 | {"dynamic": "local"}),
+}
+FAMILIES = {
+    "gemma4 with experts": lambda folder: checkpoints.write_gemma(folder, **checkpoints.EXPERTS),
+    "small gemma4": small_gemma.write_small_gemma,
+    **{name: lambda folder, x=x: dense.write_dense(folder, x) for name, x in dense.FAMILIES.items()},
+    **{name: lambda folder, x=x: routed.write_routed(folder, x) for name, x in routed.FAMILIES.items()},
 }
 
 

@@ -18,6 +18,7 @@ class Operation:
     inputs: list[Value]
     input_shapes: list[tuple[int, ...]]  # inside a shard_map, these are one device's
     attributes: dict[str, str]
+    types: list[str]  # of the elements of its inputs, and then of its outputs
     outputs: list[Value] = field(default_factory=list)
 
 
@@ -70,7 +71,8 @@ class Dataflow:
         attributes = {} if name == "constant" else {key: _text(op.attributes[key]) for key in op.attributes}
         if attributes.get("call_target_name") == "tpu_custom_call":
             name = "kernel"
-        operation = Operation(name, inputs, [_shape(operand) for operand in op.operands], attributes)
+        types = [str(getattr(value.type, "element_type", None)) for value in (*op.operands, *op.results)]
+        operation = Operation(name, inputs, [_shape(operand) for operand in op.operands], attributes, types)
         operation.outputs = [Value(_shape(result), operation) for result in op.results]
         for value in inputs:
             value.readers.append(operation)

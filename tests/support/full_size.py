@@ -25,6 +25,8 @@ ROWS = 8
 MAX_LENGTH = 8192
 PAGES = 1000  # no other axis has this size
 DEVICE_KINDS = {
+    "v4": "TPU v4",
+    "v5p": "TPU v5",
     "v5e": "TPU v5 lite",
     "v6e": "TPU v6 lite",
     "v7x": "TPU7x",

@@ -43,6 +43,9 @@ MODELS = {
     "plamo3": ("plamo3-31b", abstract_tpus("v6e", tp=8), PLAIN),
     "plamo3 over dp": ("plamo3-31b", abstract_tpus("v6e", dp=2, tp=4), PLAIN),
     "plamo3 in int8": ("plamo3-31b", abstract_tpus("v5e", tp=4), Storage(quantize="int8", int8_cache=True)),
+    "plamo3 in w8a8": ("plamo3-31b", abstract_tpus("v6e", dp=2, tp=4), Storage(quantize="w8a8")),
+    "plamo3 in fp8": ("plamo3-31b", abstract_tpus("v7x", tp=8), Storage(quantize="fp8")),
+    "experts in w8a8": ("qwen3-30b-a3b", abstract_tpus("v5e", tp=4), Storage(quantize="w8a8")),
     "plamo3 on v7x": ("plamo3-31b", abstract_tpus("v7x", tp=8), PLAIN),
     "gemma4": ("gemma4-31b", abstract_tpus("v6e", tp=8), PLAIN),
     "experts": ("gemma4-26b-a4b", abstract_tpus("v6e", tp=8), PLAIN),
@@ -150,13 +153,13 @@ class Program(NamedTuple):
         return isinstance(self.model.spec.layers[0].attention, LatentAttentionSpec)
 
     def block_weights(self, axes):
-        """Of the matrices. A stack of the experts' biases has three axes too, and so has one of a scale a row."""
+        """Of the matrices. A stack of the experts' biases has three axes too, and so has one of a row's scales."""
         nodes = jax.tree.leaves(self.model.blocks, is_leaf=lambda node: isinstance(node, nnx.Param))
         kinds, arrays = zip(*((n.kind, x) for n in nodes for x in jax.tree.leaves(n) if x.ndim == axes), strict=True)
         return [
             x
             for x, kind in zip(self.flow.arguments_like(arrays), kinds, strict=True)
-            if kind == "matrix" and x.shape[-1] > 1
+            if kind == "matrix" and x.shape[-1] > 8
         ]
 
 
@@ -321,6 +324,20 @@ def test_compressed_tensors_are_sliced_out_a_layer_at_a_time(scheme):
     program = program_for(f"plamo3 in {scheme}", "decode")
     assert kernel_counts(program.flow) == {"decode_attention": 8}
     assert {reader.name for stack in program.block_weights(axes=3) for reader in stack.readers} == {"dynamic_slice"}
+
+
+@pytest.mark.parametrize(
+    ("name", "program", "types", "count"),
+    [
+        ("plamo3 in w8a8", "mixed", "i8 i8 i32", 7 * 8),
+        ("plamo3 in fp8", "lone reply", "f8E4M3FN f8E4M3FN bf16", 7 * 64),
+        ("experts in w8a8", "mixed", "i8 i8 i32", 7),
+        ("plamo3 in FP8 by row", "decode", "f8E4M3FN f8E4M3FN bf16", 0),  # on a v6e
+    ],
+)
+def test_every_matmul_of_a_layer_is_in_8_bits_where_the_chip_has_that(name, program, types, count):
+    operations = program_for(name, program).flow.operations
+    assert sum(op.name == "dot_general" and op.types == types.split() for op in operations) == count
 
 
 def test_copying_a_page_keeps_its_read_apart_from_its_write():

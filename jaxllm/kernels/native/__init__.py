@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int, Shaped
+from jaxtyping import Array, Float, Float32, Int, Int32, Shaped
 
 from jaxllm.kernels.blockwise import Attended
 from jaxllm.kernels.cpu_bfloat16 import from_storage
@@ -20,28 +20,30 @@ def products(
     stacks: Sequence[Shaped[Array, "stack _ inputs"]],
     layer: Int[Array, ""],
     dtype: DTypeLike = jnp.float32,
+    scales: Sequence[Float32[Array, "stack _ 1"]] = (),
+    row_sums: Sequence[Int32[Array, "stack _ 1"]] = (),
+    *,
+    activation: Activation | None = None,
 ) -> Sequence[Float[Array, "*batch _"]]:
-    """`x @ stack[layer].T` for each of the stacks, which share a dtype."""
+    """`x @ stack[layer].T` for each of the stacks, which share a dtype. Codes, in int8 or FP8, come with `scales`.
+
+    With the `row_sums` of int8 codes, each row of `x` is quantized too.
+    With an `activation`, the one result is `activation(first) * second`, of which each is rounded to `dtype` first.
+    """
     assert all(stack.shape[2:] == x.shape[-1:] and stack.dtype == stacks[0].dtype for stack in stacks)
-    assert {x.dtype.name, stacks[0].dtype.name} <= {"float32", "bfloat16", "int8"}
-    assert dtype in (jnp.float32, jnp.bfloat16)
+    assert {x.dtype.name, jnp.dtype(dtype).name} <= {"float32", "bfloat16"}
+    assert stacks[0].dtype.name in (("int8", "uint8") if scales else ("float32", "bfloat16"))
+    for stack, own in zip(stacks, scales, strict=bool(scales)):
+        assert own.dtype == jnp.float32 and own.shape[1:] in ((stack.shape[1], 1), (1, 1))
+    for stack, own in zip(stacks, row_sums, strict=bool(row_sums)):
+        assert (x.dtype, stack.dtype, own.dtype) == (jnp.bfloat16, jnp.int8, jnp.int32)
+        assert x.shape[-1] % 4 == 0 and own.shape[1:] == (stack.shape[1], 1)
     results = [jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), dtype) for stack in stacks]
-    return jax.ffi.ffi_call("jaxllm_products", results, vmap_method="sequential")(x, layer.astype(jnp.int32), *stacks)
-
-
-def gated_product(
-    x: Float[Array, "*batch inputs"],
-    gate: Float[Array, "stack outputs inputs"],
-    up: Float[Array, "stack outputs inputs"],
-    layer: Int[Array, ""],
-    activation: Activation,
-) -> Float[Array, "*batch outputs"]:
-    """`activation(x @ gate[layer].T) * (x @ up[layer].T)`. All have one dtype, to which each factor is rounded."""
-    assert gate.shape == up.shape and gate.shape[2:] == x.shape[-1:]
-    assert x.dtype == gate.dtype == up.dtype and x.dtype in (jnp.float32, jnp.bfloat16)
-    result = jax.ShapeDtypeStruct((*x.shape[:-1], gate.shape[1]), x.dtype)
-    call = jax.ffi.ffi_call("jaxllm_gated_product", result, vmap_method="sequential")
-    return call(x, layer.astype(jnp.int32), gate, up, is_gelu={"silu": False, "gelu_tanh": True}[activation])
+    if activation:
+        assert activation in ("silu", "gelu_tanh") and results == [results[0]] * 2
+        results.pop()
+    call = jax.ffi.ffi_call("jaxllm_products", results, vmap_method="sequential")
+    return call(x, layer.astype(jnp.int32), *stacks, *scales, *row_sums, activation=activation or "")
 
 
 def quantized_product(

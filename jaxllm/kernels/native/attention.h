@@ -108,7 +108,7 @@ void pack_keys(const T* from, const T* later, int64_t rows, int64_t dim, float* 
     const int64_t columns = std::min(step, dim - at);
     prefetch(later + at * kLanes, columns * kLanes);
     if constexpr (kPaired) {
-      const Words words = as_words<true>(from + at, dim, rows, columns, spare);
+      const Words words = as_words<2>(from + at, dim, rows, columns, spare);
       transpose(words.first, words.stride, rows, columns / 2, to, kKeys);
     } else {
       transpose(from + at, dim, rows, columns, to, kKeys);
@@ -263,7 +263,7 @@ void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries,
       if (seen <= 0) continue;
       auto score = [&](int64_t word, int64_t words, float* to) {
         const float* lanes = own + tile * query_stride + word;
-        multiply<kPaired>({lanes, query_stride, keys + word * kKeys, kKeys, to, kKeys, words}, size, seen);
+        multiply<in_word>({lanes, query_stride, keys + word * kKeys, kKeys, to, kKeys, words}, size, seen);
       };
       score(0, key_words, scores);
       if (head.is_latent()) score(key_words, dim / in_word, scores + kTile * kKeys);
@@ -271,7 +271,7 @@ void attend(const Head<T>& head, int64_t first, int64_t count, const Q* queries,
         softmax_step<kPaired>(head, block, at, seen, lines[tile + i], scores + i * kKeys,
                               weighted + (tile + i) * padded);
       float* const sums = weighted + tile * padded;
-      multiply<kPaired>({scores, kKeys, block.values, padded, sums, padded, parts(seen, in_word), true}, size, dim);
+      multiply<in_word>({scores, kKeys, block.values, padded, sums, padded, parts(seen, in_word), true}, size, dim);
     }
   }
   for (int64_t i = 0; i < count; ++i) {

@@ -22,7 +22,7 @@ import psutil
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import cache_folder, scratch_folder
 
-TARGETS = ("products", "gated_product", "quantized_product", "attention", "write", "summary", "zeros")
+TARGETS = ("products", "quantized_product", "attention", "write", "summary", "zeros")
 _SOURCES = Path(__file__).parent
 _CPUINFO = Path("/proc/cpuinfo")
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-strict-aliasing", "-w")
@@ -32,6 +32,12 @@ _THIS_CPU = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-
 def available() -> bool:
     """Whether the kernels can be called."""
     return started() is not None
+
+
+def has_vnni() -> bool:
+    """Whether they can multiply in int8."""
+    library = started()
+    return bool(library and library.jaxllm_has_vnni())
 
 
 @cache

@@ -31,47 +31,56 @@ static Results results_in(ffi::Result<ffi::AnyBuffer> array) {
   return {array->untyped_data(), array->element_type() == ffi::BF16};
 }
 
-template <class X, class Matrices>
-static void multiply_typed(const ffi::AnyBuffer& x, const Matrices& matrices) {
+// An index out of range is clamped, as in XLA's own slices.
+static int64_t layer_in(const ffi::AnyBuffer& stack, Integers layer) {
+  return std::clamp<int64_t>(*layer.typed_data(), 0, stack.dimensions()[0] - 1);
+}
+
+template <class T>
+static const T* of_layer(const ffi::AnyBuffer& stack, Integers layer) {
+  const int64_t bytes = stack.size_bytes() / stack.dimensions()[0];
+  return reinterpret_cast<const T*>(data<char>(stack) + layer_in(stack, layer) * bytes);
+}
+
+template <class X, class Weights>
+static void multiply_typed(const ffi::AnyBuffer& x, const Weights& matrices) {
   using Bits = std::conditional_t<sizeof(X) == 4, uint32_t, uint16_t>;
   const int64_t inputs = x.dimensions().back(), all_rows = x.element_count() / inputs;
   const int64_t rows = rows_before_zeros(data<Bits>(x), all_rows, inputs);
-  clear_rows(matrices, rows, all_rows);
-  if (rows) products(*threads, data<X>(x), rows, inputs, matrices);
+  matrices.clear_rows(rows, all_rows);
+  if (!rows) return;
+  if constexpr (kHasVnni && sizeof(X) == 2 && std::is_same_v<Weights, Matrices<int8_t>>)
+    if (matrices.each[0].row_sums) return int8_products(*threads, data<X>(x), rows, inputs, matrices);
+  products(*threads, data<X>(x), rows, inputs, matrices);
 }
 
-template <class Matrices>
-static void multiply_by(const ffi::AnyBuffer& x, const Matrices& matrices) {
+template <class Weights>
+static void multiply_by(const ffi::AnyBuffer& x, const Weights& matrices) {
   x.element_type() == ffi::F32 ? multiply_typed<float>(x, matrices) : multiply_typed<Bf16>(x, matrices);
 }
 
-static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs stacks,
+// `arrays` are the stacks, then the scales of each if they hold codes, and then their row sums if x is to be quantized.
+static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs arrays, std::string_view name,
                                 ffi::RemainingRets results) {
-  const int64_t inputs = x.dimensions().back();
-  with_type(*stacks.get<ffi::AnyBuffer>(0), [&](auto type) {
+  const Activation activation = name.empty() ? Activation::kNone : name == "silu" ? Activation::kSilu : Activation::kGelu;
+  const size_t count = name.empty() ? results.size() : 2;
+  const auto array = [&](size_t number) { return *arrays.get<ffi::AnyBuffer>(number); };
+  const auto multiply = [&](auto type) {
     using W = decltype(type);
-    std::vector<Matrix<W>> matrices;
-    for (size_t i = 0; i < stacks.size(); ++i) {
-      ffi::AnyBuffer stack = *stacks.get<ffi::AnyBuffer>(i);
-      int64_t outputs = stack.dimensions()[1],
-              own = std::clamp<int64_t>(*layer.typed_data(), 0, stack.dimensions()[0] - 1);
-      matrices.push_back({data<W>(stack) + own * outputs * inputs, results_in(*results.get<ffi::AnyBuffer>(i)), outputs});
+    Matrices<W> matrices{{}, activation};
+    for (size_t i = 0; i < count; ++i) {
+      const Results result = results_in(*results.get<ffi::AnyBuffer>(name.empty() ? i : 0));
+      Matrix<W> matrix{of_layer<W>(array(i), layer), result, array(i).dimensions()[1]};
+      if (arrays.size() > count) {
+        matrix.scales = of_layer<float>(array(count + i), layer);
+        matrix.has_row_scales = array(count + i).dimensions()[1] > 1;
+      }
+      if (arrays.size() > 2 * count) matrix.row_sums = of_layer<int32_t>(array(2 * count + i), layer);
+      matrices.each.push_back(matrix);
     }
     multiply_by(x, matrices);
-  });
-  return ffi::Error::Success();
-}
-
-static ffi::Error call_gated_product(ffi::AnyBuffer x, Integers layer, ffi::AnyBuffer gate, ffi::AnyBuffer up,
-                                     bool is_gelu, ffi::Result<ffi::AnyBuffer> result) {
-  const auto shape = gate.dimensions();
-  const int64_t first = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1) * shape[1] * shape[2];
-  auto multiply = [&](auto type) {
-    using T = decltype(type);
-    const GatedMatrices<T> both{data<T>(gate) + first, data<T>(up) + first, results_in(result), shape[1], is_gelu};
-    multiply_typed<T>(x, both);
   };
-  x.element_type() == ffi::F32 ? multiply(float()) : multiply(Bf16());
+  array(0).element_type() == ffi::U8 ? multiply(Fp8()) : with_type(array(0), multiply);
   return ffi::Error::Success();
 }
 
@@ -81,17 +90,16 @@ static ffi::Error call_quantized_product(ffi::AnyBuffer x, Integers layer, ffi::
   const DequantizeRow dequantize_row = dequantizer(form, scales.element_type() == ffi::BF16);
   if (!dequantize_row) return ffi::Error::InvalidArgument("The CPU kernel does not know this form.");
   const auto shape = codes.dimensions(), blocks = scales.dimensions();
-  const int64_t own = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1), inputs = x.dimensions().back();
-  auto of_layer = [&](ffi::AnyBuffer stack) { return data<uint8_t>(stack) + stack.size_bytes() / shape[0] * own; };
-  const int64_t block_rows = shape[1] / blocks[1], block_columns = inputs / blocks[2];
+  const int64_t inputs = x.dimensions().back(), block_rows = shape[1] / blocks[1], block_columns = inputs / blocks[2];
   float factors[256];
-  Quantized weight{of_layer(codes), of_layer(scales), nullptr, factors, shape[1], inputs, block_rows, block_columns};
+  Quantized weight{of_layer<uint8_t>(codes, layer), of_layer<char>(scales, layer), nullptr, factors,
+                   shape[1], inputs, block_rows, block_columns};
   for (size_t i = 0; i < others.size(); ++i) {
     const ffi::AnyBuffer part = *others.get<ffi::AnyBuffer>(i);
     if (part.element_type() == ffi::S8)
-      weight.zero_points = reinterpret_cast<const int8_t*>(of_layer(part));
+      weight.zero_points = of_layer<int8_t>(part, layer);
     else
-      fill_fp8_factors(data<float>(part)[own], factors);
+      fill_fp8_factors(*of_layer<float>(part, layer), factors);
   }
   multiply_by(x, QuantizedMatrix{weight, dequantize_row, {result->typed_data(), false}, shape[1]});
   return ffi::Error::Success();
@@ -105,7 +113,7 @@ static ffi::Error call_attention(ffi::AnyBuffer queries, ffi::AnyBuffer keys, ff
   const auto shape = queries.dimensions(), pool = keys.dimensions();
   const int64_t heads = pool[2], page_size = pool[3], key_dim = pool[4], value_dim = values.dimensions()[4];
   const int64_t query_dim = shape[3], query_heads = shape[2], group = query_heads / heads, tokens = shape[0] * shape[1];
-  const int64_t first_page = std::clamp<int64_t>(*layer.typed_data(), 0, pool[0] - 1) * pool[1];
+  const int64_t first_page = layer_in(keys, layer) * pool[1];
   auto pages_of = [&](int64_t entry) -> Pages {
     if (!offsets.element_count()) return {pages.typed_data() + entry, 1, 0, pool[1], page_size, heads * page_size};
     const int64_t listed = pages.element_count();
@@ -167,7 +175,7 @@ static ffi::Error call_write(Integers layer, Integers pages, Integers slots, ffi
     const ffi::AnyBuffer tokens = *arrays.get<ffi::AnyBuffer>(pools.size() + number);
     const auto shape = pool.dimensions();
     const int64_t heads = shape[2], page_size = shape[3], bytes = tokens.size_bytes() / pages.element_count() / heads;
-    const int64_t first_page = std::clamp<int64_t>(*layer.typed_data(), 0, shape[0] - 1) * shape[1];
+    const int64_t first_page = layer_in(pool, layer) * shape[1];
     for (int64_t token = 0; token < int64_t(pages.element_count()); ++token) {
       const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
       if (page < 0 || page >= shape[1] || slot < 0 || slot >= page_size) continue;
@@ -197,21 +205,19 @@ extern "C" void jaxllm_start(int count) {
   keep_freed_memory();
 }
 
+extern "C" int jaxllm_has_vnni() { return kHasVnni; }
+
 extern "C" int64_t jaxllm_peak_flops(bool bfloat16) {
   return bfloat16 ? peak_flops<kCanPair<Bf16, Bf16>>(*threads) : peak_flops<false>(*threads);
 }
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_products, call_products,
-                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_summary, call_summary, ffi::Ffi::Bind().Arg<Reals>().Ret<Integers>().Ret<Reals>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_zeros, call_zeros, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 
 // clang-format off
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_gated_product, call_gated_product, ffi::Ffi::Bind()
-    .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-    .Attr<bool>("is_gelu").Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_products, call_products, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().Attr<std::string_view>("activation").RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_quantized_product, call_quantized_product, ffi::Ffi::Bind()
     .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingArgs()

@@ -1,23 +1,10 @@
 // Dequantizing a row of a matrix to float32, exactly. spec/forms.py defines the forms.
-// No step makes a subnormal float32, which XLA's threads would flush to zero.
 #pragma once
 
 #include <cmath>
-#include <numeric>
 #include <string_view>
 
 #include "vectors.h"
-
-// Floats of a sign bit, then an exponent, and `kMantissa` bits. The sign is bit `kSign`, and any above it are ignored.
-template <int kSign, int kMantissa>
-Floats short_floats(Ints codes) {
-  constexpr int kBias = (1 << (kSign - kMantissa - 1)) - 1;
-  constexpr float kSmallest = 2.f / (1 << (kBias + kMantissa));
-  const Ints size = codes & ((1 << kSign) - 1);
-  const Ints normal = (size << (23 - kMantissa)) + ((127 - kBias) << 23);
-  const Ints subnormal = (Ints)(__builtin_convertvector(size, Floats) * kSmallest);
-  return (Floats)((size < (1 << kMantissa) ? subnormal : normal) | (((codes & (1 << kSign)) != 0) & INT32_MIN));
-}
 
 // One matrix. Every block is whole.
 struct Quantized {
@@ -85,47 +72,23 @@ void four_bit_row(const Quantized& matrix, int64_t row, float* to) {
   }
 }
 
-// The values of a vector of FP8 codes, each divided by 256.
-inline Floats small_fp8(const int8_t* from) {
-#if defined(__AVX2__) && defined(__F16C__)
-  // In a float16, the same bits mean that. The one code that is NaN carries into the top bit of its exponent.
-  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
-  const auto as_float16 = [](Halves codes) {
-    const Halves bits = (codes << 7) & int16_t(0xBF80);
-    return bits | ((bits + 0x80) & 0x4000);
-  };
-#ifdef __AVX512F__
-  return _mm512_cvtph_ps((__m256i)as_float16((Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from))));
-#else
-  return _mm256_cvtph_ps((__m128i)as_float16((Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from))));
-#endif
-#else
-  const Ints codes = load_integers(from);
-  return (codes & 127) == 127 ? splat(NAN) : short_floats<7, 3>(codes) / 256;
-#endif
-}
-
 // Fills a table of 256, which spares each block a division.
 inline void fill_fp8_factors(float global_scale, float* table) {
-  int8_t codes[256];
-  std::iota(codes, codes + 256, 0);
-  for (int at = 0; at < 256; at += kLanes) store(table + at, small_fp8(codes + at) * 256 / global_scale);
+  Fp8 codes[256];
+  for (int code = 0; code < 256; ++code) codes[code] = Fp8(code);
+  for (int at = 0; at < 256; at += kLanes) store(table + at, load(codes + at) * kFp8Unit / global_scale);
 }
 
 inline void fp8_row(const Quantized& matrix, int64_t row, float* to) {
   const Quantized m = matrix;
-  const int8_t* from = reinterpret_cast<const int8_t*>(m.codes) + row * m.inputs;
+  const Fp8* from = reinterpret_cast<const Fp8*>(m.codes) + row * m.inputs;
   for (int64_t first = 0, block = m.first_block(row); first < m.inputs; first += m.block_columns, ++block) {
     prefetch(from + first + 2048, m.block_columns);
-    const Floats factor = float_factor(m, block) * 256;
+    const Floats factor = float_factor(m, block) * kFp8Unit;
     const int64_t end = first + m.block_columns;
     int64_t at = first;
-    for (; at + kLanes <= end; at += kLanes) store(to + at, small_fp8(from + at) * factor);
-    if (at < end) {
-      int8_t padded[kLanes] = {};
-      std::memcpy(padded, from + at, end - at);
-      store(to + at, small_fp8(padded) * factor);
-    }
+    for (; at + kLanes <= end; at += kLanes) store(to + at, load(from + at) * factor);
+    if (at < end) store(to + at, load(from + at, end - at) * factor);
   }
 }
 

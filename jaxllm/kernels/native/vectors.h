@@ -22,7 +22,9 @@ constexpr int kPanel = kSums / 6 * kLanes;  // columns that `multiply` takes at 
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Unsigned = uint32_t __attribute__((vector_size(4 * kLanes)));  // for sums that may wrap around
 using Bf16 = uint16_t;
+enum class Fp8 : uint8_t {};  // E4M3
 
 inline int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
 inline Floats splat(float x) { return x - Floats{}; }
@@ -54,6 +56,39 @@ Ints load_integers(const T* from) {
 
 inline Floats load(const Bf16* from) { return (Floats)(load_integers(from) << 16); }
 inline Floats load(const int8_t* from) { return __builtin_convertvector(load_integers(from), Floats); }
+
+// Floats of a sign bit, then an exponent, and `kMantissa` bits. The sign is bit `kSign`, and any above it are ignored.
+// No step makes a subnormal float32, which XLA's threads would flush to zero.
+template <int kSign, int kMantissa>
+Floats short_floats(Ints codes) {
+  constexpr int kBias = (1 << (kSign - kMantissa - 1)) - 1;
+  constexpr float kSmallest = 2.f / (1 << (kBias + kMantissa));
+  const Ints size = codes & ((1 << kSign) - 1);
+  const Ints normal = (size << (23 - kMantissa)) + ((127 - kBias) << 23);
+  const Ints subnormal = (Ints)(__builtin_convertvector(size, Floats) * kSmallest);
+  return (Floats)((size < (1 << kMantissa) ? subnormal : normal) | (((codes & (1 << kSign)) != 0) & INT32_MIN));
+}
+
+constexpr float kFp8Unit = 256;  // what `load` divides an FP8 value by
+
+inline Floats load(const Fp8* from) {
+#if defined(__AVX2__) && defined(__F16C__)
+  // In a float16, the same bits mean that. The one code that is NaN carries into the top bit of its exponent.
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+  const auto as_float16 = [](Halves codes) {
+    const Halves bits = (codes << 7) & int16_t(0xBF80);
+    return bits | ((bits + 0x80) & 0x4000);
+  };
+#ifdef __AVX512F__
+  return _mm512_cvtph_ps((__m256i)as_float16((Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from))));
+#else
+  return _mm256_cvtph_ps((__m128i)as_float16((Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from))));
+#endif
+#else
+  const Ints codes = load_integers(reinterpret_cast<const int8_t*>(from));
+  return (codes & 127) == 127 ? splat(NAN) : short_floats<7, 3>(codes) / kFp8Unit;
+#endif
+}
 
 // Reads no further than `count`, and fills up with zeros.
 template <class T>
@@ -96,18 +131,22 @@ inline float sum(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
-// Lane i of the result is the sum of vector i. It overwrites the vectors.
+// Lane i of the result is the sum of vector i, whose bits are taken for those of `Numbers`. It overwrites the vectors.
+template <class Numbers = Floats>
 inline Floats sums_of(Floats* x) {
 #pragma GCC unroll 4
   for (int half = kLanes / 2; half; half /= 2)
 #pragma GCC unroll 8
-    for (int i = 0; i < half; ++i) x[i] = interleave<0>(x[i], x[i + half]) + interleave<kLanes / 2>(x[i], x[i + half]);
+    for (int i = 0; i < half; ++i)
+      x[i] = (Floats)((Numbers)interleave<0>(x[i], x[i + half]) + (Numbers)interleave<kLanes / 2>(x[i], x[i + half]));
   return x[0];
 }
 
+constexpr float kRounder = 12582912;  // adding 1.5 * 2^23 rounds to an integer, and leaves that in the lowest bits
+
 // For x <= 0: a power of two, times a Taylor series of the rest.
 inline Floats exponential(Floats x) {
-  Floats shifted = x * 1.44269504f + 12582912.f, power = shifted - 12582912.f;  // adding 1.5 * 2^23 rounds
+  Floats shifted = x * 1.44269504f + kRounder, power = shifted - kRounder;
   Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f, series = splat(1.f / 5040);
   for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * rest + term;
   return x < -87.f ? Floats{} : series * (Floats)(((Ints)shifted + 127) << 23);
@@ -134,6 +173,7 @@ struct Results {
   int64_t bytes_in(int64_t count) const { return count * (is_narrow ? 2 : 4); }
   Results operator+(int64_t count) const { return {static_cast<char*>(start) + bytes_in(count), is_narrow}; }
   void clear(int64_t count) const { std::memset(start, 0, bytes_in(count)); }
+  Floats as_stored(Floats x) const { return is_narrow ? rounded<Bf16>(x) : x; }
 
   // Writes no further than `count`.
   void store(Floats x, int64_t count) const {
@@ -205,10 +245,10 @@ class Scratch {
   std::vector<Floats> vectors_;
 };
 
-// With `kPaired`, each word holds two BF16 values, and one instruction multiplies both.
+// A word holds `kInWord` values: a float32, two BF16 or four int8. One instruction multiplies all of them.
 #if defined(__AVX512BF16__) && defined(JAXLLM_PAIRS)
 template <class A, class B>
-constexpr bool kCanPair = sizeof(A) == 2 && sizeof(B) <= 2;  // BF16 holds every int8 exactly
+constexpr bool kCanPair = sizeof(A) == 2 && sizeof(B) <= 2;  // BF16 holds every int8 and FP8 exactly
 inline Floats narrow(Floats low, Floats high) { return (Floats)_mm512_cvtne2ps_pbh(high, low); }
 inline Floats add_pairs(Floats total, Floats a, Floats b) { return _mm512_dpbf16_ps(total, (__m512bh)a, (__m512bh)b); }
 #else
@@ -217,9 +257,26 @@ constexpr bool kCanPair = false;
 Floats narrow(Floats, Floats), add_pairs(Floats, Floats, Floats);  // never called
 #endif
 
-template <bool kPaired>
+// VNNI takes the bytes of `b` for unsigned ones, and its sums are int32.
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
+constexpr bool kHasVnni = true;
+inline Floats add_quads(Floats total, Floats a, Floats b) {
+#ifdef __AVX512VNNI__
+  return (Floats)_mm512_dpbusd_epi32((__m512i)total, (__m512i)b, (__m512i)a);
+#else
+  return (Floats)_mm256_dpbusd_avx_epi32((__m256i)total, (__m256i)b, (__m256i)a);
+#endif
+}
+#else
+constexpr bool kHasVnni = false;
+Floats add_quads(Floats, Floats, Floats);  // never called
+#endif
+
+template <int kInWord>
 Floats multiply_add(Floats total, Floats a, Floats b) {
-  if constexpr (kPaired)
+  if constexpr (kInWord == 4)
+    return add_quads(total, a, b);
+  else if constexpr (kInWord == 2)
     return add_pairs(total, a, b);
   else
     return total + a * b;
@@ -232,14 +289,13 @@ struct Words {
 
 // Rows of `count` values as the words that `multiply` takes. If they are not stored so, they are converted into
 // `spare`.
-template <bool kPaired, class T>
+template <int kInWord, class T>
 Words as_words(const T* from, int64_t stride, int64_t rows, int64_t count, Scratch& spare) {
-  constexpr int in_word = kPaired ? 2 : 1;
-  if constexpr (sizeof(T) * in_word == 4) return {reinterpret_cast<const float*>(from), stride / in_word};
-  const int64_t padded = parts(count, in_word * kLanes) * kLanes;
+  if constexpr (sizeof(T) * kInWord == 4) return {reinterpret_cast<const float*>(from), stride / kInWord};
+  const int64_t padded = parts(count, kInWord * kLanes) * kLanes;
   float* const words = spare(rows * padded);
   for (float* to = words; to < words + rows * padded; to += padded, from += stride) {
-    if constexpr (kPaired) {
+    if constexpr (kInWord == 2) {
       int64_t at = 0;
       for (; at + 2 * kLanes <= count; at += 2 * kLanes)
         store(to + at / 2, narrow(load(from + at), load(from + at + kLanes)));
@@ -270,7 +326,7 @@ struct Product {
   Ahead ahead = {};
 };
 
-template <bool kPaired, int kVectors, int kRows = std::min(kSums / kVectors, 12)>
+template <int kInWord, int kVectors, int kRows = std::min(kSums / kVectors, 12)>
 void multiply_rows(Product p, int64_t rows) {
   for (; rows >= kRows; rows -= kRows, p.a += kRows * p.a_stride, p.c += kRows * p.c_stride) {
     Floats sums[kRows][kVectors];
@@ -285,7 +341,7 @@ void multiply_rows(Product p, int64_t rows) {
       for (int i = 0; i < kRows * kVectors; ++i) {
         int row = i / kVectors, v = i % kVectors;
         Floats a = splat(p.a[row * p.a_stride + k]), b = load(p.b + k * p.b_stride + v * kLanes);
-        sums[row][v] = multiply_add<kPaired>(sums[row][v], a, b);
+        sums[row][v] = multiply_add<kInWord>(sums[row][v], a, b);
       }
     }
 #pragma GCC unroll 24
@@ -293,17 +349,17 @@ void multiply_rows(Product p, int64_t rows) {
       store(p.c + i / kVectors * p.c_stride + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
   }
   if constexpr (kRows > 1)
-    if (rows) multiply_rows<kPaired, kVectors, kRows / 2>(p, rows);
+    if (rows) multiply_rows<kInWord, kVectors, kRows / 2>(p, rows);
 }
 
 // `b` and `c` must be padded to whole vectors.
-template <bool kPaired, int kVectors = kPanel / kLanes>
+template <int kInWord, int kVectors = kPanel / kLanes>
 void multiply(Product p, int64_t rows, int64_t columns) {
   if (!p.ahead.from) p.ahead.from = p.b;
   for (; columns > (kVectors - 1) * kLanes; columns -= kVectors * kLanes) {
-    multiply_rows<kPaired, kVectors>(p, rows);
+    multiply_rows<kInWord, kVectors>(p, rows);
     p.b += kVectors * kLanes, p.c += kVectors * kLanes;
   }
   if constexpr (kVectors > 1)
-    if (columns > 0) multiply<kPaired, kVectors / 2>(p, rows, columns);
+    if (columns > 0) multiply<kInWord, kVectors / 2>(p, rows, columns);
 }
