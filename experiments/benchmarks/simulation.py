@@ -70,7 +70,7 @@ PRICES = {
 }
 # With 8-bit matmuls. The H100's rates are from the low end of those that NVIDIA measured for FP8 at PLaMo's shapes, and
 # its overhead is that of BF16 in proportion to the launches. The v6e's rate is an assumption.
-EIGHT_BIT_PRICES = {
+EIGHT_BIT_PRICES: dict[tuple[str, str | None], Prices] = {
     ("h100", "fp8"): replace(PRICES["h100"], weight_rate=2.6e12, flop_rate=1050e12, overhead=3.2e-3),
     ("v6e-4", "w8a8"): replace(PRICES["v6e-4"], flop_rate=2200e12),
 }

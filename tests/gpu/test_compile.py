@@ -203,7 +203,7 @@ def test_a_form_that_is_widened_is_seen_to_be():
     assert widened_matrices(step(model, 8), model)
 
 
-@pytest.mark.parametrize("tokens", [1, 256])
+@pytest.mark.parametrize("tokens", [1, 192])
 def test_experts_in_8_bits_are_not_widened_for_a_step_of_replies(tokens):
     model = placed(shallow("qwen3-30b-a3b"), storage=Storage("fp8"))
     program = step(model, tokens)

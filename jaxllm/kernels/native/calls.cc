@@ -62,7 +62,7 @@ static void multiply_by(const ffi::AnyBuffer& x, const Weights& matrices) {
 // `arrays` are the stacks, then the scales of each if they hold codes, and then their row sums if x is to be quantized.
 static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs arrays, std::string_view name,
                                 ffi::RemainingRets results) {
-  const Activation activation = name.empty() ? Activation::kNone : name == "silu" ? Activation::kSilu : Activation::kGelu;
+  const auto activation = name.empty() ? Activation::kNone : name == "silu" ? Activation::kSilu : Activation::kGelu;
   const size_t count = name.empty() ? results.size() : 2;
   const auto array = [&](size_t number) { return *arrays.get<ffi::AnyBuffer>(number); };
   const auto multiply = [&](auto type) {

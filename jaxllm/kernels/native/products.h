@@ -16,8 +16,8 @@ struct Matrix {
   const W* weight;  // [outputs, inputs]
   Results result;   // [rows, outputs]
   int64_t outputs;
-  const float* scales = nullptr;  // of 8-bit codes
-  bool has_row_scales = false;    // or else one for the matrix
+  const float* scales = nullptr;      // of 8-bit codes
+  bool has_row_scales = false;        // or else one for the matrix
   const int32_t* row_sums = nullptr;  // of int8 codes, if x is quantized too
 };
 
@@ -69,16 +69,20 @@ class ScaledSums {
   ScaledSums(const float* sums, const Matrix<W>& matrix, const QuantizedInputs* quantized, int64_t first, int64_t count)
       : sums_(sums), quantized_(quantized) {
     for (int64_t at = 0; at < count; at += kLanes) {
-      const auto own = [&](const void* words) { return load(static_cast<const float*>(words) + first + at, count - at); };
-      const Floats scales = !matrix.scales ? splat(1) : matrix.has_row_scales ? own(matrix.scales) : splat(*matrix.scales);
+      const auto own = [&](const void* words) {
+        return load(static_cast<const float*>(words) + first + at, count - at);
+      };
+      Floats scales = splat(1);
+      if (matrix.scales) scales = matrix.has_row_scales ? own(matrix.scales) : splat(*matrix.scales);
       factors_[at / kLanes] = scales * (std::is_same_v<W, Fp8> ? kFp8Unit : 1);
       if (quantized) row_sums_[at / kLanes] = (Unsigned)own(matrix.row_sums);
     }
   }
 
   Floats operator()(int64_t row, int64_t at) const {
-    const Floats sums = load(sums_ + row * kBlock + at);
-    return (quantized_ ? quantized_->scaled(row, (Unsigned)sums, row_sums_[at / kLanes]) : sums) * factors_[at / kLanes];
+    Floats sums = load(sums_ + row * kBlock + at);
+    if (quantized_) sums = quantized_->scaled(row, (Unsigned)sums, row_sums_[at / kLanes]);
+    return sums * factors_[at / kLanes];
   }
 
  private:

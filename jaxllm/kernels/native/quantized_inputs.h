@@ -4,6 +4,20 @@
 #include "threads.h"
 #include "vectors.h"
 
+// Writes no further than `count`. GCC would take the lanes out one by one, so x86 gets its instructions by name.
+inline void store_lowest_bytes(uint8_t* to, Ints x, int64_t count) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)x);
+#elif defined(__AVX2__)
+  const __m256i lowest = (__m256i)(x & 255);
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(lowest), _mm256_extracti128_si256(lowest, 1));
+  const __m128i bytes = _mm_packus_epi16(halves, halves);
+#else
+  const uint8_t bytes[] = {uint8_t(x[0]), uint8_t(x[1]), uint8_t(x[2]), uint8_t(x[3])};
+#endif
+  count >= kLanes ? std::memcpy(to, &bytes, kLanes) : std::memcpy(to, &bytes, count);
+}
+
 class QuantizedInputs {
  public:
   // Its memory is the calling thread's, and lasts until that thread makes another.
@@ -43,11 +57,9 @@ class QuantizedInputs {
     const Floats range = load(ends, 2);
     const float scale = (range[0] - range[1]) / 255, divisor = scale == 0 ? 1 : scale;
     const float zero_point = std::isfinite(scale) ? std::nearbyint(-range[1] / divisor) : 0;
-    using Bytes = uint8_t __attribute__((vector_size(kLanes)));
     for (int64_t at = 0; at < inputs; at += kLanes) {
       const Floats shifted = load(x + at, inputs - at) / divisor + kRounder + zero_point;
-      const Bytes own = __builtin_convertvector((Ints)(shifted > kRounder + 255 ? kRounder + 255 : shifted), Bytes);
-      at + kLanes <= inputs ? std::memcpy(codes + at, &own, kLanes) : std::memcpy(codes + at, &own, inputs - at);
+      store_lowest_bytes(codes + at, (Ints)(shifted > kRounder + 255 ? kRounder + 255 : shifted), inputs - at);
     }
     return {scale, uint32_t(zero_point)};
   }
