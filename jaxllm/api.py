@@ -81,7 +81,7 @@ def load(
             sources = [opened] if draft is None or draft == LOOKUP else [opened, open_source(draft)]
         quantize = checked_quantize(quantize, opened.description.quantize)
         storage = Storage.of(quantize, kv_dtype, opened.forms)
-        wanted = [_wanted(each.description, each.forms, storage) for each in sources]
+        wanted = [_wanted(each.description, each.forms, storage, quantize) for each in sources]
     hosts.check_alike("the run's step or the hub's commit", [each.revision for each in sources])
     stays_wide = dtype is None and opened.description.merged and not quantize
     with blaming(_MERGED if stays_wide else None):
@@ -140,7 +140,7 @@ def random_model(
         with blaming("The draft"):
             described = [description] if draft is None or draft == LOOKUP else [description, open_config(draft)]
         storage = Storage.of(quantize, kv_dtype, forms_in(description))
-        wanted = [_wanted(replace(each, quantize=None), forms_in(each), storage) for each in described]
+        wanted = [_wanted(replace(each, quantize=None), forms_in(each), storage, quantize) for each in described]
     placement = place(
         wanted,
         dtype=dtype,
@@ -195,10 +195,10 @@ def _described(
     return description if overrides is None else overridden(description, overrides, window)
 
 
-def _wanted(description: Description, forms: Forms, asked: Storage) -> Wanted:
+def _wanted(description: Description, forms: Forms, storage: Storage, asked: str | None) -> Wanted:
     """A model and its draft are both held as was asked, except that one which is stored quantized stays as it is."""
-    quantize = None if forms else description.quantize or asked.quantize
-    storage = replace(asked, quantize=quantize, forms=forms)
+    quantize = None if forms else description.quantize or asked
+    storage = replace(storage, quantize=quantize, forms=forms)
     return Wanted(description.spec, storage, description.tower.spec if description.tower else None)
 
 

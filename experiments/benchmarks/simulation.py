@@ -68,7 +68,7 @@ PRICES = {
     "h100": Prices(weight_rate=3.0e12, cache_rate=1.5e12, flop_rate=600e12, attention_rate=450e12, overhead=2.6e-3),
     "v6e-4": Prices(weight_rate=5.6e12, cache_rate=5e12, flop_rate=1470e12, attention_rate=1100e12, overhead=4e-3),
 }
-# With 8-bit matmuls. The H100's rates are from the low end of those that NVIDIA measured for FP8 at PLaMo's shapes, and
+# With 8-bit matmuls. The H100's rates are from those that NVIDIA measured for FP8 at PLaMo's shapes, and
 # its overhead is that of BF16 in proportion to the launches. The v6e's rate is an assumption.
 EIGHT_BIT_PRICES: dict[tuple[str, str | None], Prices] = {
     ("h100", "fp8"): replace(PRICES["h100"], weight_rate=2.6e12, flop_rate=1050e12, overhead=3.2e-3),

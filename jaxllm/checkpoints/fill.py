@@ -77,7 +77,7 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
 
 def without_derived(empty: Any) -> Any:
     """A parameter with just the arrays that are read."""
-    return replace(empty, row_sums=None) if isinstance(empty, Quantized) else empty
+    return replace(empty) if isinstance(empty, Quantized) else empty
 
 
 def with_derived(value: Any, empty: Any) -> Any:
@@ -85,7 +85,7 @@ def with_derived(value: Any, empty: Any) -> Any:
     if not isinstance(empty, Quantized) or empty.row_sums is None:
         return value
     with on_mesh(empty.row_sums.sharding.mesh):
-        return replace(value, row_sums=_row_sums(value, empty.row_sums.sharding))
+        return Quantized.holding(value.form, **value.parts, row_sums=_row_sums(value, empty.row_sums.sharding))
 
 
 @partial(jax.jit, static_argnums=1)

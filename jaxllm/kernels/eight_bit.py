@@ -17,7 +17,7 @@ from jaxllm.kernels import native
 from jaxllm.kernels.backend import Backend, left_out
 from jaxllm.kernels.matmul import Layer, in_place, linear, sliced_out
 from jaxllm.spec import Activation
-from jaxllm.spec.forms import EightBitForm, Form, Fp8Form
+from jaxllm.spec.forms import EightBitForm, Fp8Form
 
 if TYPE_CHECKING:
     from jaxllm.kernels.quantized import Quantized
@@ -27,9 +27,10 @@ _CUBLAS_ROWS = 16
 Weights = Sequence["Quantized"]  # of one form
 
 
-def quantizes_inputs(x: Float[Any, "*batch inputs"], form: Form, backend: Backend) -> bool:
+def quantizes_inputs(x: Float[Any, "*batch inputs"], weight: "Quantized", backend: Backend) -> bool:
     """It does not depend on the number of tokens, so that a token gets the same arithmetic in any step."""
-    has_kernel = form.matmul in backend.matmuls and form.matmul not in left_out.value
+    kernel = weight.form.matmul
+    has_kernel = kernel in backend.matmuls and kernel not in left_out.value and not weight.lacks_row_sums
     fills_words = x.shape[-1] % 4 == 0
     return has_kernel and x.dtype == jnp.bfloat16 and fills_words and x.shape[-1] <= _MOST_INPUTS
 
@@ -39,7 +40,7 @@ def matmuls(
 ) -> list[Float[Array, "*batch _"]]:
     if backend.mesh.shape["tp"] > 1 and any(weight.scales.shape[-1] > 1 for weight in weights):
         return [_shard_by_shard(x, weight, backend, dtype) for weight in weights]
-    if quantizes_inputs(x, weights[0].form, backend):
+    if quantizes_inputs(x, weights[0], backend):
         return _with_quantized_inputs(backend, dtype, x, lax.stop_gradient(weights))
     return _with_plain_inputs(x, weights, backend, dtype)
 
@@ -53,7 +54,7 @@ def natively(
 ) -> list[Float[Array, "*batch _"]]:
     """In the CPU kernel, which takes weights whose arrays are `Layer`s."""
     codes, scales = [weight.codes.stack for weight in weights], [weight.scales.stack for weight in weights]
-    row_sums = [weight.row_sums.stack for weight in weights] if quantizes_inputs(x, weights[0].form, backend) else []
+    row_sums = [weight.row_sums.stack for weight in weights] if quantizes_inputs(x, weights[0], backend) else []
     return list(native.products(x, codes, weights[0].codes.index, dtype, scales, row_sums, activation=activation))
 
 

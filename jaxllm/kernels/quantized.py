@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
+from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Int32, Shaped
 
@@ -20,22 +21,45 @@ from jaxllm.spec import Activation
 from jaxllm.spec.forms import INT8, WHOLE, Block, EightBitForm, Form, Shape
 
 HOW_TO_EDIT = "Put an array in its place, or edit the dequantized copy that `jaxllm convert --dtype` makes."
+_KEYS = [GetAttrKey(name) for name in ("codes", "scales", "zero_points", "global_scale", "row_sums")]
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class Quantized(CompositeWeight):
     """`form` says what the arrays mean. Their shapes give the size of a block, and every block is whole."""
 
-    form: Form = field(metadata={"static": True})
+    form: Form
     codes: Shaped[Any, "*stack outputs bytes"]
     scales: Shaped[Any, "*stack output_blocks input_blocks"]
     zero_points: Shaped[Any, "*stack output_blocks input_blocks"] | None = None
     global_scale: Float32[Any, "*stack 1 1"] | None = None
     # Of the codes in each block of a row. The zero point of a token's inputs multiplies them.
-    row_sums: Int32[Any, "*stack outputs input_blocks"] | Any = None
+    # `replace` drops them, since they may not be those of other codes. Without them, inputs stay as they are.
+    row_sums: Int32[Any, "*stack outputs input_blocks"] | Any = field(default=None, init=False)
 
     why_no_array = f"This weight is codes and scales, and takes no arithmetic. {HOW_TO_EDIT}"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], Form]:
+        return [(key, getattr(self, key.name)) for key in _KEYS], self.form
+
+    @classmethod
+    def tree_unflatten(cls, form: Form, arrays: Sequence[Any]) -> Self:
+        return cls.holding(form, *arrays)
+
+    @classmethod
+    def holding(
+        cls,
+        form: Form,
+        codes: Any,
+        scales: Any,
+        zero_points: Any = None,
+        global_scale: Any = None,
+        row_sums: Any = None,
+    ) -> Self:
+        matrix = cls(form, codes, scales, zero_points, global_scale)
+        object.__setattr__(matrix, "row_sums", row_sums)
+        return matrix
 
     @classmethod
     def of(cls, x: Float[Array, "*stack outputs inputs"], form: Form = INT8) -> Self:
@@ -50,7 +74,7 @@ class Quantized(CompositeWeight):
         if "row_sums" not in self.form.held_dtypes:
             return self
         by_block = self.codes.reshape(*self.shape[:-1], self.scales.shape[-1], -1)
-        return replace(self, row_sums=by_block.sum(axis=-1, dtype=jnp.int32))
+        return self.holding(self.form, **self.parts, row_sums=by_block.sum(axis=-1, dtype=jnp.int32))
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -78,6 +102,10 @@ class Quantized(CompositeWeight):
     def has_plain_codes(self) -> bool:
         """Whether a kernel can take the codes for a matrix of numbers, and leave the scales to its results."""
         return isinstance(self.form, EightBitForm) and self.form.block[1] == WHOLE
+
+    @property
+    def lacks_row_sums(self) -> bool:
+        return self.row_sums is None and "row_sums" in self.form.held_dtypes
 
     @property
     def numbers(self) -> Shaped[Array, "*stack outputs inputs"]:
@@ -163,7 +191,8 @@ class Quantized(CompositeWeight):
 
 
 def _have_alike_plain_codes(weights: Sequence[Quantized]) -> bool:
-    return all(weight.has_plain_codes and weight.form == weights[0].form for weight in weights)
+    kinds = {(weight.form, weight.row_sums is None) for weight in weights}
+    return len(kinds) == 1 and weights[0].has_plain_codes
 
 
 def reblocked(scales: Shaped[Array, "*stack _ _"], own: Block, block: Block, matrix: Shape) -> Any:

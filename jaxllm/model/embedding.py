@@ -1,5 +1,6 @@
 """Looking tokens up in a table."""
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -11,12 +12,12 @@ from jaxllm.kernels.matmul import CompositeWeight, rows_of
 
 def looked_up(
     table: Float[Array, "vocab width"] | CompositeWeight,
-    tokens: Int[Array, "batch time"],
+    tokens: Int[Array, "batch *time"],
     dtype: DTypeLike,
     backend: Backend,
     *,
     in_loop: bool,
-) -> Float[Array, "batch time width"]:
+) -> Float[Array, "batch *time width"]:
     """With `in_loop`, a CPU does not widen a BF16 table ahead of a loop that the call is in."""
 
     def take(array: Array, ids: Array) -> Array:
@@ -25,5 +26,5 @@ def looked_up(
 
     if backend.mesh.shape["tp"] > 1 and tokens.size == shard_count(backend.mesh.shape, "batch", len(tokens)):
         # XLA makes a slice of a lone id, and would gather the whole table from the devices for that.
-        return rows_of(table, tokens.repeat(2, axis=1), take, dtype)[:, :1]
+        return rows_of(table, jnp.stack([tokens, tokens], axis=-1), take, dtype)[..., 0, :]
     return rows_of(table, tokens, take, dtype)

@@ -164,7 +164,8 @@ def _holding(path: str, node: Any, theirs: Any, like: Decoder, target: Decoder) 
 
 def _is_held(value: Any, how: Holding) -> bool:
     if how.form:
-        return isinstance(value, Quantized) and (value.form, value.block) == (how.form, how.block)
+        is_whole = isinstance(value, Quantized) and not value.lacks_row_sums
+        return is_whole and (value.form, value.block) == (how.form, how.block)
     return isinstance(value, jax.Array) and value.dtype == how.dtype
 
 
@@ -173,6 +174,8 @@ def _converted(
     values: dict[str, Any], source: ModelSpec, target: ModelSpec, holdings: tuple[Holding, ...]
 ) -> dict[str, Any]:
     converted = {}
+    # Layers that are stacked together need the same arrays, and an edit drops the row sums.
+    values = {path: x.with_row_sums() if isinstance(x, Quantized) else x for path, x in values.items()}
     for path, dtype, form, block, keeps_codes in holdings:
         value = restacked_value(values, source, target, path, plain=not keeps_codes)
         if form:

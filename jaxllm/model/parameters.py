@@ -56,7 +56,7 @@ def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> Any:
         return jax.ShapeDtypeStruct(shape, own, sharding=sharding_for(mesh, shape, parameter.axes))
 
     if (form := parameter.form) and (shapes := quantized_shapes(parameter, mesh.shape)):
-        return Quantized(form, **{name: empty(shape, form.held_dtypes[name]) for name, shape in shapes.items()})
+        return Quantized.holding(form, **{name: empty(shape, form.held_dtypes[name]) for name, shape in shapes.items()})
     return empty(parameter.shape, held_dtype(parameter, dtype))
 
 

@@ -54,7 +54,7 @@ class Storage:
                 raise JaxLLMError(f"{name} must be {', '.join(map(repr, choices))}, or be left out, not {value!r}.")
         stored = cls(None, kv_dtype is not None, Forms(forms))
         if quantize and stored.distinct_forms - {RECIPES[quantize].form}:
-            raise _already_quantized(stored.form_names)
+            raise _already_quantized(stored.form_names, quantize)
         return stored if forms else replace(stored, quantize=quantize)
 
     @property
@@ -105,14 +105,14 @@ def checked_quantize(asked: str | None, stored: str | None) -> str | None:
     """`stored` is what a checkpoint was converted with, if its config does not say so."""
     Storage.of(asked)
     if asked and stored and asked != stored:
-        raise _already_quantized(stored)
+        raise _already_quantized(stored, asked)
     return asked or stored
 
 
-def _already_quantized(name: str | None) -> JaxLLMError:
+def _already_quantized(name: str | None, asked: str) -> JaxLLMError:
     return JaxLLMError(
-        f"These weights are {name} already. Leave quantize out, or give it to `jaxllm convert` "
-        "together with --dtype, which dequantizes them first."
+        f"These weights are {name} already, in another way than quantize={asked!r} makes. Leave quantize out, or give "
+        "it to `jaxllm convert` together with --dtype, which dequantizes them first."
     )
 
 

@@ -217,3 +217,15 @@ def test_codes_are_quantized_again_only_when_a_dtype_is_given(plamo, stored, tmp
         again = jaxllm.convert(source, tmp_path / f"as {quantize}", quantize=quantize, dtype="float32")
         assert load(again, quantize=quantize).model.storage.form_names == ("FP8" if quantize == "fp8" else "INT8")
     assert load(plamo, quantize="fp8", draft=int8)._engine.placement.models[1].storage.quantize == "int8"
+    assert load(stored["fp8"], quantize="fp8", draft=plamo)._engine.placement.models[1].storage.quantize == "fp8"
+
+
+@pytest.mark.parametrize("mesh", ["tp=1", "tp=2"])
+def test_codes_that_were_edited_do_not_meet_the_old_ones_row_sums(stored, multiplying, mesh):
+    lm = load(stored["w8a8"], dtype="bfloat16", mesh=mesh, unstacked=True)
+    edits = {path: lm.model.values()[path] for path in ("blocks.0.mlp.up", "blocks.1.attention.output")}
+    edited = lm.model.with_values({path: replace(x, codes=x.codes * 0) for path, x in edits.items()})
+    silenced = lm.model.with_values({path: x.with_row_sums() for path, x in edited.values().items() if path in edits})
+    assert_close(edited(IDS), np.asarray(silenced(IDS)), 0)
+    handed = load(stored["w8a8"], dtype="bfloat16", mesh=mesh).with_weights(edited).model
+    assert not handed.blocks[0].mlp.up.get_value().row_sums[0].any()

@@ -110,7 +110,7 @@ def test_inputs_stay_as_they_are_in_float32_and_without_the_kernel(way):
     assert np.abs(in_float32(x, weight, backend) - exact).max() > 1e-3
     assert_close(in_float32(np.float32(x), weight, backend), exact, 1e-5)
     assert_close(in_float32(x, weight, backend.without({"fp8", "int8"})), exact, 1e-5)
-    assert_close(in_float32(x, replace(weight, form=type(weight.form)(), row_sums=None), backend), exact, 1e-5)
+    assert_close(in_float32(x, replace(weight, form=type(weight.form)()), backend), exact, 1e-5)
     with left_out(("fp8", "int8")):
         assert_close(in_float32(x, weight, backend), exact, 1e-5)
 
