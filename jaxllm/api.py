@@ -95,7 +95,7 @@ def load(
             prefix_cache_gib=prefix_cache_gib,
             unstacked=unstacked,
             draft_tokens=guesses,
-            stored_as_bfloat16=opened.is_bfloat16,
+            stored_as_bfloat16=opened.is_bfloat16 or any(form.matmul for form in storage.distinct_forms),
         )
     with hosts.together():
         weights = [each.open_weights() for each in sources]

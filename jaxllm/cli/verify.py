@@ -62,7 +62,7 @@ def verify(
 def _as_text(rows: list[dict[str, Any]], failure: dict[str, Any] | None) -> str:
     lines = []
     for row in rows:
-        error = "" if row["error"] is None else f"{row['error']:.1e} (limit {row['limit']:.0e}) "
+        error = "" if row["error"] is None else f"{row['error']:.1e} (limit {row['limit']:g}) "
         details = [*([f"{error}at {row['where']}"] if row["where"] else []), *row["notes"]]
         lines.append(f"{row['rung']:14}{row['status']:9}{'; '.join(details)}")
     verdict = "The first to diverge is rung {rung}, at {where}.".format(**failure) if failure else "Passed."

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import optax
 import pytest
 
 import jaxllm
@@ -120,3 +121,11 @@ def test_bad_templates_and_tokens(base, tmp_path):
     ):
         with refused(message):
             job_for(base, tmp_path, CHAT, **options)
+
+
+@pytest.mark.parametrize(("mesh", "tokens"), [("tp=2", (5,)), ("dp=2,tp=2", (5, 6))])
+def test_token_rows_begin_as_the_embeddings_with_one_for_each_group_of_devices(plamo, mesh, tokens):
+    lm = load(plamo, mesh=mesh)
+    state = jaxllm.training.init_state(lm, optax.sgd(0.1), lora=jaxllm.training.Lora(2, tokens=tokens))
+    (rows,) = (value for path, value in state.params.items() if path.startswith("embedding"))
+    assert_close(rows, np.asarray(lm.model.embedding.get_value())[list(tokens)], 0)
