@@ -20,7 +20,7 @@ from jaxllm.kernels.native import build
 assert build.available()
 one_too_few = jax.ShapeDtypeStruct((1, 48), np.float32)
 x, stack = np.ones((1, 8), np.float32), np.ones((1, 49, 8), np.float32)
-jax.ffi.ffi_call("jaxllm_products", one_too_few)(x, np.int32(0), stack).block_until_ready()
+jax.ffi.ffi_call("jaxllm_products", one_too_few)(x, np.int32(0), stack, activation="").block_until_ready()
 """
 
 
