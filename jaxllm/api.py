@@ -95,7 +95,7 @@ def load(
             prefix_cache_gib=prefix_cache_gib,
             unstacked=unstacked,
             draft_tokens=guesses,
-            stored_as_bfloat16=opened.is_bfloat16 or any(form.matmul for form in storage.distinct_forms),
+            prefers_bfloat16=opened.is_bfloat16 or bool(storage.matmuls),
         )
     with hosts.together():
         weights = [each.open_weights() for each in sources]
@@ -151,7 +151,7 @@ def random_model(
         prefix_cache_gib=prefix_cache_gib,
         unstacked=unstacked,
         draft_tokens=guesses,
-        stored_as_bfloat16=True,
+        prefers_bfloat16=True,
     )
     for model in placement.models:
         with on_mesh(model.backend.mesh):

@@ -12,9 +12,8 @@ from jaxtyping import Float
 Values = Float[np.ndarray, "... dim"]
 WIDE_LIMIT = 1e-4
 NARROW_LIMIT = 0.05  # BF16 rounds by 0.3%, some tens of times a block
-EIGHT_BIT_LIMIT = (
-    0.15  # FP8 rounds by 3%, four times a block, and attention and the gate each multiply two such results
-)
+# FP8 rounds by 3%, four times a block, and attention and the gate each multiply two such results.
+EIGHT_BIT_LIMIT = 0.15
 RUNGS = (
     "float32",  # each block, alone, against the NumPy reference
     "cache",  # a prefill and then single steps

@@ -66,7 +66,7 @@ class Ladder:
         self._ids, self._ours = _probe(source), Layerwise(source)
         self._reference = open_reference(witness.folder, witness.window, witness.read)
         self._portable, self._preferred = portable_backend(self._mesh), preferred_backend(self._mesh)
-        self._has_8_bit_matmuls = any(x.matmul in self._preferred.matmuls for x in self._ours.storage.distinct_forms)
+        self._has_8_bit_matmuls = not self._ours.storage.matmuls.isdisjoint(self._preferred.matmuls)
         for name, skip, why in (
             ("window", not self._edge_layer_exists(), "no local layer's window is shorter than the context"),
             ("mesh", self._mesh.size == 1, "there is one device"),

@@ -77,7 +77,7 @@ def fill_from(model: Decoder | VisionTower, weights: Weights, description: Any, 
 
 def without_derived(empty: Any) -> Any:
     """A parameter with just the arrays that are read."""
-    return replace(empty) if isinstance(empty, Quantized) else empty
+    return replace(empty) if isinstance(empty, Quantized) else empty  # `replace` drops the row sums
 
 
 def with_derived(value: Any, empty: Any) -> Any:

@@ -174,7 +174,7 @@ def step_time(spec: ModelSpec, sizes: Sizes, work: Workload, hardware: Hardware)
 
 def speed_ups(work: Workload, hardware: Hardware) -> dict[str | None, float]:
     """Those of the chip's 8-bit matmuls that the model uses."""
-    used = {form.matmul for form in work.storage.distinct_forms} if work.itemsize == 2 else set()
+    used = work.storage.matmuls if work.itemsize == 2 else frozenset()
     return {kernel: factor for kernel, factor in hardware.chip.speed_ups.items() if kernel in used}
 
 

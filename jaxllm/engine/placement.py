@@ -53,7 +53,7 @@ def place(
     prefix_cache_gib: float | None,
     unstacked: bool | None,
     draft_tokens: int,
-    stored_as_bfloat16: bool,
+    prefers_bfloat16: bool,
 ) -> Placement:
     """The first choice that fits a model and its draft. Options that were given are never changed, but refused."""
     with hosts.together():
@@ -65,7 +65,7 @@ def place(
         meshes = candidate_meshes(spec, mesh, usual)
         for draft in drafts:
             meshes = _suiting_draft(draft.spec, spec, meshes)
-        dtypes = _default_dtypes(spec, meshes[0], stored_as_bfloat16) if dtype is None else [parse_dtype(dtype)]
+        dtypes = _default_dtypes(spec, meshes[0], prefers_bfloat16) if dtype is None else [parse_dtype(dtype)]
         chosen, dtype = _first_that_fits(wanted, meshes, dtypes, given, draft_tokens)
     wanted = [each._replace(spec=each.storage.stacked(each.spec)) for each in wanted]
     if scanning_copies_weights(chosen) if unstacked is None else unstacked:
@@ -75,9 +75,9 @@ def place(
     room = min(hosts.gather(room_left(_workloads(wanted, dtype), chosen)))
     cache = _cache_in(room, wanted, chosen, dtype, given, draft_tokens)
     assert cache
-    models = []
+    preferred, models = preferred_backend(chosen), []
     for spec, storage, _ in wanted:
-        backend = without_unused_matmuls(preferred_backend(chosen), storage, dtype)
+        backend = without_unused_matmuls(preferred, storage, dtype)
         models.append(Decoder(spec, checked_backend(backend, spec, dtype, storage), dtype, storage))
     return Placement(models, cache, given, room - cache.bytes)
 
@@ -135,10 +135,10 @@ def _workloads(wanted: list[Wanted], dtype: jnp.dtype) -> list[tuple[ModelSpec, 
     return [(spec, Workload(1, 1, dtype.itemsize, storage=storage)) for spec, storage, _ in wanted]
 
 
-def _default_dtypes(spec: ModelSpec, mesh: Mesh, stored_as_bfloat16: bool) -> list[jnp.dtype]:
+def _default_dtypes(spec: ModelSpec, mesh: Mesh, prefers_bfloat16: bool) -> list[jnp.dtype]:
     narrow, wide = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
     if not is_on_cpu(mesh):
         return [narrow]
     # BF16 wins only with the kernel or with instructions for it, and is not worth rounding other weights for.
     suited = preferred_backend(mesh).products == "native" or {"avx512_bf16", "amx_bf16"} & {*cpu_features()}
-    return [narrow] if suited and stored_as_bfloat16 and parameter_count(spec) > _FITS_IN_CPU_CACHE else [wide, narrow]
+    return [narrow] if suited and prefers_bfloat16 and parameter_count(spec) > _FITS_IN_CPU_CACHE else [wide, narrow]

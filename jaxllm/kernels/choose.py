@@ -148,7 +148,7 @@ def _with_mosaic(backend: Backend, *, for_decode: bool) -> Backend:
 
 def without_unused_matmuls(backend: Backend, storage: Storage, dtype: DTypeLike) -> Backend:
     """They would get a trial, and be suspected of any program that fails to compile."""
-    used = {form.matmul for form in storage.distinct_forms if dtype == jnp.bfloat16}
+    used = storage.matmuls if dtype == jnp.bfloat16 else frozenset()
     return backend.without({*backend.matmuls} - used)
 
 

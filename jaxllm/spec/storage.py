@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec.forms import INT8, EightBitForm, Form, Fp8Form, Int8Form
+from jaxllm.spec.forms import INT8, EightBitForm, Form, Fp8Form, Int8Form, MatmulKernel
 from jaxllm.spec.models import ModelSpec, Place, VisionSpec, split_path
 from jaxllm.spec.parameter import Parameter, Parameters
 
@@ -64,6 +64,11 @@ class Storage:
     @property
     def distinct_forms(self) -> frozenset[Form]:
         return frozenset([self.recipe.form]) if self.recipe else self.forms.distinct
+
+    @property
+    def matmuls(self) -> frozenset[MatmulKernel]:
+        """The 8-bit matmuls that its forms ask for."""
+        return frozenset(form.matmul for form in self.distinct_forms if form.matmul)
 
     @property
     def form_names(self) -> str | None:
