@@ -65,7 +65,7 @@ def load(
     `window` is the keys that a local query sees, and overrides the checkpoint.
     `revision` of a run is a step. `base` is the model that adapters apply to, if not the one they name.
     `unstacked` gives each layer its own arrays instead of scanning; by default it is chosen where that is faster.
-    `quantize` is "fp8" or "w8a8", for weights and matmuls in 8 bits, or "int8" for the weights alone.
+    `quantize` is "fp8" or "w8a8", for weights and matmuls in 8 bits, or "int8" or "int4" for the weights alone.
     A quantized checkpoint stays as it is. `kv_dtype` may be "int8", for the cache.
     `draft` is a smaller model, or "lookup", that guesses `draft_tokens` ahead.
     `prefix_cache_gib` is more memory for the cache, in which to keep prefixes. 0 switches their reuse off.

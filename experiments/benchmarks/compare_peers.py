@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from peers import LlamaCpp, Run, transformers_run, write_gguf
+from peers import LlamaCpp, Run, quantize_to_q4_0, transformers_run, write_gguf
 
 LONG, SHORT, ROWS = 512, 128, 16  # one long prompt, and a batch of short ones
 COLUMNS = (f"prefill {LONG}", "decode x1", f"decode x{ROWS}")
@@ -26,6 +26,7 @@ RATIOS = {
     "BF16 / llama.cpp BF16": ("jaxllm BF16", ["llama.cpp BF16"]),
     "int8 / llama.cpp Q8_0": ("jaxllm int8", ["llama.cpp Q8_0"]),
     "w8a8 / llama.cpp Q8_0": ("jaxllm w8a8", ["llama.cpp Q8_0"]),
+    "int4 / llama.cpp Q4_0": ("jaxllm int4", ["llama.cpp Q4_0"]),
     "w8a8 / our BF16": ("jaxllm w8a8", ["jaxllm BF16"]),
     "BF16 / transformers' best": ("jaxllm BF16", ["transformers float32", "transformers bfloat16"]),
 }
@@ -34,8 +35,10 @@ ENGINES = (
     "jaxllm int8",
     "jaxllm w8a8",
     "jaxllm fp8",
+    "jaxllm int4",
     "llama.cpp BF16",
     "llama.cpp Q8_0",
+    "llama.cpp Q4_0",
     "transformers float32",
     "transformers bfloat16",
 )
@@ -51,6 +54,7 @@ def convert(model: str, folder: Path) -> None:
     np.save(folder / "logits.npy", loaded(torch.tensor(PROBE)).logits[0, -1].detach().numpy())
     for kind in ("BF16", "Q8_0"):
         write_gguf(loaded, folder / kind, kind)
+    quantize_to_q4_0(folder / "BF16", folder / "Q4_0")
 
 
 @cache
@@ -72,7 +76,8 @@ def opened(engine: str, model: str, folder: Path, threads: int, length: int) -> 
         return [(transformers_run(transformers.AutoModelForCausalLM.from_pretrained(model, dtype=kind)),) * 2]
     start = partial(LlamaCpp, folder / kind, threads, length)
     one = start(1, flash=True)
-    assert np.corrcoef(one.logits(PROBE)[0], np.load(folder / "logits.npy"))[0, 1] > 0.99, "it holds another model"
+    likeness = np.corrcoef(one.logits(PROBE)[0], np.load(folder / "logits.npy"))[0, 1]
+    assert likeness > (0.9 if kind == "Q4_0" else 0.99), "it holds another model"
     return [(one, start(ROWS, flash=True)), (start(1, flash=False), start(ROWS, flash=False))]
 
 

@@ -81,6 +81,16 @@ def write_gguf(model: Any, path: Path, kind: str, tokenizer: Any = None) -> None
     writer.close()
 
 
+def quantize_to_q4_0(source: Path, target: Path) -> None:
+    """As `llama-quantize` does, which gives the head more bits."""
+    import llama_cpp as api
+
+    settings = api.llama_model_quantize_default_params()
+    settings.ftype = api.LLAMA_FTYPE_MOSTLY_Q4_0
+    if status := api.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise RuntimeError(f"llama_model_quantize returned {status}")
+
+
 class LlamaCpp:
     """Through its C interface."""
 
@@ -107,16 +117,18 @@ class LlamaCpp:
             tokens = self.logits(tokens[:, None].tolist(), len(prompts[0]) + step).argmax(-1)
         return {"prefill": prefilled - start, "decode": time.perf_counter() - prefilled}
 
-    def logits(self, rows: list[list[int]], start: int = 0) -> np.ndarray:
-        """After the last token of each row."""
+    def logits(self, rows: list[list[int]], start: int = 0, *, after_each: bool = False) -> np.ndarray:
+        """After the last token of each row, or after each token."""
         api, batch, width = self._api, self._batch, len(rows[0])
         if start == 0:
             api.llama_memory_clear(api.llama_get_memory(self._context), False)
         batch.n_tokens = len(rows) * width
         for at in range(batch.n_tokens):
             row, column = divmod(at, width)
-            batch.token[at], batch.pos[at], batch.logits[at] = rows[row][column], start + column, column == width - 1
+            batch.token[at], batch.pos[at] = rows[row][column], start + column
+            batch.logits[at] = after_each or column == width - 1
             batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
         if status := api.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        return np.ctypeslib.as_array(api.llama_get_logits(self._context), (len(rows), self._vocabulary))
+        shape = (batch.n_tokens if after_each else len(rows), self._vocabulary)
+        return np.ctypeslib.as_array(api.llama_get_logits(self._context), shape)

@@ -7,7 +7,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -131,12 +131,12 @@ class Ladder:
             edge = self._past_the_edge(layer, x)
             self.rungs["window"].record(where, self._edge_error(block, *edge))
         del block
-        rows = batch_groups(self._mesh.shape)
+        rows, eight_bit = batch_groups(self._mesh.shape), self._ours.storage.matmuls
         for name, backend, dtype in (
             ("mesh", self._portable, jnp.float32),
             ("bfloat16", self._portable, jnp.bfloat16),
             ("kernels", self._preferred, jnp.float32),
-            ("kernels", replace(self._preferred, matmuls=()), jnp.bfloat16),
+            ("kernels", self._preferred.without(eight_bit), jnp.bfloat16),
             *[("kernels", self._preferred, jnp.bfloat16)] * self._has_8_bit_matmuls,
         ):
             if self.rungs[name].skipped or self.rungs[name].failed:
@@ -145,7 +145,8 @@ class Ladder:
                 block = self._ours.block(layer, values, backend, dtype)
                 actual = run_block(block, _repeated(inputs, rows), steps)
                 if dtype == jnp.bfloat16:
-                    how, limit = ("8 bits", EIGHT_BIT_LIMIT) if backend.matmuls else ("BF16", NARROW_LIMIT)
+                    is_8_bit = not eight_bit.isdisjoint(backend.matmuls)
+                    how, limit = ("8 bits", EIGHT_BIT_LIMIT) if is_8_bit else ("BF16", NARROW_LIMIT)
                     self.rungs[name].record(f"{where} in {how}", narrow_error(actual, wanted, x), limit)
                 else:
                     self.rungs[name].record(where, block_error(actual, wanted, x))

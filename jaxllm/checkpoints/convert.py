@@ -153,7 +153,7 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
         origin = _as_written(job, source.origin, source.merged_forms)
         if source.step or source.adapter:  # a reader that follows the config would round the training away
             origin = _stating_dtype(origin, "float32")
-        quantize, original = _quantize_with(job, source.manifest.quantize, is_adapted=source.adapter), None
+        quantize, original = _quantize_with(job, source.manifest.quantize, has_changed=source.adapter), None
         if job.kind == "orbax" and not (quantize or job.dtype or source.step or source.adapter):
             own = Original(source=source.name, revision=source.revision)
             original = own if source.manifest.weights == "safetensors" else source.manifest.original
@@ -161,9 +161,9 @@ def _write_checkpoint(job: _Job, open_it: Callable[[], Source]) -> str:
     return str(target)
 
 
-def _quantize_with(job: _Job, held: str | None, *, is_adapted: bool) -> str | None:
-    """Of what `quantize` makes, only int8 is no part of the config. It stays so in Orbax, unless it has changed."""
-    if job.dtype or is_adapted or held != "int8" or job.kind != "orbax":
+def _quantize_with(job: _Job, held: str | None, *, has_changed: bool) -> str | None:
+    """Of what `quantize` makes, only int8 is no part of the config. It stays so, unless it has changed."""
+    if job.dtype or has_changed or held != "int8":
         return job.quantize
     return checked_quantize(job.quantize, held)
 
@@ -191,7 +191,7 @@ def _write_adapter(job: _Job, target: Path, source: Source, files: list[Path]) -
 def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[], str]:
     from jaxllm.checkpoints import in_memory  # converting a checkpoint need not wait for Flax
     from jaxllm.kernels.low_rank import LowRank
-    from jaxllm.model.handover import forms_of
+    from jaxllm.model.handover import forms_of, keeps_its_forms
 
     in_memory.check_exportable(model, origin)
     # Every host has to help with the copy, but a lone one can look at the target first.
@@ -204,10 +204,11 @@ def _writer_of_model(job: _Job, model: "Decoder", origin: Origin) -> Callable[[]
             weights: Weights = in_memory.ModelWeights(copied or in_memory.host_copy(model), model, held)
             weights = weights.mapped_as(tensor_mapping(origin.description), "The model", {})
             is_adapted = any(isinstance(value, LowRank) for value in model.values().values())
-            stored = "float32" if model.storage.quantize == "int8" or is_adapted else model.dtype.name
+            has_changed = is_adapted or (job.kind == "safetensors" and not keeps_its_forms(model))
+            quantize = _quantize_with(job, model.storage.quantize, has_changed=has_changed)
+            stored = "float32" if has_changed else model.dtype.name
             described = _as_written(job, _stating_dtype(held, stored), forms_of(model))
             described = replace(described, adapted=is_adapted or (origin.adapted and stored == "float32"))
-            quantize = _quantize_with(job, model.storage.quantize, is_adapted=is_adapted)
             _write(job, target, weights, described, files, quantize)
         return str(target)
 
@@ -219,7 +220,7 @@ def _with_own_forms(origin: Origin, model: "Decoder") -> Origin:
     if not model.storage.recipe or model.storage.quantize == "int8":
         return origin
     carried = origin.carried_weights()
-    described = in_compressed_tensors(origin.description, model.storage.recipe.form, carried.tensors if carried else {})
+    described = in_compressed_tensors(origin.description, model.storage.recipe, carried.tensors if carried else {})
     return replace(origin, description=described)
 
 
@@ -254,7 +255,8 @@ def _write(
     quantize: str | None,
     original: Original | None = None,
 ) -> None:
-    description, int8 = origin.description, quantize == "int8"
+    description = origin.description
+    int8 = quantize == "int8" and job.kind == "orbax"  # which has a format of its own, with quantized embeddings
     if description.quantize and description.spec.head_rows is None and not int8:
         # A spare copy of a tied head was not rounded with the embedding, and would now untie the model.
         weights = weights.without(description.model_tensors["head"])
@@ -266,7 +268,7 @@ def _write(
     elif int8:
         weights = AsStored(plain, quantized_anew(plain, replace(description, quantize="int8")))
     elif quantize:
-        description = in_compressed_tensors(description, RECIPES[quantize].form, plain.tensors)
+        description = in_compressed_tensors(description, RECIPES[quantize], plain.tensors)
         weights = AsStored(plain, quantized_anew(plain, description))
     config = _with_dtype(description.portable_config, job.dtype) if job.dtype else description.portable_config
     listed = (plain if int8 else weights).tensors

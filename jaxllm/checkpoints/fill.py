@@ -85,7 +85,8 @@ def with_derived(value: Any, empty: Any) -> Any:
     if not isinstance(empty, Quantized) or empty.row_sums is None:
         return value
     with on_mesh(empty.row_sums.sharding.mesh):
-        return Quantized.holding(value.form, **value.parts, row_sums=_row_sums(value, empty.row_sums.sharding))
+        row_sums = _row_sums(value, empty.row_sums.sharding)
+    return Quantized.holding(value.form, **value.parts, row_sums=row_sums, axes=value.axes)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -14,11 +14,11 @@ from jaxllm.checkpoints.packing import is_shared_out, parts_for
 from jaxllm.errors import JaxLLMError
 from jaxllm.families.compressed_tensors import compressed_tensors_config, read_compressed_tensors
 from jaxllm.families.description import Description
-from jaxllm.spec.forms import WHOLE, Form, Fp4Form
+from jaxllm.spec.forms import WHOLE, Fp4Form
 from jaxllm.spec.models import Place
 from jaxllm.spec.parameter import Parameter
 from jaxllm.spec.schemes import Quantization, Scheme
-from jaxllm.spec.storage import Forms, places_in
+from jaxllm.spec.storage import Forms, Recipe, places_in
 
 # To quantize fused experts, llm-compressor first makes each of three Linear modules.
 _LINEAR_EXPERTS = {
@@ -38,8 +38,8 @@ def with_tensors(quantization: Quantization, names: Collection[str]) -> Quantiza
     return replace(quantization, in_files=frozenset(stored), has_linear_experts=has_linear_experts)
 
 
-def in_compressed_tensors(description: Description, form: Form, tensors: Mapping[str, TensorInfo]) -> Description:
-    """The same model in a checkpoint whose layers' matrices have `form`. `tensors` include the carried ones.
+def in_compressed_tensors(description: Description, recipe: Recipe, tensors: Mapping[str, TensorInfo]) -> Description:
+    """The same model in a checkpoint whose layers' matrices follow `recipe`. `tensors` include the carried ones.
 
     Other libraries go by the config alone, so it names each Linear module that stays as it is.
     """
@@ -51,11 +51,12 @@ def in_compressed_tensors(description: Description, form: Form, tensors: Mapping
     modules = (
         description.module_name(x).removesuffix(".weight") for x in matrices | {description.model_tensors["head"]}
     )
+    form = recipe.form_for(description.spec)
     config = compressed_tensors_config(form, sorted(modules))
     return replace(
         description,
         portable_config=description.portable_config | {"quantization_config": config},
-        quantization=read_compressed_tensors(config, None, "The config"),
+        quantization=read_compressed_tensors(config, form.scale_dtype, "The config"),
         quantize=None,
     )
 

@@ -87,6 +87,16 @@ class _Words(Packing):
         return np.ascontiguousarray(array((*index[:-1], _times(index[-1], 4)))).view(np.int32)
 
 
+class _WordsOfInt8(_Words):
+    """A byte is its value plus 128."""
+
+    def unpack(self, tensor: Read, index: Index) -> np.ndarray:
+        return super().unpack(tensor, index) ^ 0x80
+
+    def pack(self, array: Read, index: Index) -> np.ndarray:
+        return super().pack(lambda own: array(own).view(np.uint8) ^ 0x80, index)
+
+
 class _BytePerCode(Packing):
     """Each value of four bits is an int8."""
 
@@ -175,10 +185,12 @@ def _parts_of_weights(form: Form, *, is_packed: bool) -> dict[str, Part]:
             "global_scale": Part("_global_scale", packing=_Vector()),
         }
     scales = Part("_scale", packing=_Vector() if form.block == (WHOLE, WHOLE) else Packing())
-    if not isinstance(form, Int4Form):
+    is_int4 = isinstance(form, Int4Form)
+    if not (is_packed or is_int4):
         return {"codes": Part("", ("I8" if form.code_dtype == "int8" else "F8_E4M3",)), "scales": scales}
     if is_packed:
-        parts = {"codes": Part("_packed", ("I32",), _Words()), "shape": Part("_shape", ("I64", "I32"), size=2)}
+        words = _Words() if is_int4 else _WordsOfInt8()
+        parts = {"codes": Part("_packed", ("I32",), words), "shape": Part("_shape", ("I64", "I32"), size=2)}
         zero_points = Part("_zero_point", ("I32",), _WordsOfRows())
     else:
         parts = {"codes": Part("", ("I8",), _BytePerCode())}

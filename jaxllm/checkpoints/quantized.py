@@ -214,7 +214,7 @@ def quantized_anew(plain: Weights, description: Description) -> QuantizedTensors
     layout, stored, matrices = Layout(description), plain.quantized, {}
     for leaf in layout.model_leaves:
         if scheme := layout.scheme(leaf):
-            is_ready = stored and stored.holds(leaf) and stored.layout.scheme(leaf) == scheme
+            is_ready = stored and stored.holds(leaf) and stored.matrix(leaf).form == scheme.form
             matrices[leaf] = stored.matrix(leaf) if is_ready else quantized_as_read(plain, leaf, scheme.form)
     return QuantizedTensors(Packed(matrices, layout), layout)
 

@@ -1,7 +1,7 @@
 """Reading any part of a quantized matrix on the host: as its form's arrays, or as its exact weights."""
 
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,11 @@ from checkpoints_convert.leaves import Leaf
 from checkpoints_convert.mapping import Weights
 from jaxllm.checkpoints.packing import Read, covering
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec.forms import WHOLE, Block, EightBitForm, Form
+from jaxllm.spec.forms import Block, Form
 
 _FLOAT32 = np.dtype(np.float32)
 _BLOCK_VALUES = 2**20  # in float32 at a time
+_SEARCHED_VALUES = 2**17  # the same, where several passes should find them in the cache
 
 
 class Grid(NamedTuple):
@@ -67,34 +68,44 @@ class Matrix(NamedTuple):
 
 
 def quantized_as_read(weights: Weights, leaf: Leaf, form: Form) -> Matrix:
-    """The nearest matrix with a scale for each row. Only a block of it is ever in float32."""
-    assert isinstance(form, EightBitForm)
+    """The nearest matrix in a form whose blocks lie within a row. Only a few rows are ever in float32."""
+    width = min(form.block[1], leaf.shape[-1])
+    # The codes need the scales too, and so does each device or chunk that has a part of a block.
+    kept = np.empty(form.shape_of("scales", leaf.shape), form.scale_dtype)
+    is_kept = np.zeros(kept.shape, bool)
 
-    def blocks(index: Index) -> list[tuple[Index, Index]]:
-        return list(blocks_of(index, max(_BLOCK_VALUES, index_shape(index)[-1])))  # of whole rows
+    def pieces(index: Index) -> list[tuple[Index, Index]]:
+        """Of an index of the scales."""
+        return list(blocks_of(index, max(_SEARCHED_VALUES // width, index_shape(index)[-1])))
 
-    @lru_cache(maxsize=64)  # since devices and chunks that split a row each need the scale of all of it
-    def row_scales(rows: tuple[tuple[int, int], ...]) -> np.ndarray:
-        index = (*(slice(*bounds) for bounds in rows), slice(0, leaf.shape[-1]))
-        result = np.empty((*index_shape(index[:-1]), 1), _FLOAT32)
-        for within, own in blocks(index):
-            result[within[:-1]] = form.row_scales(weights.read_leaf(leaf, own, _FLOAT32))
-        if not np.isfinite(result).all():
-            place = np.argwhere(~np.isfinite(result[..., 0]))[0] + [start for start, _ in rows]
-            name = leaf.tensor_at(tuple(place[: leaf.stacked]))
-            raise JaxLLMError(f"Tensor {name} holds NaN or infinity, so it cannot be quantized.")
-        return result
+    def weights_of(index: Index) -> np.ndarray:
+        return weights.read_leaf(leaf, (*index[:-1], slice(index[-1].start * width, index[-1].stop * width)), _FLOAT32)
+
+    def scales_of(index: Index, x: np.ndarray | None = None) -> np.ndarray:
+        if not is_kept[index].all():
+            x = weights_of(index) if x is None else x
+            if not np.isfinite(x).all():
+                place = np.argwhere(~np.isfinite(x))[0] + [part.start for part in index]
+                name = leaf.tensor_at(tuple(place[: leaf.stacked]))
+                raise JaxLLMError(f"Tensor {name} holds NaN or infinity, so it cannot be quantized.")
+            kept[index] = form.scales_for(x)
+            is_kept[index] = True
+        return kept[index]
 
     def scales(index: Index) -> np.ndarray:
-        return row_scales(tuple((part.start, part.stop) for part in index[:-1]))
+        for _, own in reversed(pieces(index)):  # another thread is making the codes, from the first rows on
+            scales_of(own)
+        return kept[index]
 
     def codes(index: Index) -> np.ndarray:
-        result, of_rows = np.empty(index_shape(index), form.code_dtype), scales(index)
-        for within, own in blocks(index):
-            result[within] = form.codes(weights.read_leaf(leaf, own, _FLOAT32), of_rows[within[:-1]])
+        result = np.empty(index_shape(index), form.code_dtype)
+        blocks, wanted = covering(index[-1], width // form.codes_a_byte)
+        for within, own in pieces((*index[:-1], blocks)):
+            x = weights_of(own)
+            result[within[:-1]] = form.codes(x, scales_of(own, x))[..., wanted]
         return result
 
-    return Matrix(form, {"codes": Grid(codes, (1, 1)), "scales": Grid(scales, (1, WHOLE))})
+    return Matrix(form, {"codes": Grid(codes, form.block_of("codes")), "scales": Grid(scales, form.block)})
 
 
 @cache

@@ -13,7 +13,7 @@ Revision = Annotated[str | None, Option(help="Branch, tag or commit of a hub id,
 Base = Annotated[str | None, Option(help="For adapters: the model that they apply to, if not their own.")]
 Window = Annotated[int | None, Option(help="Keys that a local query sees. Overrides the checkpoint.")]
 Quantize = Annotated[
-    str | None, Option(help="fp8 or w8a8, for 8-bit weights and matmuls, or int8 for the weights alone.")
+    str | None, Option(help="fp8 or w8a8, for 8-bit weights and matmuls, or int8 or int4 for the weights alone.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the results and figures as JSON.")]
 

@@ -265,13 +265,13 @@ def _matrices(spec: ModelSpec, storage: Storage = PLAIN) -> Iterator[tuple[Param
     """Each matrix of a step, the layers that have one, and the share of it that one token uses."""
     for path in ("head" if spec.head_rows else "embedding", "per_layer_embedding.projection"):
         if path in spec.parameters:
-            yield storage.held(spec.parameters[path], None, path), 1, 1.0
+            yield storage.held(spec, spec.parameters[path], None, path), 1, 1.0
     for block, layers in storage.stacked(spec).stacks:
         for module, part in block.parts.items():
             for name, parameter in part.parameters(spec.dim).items():
                 if parameter.kind == "matrix":
                     yield (
-                        storage.held(parameter, layers[0], f"{module}.{name}"),
+                        storage.held(spec, parameter, layers[0], f"{module}.{name}"),
                         len(layers),
                         part.share_used(parameter),
                     )

@@ -10,12 +10,12 @@ from jaxllm.limits import Width
 from jaxllm.spec.forms import WHOLE, Block, Form, Fp8Form, Int4Form, Int8Form, Nvfp4Form
 from jaxllm.spec.schemes import Quantization, Scheme
 
-_READ = "FP8, W8A8, W4A16, W4AFP8 and NVFP4 are read. Use one of those, or the unquantized release."
+_READ = "FP8, W8A8, W8A16 by channel, W4A16, W4AFP8 and NVFP4 are read. Use one of those, or the unquantized release."
 _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
 # For each type of weights: the strategies of its scales, its formats, and the type of activations that it may have.
 _TYPES = {
     "float8": (("tensor", "channel", "block"), _UNPACKED, "float8"),
-    "int8": (("tensor", "channel"), _UNPACKED, "int8"),
+    "int8": (("tensor", "channel"), ("pack-quantized", *_UNPACKED), "int8"),
     "int4": (("channel", "group"), ("pack-quantized", *_UNPACKED), "float8"),
     "float4": (("tensor_group",), ("nvfp4-pack-quantized",), "float4"),
 }
@@ -96,14 +96,16 @@ def read_compressed_tensors(raw: dict[str, Any], model_dtype: object, where: str
 
 
 def compressed_tensors_config(form: Form, ignored: list[str]) -> dict[str, Any]:
-    """For 8-bit matrices with a scale for each row, whose inputs are quantized too. `ignored` names modules."""
-    is_int = isinstance(form, Int8Form)
-    numbers = {"num_bits": 8, "type": "int" if is_int else "float"}
-    packing = "int-quantized" if is_int else "float-quantized"
+    """For a form that `quantize` makes. `ignored` names modules."""
+    kind = "float" if isinstance(form, Fp8Form) else "int"
+    numbers = {"num_bits": 8 // form.codes_a_byte, "type": kind}
+    scaled = {"strategy": "channel"} if form.block[1] == WHOLE else {"strategy": "group", "group_size": form.block[1]}
+    by_token = numbers | {"strategy": "token", "symmetric": kind == "float", "dynamic": True}
+    packing = f"{kind}-quantized" if form.quantizes_inputs else "pack-quantized"  # as vLLM's kernels take them
     group = {
         "targets": ["Linear"],
-        "weights": numbers | {"strategy": "channel", "symmetric": True, "dynamic": False},
-        "input_activations": numbers | {"strategy": "token", "symmetric": not is_int, "dynamic": True},
+        "weights": numbers | scaled | {"symmetric": True, "dynamic": False},
+        "input_activations": by_token if form.quantizes_inputs else None,
         "format": packing,
     }
     return {

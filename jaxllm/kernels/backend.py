@@ -21,7 +21,7 @@ COSTLY = "costly"  # names the results that a gradient keeps, unless it is to re
 AttentionKernel = Literal["xla", "native", "pallas", "splash", "dense", "cudnn", "mosaic"]
 ExpertKernel = Literal["xla", "megablox", "chosen", "all", "mosaic"]
 # These may fail on a chip, so they get a trial and a fallback. The tests run the others, which are C++ or plain XLA.
-FALLIBLE_KERNELS = ("pallas", "splash", "megablox", "cudnn", "mosaic", "dense", "fp8", "int8")
+FALLIBLE_KERNELS = ("pallas", "splash", "megablox", "cudnn", "mosaic", "dense", "fp8", "int8", "dequant")
 LISTING_KERNELS = ("native", "mosaic")  # which take a ragged step's tokens as one list
 CompilerOptions = tuple[tuple[str, Any], ...]
 

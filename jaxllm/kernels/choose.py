@@ -139,7 +139,7 @@ def gpu_backend(mesh: Mesh, capability: float) -> Backend:
 
 
 def _with_mosaic(backend: Backend, *, for_decode: bool) -> Backend:
-    backend = replace(backend, experts=(*backend.experts, "mosaic"))
+    backend = replace(backend, experts=(*backend.experts, "mosaic"), matmuls=(*backend.matmuls, "dequant"))
     if for_decode:
         return replace(backend, attention=("cudnn", "mosaic", "dense"))
     # Mosaic's attention has not been timed beside the others, so over rings it serves only what would be a loop.
@@ -148,7 +148,7 @@ def _with_mosaic(backend: Backend, *, for_decode: bool) -> Backend:
 
 def without_unused_matmuls(backend: Backend, storage: Storage, dtype: DTypeLike) -> Backend:
     """They would get a trial, and be suspected of any program that fails to compile."""
-    used = storage.matmuls if dtype == jnp.bfloat16 else frozenset()
+    used = {*storage.matmuls, "dequant"} if storage.quantized_as and dtype == jnp.bfloat16 else set()
     return backend.without({*backend.matmuls} - used)
 
 
@@ -223,14 +223,18 @@ def expert_kernel(
     """
     count, width, dim = shape
     quantized = [weight for weight in weights if isinstance(weight, Quantized)]
-    is_widened = not all(weight.has_plain_codes for weight in quantized)  # by the kernel for all experts
+    has_blocks = not all(weight.form.has_plain_codes for weight in quantized)
     is_adapted = any(isinstance(weight, LowRank) for weight in weights)
     has_whole_tiles = width % _MOSAIC_BLOCK == 0 and dim % _MOSAIC_BLOCK == 0
+    suits_mosaic = dtype == jnp.bfloat16 and not is_adapted and has_whole_tiles
+    stays_quantized = suits_mosaic and all(weight.suits_dequant_kernel(backend, dtype) for weight in quantized)
+    is_grouped_early = has_blocks and stays_quantized and "mosaic" in {*backend.experts} - {*left_out.value}
+    is_widened = has_blocks and not is_grouped_early  # by the kernel for all experts
     serves: dict[ExpertKernel, bool] = {
         "megablox": not (quantized or is_adapted),
         "chosen": tokens * active <= count * (_READS_FOR_A_WIDENING if is_widened else 1),
-        "all": tokens <= _MOST_TOKENS_FOR_ALL_EXPERTS,
-        "mosaic": dtype == jnp.bfloat16 and not is_adapted and has_whole_tiles,
+        "all": tokens <= _MOST_TOKENS_FOR_ALL_EXPERTS and not is_grouped_early,
+        "mosaic": suits_mosaic,
     }
     return next((kernel for kernel in backend.experts if serves[kernel] and kernel not in left_out.value), "xla")
 

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxllm.devices.mesh_rules import mesh_axes, shard_count
+from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.kernels import native
 from jaxllm.kernels.backend import Backend, left_out
 from jaxllm.kernels.matmul import Layer, in_place, linear, sliced_out
@@ -62,15 +61,7 @@ def _shard_by_shard(
     x: Float[Array, "*batch inputs"], weight: "Quantized", backend: Backend, dtype: DTypeLike
 ) -> Float[Array, "*batch outputs"]:
     """Each device scales its own share of a token's inputs. A common scale would take a collective, and int32 sums."""
-
-    def on_device(x: Array, own: "Quantized") -> Array:
-        return lax.psum(matmuls(x, [own], backend, dtype)[0], "tp")
-
-    by_row = mesh_axes(backend.mesh.shape, "batch", len(x)) if x.ndim > 1 else ()
-    batch = [by_row or None, *[None] * x.ndim][: x.ndim - 1]
-    specs = (PartitionSpec(*batch, "tp"), weight.partitioned((None, "tp")))
-    sharded = jax.shard_map(on_device, mesh=backend.mesh, in_specs=specs, out_specs=PartitionSpec(*batch))
-    return sharded(x, weight)
+    return weight.shard_by_shard(lambda x, own: matmuls(x, [own], backend, dtype)[0], x, backend.mesh)
 
 
 def _with_plain_inputs(
@@ -82,7 +73,7 @@ def _with_plain_inputs(
     for weight in weights:
         matrix, scales = weight.numbers, weight.scales[:, 0]
         if backend.platform == "gpu" and isinstance(weight.form, Fp8Form):  # XLA fuses no cast from FP8 on Ampere
-            matrix, scales = weight.form.as_float16(weight.codes), scales * weight.form.FROM_FLOAT16
+            matrix, scales = weight.form.short_floats(weight.codes)[0], scales * weight.form.unit
         results.append((linear(x, matrix, backend, _dtype_of_sums(backend, dtype)) * scales).astype(dtype))
     return results
 

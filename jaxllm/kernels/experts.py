@@ -5,7 +5,6 @@ sorts their choices by expert, and multiplies each group of rows by that expert'
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -53,7 +52,9 @@ def mix_experts(
     kernel = expert_kernel(backend, split.tokens, chosen.shape[2], (count, split.width, split.dim), weights, x.dtype)
     # A GPU's kernels take an expert's inputs as they are. And the row sums of int8 codes are those of whole rows.
     if backend.platform == "gpu" or by_width or split.by_dim:
-        backend = replace(backend, matmuls=())
+        backend = backend.without({"fp8", "int8"})
+    if kernel != "mosaic":
+        backend = backend.without({"dequant"})
     run = {"chosen": chosen_experts, "all": all_experts}.get(kernel)
 
     def on_device(

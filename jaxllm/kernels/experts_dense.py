@@ -36,7 +36,7 @@ def product_as_sum(
     XLA would copy the matrices for a matmul. A GPU runs this sum as one kernel, which dequantizes as it reads.
     """
     matrices = jax.tree.map(pick, stack)
-    if isinstance(stack, Quantized) and stack.has_plain_codes:
+    if isinstance(stack, Quantized) and stack.form.has_plain_codes:
         return (x * matrices.unscaled(jnp.float32)).sum(axis=-1) * matrices.scales[..., 0]
     if not (isinstance(stack, Quantized) and isinstance(stack.form, Fp4Form) and stack.block[1] % 8 == 0):
         return (x * as_array(matrices)).sum(axis=-1)
@@ -49,7 +49,7 @@ def product_as_sum(
         total += lower * x[..., place::8]
         total += upper * x[..., place + 4 :: 8]
     factors = matrices.row_factors().repeat(stack.block[1] // 8, axis=-1)
-    return (total * factors).sum(axis=-1) * stack.form.FROM_FLOAT16
+    return (total * factors).sum(axis=-1) * stack.form.unit
 
 
 def all_experts(
@@ -62,7 +62,7 @@ def all_experts(
         matrices = mlp.of_layer(stack)
         if not isinstance(matrices, Quantized):
             return product(subscripts, matrices.astype(x.dtype), inputs)
-        if matrices.has_plain_codes:
+        if matrices.form.has_plain_codes:
             return product(subscripts, matrices.unscaled(x.dtype), inputs) * matrices.scales
         return product(subscripts, matrices.dequantized_for(inputs), inputs)
 

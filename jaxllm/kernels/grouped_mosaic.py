@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels import mosaic
+from jaxllm.kernels import mosaic, quantized_mosaic
 from jaxllm.kernels.backend import Backend
-from jaxllm.kernels.grouped_xla import Groups, Tiles, outer_products, rows_or_zeros
+from jaxllm.kernels.grouped_xla import Groups, Tiles, likely_most, outer_products, rows_or_zeros
 from jaxllm.kernels.mosaic import LINES, Ref
 from jaxllm.kernels.quantized import Quantized
 
@@ -38,26 +38,45 @@ def product(
     *,
     backward: bool,
 ) -> Float[Array, "rows outputs"]:
-    if isinstance(stack, Quantized):  # the kernel reads only BF16, so it gets a copy of this layer's experts
+    is_read_quantized = isinstance(stack, Quantized) and not backward and stack.suits_dequant_kernel(backend, x.dtype)
+    if isinstance(stack, Quantized) and not is_read_quantized:
         of_layer = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, groups.layer, 1), stack)
         stack = of_layer.dequantized_for(x)
         groups = groups._replace(layer=jnp.int32(0))
-    rows, outputs = len(x), stack.shape[3 if backward else 2]
-    tiles = Tiles.of(groups.sizes, LINES)
-    most_tiles = min(rows, len(groups.sizes) + rows // LINES)
+    rows, interpret = len(x), backend.platform != "gpu"
+    size = quantized_mosaic.tile_size(likely_most(mean_size)) if is_read_quantized else LINES
+    tiles = Tiles.of(groups.sizes, size)
+    most_tiles = min(rows, len(groups.sizes) + rows // size)
     experts, places = tiles.contents(jnp.arange(most_tiles), rows)
-    matrices = jnp.where(jnp.arange(most_tiles) < tiles.total, groups.layer * len(groups.sizes) + experts, -1)
-    columns = math.gcd(outputs, _WIDEST_OUTPUT)
-    call = mosaic.kernel(
-        partial(_kernel, columns, backward),
-        jax.ShapeDtypeStruct((most_tiles * LINES, outputs), x.dtype),
-        {"tile": most_tiles, "slab": outputs // columns},
-        interpret=backend.platform != "gpu",
-    )
-    padded = call(matrices.astype(jnp.int32), rows_or_zeros(x, places.ravel()), stack.reshape(-1, *stack.shape[2:]))
+    chosen = jnp.where(jnp.arange(most_tiles) < tiles.total, groups.layer * len(groups.sizes) + experts, -1)
+    matrices = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), stack)
+    inputs = (rows_or_zeros(x, places), matrices, chosen.astype(jnp.int32))
+    if is_read_quantized:
+        padded = quantized_mosaic.tiled_matmul(*inputs, x.dtype, interpret=interpret)
+    else:
+        padded = _tiled_matmul(*inputs, backward=backward, interpret=interpret)
     # Scattering the rows themselves would take nearly as long as the product.
     place_of_row = jnp.full(rows, places.size).at[places.ravel()].set(jnp.arange(places.size), mode="drop")
     return rows_or_zeros(padded, place_of_row)
+
+
+def _tiled_matmul(
+    x: Float[Array, "tiles lines inputs"],
+    stack: Float[Array, "matrices _ _"],
+    matrices: Int[Array, " tiles"],
+    *,
+    backward: bool,
+    interpret: bool,
+) -> Float[Array, "tiles*lines outputs"]:
+    outputs = stack.shape[2 if backward else 1]
+    columns = math.gcd(outputs, _WIDEST_OUTPUT)
+    call = mosaic.kernel(
+        partial(_kernel, columns, backward),
+        jax.ShapeDtypeStruct((len(x) * LINES, outputs), x.dtype),
+        {"tile": len(x), "slab": outputs // columns},
+        interpret=interpret,
+    )
+    return call(matrices, x.reshape(-1, x.shape[2]), stack)
 
 
 def _kernel(columns: int, backward: bool, matrices: Ref, x: Ref, stack: Ref, output: Ref) -> None:

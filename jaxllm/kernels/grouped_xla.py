@@ -107,14 +107,18 @@ def _over_tiles(
     visit: Visit, start: Array, rows: int, sizes: Int[Array, " experts"], mean_size: float, backend: Backend
 ) -> Array:
     """Folds `visit` over the tiles that hold a row. It gets their experts, and their rows padded with `rows`."""
-    # Two deviations over the mean, so that most experts are read once.
-    tiles = Tiles.of(sizes, min(max(round(mean_size + 2 * math.sqrt(mean_size)), 1), _MAX_TILE))
+    tiles = Tiles.of(sizes, min(max(likely_most(mean_size), 1), _MAX_TILE))
     at_once = min(backend.expert_tiles, rows)
 
     def step(index: Array, state: Array) -> Array:
         return visit(state, *tiles.contents(index * at_once + jnp.arange(at_once), rows))
 
     return lax.fori_loop(0, -(-tiles.total // at_once), step, start)
+
+
+def likely_most(mean_size: float) -> int:
+    """Two deviations over a group's mean size. With tiles that large, most experts are read once."""
+    return round(mean_size + 2 * math.sqrt(mean_size))
 
 
 def rows_or_zeros(x: Float[Array, "rows dim"], rows: Int[Array, "*shape"]) -> Float[Array, "*shape dim"]:

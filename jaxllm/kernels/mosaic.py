@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 Ref = Any
 LINES = 64  # the rows of a product on the tensor cores
@@ -49,6 +50,36 @@ def add_product(
     if interpret:  # the interpreter has no product with an operand in registers
         return total + jnp.dot(left, right[...], preferred_element_type=jnp.float32)
     return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(total))
+
+
+def accumulate(total: Ref, left: Float[Array, "lines inner"], right: Ref, *, interpret: bool) -> None:
+    """Starts `total += left @ right`, of an accumulator, registers and a block in shared memory."""
+    if not interpret:
+        plgpu.wgmma(total, left, right)
+        return
+
+    def through(staged: Ref) -> None:
+        staged[...] = left
+        plgpu.commit_smem()
+        plgpu.wgmma(total, staged, right)
+
+    pl.run_scoped(through, plgpu.SMEM(left.shape, left.dtype))
+
+
+def load_by_line(vector: Ref) -> Shaped[Array, " lines"]:
+    """Reads from global memory, with any stride, so that each thread gets the values of its own lines."""
+    load: Any = plgpu.load
+    index = [()] if jax.__version_info__ < (0, 11) else []
+    return load(vector, *index, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+
+
+def along_lines(x: Shaped[Array, "*lines"], shape: tuple[int, ...]) -> Shaped[Array, "lines columns"]:
+    """Repeats a value for each line, or a scalar."""
+    return lax.broadcast_in_dim(x, shape, range(x.ndim))
+
+
+def store_transposed(target: Ref, x: Float[Array, "lines columns"]) -> None:
+    target.transpose((1, 0))[...] = plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED)
 
 
 def in_bfloat16(block: Ref, use: Callable[[Ref], Array]) -> Array:

@@ -3,24 +3,28 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Int32, Shaped
 
+from jaxllm.devices.mesh_rules import mesh_axes
 from jaxllm.kernels import cpu_bfloat16, eight_bit, native
-from jaxllm.kernels.backend import Backend
+from jaxllm.kernels.backend import Backend, left_out
 from jaxllm.kernels.blockwise import product
 from jaxllm.kernels.matmul import CompositeWeight, Layer, linear
 from jaxllm.spec import Activation
-from jaxllm.spec.forms import INT8, WHOLE, Block, EightBitForm, Form, Shape
+from jaxllm.spec.forms import INT8, WHOLE, Block, Codes, EightBitForm, Form, Shape
+from jaxllm.spec.parameter import Axes
 
 HOW_TO_EDIT = "Put an array in its place, or edit the dequantized copy that `jaxllm convert --dtype` makes."
+_TILE, _NARROWEST_BLOCK = 64, 16  # of the dequant kernel, in weights
 _KEYS = [GetAttrKey(name) for name in ("codes", "scales", "zero_points", "global_scale", "row_sums")]
 
 
@@ -34,18 +38,20 @@ class Quantized(CompositeWeight):
     scales: Shaped[Any, "*stack output_blocks input_blocks"]
     zero_points: Shaped[Any, "*stack output_blocks input_blocks"] | None = None
     global_scale: Float32[Any, "*stack 1 1"] | None = None
+    axes: Axes = field(default=(), kw_only=True)  # as declared, for a kernel that runs on each device's share
     # Of the codes in each block of a row. The zero point of a token's inputs multiplies them.
     # `replace` drops them, since they may not be those of other codes. Without them, inputs stay as they are.
     row_sums: Int32[Any, "*stack outputs input_blocks"] | Any = field(default=None, init=False)
 
     why_no_array = f"This weight is codes and scales, and takes no arithmetic. {HOW_TO_EDIT}"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], Form]:
-        return [(key, getattr(self, key.name)) for key in _KEYS], self.form
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Form, Axes]]:
+        return [(key, getattr(self, key.name)) for key in _KEYS], (self.form, self.axes)
 
     @classmethod
-    def tree_unflatten(cls, form: Form, arrays: Sequence[Any]) -> Self:
-        return cls.holding(form, *arrays)
+    def tree_unflatten(cls, static: tuple[Form, Axes], arrays: Sequence[Any]) -> Self:
+        form, axes = static
+        return cls.holding(form, *arrays, axes=axes)
 
     @classmethod
     def holding(
@@ -56,25 +62,25 @@ class Quantized(CompositeWeight):
         zero_points: Any = None,
         global_scale: Any = None,
         row_sums: Any = None,
+        *,
+        axes: Axes = (),
     ) -> Self:
-        matrix = cls(form, codes, scales, zero_points, global_scale)
+        matrix = cls(form, codes, scales, zero_points, global_scale, axes=axes)
         object.__setattr__(matrix, "row_sums", row_sums)
         return matrix
 
     @classmethod
-    def of(cls, x: Float[Array, "*stack outputs inputs"], form: Form = INT8) -> Self:
-        """The nearest matrix with a scale for each row."""
-        assert isinstance(form, EightBitForm)
+    def of(cls, x: Float[Array, "*stack outputs inputs"], form: Form = INT8, axes: Axes = ()) -> Self:
         x = x.astype(jnp.float32)
-        scales = form.row_scales(x)
-        return cls(form, form.codes(x, scales), scales).with_row_sums()
+        scales = form.scales_for(x)
+        return cls(form, form.codes(x, scales), scales, axes=axes).with_row_sums()
 
     def with_row_sums(self) -> Self:
         """The same matrix with those made anew, if its form has them."""
         if "row_sums" not in self.form.held_dtypes:
             return self
         by_block = self.codes.reshape(*self.shape[:-1], self.scales.shape[-1], -1)
-        return self.holding(self.form, **self.parts, row_sums=by_block.sum(axis=-1, dtype=jnp.int32))
+        return self.holding(self.form, **self.parts, row_sums=by_block.sum(axis=-1, dtype=jnp.int32), axes=self.axes)
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -99,17 +105,12 @@ class Quantized(CompositeWeight):
         return all(dtype == own or (dtype, own) == (jnp.float32, "bfloat16") for dtype, own in dtypes)
 
     @property
-    def has_plain_codes(self) -> bool:
-        """Whether a kernel can take the codes for a matrix of numbers, and leave the scales to its results."""
-        return isinstance(self.form, EightBitForm) and self.form.block[1] == WHOLE
-
-    @property
     def lacks_row_sums(self) -> bool:
         return self.row_sums is None and "row_sums" in self.form.held_dtypes
 
     @property
     def numbers(self) -> Shaped[Array, "*stack outputs inputs"]:
-        """That matrix."""
+        """The codes as the numbers that some chips multiply."""
         assert isinstance(self.form, EightBitForm)
         return self.form.numbers(self.codes)
 
@@ -144,6 +145,27 @@ class Quantized(CompositeWeight):
 
         return jax.tree.map(of_part, self)
 
+    def tp_axes(self, mesh: Mesh) -> tuple[str | None, str | None]:
+        """Whether tp splits the outputs, and whether it splits the inputs, as in a PartitionSpec."""
+        sizes, axes = {**mesh.shape, "fsdp": 1}, (None, None, *self.axes)[-2:]
+        by_outputs, by_inputs = (mesh_axes(sizes, axis, n) for axis, n in zip(axes, self.shape[-2:], strict=True))
+        return "tp" if by_outputs else None, "tp" if by_inputs else None
+
+    def shard_by_shard(
+        self, matmul: Callable[[Array, Self], Array], x: Float[Array, "*batch inputs"], mesh: Mesh, **options: Any
+    ) -> Float[Array, "*batch outputs"]:
+        """Runs `matmul` on each device's share, and adds up their results. `options` are those of `shard_map`."""
+        by_outputs, by_inputs = self.tp_axes(mesh)
+
+        def on_device(x: Array, own: Self) -> Array:
+            return jax.lax.psum(matmul(x, own), by_inputs or ())
+
+        by_row = mesh_axes(mesh.shape, "batch", len(x)) if x.ndim > 1 else ()
+        batch = [by_row or None, *[None] * x.ndim][: x.ndim - 1]
+        specs = (PartitionSpec(*batch, by_inputs), self.partitioned((by_outputs, by_inputs)))
+        result = PartitionSpec(*batch, by_outputs)
+        return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=result, **options)(x, self)
+
     def in_blocks(self, block: Block) -> Self:
         """The same matrix with a scale for each `block`. It suits a matmul only if those are whole."""
         names = self.parts.keys() & {"scales", "zero_points"}
@@ -154,18 +176,23 @@ class Quantized(CompositeWeight):
     def matmuls(
         cls, x: Float[Array, "*batch inputs"], weights: Sequence[Self], backend: Backend, dtype: DTypeLike
     ) -> list[Float[Array, "*batch _"]]:
-        if _have_alike_plain_codes(weights):
-            return eight_bit.matmuls(x, weights, backend, dtype)
-        if len(weights) > 1:
+        first = weights[0]
+        if not _are_alike(weights):
             return [linear(x, weight, backend, dtype) for weight in weights]
-        return [weights[0]._dequantizing_matmul(x, backend, dtype)]
+        if first.form.has_plain_codes:
+            return eight_bit.matmuls(x, weights, backend, dtype)
+        if isinstance(first.codes, Layer):
+            return _natively(x, weights, dtype)
+        return [weight._dequantizing_matmul(x, backend, dtype) for weight in weights]
 
     def gated_matmul(
         self, x: Float[Array, "*batch inputs"], up: Self, activation: Activation, backend: Backend
     ) -> Float[Array, "*batch outputs"] | None:
-        if not (isinstance(self.codes, Layer) and _have_alike_plain_codes([self, up])):
+        if not (isinstance(self.codes, Layer) and _are_alike([self, up])):
             return None
-        return eight_bit.natively(x, [self, up], backend, x.dtype, activation)[0]
+        if self.form.has_plain_codes:
+            return eight_bit.natively(x, [self, up], backend, x.dtype, activation)[0]
+        return _natively(x, [self, up], x.dtype, activation)[0]
 
     def expert_matmul(self, x: Array, product: Callable[[Array, Any], Array], pick: Callable[[Array], Array]) -> Array:
         return product(x, self)
@@ -173,14 +200,23 @@ class Quantized(CompositeWeight):
     def _dequantizing_matmul(
         self, x: Float[Array, "*batch inputs"], backend: Backend, dtype: DTypeLike
     ) -> Float[Array, "*batch outputs"]:
-        if isinstance(self.codes, Layer):
-            stacks = [layer.stack for layer in self.parts.values()]
-            return native.quantized_product(x, self.form, stacks, self.codes.index).astype(dtype)
+        shares = [backend.mesh.shape["tp"] if axis else 1 for axis in self.tp_axes(backend.mesh)]
+        if self.suits_dequant_kernel(backend, x.dtype, shares):
+            return _in_dequant_kernel(backend, dtype, x, jax.lax.stop_gradient(self))
         # With more rows, the blocks' partial results would take more bytes than the dequantized matrix does.
         if 2 * math.prod(x.shape[:-1]) > self.block[1]:
             return linear(x, self.dequantized_for(x), backend, dtype)
         rows = x.reshape(-1, x.shape[-1]).astype(cpu_bfloat16.batched_dtype(backend, x.dtype))
         return self.matmul_by_blocks(rows).reshape(*x.shape[:-1], -1).astype(dtype)
+
+    def suits_dequant_kernel(self, backend: Backend, dtype: DTypeLike, shares: Sequence[int] = (1, 1)) -> bool:
+        """`dtype` is that of the inputs. `shares` are how many devices split the rows, and how many the columns."""
+        if "dequant" not in backend.matmuls or "dequant" in left_out.value or dtype != jnp.bfloat16:
+            return False
+        rows, columns = self.block
+        has_whole_tiles = all(size // n % _TILE == 0 for size, n in zip(self.shape[-2:], shares, strict=True))
+        columns_suit = columns == self.shape[-1] or (columns >= _NARROWEST_BLOCK and columns.bit_count() == 1)
+        return has_whole_tiles and columns_suit and (rows == 1 or rows % _TILE == 0)
 
     def matmul_by_blocks(self, x: Float[Array, "rows inputs"]) -> Float32[Array, "rows outputs"]:
         """`x @ self.T`, as a matmul for each run of inputs that shares its scales. It suits a few rows."""
@@ -190,9 +226,34 @@ class Quantized(CompositeWeight):
         return (parts * self.row_factors().T[:, None]).sum(axis=0)
 
 
-def _have_alike_plain_codes(weights: Sequence[Quantized]) -> bool:
-    kinds = {(weight.form, weight.row_sums is None) for weight in weights}
-    return len(kinds) == 1 and weights[0].has_plain_codes
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _in_dequant_kernel(
+    backend: Backend, dtype: DTypeLike, x: Float[Array, "*batch inputs"], weight: Quantized
+) -> Float[Array, "*batch outputs"]:
+    from jaxllm.kernels import quantized_mosaic  # only now, since Pallas is slow to import
+
+    matmul = partial(quantized_mosaic.matmul, dtype=dtype, interpret=backend.platform != "gpu")
+    return weight.shard_by_shard(matmul, x, backend.mesh, check_vma=False)
+
+
+@_in_dequant_kernel.defjvp
+def _with_dequantized_tangent(
+    backend: Backend, dtype: DTypeLike, primals: tuple[Array, Quantized], tangents: tuple[Array, Any]
+) -> tuple[Array, Array]:
+    (x, weight), (dx, _) = primals, tangents
+    return _in_dequant_kernel(backend, dtype, x, weight), linear(dx, weight.dequantized_for(x), backend, dtype)
+
+
+def _natively(
+    x: Float[Array, "*batch inputs"], weights: Sequence[Quantized], dtype: DTypeLike, activation: Activation | None = None
+) -> list[Float[Array, "*batch _"]]:
+    """In the CPU kernel, which takes weights whose arrays are `Layer`s."""
+    stacks, first = [[layer.stack for layer in weight.parts.values()] for weight in weights], weights[0]
+    return list(native.quantized_products(x, first.form, stacks, first.codes.index, dtype, activation=activation))
+
+
+def _are_alike(weights: Sequence[Quantized]) -> bool:
+    return len({(weight.form, weight.row_sums is None) for weight in weights}) == 1
 
 
 def reblocked(scales: Shaped[Array, "*stack _ _"], own: Block, block: Block, matrix: Shape) -> Any:
@@ -202,3 +263,26 @@ def reblocked(scales: Shaped[Array, "*stack _ _"], own: Block, block: Block, mat
         if len(firsts) != scales.shape[axis]:
             scales = scales.take(firsts // own[axis], axis=axis)
     return scales
+
+
+def random_parts(key: Array, form: Form, shape: Shape, radius: float) -> dict[str, Any]:
+    """Random codes, and scales that give about the variance of a uniform distribution of that radius."""
+    every_code = _usable(form, np.arange(256, dtype=np.uint8)[:, None], np)
+    own_radius = np.sqrt(3 * np.mean(form.values(every_code, np.float32) ** 2))
+    spread = 0 if form.block[0] == WHOLE else 0.3  # the parts of a fused matrix may share such a scale
+    keys = dict(zip(form.dtypes, jax.random.split(key, len(form.dtypes)), strict=True))
+    blocks = form.shape_of("scales", shape)
+    factors = jax.random.uniform(keys["scales"], blocks, minval=1 - spread, maxval=1 + spread) * radius / own_radius
+    parts = {"codes": _usable(form, jax.random.bits(keys["codes"], form.shape_of("codes", shape), jnp.uint8), jnp)}
+    if form.has_zero_points:
+        parts["zero_points"] = jax.random.randint(keys["zero_points"], blocks, -1, 2, jnp.int8)
+    if form.has_global_scale:
+        parts["global_scale"] = jnp.full(form.shape_of("global_scale", shape), own_radius / radius, jnp.float32)
+        factors *= parts["global_scale"]
+    return parts | {"scales": form.scales_near(factors)}
+
+
+def _usable(form: Form, bits: Codes, xp: Any) -> Codes:
+    """Zeros in place of NaN, and of the value that has no opposite, which would shift the mean."""
+    sizes = abs(form.values(bits.view(form.code_dtype)[..., None], np.float32)).max(axis=-1)
+    return xp.where(sizes <= form.largest, bits, np.uint8(form.zero)).view(form.code_dtype)

@@ -21,12 +21,13 @@ from jaxllm.devices.mesh_rules import shard_count
 from jaxllm.devices.sharding import on_mesh, one_local_device, sharding_for
 from jaxllm.kernels.attention import attention
 from jaxllm.kernels.backend import FALLIBLE_KERNELS, LISTING_KERNELS, Backend
+from jaxllm.kernels.blockwise import product
 from jaxllm.kernels.choose import attention_kernel
 from jaxllm.kernels.cpu_bfloat16 import storage_dtype
 from jaxllm.kernels.expert_mlp import ExpertWeights
 from jaxllm.kernels.experts import mix_experts
 from jaxllm.kernels.matmul import linear
-from jaxllm.kernels.quantized import Quantized
+from jaxllm.kernels.quantized import Quantized, random_parts
 from jaxllm.kernels.ragged import Ragged
 from jaxllm.kernels.ring import Chunk, Extent, PageTable, Ring, Span
 from jaxllm.spec import AttentionPart, ModelSpec, VisionSpec
@@ -58,7 +59,10 @@ def checked_backend(
         return (experts_error(tried, spec.dim, width, dtype) for width in _expert_widths(spec))
 
     def matmul_errors(tried: Backend) -> Iterator[float]:
-        return (_matmul_error(tried, form) for form, _ in RECIPES.values() if form.matmul in tried.matmuls)
+        if tried.matmuls == ("dequant",):
+            forms = dict.fromkeys(parameter.form for parameter in storage.parameters(spec).values())
+            return (_dequant_error(tried, form) for form in forms if form)
+        return (_matmul_error(tried, x.form) for x in RECIPES.values() if x.form.matmul in tried.matmuls)
 
     _check_hosts_alike(backend)
     for_fp8 = backend.fp8_step_options if "fp8" in backend.matmuls else ()
@@ -299,6 +303,24 @@ def _matmul_error(backend: Backend, form: Form) -> float:
         return jnp.concatenate([linear(own, weight, backend) for own in (x[:, :1], x)], axis=1).astype(jnp.float32)
 
     return _difference(run, backend, replace(backend, matmuls=()), x, matrix)
+
+
+def _dequant_error(backend: Backend, form: Form) -> float:
+    """The largest difference from the dequantized matrix's results, for a tile of few tokens and a full one."""
+    from jaxllm.kernels.quantized_mosaic import matmul
+
+    interpret, shape = backend.platform != "gpu", (256, 512)
+    x = np.random.default_rng(0).standard_normal((130, shape[1]), np.float32).astype(jnp.bfloat16)
+
+    def largest(_: Backend, x: Array) -> Array:
+        weight = Quantized(form, **random_parts(jax.random.key(0), form, shape, shape[1] ** -0.5))
+        if not weight.suits_dequant_kernel(backend, x.dtype):
+            return jnp.float32(0)
+        expected = product("ti,oi->to", x, weight.as_array(x.dtype))
+        errors = [matmul(x[:n], weight, x.dtype, interpret=interpret) - expected[:n] for n in (1, len(x))]
+        return jnp.abs(jnp.concatenate(errors)).max()
+
+    return float(_on_one_device(largest, backend, x))
 
 
 def _difference(run: Callable[..., Array], tried: Backend, portable: Backend, *inputs: Any) -> float:

@@ -35,6 +35,7 @@ from jaxllm.model.stacking import restacked, restacked_update, restacked_value, 
 from jaxllm.spec import ModelSpec
 from jaxllm.spec.forms import WHOLE, Block, Form
 from jaxllm.spec.lora import Update
+from jaxllm.spec.parameter import Axes
 from jaxllm.spec.storage import Forms, Storage, places_in
 
 
@@ -45,6 +46,7 @@ class Holding(NamedTuple):
     dtype: jnp.dtype
     form: Form | None = None  # if it is quantized
     block: Block = (1, WHOLE)  # of its scales then
+    axes: Axes = ()
     keeps_codes: bool = False  # or else they are made anew
 
 
@@ -80,6 +82,12 @@ def forms_of(model: Decoder) -> Forms:
         if isinstance(value, Quantized) and model.storage.quantize != "int8":
             forms.update(dict.fromkeys(places_in(model.spec, path), value.form))
     return forms
+
+
+def keeps_its_forms(model: Decoder) -> bool:
+    """Whether each matrix that was quantized as it was loaded still is."""
+    values, declared = model.values(), model.storage.parameters(model.spec)
+    return all(isinstance(values[path], Quantized) for path, parameter in declared.items() if parameter.form)
 
 
 def held_like(model: Decoder, like: Decoder) -> Decoder:
@@ -151,11 +159,11 @@ def _holding(path: str, node: Any, theirs: Any, like: Decoder, target: Decoder) 
     """A parameter that a user added takes the dtype that it has in `like`, if it is there."""
     if is_declared(node):
         layer, _ = places_in(target.spec, path)[0]
-        parameter = target.storage.held(declaration(node), layer, node.declared.name)
+        parameter = target.storage.held(target.spec, declaration(node), layer, node.declared.name)
         dtype = held_dtype(parameter, like.dtype)
         empty = without_values(parameter, like.backend.mesh, dtype) if parameter.form else None
         if isinstance(empty, Quantized):
-            return Holding(path, dtype, empty.form, empty.block, keeps_codes=not like.storage.quantize)
+            return Holding(path, dtype, empty.form, empty.block, empty.axes, keeps_codes=not like.storage.quantize)
         return Holding(path, dtype)
     if not is_trainable(node):
         return Holding(path, value_of(node).dtype)
@@ -176,10 +184,10 @@ def _converted(
     converted = {}
     # Layers that are stacked together need the same arrays, and an edit drops the row sums.
     values = {path: x.with_row_sums() if isinstance(x, Quantized) else x for path, x in values.items()}
-    for path, dtype, form, block, keeps_codes in holdings:
+    for path, dtype, form, block, axes, keeps_codes in holdings:
         value = restacked_value(values, source, target, path, plain=not keeps_codes)
         if form:
-            converted[path] = (value if keeps_codes else Quantized.of(value, form)).in_blocks(block)
+            converted[path] = (value if keeps_codes else Quantized.of(value, form, axes)).in_blocks(block)
         else:
             converted[path] = value.astype(dtype)
     return jax.tree.map(jnp.copy, converted)  # which keeps jit from handing back its own argument

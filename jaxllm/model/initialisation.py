@@ -1,6 +1,7 @@
 """Random weights, each drawn by its declared initialiser and made straight on its shards."""
 
 import zlib
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, UInt32
 
-from jaxllm.kernels.quantized import Quantized, reblocked
+from jaxllm.kernels.quantized import Quantized, random_parts, reblocked
 from jaxllm.model.decoder import Decoder
 from jaxllm.model.parameters import declaration, held_dtype, named_parameters
 from jaxllm.model.vision import VisionTower
 from jaxllm.spec import split_path
-from jaxllm.spec.forms import WHOLE, Codes, Form
 
 
 def fill_randomly(model: Decoder | VisionTower, seed: int) -> None:
@@ -47,39 +47,21 @@ def _uniform(
     values = jax.vmap(lambda key: jax.random.uniform(key, part, jnp.float32, centre - radius, centre + radius))(keys)
     values = values.reshape(empty.shape).astype(dtype)
     if isinstance(empty, Quantized):
-        return jax.lax.with_sharding_constraint(Quantized.of(values, empty.form).in_blocks(empty.block), shardings)
+        matrix = Quantized.of(values, empty.form, empty.axes).in_blocks(empty.block)
+        return jax.lax.with_sharding_constraint(matrix, shardings)
     return jax.lax.with_sharding_constraint(values, shardings)
 
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _random_codes(entropy: UInt32[Array, "layers 2"], radius: float, empty: Quantized, shardings: Any) -> Quantized:
-    """Random codes, and scales that give about the variance of a uniform distribution of that radius."""
     form, shape = empty.form, (empty.shape[0] // len(entropy), *empty.shape[1:])
-    every_code = _usable(form, np.arange(256, dtype=np.uint8)[:, None], np)
-    own_radius = np.sqrt(3 * np.mean(form.values(every_code, np.float32) ** 2))
-    spread = 0 if form.block[0] == WHOLE else 0.3  # the parts of a fused matrix may share such a scale
 
     def of_layer(key: Array) -> dict[str, Array]:
-        keys = dict(zip(form.dtypes, jax.random.split(key, len(form.dtypes)), strict=True))
-        blocks = form.shape_of("scales", shape)
-        factors = jax.random.uniform(keys["scales"], blocks, minval=1 - spread, maxval=1 + spread) * radius / own_radius
-        parts = {"codes": _usable(form, jax.random.bits(keys["codes"], form.shape_of("codes", shape), jnp.uint8), jnp)}
-        if form.has_zero_points:
-            parts["zero_points"] = jax.random.randint(keys["zero_points"], blocks, -1, 2, jnp.int8)
-        if form.has_global_scale:
-            parts["global_scale"] = jnp.full(form.shape_of("global_scale", shape), own_radius / radius, jnp.float32)
-            factors *= parts["global_scale"]
-        parts["scales"] = form.scales_near(factors)
+        parts = random_parts(key, form, shape, radius)
         for name in parts.keys() & {"scales", "zero_points"}:  # from the stored blocks to those that the devices hold
             parts[name] = reblocked(parts[name], form.block, empty.block, shape)
         return parts
 
-    drawn = jax.vmap(of_layer)(jax.random.wrap_key_data(entropy, impl="threefry2x32"))
-    matrix = Quantized(form, **{name: x.reshape(empty.parts[name].shape) for name, x in drawn.items()})
+    drawn: dict[str, Any] = jax.vmap(of_layer)(jax.random.wrap_key_data(entropy, impl="threefry2x32"))
+    matrix = replace(empty, **{name: x.reshape(empty.parts[name].shape) for name, x in drawn.items()})
     return jax.lax.with_sharding_constraint(matrix.with_row_sums(), shardings)
-
-
-def _usable(form: Form, bits: Codes, xp: Any) -> Codes:
-    """Zeros in place of NaN, and of the value that has no opposite, which would shift the mean."""
-    sizes = abs(form.values(bits.view(form.code_dtype)[..., None], np.float32)).max(axis=-1)
-    return xp.where(sizes <= form.largest, bits, np.uint8(form.zero)).view(form.code_dtype)

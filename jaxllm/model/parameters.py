@@ -56,7 +56,8 @@ def without_values(parameter: Parameter, mesh: Mesh, dtype: DTypeLike) -> Any:
         return jax.ShapeDtypeStruct(shape, own, sharding=sharding_for(mesh, shape, parameter.axes))
 
     if (form := parameter.form) and (shapes := quantized_shapes(parameter, mesh.shape)):
-        return Quantized.holding(form, **{name: empty(shape, form.held_dtypes[name]) for name, shape in shapes.items()})
+        arrays = {name: empty(shape, form.held_dtypes[name]) for name, shape in shapes.items()}
+        return Quantized.holding(form, **arrays, axes=parameter.axes)
     return empty(parameter.shape, held_dtype(parameter, dtype))
 
 

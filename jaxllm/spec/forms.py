@@ -14,7 +14,7 @@ from jaxtyping import Float, Float32, Int32, Shaped, UInt32
 WHOLE = 2**40  # a block's side that spans the matrix
 Block = tuple[int, int]  # rows and columns
 Shape = tuple[int, ...]
-MatmulKernel = Literal["fp8", "int8"]
+MatmulKernel = Literal["fp8", "int8", "dequant"]  # the last dequantizes a matrix as it reads, on Hopper
 Codes = Shaped[Any, "*rows bytes"]
 Values = Float[Any, "*rows inputs"]
 Scales = Shaped[Any, "*blocks"]
@@ -43,10 +43,22 @@ class Form(ABC):
     zero: ClassVar[int] = 0  # the byte whose values are zeros
     has_global_scale: ClassVar[bool] = False
     exact_dtype: ClassVar[str] = "F32"  # holds every weight
+    unit: ClassVar[float] = 1  # what `short_floats` divides a value by
 
     @abstractmethod
     def values(self, codes: Codes, dtype: Any) -> Values:
         """The codes' own values, which BF16 holds exactly."""
+
+    @abstractmethod
+    def short_floats(self, codes: Codes) -> list[Float[Any, "*rows bytes"]]:
+        """For each place in a byte, the values there over `unit`, in 16 bits. A GPU makes these without a slow cast."""
+
+    def scales_for(self, x: Float32[Any, "*rows inputs"]) -> Scales:
+        """Those that `codes` rounds these weights with. Only a form that `quantize` makes has the two."""
+        raise NotImplementedError
+
+    def codes(self, x: Float32[Any, "*rows inputs"], scales: Scales) -> Codes:
+        raise NotImplementedError
 
     def factors(self, scales: Scales, global_scale: Scales | None = None) -> Float32[Any, "*blocks"]:
         return scales.astype(np.float32)
@@ -59,6 +71,11 @@ class Form(ABC):
     def matmul(self) -> MatmulKernel | None:
         """The kernel that multiplies quantized inputs by it, if it takes those."""
         return cast(MatmulKernel, self.name.lower()) if self.quantizes_inputs else None
+
+    @property
+    def has_plain_codes(self) -> bool:
+        """Whether a kernel can take the codes for a matrix of numbers, and leave the scales to its results."""
+        return self.codes_a_byte == 1 and self.block[1] == WHOLE
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -98,14 +115,14 @@ class EightBitForm(Form):
     def values(self, codes: Codes, dtype: Any) -> Values:
         return self.numbers(codes).astype(dtype)
 
-    def row_scales(self, x: Float32[Any, "*rows inputs"]) -> Float32[Any, "*rows 1"]:
+    def scales_for(self, x: Float32[Any, "*rows inputs"]) -> Float32[Any, "*rows 1"]:
         return abs(x).max(axis=-1, keepdims=True) / self.largest
 
     def codes(self, x: Float32[Any, "*rows inputs"], scales: Float32[Any, "*rows 1"]) -> Codes:
         return self._nearest(x / (scales + (scales == 0))).astype(self.number_dtype).view(self.code_dtype)
 
     def quantized_inputs(self, x: Float32[Any, "*tokens inputs"]) -> QuantizedInputs:
-        scales = self.row_scales(x)
+        scales = self.scales_for(x)
         return QuantizedInputs(self.numbers(self.codes(x, scales)), scales)
 
     @abstractmethod
@@ -117,6 +134,9 @@ class Int8Form(EightBitForm):
     name = "INT8"
     largest = 127
     code_dtype = number_dtype = "int8"
+
+    def short_floats(self, codes: Codes) -> list[Values]:
+        return [codes.astype(ml_dtypes.bfloat16)]
 
     @property
     def held_dtypes(self) -> dict[str, str]:
@@ -139,12 +159,11 @@ class Fp8Form(EightBitForm):
     name = "FP8"
     largest = 448
     number_dtype = "float8_e4m3fn"
-    FROM_FLOAT16 = 2.0**8  # what the results of `as_float16` lack
+    unit = 2.0**8
 
-    @staticmethod
-    def as_float16(codes: Codes) -> Values:
+    def short_floats(self, codes: Codes) -> list[Values]:
         """The same bits in a float16, whose sign and subnormals work alike. The code for NaN is not heeded."""
-        return ((codes.view(np.int8).astype(np.int16) * 128) & ~0x4000).view(np.float16)
+        return [((codes.view(np.int8).astype(np.int16) * 128) & ~0x4000).view(np.float16)]
 
     def _nearest(self, x: Values) -> Values:
         return x.clip(-self.largest, self.largest)  # a cast makes NaN of what is too large
@@ -157,9 +176,40 @@ class Int4Form(Form):
     largest = 7
     codes_a_byte = 2
     zero = 0x88
+    _PEAK_STEPS = (8, 7, 7.3, 7.6, 7.8, 8.2, 8.4, 8.7)  # how many steps from zero a block's largest weight may lie
+
+    def scales_for(self, x: Float32[Any, "*rows inputs"]) -> Scales:
+        """The best of a few for each block. Large weights count for more, since clipping those harms a model most."""
+        xp = x.__array_namespace__()
+        by_place = x.reshape(-1, self.block[1]).T.copy()  # NumPy is slow along a short last axis
+        lowest, highest, sizes = by_place.min(axis=0), by_place.max(axis=0), abs(by_place)
+        peaks = xp.where(highest > -lowest, highest, lowest)
+        candidates, errors = [], []
+        for steps in self._PEAK_STEPS:
+            scales = (-peaks / steps).astype(self.scale_dtype)  # of either sign, so that the peak gets the code for -8
+            factors = self.factors(scales)
+            missed = self._nearest(by_place, factors) * factors - by_place
+            candidates.append(scales)
+            errors.append(xp.einsum("pb,pb,pb->b", missed, missed, sizes))
+        best = xp.stack(errors).argmin(axis=0, keepdims=True)
+        return xp.take_along_axis(xp.stack(candidates), best, axis=0).reshape(*x.shape[:-1], -1)
+
+    def codes(self, x: Float32[Any, "*rows inputs"], scales: Scales) -> Codes:
+        values = self._nearest(x.reshape(*scales.shape, -1), self.factors(scales)[..., None])
+        codes = (values + 8).astype(np.uint8).reshape(x.shape)
+        return codes[..., ::2] | codes[..., 1::2] << 4
+
+    @staticmethod
+    def _nearest(x: Values, factors: Values) -> Values:
+        return (x / (factors + (factors == 0))).round().clip(-8, 7)
 
     def values(self, codes: Codes, dtype: Any) -> Values:
         return ((_halves_of_bytes(codes) & 15).astype(np.int32) - 8).astype(dtype)
+
+    def short_floats(self, codes: Codes) -> list[Values]:
+        """In the BF16 for 128, the lowest bit stands for 1."""
+        pairs = codes.astype(np.uint16)
+        return [((half & 15) | 0x4300).view(ml_dtypes.bfloat16) - 136 for half in (pairs, pairs >> 4)]
 
 
 class Fp4Form(Form):
@@ -167,15 +217,20 @@ class Fp4Form(Form):
 
     largest = 6
     codes_a_byte = 2
-    FROM_FLOAT16 = 2.0**14  # what the results of `as_float16` lack
+    unit = 2.0**14
 
     def values(self, codes: Codes, dtype: Any) -> Values:
         small, _ = self.as_float16(_halves_of_bytes(codes))
-        return (small * self.FROM_FLOAT16).astype(dtype)
+        return (small * self.unit).astype(dtype)
+
+    def short_floats(self, codes: Codes) -> list[Values]:
+        """The same bits in a float16, whose sign and subnormals work alike."""
+        pairs = codes.astype(np.uint16)
+        return [((half & 0x0E00) | (half * 8 & 0x8000)).view(np.float16) for half in (pairs * 512, pairs * 32)]
 
     @staticmethod
     def as_float16(words: UInt32[Any, "*shape"]) -> list[Float32[Any, "*shape"]]:
-        """The code at the bottom of each half of a word, read as a float16, whose sign and subnormals work alike."""
+        """The code at the bottom of each half of a word, read as in `short_floats`."""
         bits = (words & 0x00070007) << 9 | (words & 0x00080008) << 12
         return [half.astype(np.uint16).view(np.float16).astype(np.float32) for half in (bits, bits >> 16)]
 

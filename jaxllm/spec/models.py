@@ -1,5 +1,6 @@
 """A whole decoder or vision tower, described as data."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -46,6 +47,11 @@ class ModelSpec:
         if self.head_rows:
             declared["head"] = embedding((self.head_rows, self.dim), ("vocab", "embed"))
         return declared
+
+    @cached_property
+    def common_inputs(self) -> int:
+        """The greatest common divisor of the inputs of the matrices that can be quantized."""
+        return math.gcd(*(x.shape[-1] for x in self.parameters.values() if x.quantizes and x.kind == "matrix"))
 
     @property
     def token_tables(self) -> list[str]:

@@ -1,30 +1,54 @@
 """How devices hold a model's weights and its KV cache."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from jaxllm.errors import JaxLLMError
-from jaxllm.spec.forms import INT8, EightBitForm, Form, Fp8Form, Int8Form, MatmulKernel
+from jaxllm.spec.forms import INT8, WHOLE, Form, Fp8Form, Int4Form, Int8Form, MatmulKernel
 from jaxllm.spec.models import ModelSpec, Place, VisionSpec, split_path
 from jaxllm.spec.parameter import Parameter, Parameters
+
+_WIDE_MODEL = 4096  # from this width on, a group has twice the inputs
+_SMALLEST_GROUP = 8  # a stored word has so many codes
 
 
 class Recipe(NamedTuple):
     """What jaxllm makes of a model's matrices, when it quantizes them itself."""
 
-    form: EightBitForm
+    form: Form
     quantizes_tables: bool = False  # the embeddings and the head
 
-    def form_of(self, parameter: Parameter) -> Form | None:
-        return self.form if parameter.quantizes and (self.quantizes_tables or parameter.kind == "matrix") else None
+    def form_for(self, spec: ModelSpec) -> Form:
+        """A model has one size of group, since vLLM needs that of the matrices that it fuses."""
+        if (group := self.form.block[1]) == WHOLE:
+            return self.form
+        group = math.gcd(2 * group if spec.dim >= _WIDE_MODEL else group, spec.common_inputs)
+        if group < _SMALLEST_GROUP:
+            raise JaxLLMError(
+                f"{self.form.name} needs matrices whose inputs are a multiple of {_SMALLEST_GROUP}, and some of this "
+                "model's are not. Quantize it to 8 bits."
+            )
+        return replace(self.form, block=(1, group))
+
+    def form_of(self, spec: ModelSpec, parameter: Parameter) -> Form | None:
+        is_quantized = parameter.quantizes and (self.quantizes_tables or parameter.kind == "matrix")
+        return self.form_for(spec) if is_quantized else None
+
+    def makes(self, form: Form) -> bool:
+        """Whether that is its form, but for the size of a group and the dtype of its scale."""
+        if self.form.block[1] != WHOLE and form.block[1] != WHOLE:
+            form = replace(form, block=(form.block[0], self.form.block[1]), scale_dtype=self.form.scale_dtype)
+        return form == self.form
 
 
 RECIPES = {  # by the value of `quantize`
     "int8": Recipe(INT8, quantizes_tables=True),
     "fp8": Recipe(Fp8Form(quantizes_inputs=True)),
     "w8a8": Recipe(Int8Form(quantizes_inputs=True)),
+    "int4": Recipe(Int4Form(block=(1, 32), scale_dtype="bfloat16")),
 }
 
 
@@ -53,7 +77,7 @@ class Storage:
             if value is not None and not (isinstance(value, str) and value in choices):
                 raise JaxLLMError(f"{name} must be {', '.join(map(repr, choices))}, or be left out, not {value!r}.")
         stored = cls(None, kv_dtype is not None, Forms(forms))
-        if quantize and stored.distinct_forms - {RECIPES[quantize].form}:
+        if quantize and not all(map(RECIPES[quantize].makes, stored.distinct_forms)):
             raise _already_quantized(stored.form_names, quantize)
         return stored if forms else replace(stored, quantize=quantize)
 
@@ -80,12 +104,12 @@ class Storage:
         return self.quantize or self.form_names
 
     def merges_exactly(self, itemsize: int) -> bool:
-        """Whether weights of so many bytes can take an adapter in. BF16 or int8 would round much of it away."""
+        """Whether weights of so many bytes can take an adapter in. BF16 or codes would round much of it away."""
         return itemsize >= 4 and not self.quantized_as
 
-    def held(self, parameter: Parameter, layer: int | None, name: str) -> Parameter:
+    def held(self, spec: ModelSpec, parameter: Parameter, layer: int | None, name: str) -> Parameter:
         """The parameter with its form."""
-        form = self.recipe.form_of(parameter) if self.recipe else self.forms.get((layer, name))
+        form = self.recipe.form_of(spec, parameter) if self.recipe else self.forms.get((layer, name))
         return parameter._replace(form=form) if form else parameter
 
     def stacked(self, spec: ModelSpec) -> ModelSpec:
@@ -99,7 +123,7 @@ class Storage:
         spec, declared = self.stacked(spec), {}
         for path, parameter in spec.parameters.items():
             layer, name = places_in(spec, path)[0]
-            declared[path] = self.held(parameter, layer, name)
+            declared[path] = self.held(spec, parameter, layer, name)
         return declared
 
 

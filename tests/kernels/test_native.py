@@ -55,18 +55,35 @@ def test_products_at_the_edges_of_every_tile(dtype, stored):
         ("FP8", 1152, (1, 128)),
         ("NVFP4", 48, None),
         ("INT4", 1152, (1, 128)),
+        ("INT4", 960, (1, 32)),
+        ("INT4", 1024, (1, 256)),
         ("asymmetric INT4", 30, (1, 6)),
+        ("asymmetric INT4", 136, (1, 8)),
+        ("asymmetric INT4", 200, (1, 200)),
     ],
 )
 def test_quantized_products_at_the_edges_of_every_tile(dtype, form, inputs, block):
     stack, values = random_stack(form, (3, 115, inputs), block=block)
     assert build.available()
-    for rows in (1, 4, 5, 70):
+    for rows in (1, 4, 7, 13, 70):
         x = (np.random.default_rng(rows).normal(size=(rows, inputs)) / 8).astype(dtype)
-        actual = jax.jit(native.quantized_product, static_argnums=1)(
-            x, stack.form, [*stack.parts.values()], np.int32(2)
+        (actual,) = jax.jit(native.quantized_products, static_argnums=1)(
+            x, stack.form, [[*stack.parts.values()]], np.int32(2)
         )
-        assert_close(actual, x.astype(float) @ values[2].astype(float).T, 1e-5)
+        # A CPU that multiplies pairs of BF16 may round the weights to the inputs' dtype.
+        expected = (x.astype(float) @ own.astype(float).T for own in (values[2], values[2].astype(dtype)))
+        assert min(np.abs(actual - own).max() for own in expected) < 1e-5
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_quantized_matrices_together_give_what_each_does_at_every_tile(rows):
+    stacks = [random_stack("asymmetric INT4", (3, n, 96), seed)[0] for seed, n in enumerate((115, 115, 7))]
+    x, parts = np.random.default_rng(0).normal(size=(rows, 96)).astype("f"), [[*x.parts.values()] for x in stacks]
+    assert build.available()
+    products = partial(native.quantized_products, x, stacks[0].form, layer=np.int32(1))
+    alone = [products([own])[0] for own in parts]
+    assert all(map(np.array_equal, products(parts), alone))
+    assert_close(products(parts[:2], activation="silu")[0], np.asarray(gated("silu", *alone[:2])), 1e-5)
 
 
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16, jnp.int8])

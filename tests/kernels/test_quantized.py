@@ -13,7 +13,7 @@ from jaxllm.kernels.experts_dense import product_as_sum
 from jaxllm.kernels.matmul import linear
 from jaxllm.kernels.native import build
 from jaxllm.kernels.quantized import Quantized
-from jaxllm.spec.forms import Fp8Form, Int4Form, Mxfp4Form, Nvfp4Form
+from jaxllm.spec.forms import Fp8Form, Int4Form, Int8Form, Mxfp4Form, Nvfp4Form
 from tests.support.models import assert_close
 from tests.support.quantized import FP4, random_stack
 
@@ -52,10 +52,10 @@ def on_host(matrix):
     return Matrix(matrix.form, grids).dequantized(tuple(slice(0, size) for size in matrix.shape), np.float32)
 
 
-def natively(matrix):
+def natively(matrix, rows):
     assert build.available()
-    stacks = [part[None] for part in matrix.parts.values()]
-    return jax.jit(native.quantized_product, static_argnums=1)(jnp.eye(32), matrix.form, stacks, np.int32(0)).T
+    stacks, products = [[x[None] for x in matrix.parts.values()]], jax.jit(native.quantized_products, static_argnums=1)
+    return np.concatenate([products(x, matrix.form, stacks, 0)[0] for x in np.eye(32).reshape(-1, rows, 32)]).T
 
 
 DECODERS = {
@@ -63,7 +63,8 @@ DECODERS = {
     "as an array": jax.jit(lambda matrix: matrix.as_array(jnp.float32)),
     "by blocks": jax.jit(lambda matrix: matrix.matmul_by_blocks(jnp.eye(32)).T),
     "as a sum": jax.jit(lambda matrix: product_as_sum(jnp.eye(32)[:, None], matrix, jnp.asarray).T),
-    "native": natively,
+    "native": lambda matrix: natively(matrix, 32),
+    "native, for few rows": lambda matrix: natively(matrix, 1),
 }
 
 
@@ -76,10 +77,11 @@ def test_every_code_has_its_exact_value(form, decoder):
     assert np.isnan(actual[np.isnan(expected)]).all()
 
 
-def test_fp8_read_as_float16_has_every_numbers_value():
-    codes = BYTES[BYTES & 127 != 127]
-    for read in (Fp8Form.as_float16, jax.jit(Fp8Form.as_float16)):
-        assert_close(np.float32(read(codes)) * Fp8Form.FROM_FLOAT16, Fp8Form().values(codes, np.float32), 0)
+@pytest.mark.parametrize("form", [Fp8Form(), Int8Form(), Int4Form(), Mxfp4Form()], ids=lambda form: form.name)
+def test_short_floats_have_every_numbers_value(form):
+    codes = BYTES[(BYTES & 127 != 127) | (form.name != "FP8")].view(form.code_dtype)
+    for read in (form.short_floats, jax.jit(form.short_floats)):
+        assert_close(np.float32(read(codes)).T.ravel() * form.unit, form.values(codes, np.float32), 0)
 
 
 @pytest.mark.parametrize("form", ["FP8", "asymmetric INT4", "NVFP4"])

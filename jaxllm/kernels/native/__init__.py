@@ -1,6 +1,7 @@
 """CPU kernels in C++, which read stacked weights and the cache in place. XLA would copy a layer's slice first."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import jax
 import jax.numpy as jnp
@@ -31,33 +32,45 @@ def products(
     With an `activation`, the one result is `activation(first) * second`, of which each is rounded to `dtype` first.
     """
     assert all(stack.shape[2:] == x.shape[-1:] and stack.dtype == stacks[0].dtype for stack in stacks)
-    assert {x.dtype.name, jnp.dtype(dtype).name} <= {"float32", "bfloat16"}
     assert stacks[0].dtype.name in (("int8", "uint8") if scales else ("float32", "bfloat16"))
     for stack, own in zip(stacks, scales, strict=bool(scales)):
         assert own.dtype == jnp.float32 and own.shape[1:] in ((stack.shape[1], 1), (1, 1))
     for stack, own in zip(stacks, row_sums, strict=bool(row_sums)):
         assert (x.dtype, stack.dtype, own.dtype) == (jnp.bfloat16, jnp.int8, jnp.int32)
         assert x.shape[-1] % 4 == 0 and own.shape[1:] == (stack.shape[1], 1)
+    call = jax.ffi.ffi_call("jaxllm_products", _results(x, stacks, dtype, activation), vmap_method="sequential")
+    return call(x, layer.astype(jnp.int32), *stacks, *scales, *row_sums, activation=activation or "")
+
+
+def quantized_products(
+    x: Float[Array, "*batch inputs"],
+    form: Form,
+    stacks: Sequence[Sequence[Shaped[Array, "stack _ _"]]],
+    layer: Int[Array, ""],
+    dtype: DTypeLike = jnp.float32,
+    *,
+    activation: Activation | None = None,
+) -> Sequence[Float[Array, "*batch _"]]:
+    """As `products`, for scales that change along a row. Each stack is the arrays of the form, in their order."""
+    for codes, scales, *others in stacks:
+        assert codes.itemsize == 1 and codes.shape[2] * form.codes_a_byte == x.shape[-1]
+        assert codes.shape[1] % scales.shape[1] == codes.shape[2] % scales.shape[2] == 0
+        assert form.codes_a_byte == 1 or scales.shape[1] == codes.shape[1]
+        assert scales.dtype in (form.scale_dtype, jnp.float32) and 2 + len(others) == len(form.dtypes)
+    results = _results(x, [codes for codes, *_ in stacks], dtype, activation)
+    call = jax.ffi.ffi_call("jaxllm_quantized_products", results, vmap_method="sequential")
+    return call(x, layer.astype(jnp.int32), *chain(*stacks), form=form.name, activation=activation or "")
+
+
+def _results(
+    x: Array, stacks: Sequence[Array], dtype: DTypeLike, activation: Activation | None
+) -> list[jax.ShapeDtypeStruct]:
+    assert {x.dtype.name, jnp.dtype(dtype).name} <= {"float32", "bfloat16"}
     results = [jax.ShapeDtypeStruct((*x.shape[:-1], stack.shape[1]), dtype) for stack in stacks]
     if activation:
         assert activation in ("silu", "gelu_tanh") and results == [results[0]] * 2
         results.pop()
-    call = jax.ffi.ffi_call("jaxllm_products", results, vmap_method="sequential")
-    return call(x, layer.astype(jnp.int32), *stacks, *scales, *row_sums, activation=activation or "")
-
-
-def quantized_product(
-    x: Float[Array, "*batch inputs"], form: Form, parts: Sequence[Shaped[Array, "stack _ _"]], layer: Int[Array, ""]
-) -> Float32[Array, "*batch outputs"]:
-    """`x @ matrix.T`, from the exact values of that layer's matrix. `parts` are in the order of the form's arrays."""
-    codes, scales, *_ = parts
-    assert codes.itemsize == 1 and codes.shape[2] * form.codes_a_byte == x.shape[-1]
-    assert codes.shape[1] % scales.shape[1] == codes.shape[2] % scales.shape[2] == 0
-    assert form.name not in ("MXFP4", "NVFP4") or x.shape[-1] == scales.shape[2] * form.block[1]
-    assert scales.dtype in (form.scale_dtype, jnp.float32) and x.dtype in (jnp.float32, jnp.bfloat16)
-    result = jax.ShapeDtypeStruct((*x.shape[:-1], codes.shape[1]), jnp.float32)
-    call = jax.ffi.ffi_call("jaxllm_quantized_product", result, vmap_method="sequential")
-    return call(x, layer.astype(jnp.int32), *parts, form=form.name)
+    return results
 
 
 def attend(

@@ -22,7 +22,7 @@ import psutil
 from jaxllm.errors import JaxLLMError
 from jaxllm.files import cache_folder, scratch_folder
 
-TARGETS = ("products", "quantized_product", "attention", "write", "summary", "zeros")
+TARGETS = ("products", "quantized_products", "attention", "write", "summary", "zeros")
 _SOURCES = Path(__file__).parent
 _CPUINFO = Path("/proc/cpuinfo")
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-strict-aliasing", "-w")

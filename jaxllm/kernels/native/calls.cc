@@ -59,15 +59,18 @@ static void multiply_by(const ffi::AnyBuffer& x, const Weights& matrices) {
   x.element_type() == ffi::F32 ? multiply_typed<float>(x, matrices) : multiply_typed<Bf16>(x, matrices);
 }
 
+static Activation activation_named(std::string_view name) {
+  return name.empty() ? Activation::kNone : name == "silu" ? Activation::kSilu : Activation::kGelu;
+}
+
 // `arrays` are the stacks, then the scales of each if they hold codes, and then their row sums if x is to be quantized.
 static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs arrays, std::string_view name,
                                 ffi::RemainingRets results) {
-  const auto activation = name.empty() ? Activation::kNone : name == "silu" ? Activation::kSilu : Activation::kGelu;
   const size_t count = name.empty() ? results.size() : 2;
   const auto array = [&](size_t number) { return *arrays.get<ffi::AnyBuffer>(number); };
   const auto multiply = [&](auto type) {
     using W = decltype(type);
-    Matrices<W> matrices{{}, activation};
+    Matrices<W> matrices{{}, activation_named(name)};
     for (size_t i = 0; i < count; ++i) {
       const Results result = results_in(*results.get<ffi::AnyBuffer>(name.empty() ? i : 0));
       Matrix<W> matrix{of_layer<W>(array(i), layer), result, array(i).dimensions()[1]};
@@ -84,24 +87,33 @@ static ffi::Error call_products(ffi::AnyBuffer x, Integers layer, ffi::Remaining
   return ffi::Error::Success();
 }
 
-// `others` are the zero points or the global scale, if the form has those.
-static ffi::Error call_quantized_product(ffi::AnyBuffer x, Integers layer, ffi::AnyBuffer codes, ffi::AnyBuffer scales,
-                                         ffi::RemainingArgs others, std::string_view form, ffi::Result<Reals> result) {
-  const DequantizeRow dequantize_row = dequantizer(form, scales.element_type() == ffi::BF16);
-  if (!dequantize_row) return ffi::Error::InvalidArgument("The CPU kernel does not know this form.");
-  const auto shape = codes.dimensions(), blocks = scales.dimensions();
-  const int64_t inputs = x.dimensions().back(), block_rows = shape[1] / blocks[1], block_columns = inputs / blocks[2];
-  float factors[256];
-  Quantized weight{of_layer<uint8_t>(codes, layer), of_layer<char>(scales, layer), nullptr, factors,
-                   shape[1], inputs, block_rows, block_columns};
-  for (size_t i = 0; i < others.size(); ++i) {
-    const ffi::AnyBuffer part = *others.get<ffi::AnyBuffer>(i);
-    if (part.element_type() == ffi::S8)
-      weight.zero_points = of_layer<int8_t>(part, layer);
-    else
-      fill_fp8_factors(*of_layer<float>(part, layer), factors);
+// `arrays` are the codes and the scales of each matrix in turn, with its zero points or global scale if it has those.
+static ffi::Error call_quantized_products(ffi::AnyBuffer x, Integers layer, ffi::RemainingArgs arrays,
+                                          std::string_view form, std::string_view name, ffi::RemainingRets results) {
+  const bool is_mx = form == "MXFP4", is_nv = form == "NVFP4";
+  if (!is_mx && !is_nv && form != "INT4" && form != "FP8")
+    return ffi::Error::InvalidArgument("The CPU kernel does not know this form.");
+  const Code code = is_mx || is_nv ? Code::kFp4 : form == "INT4" ? Code::kInt4 : Code::kFp8;
+  const size_t count = name.empty() ? results.size() : 2, of_each = arrays.size() / count;
+  std::vector<Quantized> weights(count);
+  Matrices<Quantized> matrices{{}, activation_named(name)};
+  for (size_t i = 0; i < count; ++i) {
+    const auto part = [&](size_t number) { return *arrays.get<ffi::AnyBuffer>(i * of_each + number); };
+    const ffi::AnyBuffer codes = part(0), scales = part(1);
+    const int64_t outputs = codes.dimensions()[1], inputs = x.dimensions().back();
+    const Scale of_floats = scales.element_type() == ffi::BF16 ? Scale::kBf16 : Scale::kFloat;
+    // clang-format off
+    weights[i] = {code, is_mx ? Scale::kPowerOfTwo : is_nv ? Scale::kFp8 : of_floats,
+                  of_layer<uint8_t>(codes, layer), of_layer<char>(scales, layer),
+                  outputs, inputs, outputs / scales.dimensions()[1], inputs / scales.dimensions()[2]};
+    // clang-format on
+    if (is_nv)
+      weights[i].global_scale = *of_layer<float>(part(2), layer);
+    else if (of_each > 2)
+      weights[i].zero_points = of_layer<int8_t>(part(2), layer);
+    matrices.each.push_back({&weights[i], results_in(*results.get<ffi::AnyBuffer>(name.empty() ? i : 0)), outputs});
   }
-  multiply_by(x, QuantizedMatrix{weight, dequantize_row, {result->typed_data(), false}, shape[1]});
+  multiply_by(x, matrices);
   return ffi::Error::Success();
 }
 
@@ -219,9 +231,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_zeros, call_zeros, ffi::Ffi::Bind().Ret<ffi
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_products, call_products, ffi::Ffi::Bind()
     .Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs().Attr<std::string_view>("activation").RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_quantized_product, call_quantized_product, ffi::Ffi::Bind()
-    .Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingArgs()
-    .Attr<std::string_view>("form").Ret<Reals>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_quantized_products, call_quantized_products, ffi::Ffi::Bind()
+    .Arg<ffi::AnyBuffer>().Arg<Integers>().RemainingArgs()
+    .Attr<std::string_view>("form").Attr<std::string_view>("activation").RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_write, call_write, ffi::Ffi::Bind()
     .Arg<Integers>().Arg<Integers>().Arg<Integers>().RemainingArgs().RemainingRets());

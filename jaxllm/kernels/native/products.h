@@ -1,6 +1,7 @@
 // x @ weight.T for several weights at once, each read where it lies, as float32, BF16, 8-bit codes or in blocks.
 #pragma once
 
+#include "four_bit.h"
 #include "quantized.h"
 #include "quantized_inputs.h"
 #include "threads.h"
@@ -13,7 +14,7 @@ constexpr int kFewRows = kInWord > 1 ? 8 : 4;  // of x; up to here, spreading th
 
 template <class W>
 struct Matrix {
-  const W* weight;  // [outputs, inputs]
+  const W* weight;  // [outputs, inputs], or one Quantized
   Results result;   // [rows, outputs]
   int64_t outputs;
   const float* scales = nullptr;      // of 8-bit codes
@@ -36,19 +37,19 @@ struct Matrices {
   }
 };
 
-struct QuantizedMatrix {
-  using Given = float;
-  Quantized weight;
-  DequantizeRow dequantize_row;
-  Results result;
-  int64_t outputs;
-
-  void clear_rows(int64_t first, int64_t end) const { (result + first * outputs).clear((end - first) * outputs); }
+// Matrices in blocks, whose rows a task gets dequantized.
+template <class Wide>
+struct Dequantizing {
+  using Given = Wide;
+  const Matrices<Quantized>& matrices;
 };
 
 // A task multiplies x by so many rows of a weight, and leaves its sums in a block of shape [rows, kBlock].
 template <class W>
 using Task = std::function<void(const W* weight, float* sums, int64_t outputs)>;
+// The same, for the rows of a whole matrix from `first` on.
+template <class W>
+using BlockTask = std::function<void(const W* matrix, int64_t first, float* sums, int64_t outputs)>;
 
 inline float* blocks_of_sums(int64_t count, int64_t rows) {
   static thread_local Scratch spare;
@@ -94,14 +95,14 @@ class ScaledSums {
 
 // The blocks of a gate and an up matrix are combined while they are still in the cache.
 template <class W>
-void over_gated_blocks(Threads& threads, const Matrices<W>& both, int64_t rows, int64_t inputs, const Task<W>& task) {
+void over_gated_blocks(Threads& threads, const Matrices<W>& both, int64_t rows, const BlockTask<W>& task) {
   const Results result = both.each[0].result;
   const int64_t outputs = both.each[0].outputs;
   threads.run(parts(outputs, kBlock), [&](int64_t block) {
     float *const of_gate = blocks_of_sums(2, rows), *const of_up = of_gate + rows * kBlock;
     const int64_t first = block * kBlock, count = std::min(kBlock, outputs - first);
-    task(both.each[0].weight + first * inputs, of_gate, count);
-    task(both.each[1].weight + first * inputs, of_up, count);
+    task(both.each[0].weight, first, of_gate, count);
+    task(both.each[1].weight, first, of_up, count);
     const ScaledSums gates(of_gate, both.each[0], both.quantized, first, count);
     const ScaledSums ups(of_up, both.each[1], both.quantized, first, count);
     const bool is_gelu = both.activation == Activation::kGelu;
@@ -112,11 +113,9 @@ void over_gated_blocks(Threads& threads, const Matrices<W>& both, int64_t rows, 
   });
 }
 
-// Calls `task` for each block. The unnamed count is for the overload below, since these weights need no widening.
 template <class W>
-void over_blocks(Threads& threads, const Matrices<W>& matrices, int64_t rows, int64_t inputs, int64_t,
-                 const Task<typename Matrices<W>::Given>& task) {
-  if (matrices.activation != Activation::kNone) return over_gated_blocks(threads, matrices, rows, inputs, task);
+void for_each_block(Threads& threads, const Matrices<W>& matrices, int64_t rows, const BlockTask<W>& task) {
+  if (matrices.activation != Activation::kNone) return over_gated_blocks(threads, matrices, rows, task);
   int64_t blocks = 0;
   for (const auto& matrix : matrices.each) blocks += parts(matrix.outputs, kBlock);
   threads.run(blocks, [&](int64_t block) {
@@ -124,27 +123,36 @@ void over_blocks(Threads& threads, const Matrices<W>& matrices, int64_t rows, in
     for (; block * kBlock >= matrix->outputs; ++matrix) block -= parts(matrix->outputs, kBlock);
     const int64_t first = block * kBlock, count = std::min(kBlock, matrix->outputs - first);
     float* const sums = blocks_of_sums(1, rows);
-    task(matrix->weight + first * inputs, sums, count);
+    task(matrix->weight, first, sums, count);
     const ScaledSums values(sums, *matrix, matrices.quantized, first, count);
     store_block(matrix->result + first, matrix->outputs, rows, count, values);
   });
 }
 
-// The same for a quantized matrix, of which `at_once` rows are widened for each call, so that they stay in the cache.
-inline void over_blocks(Threads& threads, const QuantizedMatrix& matrix, int64_t rows, int64_t inputs, int64_t at_once,
-                        const Task<float>& task) {
-  threads.run(parts(matrix.outputs, kBlock), [&](int64_t block) {
-    static thread_local Scratch spare;
-    float *const wide = spare(at_once * inputs + kLanes), *const sums = blocks_of_sums(1, rows);
-    const int64_t first = block * kBlock, count = std::min(kBlock, matrix.outputs - first);
-    for (int64_t done = 0; done < count; done += at_once) {
-      const int64_t part = std::min(at_once, count - done);
-      for (int64_t i = 0; i < part; ++i) matrix.dequantize_row(matrix.weight, first + done + i, wide + i * inputs);
-      task(wide, sums + done, part);
-    }
-    store_block(matrix.result + first, matrix.outputs, rows, count,
-                [&](int64_t row, int64_t at) { return load(sums + row * kBlock + at); });
+// The unnamed count is for the overload below, since these weights are read where they lie.
+template <class W>
+void over_blocks(Threads& threads, const Matrices<W>& matrices, int64_t rows, int64_t inputs, int64_t,
+                 const Task<typename Matrices<W>::Given>& task) {
+  for_each_block<W>(threads, matrices, rows, [&](const W* matrix, int64_t first, float* sums, int64_t outputs) {
+    task(matrix + first * inputs, sums, outputs);
   });
+}
+
+// Only `at_once` rows are dequantized for each call, so that they stay in the cache.
+template <class Wide>
+void over_blocks(Threads& threads, Dequantizing<Wide> weights, int64_t rows, int64_t inputs, int64_t at_once,
+                 const Task<typename Dequantizing<Wide>::Given>& task) {
+  const auto of_block = [&](const Quantized* matrix, int64_t first, float* sums, int64_t outputs) {
+    static thread_local Scratch spare;
+    Wide* const wide = reinterpret_cast<Wide*>(spare(at_once * inputs + 2 * kLanes));
+    const Blocks blocks(*matrix, first, outputs);
+    for (int64_t done = 0; done < outputs; done += at_once) {
+      const int64_t count = std::min(at_once, outputs - done);
+      dequantize_rows(*matrix, blocks, first + done, count, wide);
+      task(wide, sums + done, count);
+    }
+  };
+  for_each_block<Quantized>(threads, weights.matrices, rows, of_block);
 }
 
 // A step's padding is rows of zeros at the end of x. Their results are zeros too, and take no arithmetic.
@@ -247,6 +255,21 @@ void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const 
   if constexpr (kCanPair<X, W>)
     if (inputs % 2 == 0) return many_rows<2>(threads, pairs, rows, inputs, matrices);
   many_rows<1>(threads, x, rows, inputs, matrices);
+}
+
+// With BF16 inputs, weights that are dequantized are rounded to BF16 too, if the CPU multiplies pairs of those.
+template <class X>
+void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const Matrices<Quantized>& matrices) {
+  constexpr int kInWord = kCanPair<X, Bf16> ? 2 : 1;
+  const auto suits = [](const Matrix<Quantized>& matrix) { return has_blocks_of_words(*matrix.weight); };
+  constexpr int kMostRows = 6 * kInWord;  // with more, decoding the codes for each group of rows takes longer
+  if (rows > kMostRows || !std::all_of(matrices.each.begin(), matrices.each.end(), suits))
+    return products(threads, x, rows, inputs, Dequantizing<std::conditional_t<kInWord == 2, Bf16, float>>{matrices});
+  const InputsByShift<kInWord> by_shift(x, rows, inputs);
+  const auto of_block = [&](const Quantized* matrix, int64_t first, float* sums, int64_t outputs) {
+    four_bit_block(by_shift, rows, *matrix, first, outputs, sums, kBlock);
+  };
+  for_each_block<Quantized>(threads, matrices, rows, of_block);
 }
 
 // With each row of x quantized too. `inputs` is a multiple of 4.

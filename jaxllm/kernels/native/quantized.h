@@ -1,102 +1,123 @@
-// Dequantizing a row of a matrix to float32, exactly. spec/forms.py defines the forms.
+// Reading a matrix whose scales change along its rows. spec/forms.py defines the forms.
 #pragma once
 
 #include <cmath>
-#include <string_view>
 
 #include "vectors.h"
 
+enum class Code { kInt4, kFp4, kFp8 };
+enum class Scale { kFloat, kBf16, kPowerOfTwo, kFp8 };
+
 // One matrix. Every block is whole.
 struct Quantized {
+  Code code;
+  Scale scale;
   const uint8_t* codes;
   const void* scales;
-  const int8_t* zero_points;  // or null
-  const float* fp8_factors;   // what each FP8 scale stands for, if the matrix has a global scale
   int64_t outputs, inputs, block_rows, block_columns;
+  const int8_t* zero_points = nullptr;
+  float global_scale = 1;
 
-  int64_t first_block(int64_t row) const { return row / block_rows * (inputs / block_columns); }
+  int64_t blocks_in_row() const { return inputs / block_columns; }
+  int64_t first_block(int64_t row) const { return row / block_rows * blocks_in_row(); }
+
+  // Of the blocks from `first` on, as far as `count`.
+  Floats factors(int64_t first, int64_t count) const {
+    if (scale == Scale::kFloat) return load(static_cast<const float*>(scales) + first, count);
+    if (scale == Scale::kBf16) return load(static_cast<const Bf16*>(scales) + first, count);
+    if (scale == Scale::kFp8) return load(static_cast<const Fp8*>(scales) + first, count) * kFp8Unit / global_scale;
+    const Ints exponents = __builtin_convertvector(load(static_cast<const int8_t*>(scales) + first, count), Ints) & 255;
+    return exponents == 255 ? splat(NAN) : (Floats)(exponents << 23);
+  }
 };
 
-// It writes whole vectors, and so up to one past the row's end.
-using DequantizeRow = void (*)(const Quantized&, int64_t row, float* to);
+// The factors and zero points of some rows' blocks. A whole vector may be read from any of them.
+// Its memory is the calling thread's, and lasts until that thread makes another.
+class Blocks {
+ public:
+  Blocks(const Quantized& m, int64_t first_row, int64_t rows) : m_(m), first_(m.first_block(first_row)) {
+    static thread_local Scratch spare;
+    const int64_t count = m.first_block(first_row + rows - 1) + m.blocks_in_row() - first_;
+    const int64_t padded = (parts(count, kLanes) + 1) * kLanes;
+    factors_ = spare(2 * padded), zero_points_ = factors_ + padded;
+    const Quantized own = m;  // which the stores then cannot change
+    float* const to = factors_;
+    for (int64_t at = 0, first = first_; at < count; at += kLanes) store(to + at, own.factors(first + at, count - at));
+    if (m.zero_points) widen(m.zero_points + first_, 1, count, zero_points_, 0);
+  }
 
-// The factor of a block, for each kind of scale.
-inline Floats float_factor(const Quantized& m, int64_t block) {
-  return splat(static_cast<const float*>(m.scales)[block]);
-}
-inline Floats bf16_factor(const Quantized& m, int64_t block) {
-  return (Floats)((Ints{} + static_cast<const Bf16*>(m.scales)[block]) << 16);
-}
-inline Floats power_of_two(const Quantized& m, int64_t block) {
-  const int exponent = static_cast<const uint8_t*>(m.scales)[block];
-  return exponent == 255 ? splat(NAN) : (Floats)(Ints{} + (exponent << 23));
-}
-inline Floats fp8_factor(const Quantized& m, int64_t block) {
-  return splat(m.fp8_factors[static_cast<const uint8_t*>(m.scales)[block]]);
-}
+  const float* factors(int64_t row) const { return factors_ + (m_.first_block(row) - first_); }
+  const float* zero_points(int64_t row) const {
+    return m_.zero_points ? zero_points_ + (m_.first_block(row) - first_) : nullptr;
+  }
+
+ private:
+  const Quantized& m_;
+  const int64_t first_;
+  float *factors_, *zero_points_;
+};
 
 // The values of codes that lie in the lowest four bits of each lane.
-inline Floats fp4_values(Ints codes) { return short_floats<3, 1>(codes); }
-inline Floats int4_values(Ints codes) { return __builtin_convertvector((codes & 15) - 8, Floats); }
+template <Code kCode>
+Floats four_bit_values(Ints codes) {
+  return kCode == Code::kFp4 ? short_floats<3, 1>(codes) : __builtin_convertvector((codes & 15) - 8, Floats);
+}
 
-// `kColumns` is the width of a block, in a form that has only one.
-template <Floats kValues(Ints), Floats kFactor(const Quantized&, int64_t), int kColumns = 0>
-void four_bit_row(const Quantized& matrix, int64_t row, float* to) {
-  const Quantized m = matrix;  // which the stores then cannot change
-  const int64_t columns = kColumns ? kColumns : m.block_columns, bytes = m.inputs / 2;
+// Where a vector holds all sixteen weights that a code may stand for, one instruction looks the codes up.
+template <class Weights>
+auto four_bit_decoder(Weights weights_of) {
+#ifdef __AVX512F__
+  return [table = weights_of(lane_numbers())](Ints codes) { return permute(table, codes); };
+#else
+  return weights_of;
+#endif
+}
+
+inline void store_two(float* to, Floats low, Floats high) { store(to, low), store(to + kLanes, high); }
+#ifdef JAXLLM_HAS_PAIRS
+inline void store_two(Bf16* to, Floats low, Floats high) { store(reinterpret_cast<float*>(to), narrow(low, high)); }
+#endif
+
+template <Code kCode, class Wide>
+void four_bit_row(const Quantized& m, const Blocks& blocks, int64_t row, Wide* to) {
+  const int64_t columns = m.block_columns, bytes = m.inputs / 2;
   const uint8_t* from = m.codes + row * bytes;
   if ((m.outputs - 1 - row) * bytes < kLanes) {  // a load might pass the end of the matrix
     static thread_local std::vector<uint8_t> padded;
     padded.resize(bytes + kLanes);
     from = static_cast<uint8_t*>(std::memcpy(padded.data(), from, bytes));
   }
-  const float* const end = to + m.inputs;
-  for (int64_t block = m.first_block(row); to < end; ++block, from += columns / 2, to += columns) {
+  const float *factor = blocks.factors(row), *zero_points = blocks.zero_points(row);
+  for (const Wide* const end = to + m.inputs; to < end; ++factor, from += columns / 2, to += columns) {
     __builtin_prefetch(from + 2048);
-    const Floats factor = kFactor(m, block);
-    const float zero_point = !kColumns && m.zero_points ? m.zero_points[block] : 0;
-    const auto weights = [&](Ints codes) { return (kValues(codes) - zero_point) * factor; };
-#ifdef __AVX512F__
-    // One instruction looks up sixteen codes, by the lowest four bits of each lane.
-    const Floats table = weights(Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
-    const auto decode = [&](Ints codes) -> Floats { return _mm512_permutexvar_ps((__m512i)codes, table); };
-#else
-    const auto& decode = weights;
-#endif
+    const float zero_point = zero_points ? *zero_points++ : 0, own = *factor;
+    const auto decode = four_bit_decoder([=](Ints codes) { return (four_bit_values<kCode>(codes) - zero_point) * own; });
     for (int64_t at = 0; at < columns; at += 2 * kLanes) {
       const Ints pairs = load_integers(from + at / 2);
       const Floats low = decode(pairs), high = decode(pairs >> 4);
-      store(to + at, interleave<0>(low, high));
-      if (at + kLanes < columns) store(to + at + kLanes, interleave<kLanes / 2>(low, high));
+      store_two(to + at, interleave<0>(low, high), interleave<kLanes / 2>(low, high));
     }
   }
 }
 
-// Fills a table of 256, which spares each block a division.
-inline void fill_fp8_factors(float global_scale, float* table) {
-  Fp8 codes[256];
-  for (int code = 0; code < 256; ++code) codes[code] = Fp8(code);
-  for (int at = 0; at < 256; at += kLanes) store(table + at, load(codes + at) * kFp8Unit / global_scale);
-}
-
-inline void fp8_row(const Quantized& matrix, int64_t row, float* to) {
-  const Quantized m = matrix;
+template <class Wide>
+void fp8_row(const Quantized& m, const Blocks& blocks, int64_t row, Wide* to) {
+  const int64_t columns = m.block_columns;
   const Fp8* from = reinterpret_cast<const Fp8*>(m.codes) + row * m.inputs;
-  for (int64_t first = 0, block = m.first_block(row); first < m.inputs; first += m.block_columns, ++block) {
-    prefetch(from + first + 2048, m.block_columns);
-    const Floats factor = float_factor(m, block) * kFp8Unit;
-    const int64_t end = first + m.block_columns;
-    int64_t at = first;
-    for (; at + kLanes <= end; at += kLanes) store(to + at, load(from + at) * factor);
-    if (at < end) store(to + at, load(from + at, end - at) * factor);
+  const float* factor = blocks.factors(row);
+  for (const Wide* const end = to + m.inputs; to < end; ++factor, from += columns, to += columns) {
+    prefetch(from + 2048, columns);
+    const float own = *factor * kFp8Unit;
+    for (int64_t at = 0; at < columns; at += 2 * kLanes)
+      store_two(to + at, load(from + at, columns - at) * own, load(from + at + kLanes, columns - at - kLanes) * own);
   }
 }
 
-// Null for a form that has no kernel.
-inline DequantizeRow dequantizer(std::string_view form, bool has_bf16_scales) {
-  if (form == "FP8") return fp8_row;
-  if (form == "MXFP4") return four_bit_row<fp4_values, power_of_two, 32>;
-  if (form == "NVFP4") return four_bit_row<fp4_values, fp8_factor, 16>;
-  if (form != "INT4") return nullptr;
-  return has_bf16_scales ? four_bit_row<int4_values, bf16_factor> : four_bit_row<int4_values, float_factor>;
+// The weights are exact in float32. It writes whole vectors, and so up to two past the last row's end.
+template <class Wide>
+void dequantize_rows(const Quantized& m, const Blocks& blocks, int64_t first, int64_t count, Wide* to) {
+  const auto of_row = m.code == Code::kFp8   ? fp8_row<Wide>
+                      : m.code == Code::kFp4 ? four_bit_row<Code::kFp4, Wide>
+                                             : four_bit_row<Code::kInt4, Wide>;
+  for (int64_t i = 0; i < count; ++i) of_row(m, blocks, first + i, to + i * m.inputs);
 }

@@ -120,6 +120,40 @@ Floats interleave(Floats a, Floats b) {
   return interleave<kFirst>(a, b, std::make_integer_sequence<int, kLanes>());
 }
 
+// It takes the vectors for one array, and interleaves that array's halves.
+template <int kCount>
+__attribute__((always_inline)) inline void shuffle_perfectly(Floats* x) {
+  Floats mixed[kCount];
+  for (int i = 0; i < kCount / 2; ++i) {
+    mixed[2 * i] = interleave<0>(x[i], x[i + kCount / 2]);
+    mixed[2 * i + 1] = interleave<kLanes / 2>(x[i], x[i + kCount / 2]);
+  }
+  for (int i = 0; i < kCount; ++i) x[i] = mixed[i];
+}
+
+// GCC would otherwise load it again for each use.
+inline Floats in_register(Floats x) {
+#ifdef __AVX2__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+inline Ints lane_numbers() {
+  Ints numbers;
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Only the lowest bits of each of `lanes` count.
+inline Floats permute(Floats x, Ints lanes) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, lanes);
+#else
+  return __builtin_shuffle(x, lanes);
+#endif
+}
+
 template <class Combine>
 float reduce(Floats x, Combine combine) {
   for (int width = 1; width < kLanes; width *= 2) x = combine(interleave<0>(x, x), interleave<kLanes / 2>(x, x));
@@ -206,7 +240,7 @@ void transpose(const T* from, int64_t stride, int64_t rows, int64_t columns, flo
   for (int64_t row = 0; row < rows; row += kLanes)
     for (int64_t column = 0; column < columns; column += kLanes) {
       const T* corner = from + row * stride + column;
-      Floats square[kLanes], mixed[kLanes];
+      Floats square[kLanes];
       bool whole = row + kLanes <= rows && column + kLanes <= columns;
       if (whole)
         for (int i = 0; i < kLanes; ++i) square[i] = load(corner + i * stride);
@@ -214,13 +248,7 @@ void transpose(const T* from, int64_t stride, int64_t rows, int64_t columns, flo
         for (int i = 0; i < kLanes; ++i)
           square[i] = row + i < rows ? load(corner + i * stride, columns - column) : Floats{};
 #pragma GCC unroll 4
-      for (int width = 1; width < kLanes; width *= 2) {
-        for (int i = 0; i < kLanes / 2; ++i) {
-          mixed[2 * i] = interleave<0>(square[i], square[i + kLanes / 2]);
-          mixed[2 * i + 1] = interleave<kLanes / 2>(square[i], square[i + kLanes / 2]);
-        }
-        for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
-      }
+      for (int width = 1; width < kLanes; width *= 2) shuffle_perfectly<kLanes>(square);
       float* out = to + column * to_stride + row;
       if (whole)
         for (int i = 0; i < kLanes; ++i) store(out + i * to_stride, square[i]);
@@ -247,6 +275,7 @@ class Scratch {
 
 // A word holds `kInWord` values: a float32, two BF16 or four int8. One instruction multiplies all of them.
 #if defined(__AVX512BF16__) && defined(JAXLLM_PAIRS)
+#define JAXLLM_HAS_PAIRS
 template <class A, class B>
 constexpr bool kCanPair = sizeof(A) == 2 && sizeof(B) <= 2;  // BF16 holds every int8 and FP8 exactly
 inline Floats narrow(Floats low, Floats high) { return (Floats)_mm512_cvtne2ps_pbh(high, low); }
@@ -256,6 +285,9 @@ template <class A, class B>
 constexpr bool kCanPair = false;
 Floats narrow(Floats, Floats), add_pairs(Floats, Floats, Floats);  // never called
 #endif
+
+// Words of two BF16, from floats that BF16 holds.
+inline Floats paired(Floats low, Floats high) { return (Floats)((Unsigned)low >> 16 | (Unsigned)high); }
 
 // VNNI takes the bytes of `b` for unsigned ones, and its sums are int32.
 #if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
