@@ -21,6 +21,10 @@ struct Quantized {
   int64_t blocks_in_row() const { return inputs / block_columns; }
   int64_t first_block(int64_t row) const { return row / block_rows * blocks_in_row(); }
 
+  const char* scale_of(int64_t block) const {
+    return static_cast<const char*>(scales) + block * (scale == Scale::kFloat ? 4 : scale == Scale::kBf16 ? 2 : 1);
+  }
+
   // Of the blocks from `first` on, as far as `count`.
   Floats factors(int64_t first, int64_t count) const {
     if (scale == Scale::kFloat) return load(static_cast<const float*>(scales) + first, count);
@@ -42,7 +46,10 @@ class Blocks {
     factors_ = spare(2 * padded), zero_points_ = factors_ + padded;
     const Quantized own = m;  // which the stores then cannot change
     float* const to = factors_;
-    for (int64_t at = 0, first = first_; at < count; at += kLanes) store(to + at, own.factors(first + at, count - at));
+    for (int64_t at = 0, first = first_; at < count; at += kLanes) {
+      __builtin_prefetch(own.scale_of(first + count + at), 0, 2);  // for the rows that this thread takes next
+      store(to + at, own.factors(first + at, count - at));
+    }
     if (m.zero_points) widen(m.zero_points + first_, 1, count, zero_points_, 0);
   }
 
