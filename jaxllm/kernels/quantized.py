@@ -245,7 +245,10 @@ def _with_dequantized_tangent(
 
 
 def _natively(
-    x: Float[Array, "*batch inputs"], weights: Sequence[Quantized], dtype: DTypeLike, activation: Activation | None = None
+    x: Float[Array, "*batch inputs"],
+    weights: Sequence[Quantized],
+    dtype: DTypeLike,
+    activation: Activation | None = None,
 ) -> list[Float[Array, "*batch _"]]:
     """In the CPU kernel, which takes weights whose arrays are `Layer`s."""
     stacks, first = [[layer.stack for layer in weight.parts.values()] for weight in weights], weights[0]
