@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 import transformers
 from peers import LlamaCpp, quantize_to_q4_0, write_gguf
-from scipy.special import log_softmax
 
 import jaxllm
 from jaxllm.kernels.native.build import thread_count
@@ -19,7 +19,7 @@ Logits = Callable[[list[int]], np.ndarray]
 def report(name: str, plain: Logits, quantized: Logits, rows: list[list[int]]) -> None:
     losses, divergences = [], []
     for row in rows:
-        before, after = (log_softmax(logits(row)[:-1], axis=-1) for logits in (plain, quantized))
+        before, after = (np.asarray(jax.nn.log_softmax(logits(row)[:-1])) for logits in (plain, quantized))
         losses.append([-own[np.arange(len(own)), row[1:]] for own in (before, after)])
         divergences.append((np.exp(before) * (before - after)).sum(axis=-1))
     in_bf16, in_4_bits = np.exp(np.concatenate(losses, axis=1).mean(axis=1))

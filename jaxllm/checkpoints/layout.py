@@ -51,12 +51,11 @@ def in_compressed_tensors(description: Description, recipe: Recipe, tensors: Map
     modules = (
         description.module_name(x).removesuffix(".weight") for x in matrices | {description.model_tensors["head"]}
     )
-    form = recipe.form_for(description.spec)
-    config = compressed_tensors_config(form, sorted(modules))
+    config = compressed_tensors_config(recipe.form_for(description.spec), sorted(modules))
     return replace(
         description,
         portable_config=description.portable_config | {"quantization_config": config},
-        quantization=read_compressed_tensors(config, form.scale_dtype, "The config"),
+        quantization=read_compressed_tensors(config, None, "The config"),
         quantize=None,
     )
 

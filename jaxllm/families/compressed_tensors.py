@@ -41,6 +41,7 @@ class _Arguments(BaseModel):
     block_structure: tuple[Width, Width] | None = None
     dynamic: bool | Literal["local"] = False
     actorder: bool | str | None = None
+    scale_dtype: str | None = None
 
     @property
     def number_type(self) -> str:
@@ -74,7 +75,7 @@ class _Config(BaseModel):
 
 
 def read_compressed_tensors(raw: dict[str, Any], model_dtype: object, where: str) -> Quantization:
-    """The library keeps scales in `model_dtype`."""
+    """The library keeps scales in `model_dtype`, unless the config gives them another."""
     unfollowed = [key for key in ("moe_sparsity_config", "transform_config", "kv_cache_scheme") if raw.get(key)]
     sparsity = raw.get("sparsity_config") or {}
     if not isinstance(sparsity, dict) or sparsity.get("format", "dense") != "dense":
@@ -99,7 +100,8 @@ def compressed_tensors_config(form: Form, ignored: list[str]) -> dict[str, Any]:
     """For a form that `quantize` makes. `ignored` names modules."""
     kind = "float" if isinstance(form, Fp8Form) else "int"
     numbers = {"num_bits": 8 // form.codes_a_byte, "type": kind}
-    scaled = {"strategy": "channel"} if form.block[1] == WHOLE else {"strategy": "group", "group_size": form.block[1]}
+    by_group = {"strategy": "group", "group_size": form.block[1], "scale_dtype": f"torch.{form.scale_dtype}"}
+    scaled = {"strategy": "channel"} if form.block[1] == WHOLE else by_group
     by_token = numbers | {"strategy": "token", "symmetric": kind == "float", "dynamic": True}
     packing = f"{kind}-quantized" if form.quantizes_inputs else "pack-quantized"  # as vLLM's kernels take them
     group = {
@@ -144,7 +146,8 @@ def _form(group: _Group, model_dtype: object) -> Form:
     weights = group.weights
     assert weights.block
     if weights.number_type == "int4":  # which has enough scales for their dtype to matter
-        return Int4Form(weights.block, "bfloat16" if model_dtype == "bfloat16" else "float32", not weights.symmetric)
+        is_bfloat16 = (weights.scale_dtype or model_dtype) in ("bfloat16", "torch.bfloat16")
+        return Int4Form(weights.block, "bfloat16" if is_bfloat16 else "float32", not weights.symmetric)
     if weights.number_type == "float4":
         return Nvfp4Form()
     # A chip's matmul adds up whole rows, so it has no place for a scale that changes along one.

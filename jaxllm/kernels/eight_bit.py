@@ -61,7 +61,7 @@ def _shard_by_shard(
     x: Float[Array, "*batch inputs"], weight: "Quantized", backend: Backend, dtype: DTypeLike
 ) -> Float[Array, "*batch outputs"]:
     """Each device scales its own share of a token's inputs. A common scale would take a collective, and int32 sums."""
-    return weight.shard_by_shard(lambda x, own: matmuls(x, [own], backend, dtype)[0], x, backend.mesh)
+    return weight.shard_by_shard(lambda x, own: matmuls(x, [own], backend, dtype)[0], x, backend.mesh, (None, "tp"))
 
 
 def _with_plain_inputs(

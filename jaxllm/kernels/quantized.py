@@ -24,6 +24,7 @@ from jaxllm.spec.forms import INT8, WHOLE, Block, Codes, EightBitForm, Form, Sha
 from jaxllm.spec.parameter import Axes
 
 HOW_TO_EDIT = "Put an array in its place, or edit the dequantized copy that `jaxllm convert --dtype` makes."
+Split = tuple[str | None, str | None]  # "tp" if that splits the outputs, and if it splits the inputs
 _TILE, _NARROWEST_BLOCK = 64, 16  # of the dequant kernel, in weights
 _KEYS = [GetAttrKey(name) for name in ("codes", "scales", "zero_points", "global_scale", "row_sums")]
 
@@ -145,17 +146,21 @@ class Quantized(CompositeWeight):
 
         return jax.tree.map(of_part, self)
 
-    def tp_axes(self, mesh: Mesh) -> tuple[str | None, str | None]:
-        """Whether tp splits the outputs, and whether it splits the inputs, as in a PartitionSpec."""
+    def split_on(self, mesh: Mesh) -> Split:
         sizes, axes = {**mesh.shape, "fsdp": 1}, (None, None, *self.axes)[-2:]
         by_outputs, by_inputs = (mesh_axes(sizes, axis, n) for axis, n in zip(axes, self.shape[-2:], strict=True))
         return "tp" if by_outputs else None, "tp" if by_inputs else None
 
     def shard_by_shard(
-        self, matmul: Callable[[Array, Self], Array], x: Float[Array, "*batch inputs"], mesh: Mesh, **options: Any
+        self,
+        matmul: Callable[[Array, Self], Array],
+        x: Float[Array, "*batch inputs"],
+        mesh: Mesh,
+        split: Split,
+        **options: Any,
     ) -> Float[Array, "*batch outputs"]:
         """Runs `matmul` on each device's share, and adds up their results. `options` are those of `shard_map`."""
-        by_outputs, by_inputs = self.tp_axes(mesh)
+        by_outputs, by_inputs = split
 
         def on_device(x: Array, own: Self) -> Array:
             return jax.lax.psum(matmul(x, own), by_inputs or ())
@@ -200,7 +205,7 @@ class Quantized(CompositeWeight):
     def _dequantizing_matmul(
         self, x: Float[Array, "*batch inputs"], backend: Backend, dtype: DTypeLike
     ) -> Float[Array, "*batch outputs"]:
-        shares = [backend.mesh.shape["tp"] if axis else 1 for axis in self.tp_axes(backend.mesh)]
+        shares = [backend.mesh.shape["tp"] if axis else 1 for axis in self.split_on(backend.mesh)]
         if self.suits_dequant_kernel(backend, x.dtype, shares):
             return _in_dequant_kernel(backend, dtype, x, jax.lax.stop_gradient(self))
         # With more rows, the blocks' partial results would take more bytes than the dequantized matrix does.
@@ -233,7 +238,7 @@ def _in_dequant_kernel(
     from jaxllm.kernels import quantized_mosaic  # only now, since Pallas is slow to import
 
     matmul = partial(quantized_mosaic.matmul, dtype=dtype, interpret=backend.platform != "gpu")
-    return weight.shard_by_shard(matmul, x, backend.mesh, check_vma=False)
+    return weight.shard_by_shard(matmul, x, backend.mesh, weight.split_on(backend.mesh), check_vma=False)
 
 
 @_in_dequant_kernel.defjvp

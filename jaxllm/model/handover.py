@@ -110,12 +110,12 @@ def held_like(model: Decoder, like: Decoder) -> Decoder:
     target.lora = None
 
     values, theirs, mesh = source.values(), like.values(), like.backend.mesh
-    nodes = named_arrays(target)
-    kept_forms = _kept_forms(nodes, target.spec, forms_of(source), like.storage)
+    nodes, own_forms = named_arrays(target), forms_of(source)
+    kept_forms = _kept_forms(nodes, target.spec, own_forms, like.storage)
     target.storage = replace(like.storage, forms=kept_forms)
     if target.storage != like.storage:
         _check_room_to_widen(like, target.storage)
-    holdings = [_holding(path, node, theirs.get(path), like, target) for path, node in nodes.items()]
+    holdings = [_holding(path, node, theirs.get(path), like, target, own_forms) for path, node in nodes.items()]
     same_stacks = source.spec.stacks == target.spec.stacks
     ready = {how.path: values[how.path] for how in holdings if same_stacks and _is_held(values[how.path], how)}
     with on_mesh(source.backend.mesh):
@@ -155,15 +155,16 @@ def _kept_forms(nodes: dict[str, Any], spec: ModelSpec, own: Forms, wanted: Stor
     return Forms(item for item in wanted.forms.items() if item[0] in kept and item[0] not in lost)
 
 
-def _holding(path: str, node: Any, theirs: Any, like: Decoder, target: Decoder) -> Holding:
+def _holding(path: str, node: Any, theirs: Any, like: Decoder, target: Decoder, own_forms: Forms) -> Holding:
     """A parameter that a user added takes the dtype that it has in `like`, if it is there."""
     if is_declared(node):
-        layer, _ = places_in(target.spec, path)[0]
-        parameter = target.storage.held(target.spec, declaration(node), layer, node.declared.name)
+        places = places_in(target.spec, path)
+        parameter = target.storage.held(target.spec, declaration(node), places[0][0], node.declared.name)
         dtype = held_dtype(parameter, like.dtype)
         empty = without_values(parameter, like.backend.mesh, dtype) if parameter.form else None
         if isinstance(empty, Quantized):
-            return Holding(path, dtype, empty.form, empty.block, empty.axes, keeps_codes=not like.storage.quantize)
+            keeps_codes = all(own_forms.get(place) == empty.form for place in places)  # int4 would round them again
+            return Holding(path, dtype, empty.form, empty.block, empty.axes, keeps_codes)
         return Holding(path, dtype)
     if not is_trainable(node):
         return Holding(path, value_of(node).dtype)

@@ -299,7 +299,7 @@ def with_group(scheme, **changes):
     ("config", "message"),
     [
         (with_weights("W4A16", num_bits=3), r"int3 weights \(W3A16\)"),
-        (with_weights("W4A16", num_bits=8), r"pack-quantized \(W8A16\)"),
+        (with_weights("W4A16", num_bits=8), "int8 weights with scales by group"),
         (with_weights("W4A16", actorder="group"), "actorder group"),
         (with_weights("W4A16", group_size=None), "group_size None"),
         (with_weights("NVFP4", group_size=32), "group_size 32"),

@@ -13,7 +13,9 @@ from jaxllm.analysis.reference import run_reference
 from jaxllm.devices.costs import Workload, device_memory
 from jaxllm.model.cache import cache_shapes
 from tests.support import checkpoints
+from tests.support.compressed_tensors import FAMILIES
 from tests.support.models import assert_close, cached_logits, load, refused, shard_bytes
+from tests.support.quantized import assert_same_values, stated_quantization
 
 IDS = checkpoints.random_ids(2, 12)
 
@@ -51,6 +53,24 @@ def test_stored_and_fresh_weights_are_the_same_on_any_mesh(plamo, stored, tmp_pa
     assert np.array_equal(apart.codes[0], fresh.model.blocks[0].mlp.up.get_value().codes[1])
 
 
+@pytest.mark.parametrize("family", ["small gemma4", "gpt_oss", "deepseek_v3", "seeing gemma4"])
+def test_an_export_has_the_layers_codes_and_the_same_weights(tmp_path, family):
+    source = FAMILIES.get(family, checkpoints.write_seeing_gemma)(tmp_path / "source")
+    lm, stored = load(source, quantize="int8"), jaxllm.convert(source, tmp_path / "int8", quantize="int8")
+    exported, plain = (
+        jaxllm.export(stored, tmp_path / "out"),
+        jaxllm.export(stored, tmp_path / "plain", dtype="float32"),
+    )
+    (group,) = stated_quantization(exported)["config_groups"].values()
+    assert (group["format"], group["weights"]["num_bits"], group["input_activations"]) == ("pack-quantized", 8, None)
+    assert stated_quantization(plain) is None
+    for folder in (exported, jaxllm.export(lm, tmp_path / "of model")):
+        model = load(folder).model
+        assert model.storage.form_names == "INT8"
+        assert_same_values(model, lm.model)
+    assert_close(*(run_reference(folder, IDS).logits for folder in (exported, plain)), 1e-12)
+
+
 def test_memory_holds_what_the_planner_says():
     model = jaxllm.random_model(checkpoints.PLAMO, mesh="tp=2", quantize="int8", kv_dtype="int8", dtype="float32").model
     memory = device_memory(model.spec, model.backend.mesh.shape, Workload(2, 64, 4, storage=model.storage))
@@ -73,7 +93,7 @@ def test_an_int8_cache_is_near_a_wide_one(plamo):
 
 
 def test_refusals(folder, stored, tmp_path):
-    for options in ({"quantize": "int4"}, {"quantize": True}, {"kv_dtype": "fp8"}):
+    for options in ({"quantize": "int3"}, {"quantize": True}, {"kv_dtype": "fp8"}):
         with refused(f"{next(iter(options))} must be 'int8'"):
             load(folder, **options)
     with refused("not quantized"):

@@ -60,7 +60,7 @@ def test_tensors_come_back_bit_for_bit_from_orbax_and_from_the_devices(source, t
 
 def test_int8_has_a_scale_for_each_output_however_the_tensor_is_stored(source, tmp_path):
     quantized = jaxllm.convert(source, tmp_path / "int8", quantize="int8")
-    rounded = read_tensors(jaxllm.export(quantized, tmp_path / "exported"))
+    rounded = read_tensors(jaxllm.export(quantized, tmp_path / "exported", dtype="float32"))
     for name, inputs in (("2.experts.3.down.weight", -1), ("5.experts.gate_up", -2), ("3.experts.down", -2)):
         exact = read_tensors(source)[f"model.layers.{name}"].astype(np.float32)
         scales = np.abs(exact).max(axis=inputs, keepdims=True) / 127

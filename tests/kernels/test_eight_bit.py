@@ -144,7 +144,7 @@ def test_what_each_tpu_multiplies_in(chip, kernels):
 def test_what_each_gpu_multiplies_in():
     mesh = build_mesh({}, jax.devices())
     kernels = [choose.gpu_backend(mesh, capability).matmuls for capability in (7.5, 8.0, 8.6, 8.9, 9.0, 10.0)]
-    assert kernels == [(), ("int8",), ("int8",), *[("fp8", "int8")] * 3]
+    assert kernels == [(), ("int8",), ("int8",), ("fp8", "int8"), ("fp8", "int8", "dequant"), ("fp8", "int8")]
 
 
 def test_a_matmul_with_wrong_answers_fails_its_trial(monkeypatch):

@@ -105,7 +105,7 @@ def test_experts_on_this_accelerator():
 
 
 @pytest.mark.accelerator
-@pytest.mark.parametrize("form", ["MXFP4", "FP8", "NVFP4", "asymmetric INT4"])
+@pytest.mark.parametrize("form", ["MXFP4", "FP8", "NVFP4", "asymmetric INT4", "INT4", "INT8", "FP8 by row"])
 @pytest.mark.parametrize("time", [1, 16, 512])
 def test_quantized_experts_on_this_accelerator(form, time):
     backend = backend_for()

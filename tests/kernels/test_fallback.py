@@ -106,7 +106,7 @@ def test_a_loaded_model_does_not_score_with_a_wrong_splash(sound, monkeypatch):
 
 def test_a_switch_leaves_kernels_out(monkeypatch):
     mesh = build_mesh({}, jax.devices())
-    monkeypatch.setenv("JAXLLM_SKIP_KERNELS", "pallas, megablox,mosaic,fp8")
+    monkeypatch.setenv("JAXLLM_SKIP_KERNELS", "pallas, megablox,mosaic,fp8,dequant")
     assert choose.tpu_backend(mesh).kernels == ("splash",)
     assert choose.gpu_backend(mesh, 9.0).kernels == ("dense", "cudnn", "chosen", "all", "int8")
     monkeypatch.setenv("JAXLLM_SKIP_KERNELS", "palas")

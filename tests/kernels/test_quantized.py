@@ -8,14 +8,14 @@ import pytest
 from jaxllm.checkpoints.quantized_matrix import Grid, Matrix
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.kernels import native
-from jaxllm.kernels.choose import portable_backend
+from jaxllm.kernels.choose import portable_backend, preferred_backend
 from jaxllm.kernels.experts_dense import product_as_sum
 from jaxllm.kernels.matmul import linear
 from jaxllm.kernels.native import build
 from jaxllm.kernels.quantized import Quantized
 from jaxllm.spec.forms import Fp8Form, Int4Form, Int8Form, Mxfp4Form, Nvfp4Form
 from tests.support.models import assert_close
-from tests.support.quantized import FP4, random_stack
+from tests.support.quantized import FP4, check_matmul, random_stack
 
 BYTES = np.arange(256, dtype=np.uint8)
 
@@ -91,3 +91,14 @@ def test_few_rows_multiply_the_codes_and_more_the_dequantized_matrix(form, rows,
     (matrix, values), backend = random_stack(form, (24, 64)), portable_backend(build_mesh({}, jax.devices()))
     x = np.random.default_rng(1).normal(size=(1, rows, 64)).astype(dtype)
     assert_close(jax.jit(linear, static_argnums=2)(x, matrix, backend), x.astype(float) @ values.T, tolerance)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+@pytest.mark.parametrize(
+    ("form", "block"), [("INT4", (1, 64)), ("asymmetric INT4", (1, 128)), ("NVFP4", None), ("FP8", (128, 128))], ids=str
+)
+def test_matmuls_on_this_accelerator(form, block, tokens):
+    backend = preferred_backend(build_mesh({}, jax.devices()))
+    assert backend.platform != "cpu", "JAX sees no TPU or GPU"
+    check_matmul(backend, form, block, tokens)

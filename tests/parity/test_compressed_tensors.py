@@ -145,9 +145,11 @@ def test_transformers_loads_an_export(tmp_path, preset):
     assert torch.equal(ours, theirs)
 
 
-@pytest.mark.parametrize(("quantize", "most"), [("fp8", 0.25), ("w8a8", 0.1)])
-def test_transformers_loads_what_jaxllm_quantized(tmp_path, quantize, most):
-    """It rounds the inputs too, so the logits are only near. The weights must be the same."""
+@pytest.mark.parametrize(
+    ("quantize", "least", "most"), [("fp8", 1e-4, 0.25), ("w8a8", 1e-4, 0.1), ("int8", 0, 1e-5), ("int4", 0, 1e-5)]
+)
+def test_transformers_loads_what_jaxllm_quantized(tmp_path, quantize, least, most):
+    """Where it rounds the inputs too, the logits are only near. The weights must be the same."""
     import torch
     import transformers
 
@@ -156,5 +158,5 @@ def test_transformers_loads_what_jaxllm_quantized(tmp_path, quantize, most):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(exported, output_loading_info=True)
     assert not any(report.values())
     theirs, ours = model(torch.tensor(IDS)).logits.detach().numpy(), np.asarray(lm.logits(IDS))
-    assert 1e-4 < np.median(np.linalg.norm(theirs - ours, axis=-1) / np.linalg.norm(ours, axis=-1)) < most
+    assert least <= np.median(np.linalg.norm(theirs - ours, axis=-1) / np.linalg.norm(ours, axis=-1)) < most
     assert_close(model.model.layers[1].mlp.down_proj.weight.detach(), lm.model.layer(1).mlp.down, 1e-7)

@@ -3,15 +3,16 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import jax
 import ml_dtypes
 import numpy as np
 import safetensors
 
-from jaxllm.kernels.matmul import as_array
+from jaxllm.kernels.matmul import as_array, linear
 from jaxllm.kernels.quantized import Quantized
-from jaxllm.spec.forms import Fp8Form, Int4Form, Mxfp4Form, Nvfp4Form
+from jaxllm.spec.forms import Fp8Form, Int4Form, Int8Form, Mxfp4Form, Nvfp4Form
 from jaxllm.spec.storage import places_in
 from tests.support.checkpoints import read_tensors, write_checkpoint
 from tests.support.models import assert_close
@@ -73,6 +74,12 @@ def random_stack(name, shape, seed=0, block=None):
     if name == "FP8":
         form = Fp8Form(block or (8, 16))
         codes, scales, values = random_fp8(rng, flat, form.block)
+    elif name in ("INT8", "FP8 by row"):
+        matrices = np.float32(rng.normal(0, inputs**-0.5, shape))
+        form = Int8Form() if name == "INT8" else Fp8Form()
+        scales = form.scales_for(matrices)
+        codes = form.codes(matrices, scales)
+        return Quantized(form, codes, scales), np.float32(codes.view(form.number_dtype)) * scales
     elif name == "MXFP4":
         form, (codes, scales, values) = Mxfp4Form(), random_mxfp4(rng, (1, *flat[::-1]))
         codes, values = codes.reshape(-1, inputs // 2), values[0].T
@@ -94,6 +101,21 @@ def random_stack(name, shape, seed=0, block=None):
             values = (np.float32(nibbles) - 8 - zero_points.repeat(width, 1)) * np.float32(scales).repeat(width, 1)
     codes, scales, values = (part.reshape(*stack, -1, part.shape[-1]) for part in (codes, scales, values))
     return Quantized(form, codes.view(np.uint8), scales, **others), values
+
+
+def check_matmul(backend, form, block, tokens, axes=()):
+    """In BF16, with the gradient of the tokens."""
+    matrix, values = random_stack(form, (256, 512), block=block)
+    x = np.random.default_rng(1).normal(size=(1, tokens, 512)).astype(ml_dtypes.bfloat16)
+
+    @jax.jit
+    def with_gradient(x, matrix):
+        result, pull_back = jax.vjp(lambda x: linear(x, matrix, backend), x)
+        return result, *pull_back(result)
+
+    expected = np.float32(x) @ values.T
+    for actual, wanted in zip(with_gradient(x, replace(matrix, axes=axes)), (expected, expected @ values), strict=True):
+        assert_close(actual, wanted, 1e-2 * np.abs(wanted).max())
 
 
 def assert_same_values(model, twin, tolerance=0):

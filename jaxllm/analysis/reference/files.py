@@ -20,6 +20,7 @@ _DTYPES = {
     "U8": "u1",
     "I8": "i1",
     "I32": "<i4",
+    "I64": "<i8",
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
 }
 _FP4_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -67,7 +68,7 @@ def tensor_reader(folder: Path) -> Read:
         if is_stored(f"{name}_scale_inv"):
             return _from_fp8(stored(name), stored(f"{name}_scale_inv"), rows, quantization["weight_block_size"])
         if name.endswith(".weight") and is_stored(f"{name}_scale"):
-            endings = ("", "_packed", "_scale", "_zero_point", "_global_scale")
+            endings = ("", "_packed", "_shape", "_scale", "_zero_point", "_global_scale")
             tensors = {ending: stored(name + ending) for ending in endings if is_stored(name + ending)}
             return _from_compressed_tensors(tensors, rows, quantization["config_groups"].values())
         prefix, experts, kind = name.rpartition("experts.")
@@ -109,7 +110,7 @@ def _from_compressed_tensors(tensors: dict[str, np.ndarray], rows: slice, groups
     elif codes.dtype == np.uint8:
         values = np.stack([_FP4[codes[rows] % 16], _FP4[codes[rows] // 16]], axis=-1).reshape(-1, 2 * codes.shape[1])
     else:
-        values = _from_words(codes[rows])
+        values = _from_words(codes[rows], bits=32 * codes.shape[1] // int(tensors["_shape"][1]))
     scales = np.atleast_2d(tensors["_scale"])
     shape = (len(codes), values.shape[1])
     # Of the blocks that the config names, the matrix has the one that gives as many scales as it has.
@@ -119,11 +120,11 @@ def _from_compressed_tensors(tensors: dict[str, np.ndarray], rows: slice, groups
     height, width = next(x for x in blocks if scales.shape == (math.ceil(shape[0] / x[0]), math.ceil(shape[1] / x[1])))
     places = np.ix_(np.arange(shape[0])[rows] // height, np.arange(shape[1]) // width)
     if (zero_points := tensors.get("_zero_point")) is not None:
-        values -= (_from_words(zero_points.T).T if zero_points.dtype == np.int32 else zero_points)[places]
+        values -= (_from_words(zero_points.T, bits=4).T if zero_points.dtype == np.int32 else zero_points)[places]
     return values * (scales[places].astype(np.float32) / np.float32(tensors.get("_global_scale", 1)))
 
 
-def _from_words(words: np.ndarray) -> np.ndarray:
-    """Each holds eight values from -8 to 7, with 8 added, and the first in its lowest bits."""
-    values = [(words >> shift & 15) - 8 for shift in range(0, 32, 4)]
-    return np.stack(values, axis=-1).reshape(len(words), 8 * words.shape[1]).astype(np.float32)
+def _from_words(words: np.ndarray, bits: int) -> np.ndarray:
+    """Each holds values with half their range added, and the first in its lowest bits."""
+    values = [(words >> shift) % 2**bits - 2 ** (bits - 1) for shift in range(0, 32, bits)]
+    return np.stack(values, axis=-1).reshape(len(words), len(values) * words.shape[1]).astype(np.float32)
