@@ -103,10 +103,10 @@ def test_the_engine_agrees_with_float32(name, storage):
     assert max(errors) < (4 if storage else 2) * max(roundings)  # the reference has no cache to round to int8
 
 
-@pytest.mark.parametrize(("quantize", "most"), [("fp8", 16), ("w8a8", 8)])
+@pytest.mark.parametrize(("quantize", "most"), [("fp8", 16), ("w8a8", 8), ("int4", 2)])
 @pytest.mark.parametrize("name", ["plamo", "gemma"])
-def test_8_bit_matmuls_agree_with_float32(name, quantize, most):
-    """`most` is how much more coarsely than BF16 the form rounds. A trial that fails would warn, and so fail this."""
+def test_quantized_matmuls_agree_with_float32(name, quantize, most):
+    """`most` is how much more coarsely than BF16 a matmul rounds. A trial that fails would warn, and so fail this."""
     lm = random_model(name, max_batch_size=4, quantize=quantize)
     prompt = np.random.default_rng(0).integers(2, SMALL["vocab_size"], 300).tolist()
     reply = lm.generate(prompt, temperature=50.0, seed=0, max_new_tokens=NEW_TOKENS, ignore_eos=True, logprobs=20)

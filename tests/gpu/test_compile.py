@@ -22,7 +22,7 @@ from jaxllm.spec import Segment
 from jaxllm.spec.lora import Lora
 from jaxllm.spec.storage import PLAIN, Storage
 from tests.support.checkpoints import PLAMO
-from tests.support.compressed_tensors import at_full_size
+from tests.support.compressed_tensors import SCHEMES, at_full_size
 from tests.support.full_size import MAX_LENGTH, PAGES, as_published, buckets_of, pools_of, trace_engine, trace_step
 from tests.support.gpu_programs import compile_once
 from tests.support.models import shard_bytes
@@ -198,28 +198,36 @@ def test_a_step_in_8_bits_is_one_graph_that_widens_no_matrix(quantize, hardware,
     assert {*re.findall(r"= \(?(\w+)\[\S*5120\]\S* (?:all-reduce|reduce-scatter)", text)} <= {"bf16"}
 
 
-def test_a_form_that_is_widened_is_seen_to_be():
-    model = placed(shallow("plamo3-31b"), storage=as_published("plamo3-31b", quantization_config=at_full_size("NVFP4")))
-    assert widened_matrices(step(model, 8), model)
-
-
-@pytest.mark.parametrize("tokens", [1, 192])
-def test_experts_in_8_bits_are_not_widened_for_a_step_of_replies(tokens):
-    model = placed(shallow("qwen3-30b-a3b"), storage=Storage("fp8"))
+@pytest.mark.parametrize(
+    ("preset", "form", "hardware", "tokens"),
+    [
+        *(("plamo3-31b", "int4", "h100", tokens) for tokens in (1, 8, 256, 2048)),
+        *(("gpt-oss-20b", "MXFP4", "h100", tokens) for tokens in (1, 8, 256, 2048)),
+        *(("gpt-oss-20b", form, "h100", tokens) for form in ("fp8", "int8", "int4") for tokens in (8, 2048)),
+        ("plamo3-31b", "int4", "h100-8", 8),
+        ("plamo3-31b", "asymmetric W4A16", "h100", 2048),
+        ("plamo3-31b", "NVFP4", "h100", 8),
+    ],
+)
+def test_hopper_widens_no_matrix_and_no_expert(preset, form, hardware, tokens):
+    if form in SCHEMES:
+        storage = as_published(preset, quantization_config=at_full_size(form))
+    else:
+        storage = MXFP4 if form == "MXFP4" else Storage(form)
+    model = placed(shallow(preset, 1), hardware, storage)
     program = step(model, tokens)
     assert_one_graph(program)
     assert not widened_matrices(program, model)
 
 
+def test_a_form_that_is_widened_is_seen_to_be():
+    model = placed(shallow("plamo3-31b", 1), "a100", Storage("int4"))
+    assert widened_matrices(step(model, 256), model)
+
+
 def test_a_lone_token_does_not_gather_the_embedding():
     program = step(placed(shallow("plamo3-31b"), "h100-8"), 1)
     assert program.compiled.memory_analysis().temp_size_in_bytes < LITTLE
-
-
-@pytest.mark.parametrize("scheme", ["W4A16", "NVFP4"])
-def test_a_step_in_compressed_tensors_is_one_graph(scheme):
-    storage = as_published("plamo3-31b", quantization_config=at_full_size(scheme))
-    assert_one_graph(step(placed(shallow("plamo3-31b"), storage=storage), 8))
 
 
 def test_a_server_has_at_most_ten_buckets():

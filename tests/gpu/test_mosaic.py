@@ -9,11 +9,12 @@ import pytest
 
 from jaxllm.devices.sharding import build_mesh
 from jaxllm.families import describe
-from jaxllm.kernels import attention_mosaic, mosaic, trials
+from jaxllm.kernels import attention_mosaic, mosaic, quantized_mosaic, trials
 from jaxllm.kernels.choose import portable_backend
 from jaxllm.spec.storage import Storage
 from tests.support import attention, experts, pages
 from tests.support.checkpoints import PLAMO
+from tests.support.quantized import check_matmul
 
 pytestmark = pytest.mark.gpu_compile
 
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.gpu_compile
 def backend(monkeypatch):
     kernels, launch = [], mosaic.kernel
     monkeypatch.setattr(mosaic, "kernel", lambda *x, **y: kernels.append(1) or launch(*x, **y))
+    quantized_mosaic.matmul.clear_cache()  # or a kernel that an earlier test traced would not be counted
     yield replace(portable_backend(build_mesh({}, jax.devices())), attention=("mosaic",), experts=("mosaic",))
     assert kernels
 
@@ -94,3 +96,58 @@ def test_attention_over_packed_documents_has_a_gradient(backend):
 
 def test_experts_and_their_gradient(backend):
     experts.check(backend, dtype=jnp.bfloat16, biased=True, dim=320, width=128, time=40, count=4)
+
+
+@pytest.fixture
+def dequantizing(backend):
+    return replace(backend, attention=(), matmuls=("dequant",))
+
+
+@pytest.mark.parametrize(
+    ("form", "block", "tokens"),
+    [
+        ("INT4", (1, 32), 1),
+        ("INT4", (1, 64), 130),
+        ("INT4", (1, 512), 9),
+        ("asymmetric INT4", (1, 128), 20),
+        ("NVFP4", (1, 16), 3),
+        ("MXFP4", None, 8),
+        ("FP8", (128, 128), 33),
+    ],
+    ids=str,
+)
+def test_a_quantized_matmul_and_its_gradient(dequantizing, form, block, tokens):
+    check_matmul(dequantizing, form, block, tokens)
+
+
+@pytest.mark.parametrize(("axes", "share"), [(("mlp", "embed"), (128, 512)), (("embed", "mlp"), (256, 256))], ids=str)
+def test_each_device_gives_the_dequant_kernel_its_own_share(monkeypatch, axes, share):
+    """XLA stands in for the kernel: the interpreter's last check on one device trips over the others' barriers."""
+    shapes = []
+
+    def in_xla(x, weight, dtype, interpret):
+        shapes.append(weight.shape)
+        return (x @ weight.as_array(jnp.float32).T).astype(dtype)
+
+    monkeypatch.setattr(quantized_mosaic, "matmul", in_xla)
+    backend = replace(portable_backend(build_mesh({"tp": 2}, jax.devices())), matmuls=("dequant",))
+    check_matmul(backend, "INT4", (1, 32), 5, axes)
+    assert set(shapes) == {share}
+
+
+@pytest.mark.parametrize("form", ["MXFP4", "INT4", "INT8", "FP8 by row"])
+def test_quantized_experts(dequantizing, monkeypatch, form):
+    inputs, launch = set(), quantized_mosaic.tiled_matmul
+    monkeypatch.setattr(
+        quantized_mosaic, "tiled_matmul", lambda x, *y, **z: inputs.add(x.shape[-1]) or launch(x, *y, **z)
+    )
+    assert experts.check_quantized(dequantizing, form, jnp.bfloat16, dim=128, width=64, time=9) == "mosaic"
+    assert inputs == {128, 64}  # on the way in, and on the way out
+
+
+def test_a_dequant_kernel_with_wrong_answers_fails_its_trial(dequantizing, monkeypatch):
+    spec, storage, right = describe(PLAMO, "test").spec, Storage("int4"), quantized_mosaic.matmul
+    assert trials.checked_backend(dequantizing, spec, jnp.bfloat16, storage).matmuls == ("dequant",)
+    monkeypatch.setattr(quantized_mosaic, "matmul", lambda *x, **y: 1.1 * right(*x, **y))
+    with pytest.warns(RuntimeWarning, match="the dequant kernel failed"):
+        assert not trials.checked_backend(dequantizing, spec, jnp.bfloat16, storage).matmuls

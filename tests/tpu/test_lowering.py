@@ -45,6 +45,7 @@ MODELS = {
     "plamo3 in int8": ("plamo3-31b", abstract_tpus("v5e", tp=4), Storage(quantize="int8", int8_cache=True)),
     "plamo3 in w8a8": ("plamo3-31b", abstract_tpus("v6e", dp=2, tp=4), Storage(quantize="w8a8")),
     "plamo3 in fp8": ("plamo3-31b", abstract_tpus("v7x", tp=8), Storage(quantize="fp8")),
+    "plamo3 in int4": ("plamo3-31b", abstract_tpus("v6e", tp=4), Storage(quantize="int4")),
     "experts in w8a8": ("qwen3-30b-a3b", abstract_tpus("v5e", tp=4), Storage(quantize="w8a8")),
     "plamo3 on v7x": ("plamo3-31b", abstract_tpus("v7x", tp=8), PLAIN),
     "gemma4": ("gemma4-31b", abstract_tpus("v6e", tp=8), PLAIN),
@@ -319,7 +320,7 @@ def test_encoded_experts_are_sliced_out_one_at_a_time_before_they_are_decoded(na
         }
 
 
-@pytest.mark.parametrize("scheme", COMPRESSED)
+@pytest.mark.parametrize("scheme", [*COMPRESSED, "int4"])
 def test_compressed_tensors_are_sliced_out_a_layer_at_a_time(scheme):
     program = program_for(f"plamo3 in {scheme}", "decode")
     assert kernel_counts(program.flow) == {"decode_attention": 8}
