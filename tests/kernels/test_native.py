@@ -75,6 +75,20 @@ def test_quantized_products_at_the_edges_of_every_tile(dtype, form, inputs, bloc
         assert min(np.abs(actual - own).max() for own in expected) < 1e-5
 
 
+@pytest.mark.parametrize("form", ["INT4", "asymmetric INT4", "NVFP4"])
+def test_four_bit_products_of_extreme_inputs_at_every_tile(form):
+    stack, values = random_stack(form, (1, 20, 96))
+    x = np.random.default_rng(0).normal(size=(6, 96)) * [[1e-25], [1e30], [1], [1], [1], [1]]
+    x[2, ::8], x[3, 5], x[4, 90], x[5, :48] = -255, np.nan, np.inf, 0
+    x = x.astype(jnp.bfloat16)
+    assert build.available()
+    (actual,) = map(np.asarray, native.quantized_products(x, stack.form, [[*stack.parts.values()]], np.int32(0)))
+    assert not np.isfinite(actual[3:5]).any()
+    for row in (0, 1, 2, 5):
+        expected = x[row].astype(float) @ values[0].astype(float).T
+        assert_close(actual[row], expected, 2**-12 * np.abs(expected).max())  # an eighth of BF16's rounding
+
+
 @pytest.mark.parametrize("rows", [1, 70])
 def test_quantized_matrices_together_give_what_each_does_at_every_tile(rows):
     stacks = [random_stack("asymmetric INT4", (3, n, 96), seed)[0] for seed, n in enumerate((115, 115, 7))]

@@ -260,12 +260,12 @@ void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const 
 // With BF16 inputs, weights that are dequantized are rounded to BF16 too, if the CPU multiplies pairs of those.
 template <class X>
 void products(Threads& threads, const X* x, int64_t rows, int64_t inputs, const Matrices<Quantized>& matrices) {
-  constexpr int kInWord = kCanPair<X, Bf16> ? 2 : 1;
+  using Inputs = InputsByShift<FourBitOperand<X>>;
   const auto suits = [](const Matrix<Quantized>& matrix) { return has_blocks_of_words(*matrix.weight); };
-  constexpr int kMostRows = 6 * kInWord;  // with more, decoding the codes for each group of rows takes longer
+  constexpr int kMostRows = 6 * Inputs::kInWord;  // with more, decoding the codes for each group of rows takes longer
   if (rows > kMostRows || !std::all_of(matrices.each.begin(), matrices.each.end(), suits))
-    return products(threads, x, rows, inputs, Dequantizing<std::conditional_t<kInWord == 2, Bf16, float>>{matrices});
-  const InputsByShift<kInWord> by_shift(x, rows, inputs);
+    return products(threads, x, rows, inputs, Dequantizing<std::conditional_t<kCanPair<X, Bf16>, Bf16, float>>{matrices});
+  const Inputs by_shift(x, rows, inputs);
   const auto of_block = [&](const Quantized* matrix, int64_t first, float* sums, int64_t outputs) {
     four_bit_block(by_shift, rows, *matrix, first, outputs, sums, kBlock);
   };
