@@ -28,10 +28,10 @@ from jaxllm.devices import costs
 from jaxllm.devices.hardware import Hardware
 from jaxllm.families.description import Description
 from jaxllm.spec import AttentionSpec, ModelSpec
-from jaxllm.spec.storage import Storage
+from jaxllm.spec.storage import RECIPES, Storage
 
 SECONDS, NEW_TOKENS = 465, 32
-CASES = ("kernels", "jaxllm", "transformers", "batch-8", "int8", "fp8", "w8a8", "widened", "no-mosaic", "lora")
+CASES = ("kernels", "jaxllm", "transformers", "batch-8", *RECIPES, "widened", "no-mosaic", "lora")
 # The aims on an H100. The last is the rate reported for vLLM.
 MOST_MS_A_TOKEN, LEAST_MFU, LEAST_EXPERT_RATE = 24, 0.55, 177
 
@@ -53,7 +53,7 @@ def ours(preset: str, rows: int, context: int, case: str) -> Run:
     from jaxllm.analysis.bench import timed_run
 
     options: dict[str, Any] = {"max_batch_size": rows, "max_length": context + 128}
-    if case in ("int8", "fp8", "w8a8"):
+    if case in RECIPES:
         options["quantize"] = case
     if case == "widened":
         options["overrides"] = {"quantization_config": None}

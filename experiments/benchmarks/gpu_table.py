@@ -19,6 +19,7 @@ CASES = [  # the preset, the cards, the batch, and how the weights are quantized
     ("plamo3-31b", "h100", 8, None),
     ("plamo3-31b", "h100-8", 8, None),
     ("plamo3-31b", "h100", 1, "int8"),
+    ("plamo3-31b", "h100", 1, "int4"),
     ("gemma4-31b", "h100", 1, None),
     ("gemma4-26b-a4b", "h100", 1, None),
     ("gemma4-26b-a4b", "h100", 8, None),
@@ -35,7 +36,12 @@ CASES = [  # the preset, the cards, the batch, and how the weights are quantized
     ("deepseek-v3", "h100-16", 1, None),
 ]
 STEPS = [(1, "h100"), (8, "h100"), (256, "h100"), (2048, "h100"), (2048, "h100-8")]
-STORAGES = {"BF16": Storage(), "FP8": Storage("fp8"), "FP8 and an int8 cache": Storage("fp8", int8_cache=True)}
+STORAGES = {
+    "BF16": Storage(),
+    "FP8": Storage("fp8"),
+    "FP8 and an int8 cache": Storage("fp8", int8_cache=True),
+    "int4": Storage("int4"),
+}
 
 print("| Model | Cards | Batch | Weights | CUDA graphs | Host waits | Launches a layer | MB copied |")
 print("|---" * 8 + "|")

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any
 
 import jax
-from simulation import EIGHT_BIT_PRICES, PRICES, Pass, Simulation
+from simulation import PRICES, QUANTIZED_PRICES, Pass, Simulation
 
 from jaxllm.analysis.bench import run_trace
 from jaxllm.analysis.traces import DEFAULT_CONCURRENCY, TRACES, load_figures, make_trace
@@ -67,12 +67,12 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, default=DEFAULT_CONCURRENCY)
     for flag in ("--requests", "--max-prompt-tokens", "--max-batch-size"):
         parser.add_argument(flag, type=int)
-    parser.add_argument("--quantize", choices=("fp8", "w8a8"))
+    parser.add_argument("--quantize", choices=("fp8", "w8a8", "int4"))
     parser.add_argument("--kv-dtype")
     parser.add_argument("--json", action="store_true", help="Print a line of JSON for each case.")
     args = parser.parse_args()
-    if args.quantize and not all((hardware, args.quantize) in EIGHT_BIT_PRICES for hardware in args.hardware):
-        parser.error(f"There are prices for {' and '.join(f'{own} on {x}' for x, own in EIGHT_BIT_PRICES)} alone.")
+    if args.quantize and not all((hardware, args.quantize) in QUANTIZED_PRICES for hardware in args.hardware):
+        parser.error(f"There are prices for {', '.join(f'{own} on {x}' for x, own in QUANTIZED_PRICES)} alone.")
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)

@@ -68,10 +68,11 @@ PRICES = {
     "h100": Prices(weight_rate=3.0e12, cache_rate=1.5e12, flop_rate=600e12, attention_rate=450e12, overhead=2.6e-3),
     "v6e-4": Prices(weight_rate=5.6e12, cache_rate=5e12, flop_rate=1470e12, attention_rate=1100e12, overhead=4e-3),
 }
-# With 8-bit matmuls. The H100's rates are from those that NVIDIA measured for FP8 at PLaMo's shapes, and
-# its overhead is that of BF16 in proportion to the launches. The v6e's rate is an assumption.
-EIGHT_BIT_PRICES: dict[tuple[str, str | None], Prices] = {
+# By the weights' form. docs/performance.md has the source of each. Most are assumptions.
+QUANTIZED_PRICES: dict[tuple[str, str | None], Prices] = {
     ("h100", "fp8"): replace(PRICES["h100"], weight_rate=2.6e12, flop_rate=1050e12, overhead=3.2e-3),
+    ("h100", "int4"): replace(PRICES["h100"], weight_rate=2.6e12, flop_rate=400e12, overhead=2.7e-3),
+    ("h100", "MXFP4"): replace(PRICES["h100"], weight_rate=2.6e12, flop_rate=230e12, overhead=1.6e-3),
     ("v6e-4", "w8a8"): replace(PRICES["v6e-4"], flop_rate=2200e12),
 }
 
@@ -79,9 +80,9 @@ EIGHT_BIT_PRICES: dict[tuple[str, str | None], Prices] = {
 class Simulation:
     def __init__(self, config: Any, hardware: str, **options: Any) -> None:
         """`options` are those of `random_model`. JAX needs a CPU device for each of the hardware's."""
-        self._prices = EIGHT_BIT_PRICES.get((hardware, options.get("quantize")), PRICES[hardware])
         with _as_if_on(Hardware.parse(hardware)):
             self._lm = lm = jaxllm.random_model(config, dtype="bfloat16", **options)
+        self._prices = QUANTIZED_PRICES.get((hardware, lm.model.storage.quantized_as), PRICES[hardware])
         spec = lm.model.spec
         self._replicas = lm.mesh.size // lm.mesh.shape["tp"]  # that each read all the weights
         self._head_values = (spec.head_rows or spec.vocab_size) * spec.dim
