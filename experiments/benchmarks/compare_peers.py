@@ -95,6 +95,7 @@ def speeds(seed: int, new_tokens: int, *engine: Any) -> list[list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", nargs="+", choices=ENGINES, default=ENGINES, help="all are in memory at once")
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", action="store_true")
@@ -102,10 +103,12 @@ def main() -> None:
 
     from jaxllm.kernels.native.build import thread_count
 
-    rounds: dict[str, list[Any]] = {engine: [] for engine in ENGINES}
+    rounds: dict[str, list[Any]] = {engine: [] for engine in args.only}
+    own_process = partial(ProcessPoolExecutor, 1, get_context("spawn"))
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        processes = {x: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for x in ENGINES}
-        processes[ENGINES[-1]].submit(convert, args.model, Path(folder)).result()
+        with own_process() as converter:
+            converter.submit(convert, args.model, Path(folder)).result()
+        processes = {engine: stack.enter_context(own_process()) for engine in rounds}
         for seed in range(1 + args.rounds):  # the first one warms up
             for engine, process in processes.items():
                 which = (engine, args.model, Path(folder), thread_count())
@@ -114,6 +117,7 @@ def main() -> None:
     ratios = {
         label: [table[own][at] / max(table[peer][at] for peer in peers) for at in range(3)]
         for label, (own, peers) in RATIOS.items()
+        if {own, *peers} <= table.keys()
     }
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "llama-cpp-python", "transformers"))
     setting = f"{args.model}, {thread_count()} threads, Python {platform.python_version()}, {packages}"
