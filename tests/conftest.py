@@ -20,6 +20,7 @@ KEPT_SECONDS = 14 * 24 * 3600
 
 def pytest_addoption(parser):
     parser.addoption("--checkpoint", help="Run only the parity tests, on this folder or hub id.")
+    parser.addoption("--one-case", action="store_true", help="Run only the last case of each parametrized test.")
 
 
 def pytest_configure(config):
@@ -49,9 +50,12 @@ def kept_programs():
     return folder
 
 
+@pytest.hookimpl(trylast=True)  # after the markers have chosen
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--checkpoint"):
         items[:] = [item for item in items if item.path.name == "test_checkpoint.py"]
+    if config.getoption("--one-case"):
+        items[:] = {item.function: item for item in items}.values()
 
 
 @pytest.hookimpl(wrapper=True)
