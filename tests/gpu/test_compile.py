@@ -220,6 +220,16 @@ def test_hopper_widens_no_matrix_and_no_expert(preset, form, hardware, tokens):
     assert not widened_matrices(program, model)
 
 
+def test_partial_sums_that_happen_to_have_a_matrixs_size():
+    """The output projection's two sums for each of 256 tokens have as many values as the key matrix."""
+    model = placed(shallow("gpt-oss-20b", 1), "h100", Storage("int4"))
+    program = step(model, 256)
+    assert_one_graph(program)
+    assert widened_matrices(program, model) == {"2,256,2880"}
+    entry = program.compiled.as_text().partition("\nENTRY")[2]
+    assert re.findall(r"= (\w+)\[2,256,2880\]\S* ([\w-]+)", entry) == [("f32", "custom-call")]
+
+
 def test_a_form_that_is_widened_is_seen_to_be():
     model = placed(shallow("plamo3-31b", 1), "a100", Storage("int4"))
     assert widened_matrices(step(model, 256), model)
